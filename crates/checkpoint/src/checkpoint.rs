@@ -1,0 +1,173 @@
+//! A checkpoint's config and the place of every tensor.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use safetensors::Dtype;
+use serde_json::{Map, Value};
+
+use crate::shards::{self, Index};
+use crate::store::{read_json, refuse_lfs_pointer};
+use crate::{CONFIG, Error, INDEX, Mapped, Skipped, Store, companions, header, is_read_by_loaders};
+
+const LFS_POINTER_SIZES: Range<u64> = 100..200;
+
+/// A run of bytes in a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// An index into [`Checkpoint::shards`].
+    pub shard: usize,
+    /// From the start of the file.
+    pub offset: u64,
+    /// In bytes.
+    pub len: usize,
+}
+
+impl Span {
+    /// The bytes `range` of this span.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.end <= self.len);
+        Self { shard: self.shard, offset: self.offset + range.start as u64, len: range.len() }
+    }
+}
+
+/// A tensor as it is stored.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Its name on disk.
+    pub name: String,
+    /// Its element type.
+    pub dtype: Dtype,
+    /// Its shape, row-major.
+    pub shape: Vec<usize>,
+    /// Its data.
+    pub span: Span,
+}
+
+/// A file of tensors.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    /// Its name in the store.
+    pub file: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// A checkpoint whose config, index and headers agree with each other and with the files' sizes.
+pub struct Checkpoint<'a> {
+    /// Where the files are.
+    pub store: &'a dyn Store,
+    /// `config.json`, in its own key order.
+    pub config: Map<String, Value>,
+    /// The files that hold weights.
+    pub shards: Vec<Shard>,
+    /// Every tensor, once, sorted by name.
+    pub tensors: Vec<Tensor>,
+    /// The files to copy beside converted weights.
+    pub companions: Vec<String>,
+    /// The files to leave out.
+    pub skipped: Vec<Skipped>,
+}
+
+impl<'a> Checkpoint<'a> {
+    /// Reads the config and the headers, and no tensor data.
+    pub fn open(store: &'a dyn Store) -> Result<Self, Error> {
+        if !store.files().contains_key(CONFIG) {
+            return Err(shards::not_a_checkpoint(store));
+        }
+        let config = read_json(store, CONFIG)?;
+        let (mut files, index) = shards::find(store)?;
+        if store.files().contains_key("adapter_config.json") {
+            let problem = "is a LoRA adapter's config, beside full weights: the adapter may or may not be merged \
+                           into them. Merge it if it is not, then remove the adapter's files";
+            return Err(Error::invalid(store.describe("adapter_config.json"), problem));
+        }
+        let headers = files.par_iter().enumerate().map(|(shard, file)| header::read(store, file, shard));
+        let tensors = headers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect();
+        let mut tensors = reconcile(store, &files, &index, tensors)?;
+        adopt_draft_layers(store, &config, &mut files, &mut tensors)?;
+
+        let (mut companions, mut skipped) = (Vec::new(), Vec::new());
+        for (file, size) in store.files() {
+            if file == CONFIG || file == INDEX || files.contains(file) {
+                continue;
+            }
+            if let Some(reason) = companions::reason_to_skip(file) {
+                skipped.push(Skipped { file: file.clone(), reason });
+                continue;
+            }
+            if is_read_by_loaders(file) && LFS_POINTER_SIZES.contains(size) {
+                refuse_lfs_pointer(store, file, &store.read_start(file, *size as usize)?)?;
+            }
+            companions.push(file.clone());
+        }
+        let shards = files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect();
+        Ok(Self { store, config, shards, tensors, companions, skipped })
+    }
+
+    /// Brings a span into memory.
+    pub fn map(&self, span: Span) -> Result<Mapped, Error> {
+        let path = self.store.path(&self.shards[span.shard].file)?;
+        Mapped::new(&path, span.offset, span.len).map_err(Error::reading(&path))
+    }
+
+    /// The file that holds a span, as messages should name it.
+    pub fn describe(&self, span: Span) -> String {
+        self.store.describe(&self.shards[span.shard].file)
+    }
+}
+
+fn position(sorted: &[Tensor], name: &str) -> Result<usize, usize> {
+    sorted.binary_search_by(|tensor| tensor.name.as_str().cmp(name))
+}
+
+/// Sorts the tensors and holds them against the index. One that the index omits is kept, since the
+/// engines load whole files.
+fn reconcile(
+    store: &dyn Store,
+    files: &[String],
+    index: &Index,
+    mut tensors: Vec<Tensor>,
+) -> Result<Vec<Tensor>, Error> {
+    tensors.sort_by(|left, right| left.name.cmp(&right.name));
+    if let Some([first, second]) = tensors.windows(2).find(|pair| pair[0].name == pair[1].name) {
+        let problem = format!(
+            "repeats tensor {}, which is also in {}; loaders differ on which they take. Save the model again",
+            first.name, files[first.span.shard]
+        );
+        return Err(Error::invalid(store.describe(&files[second.span.shard]), problem));
+    }
+    if let Some((name, file)) = index.weight_map.iter().find(|(name, _)| position(&tensors, name).is_err()) {
+        let problem = format!("lacks tensor {name}, which {INDEX} places there. Download both from one revision");
+        return Err(Error::invalid(store.describe(file), problem));
+    }
+    Ok(tensors)
+}
+
+/// Some releases keep their multi-token-prediction layers in a file that the index omits.
+fn adopt_draft_layers(
+    store: &dyn Store,
+    config: &Map<String, Value>,
+    files: &mut Vec<String>,
+    tensors: &mut Vec<Tensor>,
+) -> Result<(), Error> {
+    let past_the_end = config.get("num_hidden_layers").map(|layers| format!("model.layers.{layers}."));
+    let is_draft = |name: &str| name.starts_with("mtp.") || past_the_end.as_ref().is_some_and(|p| name.starts_with(p));
+    for file in store.files().keys().filter(|file| file.ends_with(".safetensors") && !file.contains('/')) {
+        if files.contains(file) {
+            continue;
+        }
+        let named_as_draft = ["mtp", "nextn", "draft"].iter().any(|word| file.to_lowercase().contains(word));
+        let found = match header::read(store, file, files.len()) {
+            Err(error) if named_as_draft || matches!(error, Error::Fetch(_)) => return Err(error),
+            found => found.unwrap_or_default(),
+        };
+        let is_new = |tensor: &Tensor| position(tensors, &tensor.name).is_err();
+        if !found.is_empty() && found.iter().all(|tensor| is_draft(&tensor.name) && is_new(tensor)) {
+            files.push(file.clone());
+            tensors.extend(found);
+            *tensors = reconcile(store, files, &Index::default(), std::mem::take(tensors))?;
+        }
+    }
+    Ok(())
+}

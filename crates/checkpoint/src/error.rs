@@ -1,0 +1,36 @@
+use std::io;
+
+/// A file of the checkpoint cannot be used. Each message names the file and the next step.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot read {file}: {cause}. Check the path, its permissions and any links")]
+    Read {
+        /// The file or folder.
+        file: String,
+        /// What the operating system said.
+        cause: io::Error,
+    },
+    /// The file is absent, or its content is not what it should be.
+    #[error("{file}: {problem}")]
+    Invalid {
+        /// The file or folder.
+        file: String,
+        /// What is wrong and what to do.
+        problem: String,
+    },
+    /// A remote store could not deliver the file.
+    #[error(transparent)]
+    Fetch(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    pub(crate) fn invalid(file: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { file: file.into(), problem: problem.into() }
+    }
+
+    /// Wraps an I/O error on `path`.
+    pub fn reading(path: &std::path::Path) -> impl Fn(io::Error) -> Self + '_ {
+        |cause| Self::Read { file: path.display().to_string(), cause }
+    }
+}

@@ -1,0 +1,116 @@
+//! The safetensors header: a little-endian u64 length, then JSON, then tensor data with no gaps.
+
+use std::fmt;
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::{Map, Value, json};
+
+use crate::store::refuse_lfs_pointer;
+use crate::{Error, Span, Store, Tensor};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const MAX_AXES: usize = 8;
+/// Holds most headers whole, which saves a remote store a second request.
+const FIRST_READ: usize = 1 << 16;
+
+/// The tensors of one file, in the order of their data, checked against the file's length.
+pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Tensor>, Error> {
+    let damaged =
+        |problem: String| Error::invalid(store.describe(file), format!("{problem}. Download or save it again"));
+    let size = store.files()[file];
+    let mut start = store.read_start(file, FIRST_READ)?;
+    refuse_lfs_pointer(store, file, &start)?;
+    let Some(length) = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)) else {
+        return Err(damaged(format!("is {size} bytes long, too short for a safetensors header")));
+    };
+    if length > MAX_HEADER_BYTES {
+        return Err(damaged(format!(
+            "is not a safetensors file: it claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}"
+        )));
+    }
+    let data_start = 8 + length as usize;
+    if start.len() < data_start {
+        start = store.read_start(file, data_start)?;
+    }
+    let Some(text) = start.get(8..data_start) else {
+        return Err(damaged(format!("is truncated: it has {size} bytes, and its header alone takes {data_start}")));
+    };
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let entries = parser.deserialize_map(Entries).and_then(|entries| parser.end().map(|()| entries));
+    let mut entries = entries.map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
+    entries.sort_by_key(|(_, info)| info.data_offsets);
+
+    let mut end = 0;
+    for (name, info) in &entries {
+        end = check_entry(info, end).map_err(|problem| damaged(format!("tensor {name} {problem}")))?;
+    }
+    let expected = (data_start as u64).saturating_add(end as u64);
+    if size != expected {
+        let fault = if size < expected { "is truncated" } else { "has trailing data" };
+        return Err(damaged(format!("{fault}: it has {size} bytes, and its header describes {expected}")));
+    }
+    let tensors = entries.into_iter().map(|(name, TensorInfo { dtype, shape, data_offsets: (from, to) })| Tensor {
+        name,
+        dtype,
+        shape,
+        span: Span { shard, offset: (data_start + from) as u64, len: to - from },
+    });
+    Ok(tensors.collect())
+}
+
+/// Returns where the tensor ends.
+fn check_entry(info: &TensorInfo, start: usize) -> Result<usize, String> {
+    let (from, to) = info.data_offsets;
+    if info.shape.len() > MAX_AXES {
+        return Err(format!("has {} axes, and the limit is {MAX_AXES}", info.shape.len()));
+    }
+    if from != start || to < from {
+        return Err(format!("has offsets {from}..{to}, but the tensor before it ends at {start}"));
+    }
+    let bits = info.shape.iter().try_fold(info.dtype.bitsize(), |bits, &side| bits.checked_mul(side));
+    if bits.is_none() || bits != (to - from).checked_mul(8) {
+        return Err(format!("is {} {:?}, which does not match its {} bytes", info.dtype, info.shape, to - from));
+    }
+    Ok(to)
+}
+
+/// Keeps every entry, where a map would let a repeated name hide the first.
+struct Entries;
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<(String, TensorInfo)>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a map of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                entries.push((name, map.next_value()?));
+            }
+        }
+        Ok(entries)
+    }
+}
+
+/// Everything before the data of a file that holds these tensors in this order. The data starts at
+/// a multiple of 8, and the same tensors always give the same bytes.
+pub fn encode_header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>) -> Vec<u8> {
+    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
+    let mut offset = 0;
+    for (name, dtype, shape) in tensors {
+        let end = offset + shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        header.insert(name.to_owned(), json!(TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (offset, end) }));
+        offset = end;
+    }
+    let mut text = Value::Object(header).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
+}

@@ -1,0 +1,46 @@
+//! JSON as Python writes it, which allows bare `Infinity`, `-Infinity` and `NaN`.
+//!
+//! Those travel as marked strings, so that a config is written back as it was read.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+static STRING_OR_CONSTANT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid pattern"));
+static MARKED_CONSTANT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid pattern"));
+
+/// Parses a file's bytes, with or without a byte-order mark. Nesting is limited to 128 levels.
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    if malformed {
+        return Err(serde::de::Error::custom("the text is not UTF-8"));
+    }
+    if !text.contains("Infinity") && !text.contains("NaN") {
+        return serde_json::from_str(&text);
+    }
+    serde_json::from_str(&STRING_OR_CONSTANT.replace_all(&text, |found: &Captures| match found.get(1) {
+        Some(constant) => format!(r#""\u0000{}""#, constant.as_str()),
+        None => found[0].to_owned(),
+    }))
+}
+
+/// Indented text with a final newline.
+pub fn render(value: &Value) -> String {
+    MARKED_CONSTANT.replace_all(&format!("{value:#}\n"), "$1").into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn constants_survive_and_strings_that_mention_them_are_left_alone() {
+        let text = "\u{feff}{\"limit\": [-Infinity, Infinity, NaN],\r\n \"note\": \"a \\\" NaN\", \"Infinity\": 1e-5}";
+        let rendered: String = render(&parse(text.as_bytes()).unwrap()).split_whitespace().collect();
+        assert_eq!(rendered, r#"{"limit":[-Infinity,Infinity,NaN],"note":"a\"NaN","Infinity":0.00001}"#);
+    }
+}

@@ -1,0 +1,28 @@
+//! The files of a Hugging Face checkpoint: config, safetensors shards, index and companions.
+//!
+//! A [`Store`] is where the files are. [`Checkpoint::open`] reads the config and every header, and
+//! validates them before any tensor data is touched. Nothing here knows what a tensor means.
+
+mod checkpoint;
+mod companions;
+mod error;
+mod header;
+pub mod json;
+mod map;
+mod shards;
+mod store;
+
+pub use checkpoint::{Checkpoint, Shard, Span, Tensor};
+pub use companions::{Skipped, is_read_by_loaders};
+pub use error::Error;
+pub use header::encode_header;
+pub use map::Mapped;
+pub use safetensors::Dtype;
+pub use store::{Folder, Store};
+
+/// The model's settings.
+pub const CONFIG: &str = "config.json";
+/// The map from tensor names to shards.
+pub const INDEX: &str = "model.safetensors.index.json";
+/// The record that a conversion leaves in its output.
+pub const MANIFEST: &str = "narrowcast.json";

@@ -1,0 +1,32 @@
+//! Maps one span at a time. Mapped pages count as resident memory, and dropping the map releases them.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::Deref;
+use std::path::Path;
+
+use memmap2::{Mmap, MmapOptions};
+
+/// Bytes of a file, in memory until dropped.
+#[derive(Debug)]
+pub struct Mapped(Mmap);
+
+impl Mapped {
+    pub(crate) fn new(path: &Path, offset: u64, len: usize) -> io::Result<Self> {
+        let file = File::open(path)?;
+        if file.metadata()?.len() < offset + len as u64 {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk since its header was read"));
+        }
+        // SAFETY: the span lies inside the file, and `Store` requires that files do not change while in use.
+        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(&file) }.map(Self)
+    }
+}
+
+impl Deref for Mapped {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}

@@ -1,0 +1,108 @@
+//! Decides which files hold the model's weights. Repositories often carry a second copy in the
+//! vendor's own format, so weights are never globbed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+
+use serde::Deserialize;
+
+use crate::store::read_json;
+use crate::{CONFIG, Error, INDEX, Store};
+
+const SINGLE: &str = "model.safetensors";
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Index {
+    pub weight_map: BTreeMap<String, String>,
+}
+
+/// The shards, and the index if one names them.
+pub(crate) fn find(store: &dyn Store) -> Result<(Vec<String>, Index), Error> {
+    let has = |file: &str| store.files().contains_key(file);
+    if has(INDEX) {
+        let mut index: Index = read_json(store, INDEX)?;
+        for file in index.weight_map.values_mut().filter(|file| file.starts_with("./")) {
+            file.drain(..2);
+        }
+        let shards: BTreeSet<&str> = index.weight_map.values().map(String::as_str).collect();
+        if let Some(outside) = shards.iter().find(|file| !is_inside(file)) {
+            let problem =
+                format!("names {outside:?}, which is outside the folder. Move the shard in and correct the index");
+            return Err(Error::invalid(store.describe(INDEX), problem));
+        }
+        // Saving a smaller model over a sharded one leaves an index whose shards are all gone.
+        let stale = has(SINGLE) && !shards.iter().any(|file| has(file));
+        if !stale {
+            check_indexed(store, &shards)?;
+            let shards = shards.into_iter().map(str::to_owned).collect();
+            return Ok((shards, index));
+        }
+    }
+    let shards = if has(SINGLE) { vec![SINGLE.to_owned()] } else { numbered(store)? };
+    Ok((shards, Index::default()))
+}
+
+fn is_inside(file: &str) -> bool {
+    Path::new(file).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn check_indexed(store: &dyn Store, shards: &BTreeSet<&str>) -> Result<(), Error> {
+    let missing: Vec<_> = shards.iter().filter(|file| !store.files().contains_key(**file)).collect();
+    if let Some(first) = missing.first() {
+        let problem = format!("is missing ({} of the index's {} shards are). Download it", missing.len(), shards.len());
+        return Err(Error::invalid(store.describe(first), problem));
+    }
+    if shards.is_empty() {
+        return Err(Error::invalid(store.describe(INDEX), "lists no tensors. Restore the original"));
+    }
+    if store.files().contains_key(SINGLE) && !shards.contains(SINGLE) {
+        let problem = format!(
+            "holds two sets of weights: transformers would load {SINGLE}, and the engines the shards of {INDEX}. \
+             Remove the stale one"
+        );
+        return Err(Error::invalid(store.name(), problem));
+    }
+    Ok(())
+}
+
+/// Files named `model-I-of-N.safetensors`, where the index was left behind.
+fn numbered(store: &dyn Store) -> Result<Vec<String>, Error> {
+    let count =
+        |file: &str| file.strip_prefix("model-")?.strip_suffix(".safetensors")?.split_once("-of-")?.1.parse().ok();
+    let shards: Vec<(&String, usize)> = store.files().keys().filter_map(|file| Some((file, count(file)?))).collect();
+    if shards.is_empty() {
+        return Err(not_a_checkpoint(store));
+    }
+    if let Some((file, _)) = shards.iter().find(|(_, count)| *count != shards.len()) {
+        let problem = format!("is one of {} shards here, and {INDEX} is missing. Download the rest", shards.len());
+        return Err(Error::invalid(store.describe(file), problem));
+    }
+    Ok(shards.into_iter().map(|(file, _)| file.clone()).collect())
+}
+
+/// Says what a folder without a config or without weights holds instead.
+pub(crate) fn not_a_checkpoint(store: &dyn Store) -> Error {
+    let top_level = || store.files().keys().filter(|file| !file.contains('/'));
+    let ending_in = |endings: &[&str]| top_level().find(|file| endings.iter().any(|ending| file.ends_with(ending)));
+    let problem = if let Some(file) = top_level().find(|file| file.starts_with("adapter_")) {
+        format!("holds a LoRA adapter ({file}), not a model. Merge it into its base first (PEFT's merge_and_unload)")
+    } else if let Some(file) = ending_in(&[".safetensors"]) {
+        if store.files().contains_key(CONFIG) {
+            format!("has {file} but no {SINGLE} or {INDEX}. Use the model's Hugging Face layout")
+        } else {
+            format!(
+                "has no {CONFIG}. Copy it from the model, or finish the download or conversion that made this folder"
+            )
+        }
+    } else if let Some(file) = ending_in(&[".gguf"]) {
+        format!("holds GGUF weights ({file}), which cannot be converted. Start from the original safetensors model")
+    } else if let Some(file) = ending_in(&[".bin", ".pt", ".pth", ".ckpt", ".pkl"]) {
+        format!(
+            "holds only pickle files ({file}), which can run code and are never opened. \
+             Save the model as safetensors with transformers' save_pretrained"
+        )
+    } else {
+        format!("is not a checkpoint. Pass a folder that holds {CONFIG} and safetensors weights")
+    };
+    Error::invalid(store.name(), problem)
+}

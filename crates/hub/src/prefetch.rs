@@ -1,0 +1,119 @@
+//! Downloads files in the order that a reader will want them, while it works on the earlier ones.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Condvar, Mutex, MutexGuard};
+use std::thread;
+
+use crate::{Error, Repo};
+
+/// How many files are downloaded at once, and with a private folder how far past the reader.
+pub const LOOKAHEAD: usize = 2;
+
+/// Serves a repository's files from this machine.
+pub struct Prefetcher {
+    /// The repository.
+    pub repo: Repo,
+    state: Mutex<State>,
+    changed: Condvar,
+    stop: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    queue: Vec<String>,
+    /// The first file of the queue that no thread has started.
+    next: usize,
+    /// One past the furthest file that the reader has asked for.
+    wanted: usize,
+    private_folder: Option<PathBuf>,
+    settled: HashMap<String, Result<PathBuf, Error>>,
+}
+
+impl Prefetcher {
+    /// Downloads nothing until it is asked.
+    pub fn new(repo: Repo) -> Self {
+        Self { repo, state: Mutex::default(), changed: Condvar::new(), stop: AtomicBool::new(false) }
+    }
+
+    /// Runs `reader` while `files` download in order.
+    ///
+    /// With a `private_folder` they go there instead of into the cache, stay only [`LOOKAHEAD`] files
+    /// ahead of the reader, and are deleted by [`Self::release`].
+    pub fn run<T>(&self, files: Vec<String>, private_folder: Option<PathBuf>, reader: impl FnOnce() -> T) -> T {
+        struct StopOnExit<'a>(&'a Prefetcher);
+        impl Drop for StopOnExit<'_> {
+            fn drop(&mut self) {
+                let _state = self.0.state();
+                self.0.stop.store(true, Ordering::Relaxed);
+                self.0.changed.notify_all();
+            }
+        }
+
+        *self.state() = State { queue: files, private_folder, ..State::default() };
+        let result = thread::scope(|scope| {
+            let _stop = StopOnExit(self);
+            for _ in 0..LOOKAHEAD {
+                scope.spawn(|| self.download_queue());
+            }
+            reader()
+        });
+        *self.state() = State::default();
+        self.stop.store(false, Ordering::Relaxed);
+        result
+    }
+
+    /// Waits for a file, or fetches it now if it is not queued.
+    pub fn path(&self, file: &str) -> Result<PathBuf, Error> {
+        let mut state = self.state();
+        let Some(position) = state.queue.iter().position(|queued| queued == file) else {
+            drop(state);
+            return self.repo.fetch(file, &self.stop);
+        };
+        if position >= state.wanted {
+            state.wanted = position + 1;
+            self.changed.notify_all();
+        }
+        let state = self.changed.wait_while(state, |state| !state.settled.contains_key(file)).expect(UNPOISONED);
+        state.settled[file].clone()
+    }
+
+    /// Deletes a file that the reader has finished with, if it is in the private folder.
+    pub fn release(&self, file: &str) {
+        let mut state = self.state();
+        let State { settled, private_folder: Some(folder), .. } = &mut *state else { return };
+        let Some(Ok(path)) = settled.insert(file.to_owned(), Err(Error::Stopped)) else { return };
+        if path.starts_with(folder) {
+            // What cannot be deleted now goes with the folder at the end.
+            std::fs::remove_file(path).ok();
+        }
+    }
+
+    fn download_queue(&self) {
+        loop {
+            let stopped = || self.stop.load(Ordering::Relaxed);
+            let too_far_ahead =
+                |state: &mut State| state.private_folder.is_some() && state.next >= state.wanted + LOOKAHEAD;
+            let mut state =
+                self.changed.wait_while(self.state(), |state| too_far_ahead(state) && !stopped()).expect(UNPOISONED);
+            let Some(file) = state.queue.get(state.next).filter(|_| !stopped()).cloned() else { return };
+            state.next += 1;
+            let folder = state.private_folder.clone();
+            drop(state);
+
+            let result = match folder {
+                Some(folder) if self.repo.cached(&file).is_none() => self.repo.fetch_into(&folder, &file, &self.stop),
+                _ => self.repo.fetch(&file, &self.stop),
+            };
+            self.state().settled.insert(file, result);
+            self.changed.notify_all();
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect(UNPOISONED)
+    }
+}
+
+const UNPOISONED: &str = "nothing panics under this lock";

@@ -1,0 +1,200 @@
+//! Gives each weight its format in the output.
+
+use std::collections::HashMap;
+
+use narrowcast_arch::{Family, Role};
+use narrowcast_codec::{Format, MX_GROUP, ScaleRule};
+use narrowcast_weights::{Model, Weight};
+
+use crate::recipe::select::{Pattern, Selection, role_set};
+use crate::{Error, Notes, Recipe, Scales, Scheme};
+
+/// What becomes of one weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// It is unquantized and stays so, byte for byte.
+    Copy,
+    /// It already has the format: its codes and the values of its scales carry over.
+    CopyCodes(Format),
+    /// It is rounded to the format, after decoding if the source had quantized it.
+    Encode(Format, ScaleRule),
+    /// It is decoded to BF16.
+    Decode,
+}
+
+impl Action {
+    /// The output's format, if it is quantized.
+    pub fn format(self) -> Option<Format> {
+        match self {
+            Self::CopyCodes(format) | Self::Encode(format, _) => Some(format),
+            Self::Copy | Self::Decode => None,
+        }
+    }
+
+    fn new(weight: &Weight, format: Option<Format>, scales: Option<Scales>) -> Self {
+        let Some(format) = format else {
+            return if weight.quantized.is_some() { Self::Decode } else { Self::Copy };
+        };
+        if weight.format() == Some(format) && (scales.is_none() || format == Format::Mxfp4) {
+            return Self::CopyCodes(format);
+        }
+        // No engine rounds per-row scales again, so they need be powers of two only to hold a source's grid.
+        let float =
+            scales.map_or(format == Format::Fp8Channel && weight.quantized.is_none(), |given| given == Scales::Float);
+        Self::Encode(format, if float { ScaleRule::Float } else { ScaleRule::PowerOfTwo })
+    }
+}
+
+/// One action for each of the model's weights.
+pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Result<Vec<Action>, Error> {
+    let mut formats = requested(model, recipe)?;
+    let asked_for_any = formats.iter().any(Option::is_some);
+    keep(model, recipe, &mut formats)?;
+    for (weight, format) in model.weights.iter().zip(&mut formats) {
+        if let Some(reason) =
+            format.and_then(|format| engines_need_unquantized(model.family(), weight.spec.role, format))
+        {
+            notes.fall_back(reason, &weight.spec.name);
+            *format = None;
+        }
+    }
+    unify_fused(model, &mut formats, notes)?;
+
+    if formats.iter().all(Option::is_none) {
+        if asked_for_any {
+            return Err(Error::Recipe(
+                "everything is kept, so nothing would be quantized. Keep less, or use --scheme bf16".into(),
+            ));
+        }
+        if recipe.rules.is_empty() && recipe.scheme != Some(Scheme::Bf16) {
+            let name = model.checkpoint.store.name();
+            return Err(Error::Refused(format!(
+                "{name} has no layer that is known to be safe to quantize. `narrowcast inspect` shows what was recognized"
+            )));
+        }
+    }
+    if formats.iter().any(Option::is_some) {
+        model.weights.iter().try_for_each(check_expert_is_understood)?;
+    }
+    let planned = model.weights.iter().zip(formats);
+    planned.map(|(weight, format)| check(weight, format).map(|()| Action::new(weight, format, recipe.scales))).collect()
+}
+
+fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Error> {
+    let format =
+        |scheme: Scheme, weight: &Weight| scheme.format(weight.spec.role).filter(|_| weight.spec.is_quantizable());
+    let scheme = match recipe.scheme {
+        None if recipe.rules.is_empty() => {
+            return Err(Error::Recipe("no scheme was given. Pass --scheme, or set `scheme` in the recipe".into()));
+        }
+        scheme => scheme.unwrap_or(Scheme::Bf16),
+    };
+    let mut formats: Vec<_> = model.weights.iter().map(|weight| format(scheme, weight)).collect();
+    for (index, rule) in recipe.rules.iter().enumerate() {
+        let in_rule = |error| Error::Recipe(format!("rule {} of the recipe: {error}", index + 1));
+        let selection = Selection::of_rule(rule, model).map_err(in_rule)?;
+        let mut applied = false;
+        for (weight, slot) in
+            model.weights.iter().zip(&mut formats).filter(|(weight, _)| selection.contains(&weight.spec))
+        {
+            *slot = format(rule.scheme, weight);
+            applied |= slot.is_some() || rule.scheme == Scheme::Bf16;
+        }
+        if !applied {
+            let problem = "it selects nothing that can be quantized. `narrowcast inspect` lists this model's roles";
+            return Err(in_rule(Error::Recipe(problem.into())));
+        }
+    }
+    Ok(formats)
+}
+
+fn keep(model: &Model, recipe: &Recipe, formats: &mut [Option<Format>]) -> Result<(), Error> {
+    let mut keep_where = |flag: &str, value: &str, selects: &dyn Fn(&Weight) -> bool| {
+        let selected = model.weights.iter().zip(formats.iter_mut()).filter(|(weight, _)| selects(weight));
+        match selected.map(|(_, format)| *format = None).count() {
+            0 => Err(Error::Recipe(format!(
+                "{flag} {value:?} matches no tensor. `narrowcast inspect` shows the names and roles"
+            ))),
+            _ => Ok(()),
+        }
+    };
+    for text in &recipe.keep {
+        let pattern = Pattern::new(text)?;
+        keep_where("--keep", text, &|weight| pattern.matches(model, weight))?;
+    }
+    for word in recipe.keep_roles.iter().flat_map(|words| words.split(',')) {
+        let roles = role_set(word)?;
+        keep_where("--keep-role", word, &|weight| roles.contains(weight.spec.role, weight.spec.site.draft))?;
+    }
+    Ok(())
+}
+
+fn engines_need_unquantized(family: Option<Family>, role: Role, format: Format) -> Option<&'static str> {
+    match (role, format) {
+        _ if family == Some(Family::GptOss) && !role.is_routed() => {
+            Some("left unquantized: engines take only gpt-oss's experts quantized")
+        }
+        (Role::IndexerKey, Format::Mxfp4 | Format::Fp8Channel) => {
+            Some("left unquantized: engines take the indexer's key projection only in FP8 blocks")
+        }
+        // SGLang's post_load_weights reads `kv_b_proj.weight`, which an MXFP4 layer does not have.
+        (Role::KvExpand, Format::Mxfp4) => {
+            Some("left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4")
+        }
+        _ => None,
+    }
+}
+
+/// Engines hold q, k and v as one parameter, as they do gate and up, and all of a layer's experts.
+fn unify_fused(model: &Model, formats: &mut [Option<Format>], notes: &mut Notes) -> Result<(), Error> {
+    let group = |weight: &Weight| (weight.spec.site.layer, weight.spec.role.fusion_leader());
+    let linears = || model.weights.iter().enumerate().filter(|(_, weight)| weight.spec.is_quantizable());
+    let mut agreed = HashMap::new();
+    for (index, weight) in linears() {
+        let (first, format) = agreed.entry(group(weight)).or_insert((weight, formats[index]));
+        match (*format, formats[index]) {
+            (Some(one), Some(other)) if one != other => {
+                return Err(Error::Recipe(format!(
+                    "{} would be {} and {} would be {}, but engines fuse them into one parameter. Give both one scheme",
+                    first.spec.name,
+                    one.name(),
+                    weight.spec.name,
+                    other.name()
+                )));
+            }
+            (_, None) => *format = None,
+            _ => {}
+        }
+    }
+    for (index, weight) in linears() {
+        if agreed[&group(weight)].1.is_none() && formats[index].take().is_some() {
+            notes.fall_back("left unquantized: engines fuse it with a tensor that is kept", &weight.spec.name);
+        }
+    }
+    Ok(())
+}
+
+fn check(weight: &Weight, format: Option<Format>) -> Result<(), Error> {
+    let columns = weight.matrix()[1];
+    if format == Some(Format::Mxfp4) && !columns.is_multiple_of(MX_GROUP) {
+        let name = &weight.spec.name;
+        return Err(Error::Refused(format!("{name} has {columns} columns, and MXFP4 needs a multiple of {MX_GROUP}")));
+    }
+    Ok(())
+}
+
+/// An engine quantizes a layer's experts as a whole, so none of their matrices can be left behind on a guess.
+fn check_expert_is_understood(weight: &Weight) -> Result<(), Error> {
+    let spec = &weight.spec;
+    let matrix_of_one = spec.site.expert.is_some() && spec.shape.len() == 2;
+    let stack =
+        spec.shape.len() > 2 && spec.name.split('.').any(|part| part.contains("expert") || part.contains("moe"));
+    if spec.role == Role::Other && (matrix_of_one || stack) {
+        return Err(Error::Refused(format!(
+            "{} {:?} holds experts in a layout that is not known for this architecture, and a wrong guess would load \
+             and answer wrongly. Save the model with one gate_proj, up_proj and down_proj for each expert",
+            spec.name, spec.shape
+        )));
+    }
+    Ok(())
+}

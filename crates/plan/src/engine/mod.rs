@@ -1,0 +1,154 @@
+//! What each engine's loader makes of an output. `docs/engines.md` gives the versions and the evidence.
+//!
+//! `routes` has the rules on spellings and families, and `shapes` those on blocks and ranks.
+
+mod routes;
+mod shapes;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::profile::Profile;
+use crate::words::words;
+use crate::{Error, Recipe, Spelling};
+
+/// Sizes up to this are listed in a verdict.
+const MAX_LISTED_RANKS: usize = 64;
+
+words! {
+    /// A program that loads checkpoints.
+    Engine {
+        /// vLLM.
+        Vllm = "vllm",
+        /// SGLang.
+        Sglang = "sglang",
+        /// Hugging Face transformers.
+        Transformers = "transformers",
+    }
+}
+
+pub(crate) const ENGINES: [Engine; 3] = [Engine::Vllm, Engine::Sglang, Engine::Transformers];
+
+words! {
+    /// Whether an engine takes a checkpoint.
+    Status {
+        /// Every tensor reaches its parameter.
+        Loads = "loads",
+        /// It loads, under the conditions given.
+        Caveat = "caveat",
+        /// No known rule is broken, but this loader has not been checked on such a model.
+        Unverified = "unverified",
+        /// The engine stops with an error.
+        Refused = "refused",
+        /// The engine starts without an error and answers wrongly.
+        Misreads = "misreads",
+    }
+}
+
+impl Status {
+    /// Whether the checkpoint can be served.
+    pub fn is_usable(self) -> bool {
+        !matches!(self, Self::Refused | Self::Misreads)
+    }
+}
+
+/// A number of ranks, and how many ways they divide the experts. Each expert is sliced `tp / ep` ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parallel {
+    /// Ranks.
+    pub tp: usize,
+    /// Groups of experts.
+    pub ep: usize,
+}
+
+impl Parallel {
+    pub(crate) fn of(recipe: &Recipe) -> Result<Self, Error> {
+        let ep = recipe.ep.unwrap_or(1);
+        let tp = recipe.tp.unwrap_or(ep);
+        if tp == 0 || ep == 0 || !tp.is_multiple_of(ep) {
+            return Err(Error::Recipe(format!(
+                "--tp {tp} is the number of ranks, and must be a positive multiple of --ep {ep}"
+            )));
+        }
+        Ok(Self { tp, ep })
+    }
+}
+
+/// What one engine makes of a checkpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The engine.
+    pub engine: Engine,
+    /// The outcome at the parallel sizes that were asked for.
+    pub status: Status,
+    /// Why it is not simply `loads`.
+    pub reasons: Vec<String>,
+    /// Flags that the engine must be started with.
+    pub flags: Vec<String>,
+    /// The tensor-parallel sizes up to 64 that load.
+    pub tp: Vec<usize>,
+    /// Those among them that load only because the engine cuts FP8 blocks finer, which rules out its fastest kernels.
+    pub tp_by_fallback: Vec<usize>,
+    /// The sizes that load with whole experts on each rank.
+    pub ep: Vec<usize>,
+}
+
+/// One rule that applies.
+#[derive(Clone, Debug)]
+pub(crate) struct Finding {
+    pub status: Status,
+    pub reason: String,
+    pub flag: Option<&'static str>,
+}
+
+impl Finding {
+    fn new(status: Status, reason: impl Into<String>) -> Self {
+        Self { status, reason: reason.into(), flag: None }
+    }
+}
+
+/// An engine facing one spelling of a conversion.
+#[derive(Clone, Copy)]
+pub(crate) struct Case<'a> {
+    pub engine: Engine,
+    pub spelling: Spelling,
+    pub profile: &'a Profile<'a>,
+}
+
+impl Case<'_> {
+    /// Every rule that applies, the gravest first. An engine that stops never gets to answer wrongly.
+    pub fn findings(self, parallel: Parallel) -> Vec<Finding> {
+        let mut findings = self.route_findings(parallel);
+        findings.extend(self.shape_finding(parallel));
+        let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat];
+        findings.sort_by_key(|finding| order.iter().position(|&status| status == finding.status));
+        findings
+    }
+
+    pub fn status(self, parallel: Parallel) -> Status {
+        self.findings(parallel).first().map_or(Status::Loads, |finding| finding.status)
+    }
+
+    pub fn verdict(self, parallel: Parallel) -> Verdict {
+        let mut findings = self.findings(parallel);
+        let status = self.status(parallel);
+        findings.retain(|finding| finding.status.is_usable() == status.is_usable());
+        let most = if self.engine == Engine::Transformers { 1 } else { MAX_LISTED_RANKS };
+        let usable = |parallel| self.status(parallel).is_usable();
+        let tp: Vec<_> = (1..=most).filter(|&tp| usable(Parallel { tp, ep: 1 })).collect();
+        Verdict {
+            engine: self.engine,
+            status,
+            flags: findings.iter().filter_map(|finding| finding.flag).map(str::to_owned).collect(),
+            reasons: findings.into_iter().map(|finding| finding.reason).collect(),
+            tp_by_fallback: tp
+                .iter()
+                .copied()
+                .filter(|&tp| self.shape_finding(Parallel { tp, ep: 1 }).is_some())
+                .collect(),
+            tp,
+            ep: (2..=most.min(self.profile.experts)).filter(|&ep| usable(Parallel { tp: ep, ep })).collect(),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Whether heads, widths and blocks divide as the serving engines need, on a number of ranks.
+
+use narrowcast_arch::{Role, Split};
+use narrowcast_codec::{FP8_BLOCK, Format, MX_GROUP};
+
+use super::Status::{Caveat, Misreads, Refused};
+use super::{Case, Engine, Finding, Parallel};
+use crate::Spelling;
+use crate::profile::Linear;
+
+/// Both engines pad the vocabulary to this before they divide it.
+const VOCAB_PADDING: usize = 64;
+/// The finest block that the engines repeat scales onto, for an expert whose slice cuts a block.
+const FINEST_BLOCK: usize = 32;
+
+impl Case<'_> {
+    /// The first rule that is broken, or else the fallback that is needed.
+    pub(super) fn shape_finding(self, parallel: Parallel) -> Option<Finding> {
+        if self.engine == Engine::Transformers {
+            return None;
+        }
+        if let Err(reason) = self.check_counts(parallel) {
+            return Some(Finding::new(Refused, reason));
+        }
+        let mut fallback = None;
+        for linear in self.profile.linears.iter().filter(|linear| !linear.site.draft) {
+            match self.linear_finding(linear, parallel) {
+                Some(finding) if !finding.status.is_usable() => return Some(finding),
+                finding => fallback = fallback.or(finding),
+            }
+        }
+        fallback
+    }
+
+    fn check_counts(self, Parallel { tp, ep }: Parallel) -> Result<(), String> {
+        let divides = |ways: usize, count: usize, what: &str| match count % ways {
+            0 => Ok(()),
+            _ => Err(format!("{count} {what} do not divide among {ways} ranks")),
+        };
+        if let Some([heads, kv_heads]) = self.profile.heads {
+            divides(tp, heads, "attention heads")?;
+            if tp % kv_heads != 0 {
+                divides(tp, kv_heads, "KV heads")?;
+            }
+        }
+        if let Some(known) = self.profile.architecture {
+            divides(tp, known.vocab.next_multiple_of(VOCAB_PADDING), "rows of the padded vocabulary")?;
+            if let Some(delta) = &known.delta_net {
+                divides(tp, delta.key_heads, "linear-attention key heads")?;
+                divides(tp, delta.value_heads, "linear-attention value heads")?;
+            }
+        }
+        match self.engine {
+            _ if ep == 1 => Ok(()),
+            Engine::Vllm if ep != tp => {
+                Err(format!("it spreads experts over all {tp} ranks or over none, never {ep} ways"))
+            }
+            Engine::Vllm if ep <= self.profile.experts => Ok(()),
+            _ => divides(ep, self.profile.experts, "experts"),
+        }
+    }
+
+    fn linear_finding(self, linear: &Linear, parallel: Parallel) -> Option<Finding> {
+        let Linear { module, role, rows, columns, format, .. } = *linear;
+        let blocks = format == Some(Format::Fp8Block);
+        if blocks && columns % FP8_BLOCK != 0 {
+            let reason =
+                format!("{module} has {columns} columns, and FP8 block kernels need a multiple of {FP8_BLOCK}");
+            return Some(Finding::new(Refused, reason));
+        }
+        let as_expert = role.is_routed() || (role.is_shared() && self.shared_expert_is_routed(parallel));
+        let (side, unit, ways) = match (role.split()?, self.profile.heads) {
+            (Split::Whole, _) => (rows, "rows", 1),
+            (Split::Rows, _) if as_expert => return None,
+            (Split::Columns, _) if as_expert => return self.expert_finding(linear, parallel.tp / parallel.ep),
+            (Split::Rows, Some([_, kv_heads])) if matches!(role, Role::Key | Role::Value) => {
+                (rows, "rows", parallel.tp.min(kv_heads))
+            }
+            (Split::Rows, _) => (rows, "rows", parallel.tp),
+            (Split::Columns, _) => (columns, "columns", parallel.tp),
+        };
+        if side % ways != 0 {
+            return Some(Finding::new(
+                Refused,
+                format!("the {side} {unit} of {module} do not divide among {ways} ranks"),
+            ));
+        }
+
+        let fused = self.precedes_a_fused_part(linear);
+        let step = match format? {
+            Format::Fp8Block if ways > 1 || fused => FP8_BLOCK,
+            Format::Mxfp4 if role.split() == Some(Split::Columns) => MX_GROUP,
+            _ => 1,
+        };
+        (side / ways % step != 0).then(|| {
+            // vLLM's native path turns its own check off for a misaligned fused layer, and the scales overlap.
+            let silent = fused && self.engine == Engine::Vllm && self.spelling != Spelling::CompressedTensors;
+            let reason = format!("{module} puts {} {unit} on a rank, which is not whole blocks of {step}", side / ways);
+            Finding::new(if silent { Misreads } else { Refused }, reason)
+        })
+    }
+
+    fn precedes_a_fused_part(self, linear: &Linear) -> bool {
+        let next = match linear.role {
+            Role::Query => Role::Key,
+            Role::Key => Role::Value,
+            Role::QueryLatent => Role::KvLatent,
+            Role::MlpGate => Role::MlpUp,
+            Role::SharedGate => Role::SharedUp,
+            _ => return false,
+        };
+        self.profile.find(linear.site.layer, next).is_some()
+    }
+
+    /// Judges an expert by its down projection, whose columns are the width that is sliced.
+    fn expert_finding(self, down: &Linear, ways: usize) -> Option<Finding> {
+        let width = down.columns;
+        if width % ways != 0 {
+            return Some(Finding::new(
+                Refused,
+                format!("an expert's width of {width} does not divide among {ways} ranks"),
+            ));
+        }
+        let slice = width / ways;
+        let step = match down.format? {
+            // gpt-oss is dealt out in whole groups, with the last rank short.
+            Format::Mxfp4 if self.spelling == Spelling::GptOss => 1,
+            Format::Mxfp4 => MX_GROUP,
+            Format::Fp8Block => FP8_BLOCK,
+            Format::Fp8Channel => 1,
+        };
+        if slice % step == 0 {
+            return None;
+        }
+        let cut = format!("an expert's width of {width} puts {slice} on a rank, which is not whole blocks of {step}");
+        Some(if self.spelling == Spelling::Fp8 && slice % FINEST_BLOCK == 0 {
+            Finding::new(
+                Caveat,
+                format!("{cut}: it falls back to finer blocks and slower kernels, which expert parallelism avoids"),
+            )
+        } else {
+            Finding::new(Refused, cut)
+        })
+    }
+}

@@ -1,0 +1,27 @@
+//! From a recipe and a model's headers to every tensor of the output, with its place.
+//!
+//! [`Plan::new`] goes in four steps. `assign` gives each weight a format; `engine` judges each
+//! [`Spelling`] of those formats and the best is taken; `spelling` writes the config; `layout` cuts
+//! the shards. Every refusal that can be foreseen happens here, and no tensor data is read.
+
+mod assign;
+mod engine;
+mod error;
+mod layout;
+mod notes;
+mod plan;
+mod profile;
+mod recipe;
+mod remarks;
+mod spelling;
+mod words;
+
+pub use assign::Action;
+pub use engine::{Engine, Parallel, Status, Verdict};
+pub use error::Error;
+pub use layout::{Item, OutputShard, OutputTensor};
+pub use notes::{Fallback, Notes};
+pub use plan::Plan;
+pub use recipe::{Recipe, Rule, Scales, Scheme, read_recipe};
+pub use spelling::Spelling;
+pub use words::UnknownWord;

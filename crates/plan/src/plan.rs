@@ -1,0 +1,129 @@
+//! Puts the steps together, and turns a refusal into advice.
+
+use narrowcast_weights::Model;
+use serde_json::{Map, Value, json};
+
+use crate::assign::assign;
+use crate::engine::{Case, ENGINES};
+use crate::layout::lay_out;
+use crate::profile::Profile;
+use crate::{Action, Engine, Error, Notes, OutputShard, Parallel, Recipe, Scheme, Spelling, Status, Verdict, remarks};
+
+const DEFAULT_SHARD_SIZE: u64 = 2_000_000_000;
+
+/// Everything about an output but its values.
+pub struct Plan<'a> {
+    /// The source.
+    pub model: &'a Model<'a>,
+    /// What was asked for.
+    pub recipe: &'a Recipe,
+    /// What becomes of each of the model's weights.
+    pub actions: Vec<Action>,
+    /// How the output is spelled.
+    pub spelling: Spelling,
+    /// The ranks that the verdicts are for.
+    pub parallel: Parallel,
+    /// What each engine makes of the output.
+    pub verdicts: Vec<Verdict>,
+    /// The output's `config.json`.
+    pub config: Map<String, Value>,
+    /// The output's weights.
+    pub shards: Vec<OutputShard>,
+    /// What the report must mention.
+    pub notes: Notes,
+}
+
+impl<'a> Plan<'a> {
+    /// Plans a conversion, or refuses it and names a way that works.
+    pub fn new(model: &'a Model<'a>, recipe: &'a Recipe) -> Result<Self, Error> {
+        let parallel = Parallel::of(recipe)?;
+        if recipe.shard_size == Some(0) {
+            return Err(Error::Recipe("the shard size is 0. Give a size such as 2GB".into()));
+        }
+        let mut notes = Notes::default();
+        let (actions, spelling) = decide(model, recipe, parallel, &mut notes).map_err(|error| match error {
+            Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, parallel))),
+            error => error,
+        })?;
+        let profile = Profile::new(model, &actions);
+        remarks::add(model, recipe, &actions, &mut notes);
+        Ok(Self {
+            verdicts: ENGINES.map(|engine| Case { engine, spelling, profile: &profile }.verdict(parallel)).into(),
+            config: spelling.config(model, &profile, &actions, &mut notes),
+            shards: lay_out(model, &actions, spelling, recipe.shard_size.unwrap_or(DEFAULT_SHARD_SIZE))?,
+            model,
+            recipe,
+            actions,
+            spelling,
+            parallel,
+            notes,
+        })
+    }
+
+    /// The size of all the output's tensors.
+    pub fn weight_bytes(&self) -> u64 {
+        self.shards.iter().map(OutputShard::data_bytes).sum()
+    }
+
+    /// The output's `model.safetensors.index.json`.
+    pub fn index(&self) -> Value {
+        let mut weight_map = Map::new();
+        for shard in &self.shards {
+            let tensors = shard.items.iter().flat_map(|item| item.tensors());
+            weight_map.extend(tensors.map(|tensor| (tensor.name.clone(), shard.file.as_str().into())));
+        }
+        weight_map.sort_keys();
+        json!({"metadata": {"total_size": self.weight_bytes()}, "weight_map": weight_map})
+    }
+}
+
+fn decide(
+    model: &Model,
+    recipe: &Recipe,
+    parallel: Parallel,
+    notes: &mut Notes,
+) -> Result<(Vec<Action>, Spelling), Error> {
+    let actions = assign(model, recipe, notes)?;
+    let profile = Profile::new(model, &actions);
+    if parallel.ep > 1 && profile.experts == 0 {
+        return Err(Error::Recipe(format!("--ep {} divides experts, and this model has none. Use --tp", parallel.ep)));
+    }
+    let required = recipe.engine.unwrap_or(Engine::Vllm);
+    let case = |engine, spelling| Case { engine, spelling, profile: &profile };
+    let merit = |&spelling: &Spelling| {
+        let own = case(required, spelling).status(parallel);
+        let all = ENGINES.map(|engine| case(engine, spelling).status(parallel));
+        let named_engine_is_content = recipe.engine.is_some() && own == Status::Loads;
+        (own.is_usable(), named_engine_is_content, all.iter().filter(|status| status.is_usable()).count())
+    };
+    // `max_by_key` takes the last of equals.
+    let spelling =
+        Spelling::candidates(&profile).into_iter().rev().max_by_key(merit).expect("there is always a candidate");
+
+    let verdict = case(required, spelling).verdict(parallel);
+    if verdict.status.is_usable() {
+        return Ok((actions, spelling));
+    }
+    let sizes = |flag: &str, sizes: &[usize]| match sizes {
+        [] => String::new(),
+        _ => {
+            format!(". It would load with {flag} {}", sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", "))
+        }
+    };
+    let outcome =
+        if verdict.status == Status::Misreads { "would load this and answer wrongly" } else { "would not load this" };
+    let (reason, tp, ep) = (&verdict.reasons[0], sizes("--tp", &verdict.tp), sizes("--ep", &verdict.ep));
+    Err(Error::Refused(format!("{required} {outcome}: {reason}{tp}{ep}")))
+}
+
+/// A sentence that names the plain schemes that pass where the recipe did not.
+fn alternatives(model: &Model, recipe: &Recipe, parallel: Parallel) -> String {
+    let has_experts = model.weights.iter().any(|weight| weight.spec.role.is_routed());
+    let works = |&scheme: &Scheme| {
+        let plain = Recipe { scheme: Some(scheme), engine: recipe.engine, ..Recipe::default() };
+        (has_experts || scheme != Scheme::Mxfp4Fp8) && decide(model, &plain, parallel, &mut Notes::default()).is_ok()
+    };
+    let schemes = [Scheme::Fp8Block, Scheme::Fp8Channel, Scheme::Mxfp4Fp8, Scheme::Mxfp4];
+    let flags: Vec<_> = schemes.into_iter().filter(works).map(|scheme| format!("--scheme {scheme}")).collect();
+    if flags.is_empty() { String::new() } else { format!(" What works here: {}", flags.join(", or ")) }
+}

@@ -1,0 +1,77 @@
+//! Recipes as TOML files.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use bytesize::ByteSize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::{Error, Recipe};
+
+const VERSION: i64 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+
+/// Reads a recipe file.
+pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
+    let fault = |problem: String| Error::Recipe(format!("{}: {problem}", path.display()));
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))? as u64 > MAX_BYTES {
+        return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Pass a TOML recipe")));
+    }
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let invalid = |mut error: toml::de::Error| {
+        error.set_input(Some(&text));
+        fault(format!("is not a valid recipe (docs/recipes.md has the keys). {}", error.to_string().trim_end()))
+    };
+    let mut table = toml::de::DeTable::parse(&text).map_err(invalid)?;
+    if let Some(version) = table.get_mut().remove("version") {
+        let written = &text[version.span()];
+        if written.trim_matches(['"', '\'']).parse() != Ok(VERSION as f64) {
+            return Err(fault(format!(
+                "has version {written}, and this release reads version {VERSION}. Upgrade narrowcast"
+            )));
+        }
+    }
+    Recipe::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a whole number")]
+enum Scalar {
+    Text(String),
+    Number(i64),
+}
+
+impl Scalar {
+    fn into_text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(number) => number.to_string(),
+        }
+    }
+}
+
+pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string, a whole number, or a list of them")]
+    enum OneOrMany {
+        One(Scalar),
+        Many(Vec<Scalar>),
+    }
+    Ok(match OneOrMany::deserialize(deserializer)? {
+        OneOrMany::One(one) => vec![one.into_text()],
+        OneOrMany::Many(many) => many.into_iter().map(Scalar::into_text).collect(),
+    })
+}
+
+pub(super) fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let text = Scalar::deserialize(deserializer)?.into_text();
+    let size = text
+        .trim()
+        .parse::<ByteSize>()
+        .map_err(|_| D::Error::custom("expected a size such as \"2GB\" or \"512MiB\""))?;
+    Ok(Some(size.as_u64()))
+}

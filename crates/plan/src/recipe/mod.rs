@@ -1,0 +1,107 @@
+//! What the user asks for.
+
+mod file;
+pub(crate) mod select;
+
+pub use file::read_recipe;
+use narrowcast_arch::Role;
+use narrowcast_codec::Format;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Engine;
+use crate::words::words;
+
+words! {
+    /// What to quantize, and to what.
+    Scheme {
+        /// Every eligible linear layer as E4M3 in 128x128 blocks.
+        Fp8Block = "fp8-block",
+        /// Every eligible linear layer as MXFP4; for gpt-oss, the experts.
+        Mxfp4 = "mxfp4",
+        /// Routed experts as MXFP4, and other linear layers as FP8 blocks.
+        Mxfp4Fp8 = "mxfp4-fp8",
+        /// Every eligible linear layer as E4M3 with one scale a row.
+        Fp8Channel = "fp8-channel",
+        /// Nothing: decodes what the source had quantized, and copies the rest.
+        Bf16 = "bf16",
+    }
+}
+
+words! {
+    /// How FP8 scales are chosen.
+    Scales {
+        /// Powers of two, which no engine rounds again at load.
+        Pow2 = "pow2",
+        /// The largest magnitude over 448.
+        Float = "float",
+    }
+}
+
+impl Scheme {
+    pub(crate) fn format(self, role: Role) -> Option<Format> {
+        match self {
+            Self::Mxfp4 => Some(Format::Mxfp4),
+            Self::Mxfp4Fp8 if role.is_routed() => Some(Format::Mxfp4),
+            Self::Mxfp4Fp8 | Self::Fp8Block => Some(Format::Fp8Block),
+            Self::Fp8Channel => Some(Format::Fp8Channel),
+            Self::Bf16 => None,
+        }
+    }
+}
+
+/// Everything that decides a conversion's output. A recipe file has the same keys.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// The scheme of the tensors that no rule selects. With rules and no scheme, those stay unquantized.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<Scheme>,
+    /// How FP8 scales are chosen. Setting it also requantizes tensors that are already FP8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scales: Option<Scales>,
+    /// The engine that must load the result. Without one: vLLM, and as many others as possible.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<Engine>,
+    /// The number of ranks that the result must load on. Defaults to `ep`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tp: Option<usize>,
+    /// How many ways those ranks divide the experts among them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ep: Option<usize>,
+    /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
+    #[serde(alias = "shard-size", deserialize_with = "file::byte_size", skip_serializing_if = "Option::is_none")]
+    pub shard_size: Option<u64>,
+    /// Patterns of tensors or modules to leave unquantized.
+    #[serde(deserialize_with = "file::one_or_many")]
+    pub keep: Vec<String>,
+    /// Roles to leave unquantized.
+    #[serde(alias = "keep-roles", alias = "keep_role", alias = "keep-role", deserialize_with = "file::one_or_many")]
+    pub keep_roles: Vec<String>,
+    /// Exceptions to `scheme`. Where several select a tensor, the last one decides.
+    #[serde(alias = "rule")]
+    pub rules: Vec<Rule>,
+}
+
+/// A scheme for some roles in some layers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rule {
+    /// The scheme of the selected tensors.
+    pub scheme: Scheme,
+    /// The roles that it selects; all if empty.
+    #[serde(default, alias = "role", deserialize_with = "file::one_or_many")]
+    pub roles: Vec<String>,
+    /// The layers that it selects, each as `3`, `0-2` (inclusive), `58-` or `-1` (the last); all if empty.
+    #[serde(default, alias = "layer", deserialize_with = "file::one_or_many")]
+    pub layers: Vec<String>,
+}
+
+impl Rule {
+    /// A rule that selects everything, until `roles` or `layers` narrow it.
+    pub fn new(scheme: Scheme) -> Self {
+        Self { scheme, roles: Vec::new(), layers: Vec::new() }
+    }
+}

@@ -1,0 +1,60 @@
+//! What the user should be told about the source and the recipe.
+
+use std::collections::BTreeSet;
+
+use narrowcast_arch::{Family, Role};
+use narrowcast_codec::Format;
+use narrowcast_weights::Model;
+
+use crate::{Action, Notes, Recipe, Scheme};
+
+pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mut Notes) {
+    let planned = || model.weights.iter().zip(actions.iter().copied());
+    for dropped in &model.dropped {
+        notes.fall_back(&format!("not written: {}", dropped.reason), &dropped.name);
+    }
+    for weight in model.weights.iter().filter(|weight| weight.spec.role == Role::Other) {
+        if model.architecture.is_some() {
+            notes.fall_back(
+                "copied, though this family has no such tensor: an engine may refuse or ignore it",
+                &weight.spec.name,
+            );
+        } else if weight.spec.shape.len() > 1 {
+            notes.fall_back("left unquantized: its name does not show it to be a linear layer", &weight.spec.name);
+        }
+    }
+
+    let mut warn_if = |condition: bool, warning: &str| notes.warnings.extend(condition.then(|| warning.to_owned()));
+    warn_if(
+        planned().any(|(weight, action)| weight.quantized.is_some() && matches!(action, Action::Encode(..))),
+        "the source is already quantized: errors are measured from its values, not from the model before that",
+    );
+    warn_if(
+        recipe.scheme == Some(Scheme::Mxfp4Fp8) && !planned().any(|(weight, _)| weight.spec.role.is_routed()),
+        "this model has no routed experts, so mxfp4-fp8 is the same as fp8-block",
+    );
+    warn_if(
+        recipe.scales.is_some()
+            && actions.iter().all(|action| action.format().is_none_or(|format| format == Format::Mxfp4)),
+        "--scales has no effect, since nothing becomes FP8",
+    );
+    let declares_drafts =
+        model.architecture.as_ref().is_some_and(|known| known.draft_layers > 0 && known.family != Family::Qwen3Next);
+    warn_if(
+        declares_drafts && !planned().any(|(weight, _)| weight.spec.site.draft),
+        "config.json declares a multi-token-prediction layer that the source lacks: do not serve it with MTP speculative decoding",
+    );
+
+    if model.architecture.is_none() {
+        let kind = model.config().text("model_type").unwrap_or("with no model_type");
+        let quantized = planned().filter(|(_, action)| action.format().is_some());
+        let names: BTreeSet<_> = quantized.filter_map(|(weight, _)| weight.spec.module().rsplit('.').next()).collect();
+        notes.assumptions.push(format!("the architecture ({kind}) is not a known one: roles come from names, and shapes were not checked against the config"));
+        if !names.is_empty() {
+            notes.assumptions.extend([
+                format!("these modules are linear layers stored as [out, in]: {}", Vec::from_iter(names).join(", ")),
+                "the engine fuses only q/k/v, gate/up and a layer's experts, and finds kept modules under their names here".into(),
+            ]);
+        }
+    }
+}

@@ -1,0 +1,38 @@
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Tensor};
+
+/// The checkpoint's content cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A file cannot be read.
+    #[error(transparent)]
+    Checkpoint(#[from] narrowcast_checkpoint::Error),
+    /// The config is unusable, or the tensors as a whole contradict it.
+    #[error("{file}: {problem}")]
+    Config {
+        /// The config's path.
+        file: String,
+        /// What is wrong and what to do.
+        problem: String,
+    },
+    /// One tensor is at fault.
+    #[error("{file}: tensor {tensor} {problem}")]
+    Tensor {
+        /// The shard's path.
+        file: String,
+        /// The tensor's name on disk.
+        tensor: String,
+        /// What is wrong and what to do.
+        problem: String,
+    },
+}
+
+impl Error {
+    pub(crate) fn config(checkpoint: &Checkpoint, problem: impl ToString) -> Self {
+        Self::Config { file: checkpoint.store.describe(CONFIG), problem: problem.to_string() }
+    }
+
+    /// A fault in one of the checkpoint's tensors.
+    pub fn tensor(checkpoint: &Checkpoint, tensor: &Tensor, problem: impl Into<String>) -> Self {
+        Self::Tensor { file: checkpoint.describe(tensor.span), tensor: tensor.name.clone(), problem: problem.into() }
+    }
+}
