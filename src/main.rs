@@ -1,2 +1,5 @@
-//! x
-fn main() {}
+//! The `narrowcast` binary.
+
+fn main() -> std::process::ExitCode {
+    narrowcast_cli::main()
+}

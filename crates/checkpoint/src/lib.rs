@@ -18,7 +18,7 @@ pub use error::Error;
 pub use header::encode_header;
 pub use map::Mapped;
 pub use safetensors::Dtype;
-pub use store::{Folder, Store};
+pub use store::{Store, list_folder, read_start};
 
 /// The model's settings.
 pub const CONFIG: &str = "config.json";

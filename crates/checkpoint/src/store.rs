@@ -25,17 +25,10 @@ pub trait Store: Sync {
     fn path(&self, file: &str) -> Result<PathBuf, Error>;
 
     /// Up to `len` bytes from the start of a file. A remote store need not fetch the rest.
-    fn read_start(&self, file: &str, len: usize) -> Result<Vec<u8>, Error> {
-        let path = self.path(file)?;
-        let mut bytes = Vec::new();
-        let read = File::open(&path).and_then(|file| file.take(len as u64).read_to_end(&mut bytes));
-        read.map(|_| bytes).map_err(Error::reading(&path))
-    }
+    fn read_start(&self, file: &str, len: usize) -> Result<Vec<u8>, Error>;
 
     /// A hash of the file's content, where the store knows one without reading it.
-    fn known_hash(&self, _file: &str) -> Option<&str> {
-        None
-    }
+    fn known_hash(&self, file: &str) -> Option<&str>;
 
     /// A file, as messages should name it.
     fn describe(&self, file: &str) -> String {
@@ -64,69 +57,49 @@ pub(crate) fn refuse_lfs_pointer(store: &dyn Store, file: &str, start: &[u8]) ->
     Ok(())
 }
 
-/// A folder on this machine. Links are followed, and hidden folders are not entered.
-#[derive(Debug)]
-pub struct Folder {
-    root: PathBuf,
-    name: String,
-    files: BTreeMap<String, u64>,
+/// Up to `len` bytes from the start of a file on this machine.
+pub fn read_start(path: &Path, len: usize) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(len as u64).read_to_end(&mut bytes)).map_err(Error::reading(path))?;
+    Ok(bytes)
 }
 
-impl Folder {
-    /// Lists the folder.
-    pub fn open(root: &Path) -> Result<Self, Error> {
-        let name = root.display().to_string();
-        if !root.metadata().map_err(Error::reading(root))?.is_dir() {
-            let advice = match root.extension().and_then(|ending| ending.to_str()) {
-                Some("gguf") => "GGUF cannot be converted: pass the folder of the original safetensors model",
-                _ => "Pass the folder that holds config.json and the safetensors shards",
-            };
-            return Err(Error::invalid(name, format!("is a file, not a folder. {advice}")));
-        }
-        // Without a config this is no checkpoint, and its top level is enough to say what it is.
-        let depth = if root.join(CONFIG).exists() { usize::MAX } else { 1 };
-        let walk = WalkDir::new(root).min_depth(1).max_depth(depth).follow_links(true).into_iter();
-        let hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
-        let mut files = BTreeMap::new();
-        for entry in walk.filter_entry(|entry| !(entry.file_type().is_dir() && hidden(entry))) {
-            let (path, size) = match entry {
-                Ok(entry) if entry.file_type().is_file() => {
-                    let size = entry.path().metadata().map_err(Error::reading(entry.path()))?.len();
-                    (entry.into_path(), size)
-                }
-                Ok(_) => continue,
-                Err(error) if error.loop_ancestor().is_some() => continue,
-                // A broken link is an error only if its file turns out to be needed.
-                Err(error) => match error.path() {
-                    Some(path) if path.is_symlink() => (path.to_owned(), 0),
-                    path => return Err(Error::reading(&path.unwrap_or(root).to_owned())(error.into())),
-                },
-            };
-            let Some(file) = path.strip_prefix(root).ok().and_then(Path::to_str) else {
-                return Err(Error::invalid(path.display().to_string(), "has a name that is not UTF-8. Rename it"));
-            };
-            files.insert(file.to_owned(), size);
-            if files.len() > MAX_FILES {
-                return Err(Error::invalid(
-                    name,
-                    format!("holds over {MAX_FILES} files. Give the model its own folder"),
-                ));
+/// The files of a folder and their sizes. Links are followed, and hidden folders are not entered.
+pub fn list_folder(root: &Path) -> Result<BTreeMap<String, u64>, Error> {
+    let name = root.display().to_string();
+    if !root.metadata().map_err(Error::reading(root))?.is_dir() {
+        let advice = match root.extension().and_then(|ending| ending.to_str()) {
+            Some("gguf") => "GGUF cannot be converted: pass the folder of the original safetensors model",
+            _ => "Pass the folder that holds config.json and the safetensors shards",
+        };
+        return Err(Error::invalid(name, format!("is a file, not a folder. {advice}")));
+    }
+    // Without a config this is no checkpoint, and its top level is enough to say what it is.
+    let depth = if root.join(CONFIG).exists() { usize::MAX } else { 1 };
+    let walk = WalkDir::new(root).min_depth(1).max_depth(depth).follow_links(true).into_iter();
+    let hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
+    let mut files = BTreeMap::new();
+    for entry in walk.filter_entry(|entry| !(entry.file_type().is_dir() && hidden(entry))) {
+        let (path, size) = match entry {
+            Ok(entry) if entry.file_type().is_file() => {
+                let size = entry.path().metadata().map_err(Error::reading(entry.path()))?.len();
+                (entry.into_path(), size)
             }
+            Ok(_) => continue,
+            Err(error) if error.loop_ancestor().is_some() => continue,
+            // A broken link is an error only if its file turns out to be needed.
+            Err(error) => match error.path() {
+                Some(path) if path.is_symlink() => (path.to_owned(), 0),
+                path => return Err(Error::reading(&path.unwrap_or(root).to_owned())(error.into())),
+            },
+        };
+        let Some(file) = path.strip_prefix(root).ok().and_then(Path::to_str) else {
+            return Err(Error::invalid(path.display().to_string(), "has a name that is not UTF-8. Rename it"));
+        };
+        files.insert(file.to_owned(), size);
+        if files.len() > MAX_FILES {
+            return Err(Error::invalid(name, format!("holds over {MAX_FILES} files. Give the model its own folder")));
         }
-        Ok(Self { root: root.to_owned(), name, files })
     }
-}
-
-impl Store for Folder {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn files(&self) -> &BTreeMap<String, u64> {
-        &self.files
-    }
-
-    fn path(&self, file: &str) -> Result<PathBuf, Error> {
-        Ok(self.root.join(file))
-    }
+    Ok(files)
 }

@@ -47,6 +47,11 @@ impl Item {
         [Some(&self.values), self.scales.as_ref()].into_iter().flatten()
     }
 
+    /// How it is stored, for reports, given the action of its weights: `bf16`, `fp8-block` and so on.
+    pub fn storage(&self, action: Action) -> String {
+        action.format().map_or_else(|| self.values.dtype.to_string().to_lowercase(), |format| format.name().to_owned())
+    }
+
     /// Its size on disk.
     pub fn bytes(&self) -> u64 {
         self.tensors().map(|tensor| tensor.bytes() as u64).sum()

@@ -1,6 +1,8 @@
 //! Puts the steps together, and turns a refusal into advice.
 
-use narrowcast_weights::Model;
+use std::collections::HashSet;
+
+use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
 
 use crate::assign::assign;
@@ -63,6 +65,21 @@ impl<'a> Plan<'a> {
     /// The size of all the output's tensors.
     pub fn weight_bytes(&self) -> u64 {
         self.shards.iter().map(OutputShard::data_bytes).sum()
+    }
+
+    /// The weights that a shard is made from.
+    pub fn weights_of(&self, shard: &OutputShard) -> impl Iterator<Item = &Weight> {
+        shard.items.iter().flat_map(|item| &item.weights).map(|&index| &self.model.weights[index])
+    }
+
+    /// The source's shards that a shard reads, in order of first use.
+    pub fn sources_of(&self, shard: &OutputShard) -> Vec<usize> {
+        let mut seen = HashSet::new();
+        self.weights_of(shard)
+            .flat_map(Weight::spans)
+            .map(|span| span.shard)
+            .filter(|&source| seen.insert(source))
+            .collect()
     }
 
     /// The output's `model.safetensors.index.json`.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Dtype, Mapped};
+use narrowcast_checkpoint::Mapped;
 use narrowcast_codec::{Element, Kernels, Rows, e8m0_value};
 
 use crate::{Codes, Error, Model, Quantized, Weight, element_of};
@@ -107,11 +107,6 @@ impl Band<'_> {
             }
         }
         &scratch.values
-    }
-
-    /// Whether the scales are stored as E8M0 bytes.
-    pub fn has_e8m0_scales(&self) -> bool {
-        self.weight.quantized.is_some_and(|quantized| matches!(quantized.scale_dtype, Dtype::U8 | Dtype::F8_E8M0))
     }
 
     fn stored(&self, rows: Range<usize>) -> &[u8] {

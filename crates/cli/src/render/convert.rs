@@ -1,0 +1,95 @@
+use narrowcast_api::{ConvertReport, Engine, Outcome, Status, Verdict};
+
+use super::{count, paragraphs, section, size, skipped, table};
+
+pub fn convert(report: &ConvertReport) -> String {
+    let worst =
+        report.worst_tensors.iter().map(|tensor| format!("{:5.2}%  {}", 100.0 * tensor.relative_error, tensor.name));
+    let fallbacks = report.fallbacks.iter().map(|fallback| {
+        format!("{} {} (such as {})", count(fallback.count, "tensor"), fallback.reason, fallback.examples[0])
+    });
+    paragraphs([
+        Some(heading(report)),
+        Some(groups(report)),
+        section("Largest relative errors", worst),
+        section("Fallbacks", fallbacks),
+        section("Assumed", report.assumptions.clone()),
+        skipped(&report.skipped_files),
+        section("Engines", report.engines.iter().flat_map(|engine| verdict(&engine.verdict))),
+        section("Serve it", report.engines.iter().filter_map(|engine| engine.command.clone())),
+    ])
+}
+
+/// What goes to stderr, with `--json` too.
+pub fn warnings(report: &ConvertReport) -> Vec<String> {
+    let chosen = report.recipe.engine.unwrap_or(Engine::Vllm);
+    let verdicts = report.engines.iter().map(|engine| &engine.verdict);
+    let alarms = verdicts.filter_map(|Verdict { engine, status, reasons, .. }| match status {
+        Status::Misreads => Some(format!(
+            "DO NOT LOAD THIS WITH {}: it starts without an error and answers wrongly, because {}. \
+             Convert with --engine {engine} to learn what it takes",
+            engine.to_string().to_uppercase(),
+            reasons.join("; ")
+        )),
+        Status::Caveat | Status::Unverified if *engine == chosen => Some(format!("{engine}: {}", reasons.join("; "))),
+        _ => None,
+    });
+    report.warnings.iter().cloned().chain(alarms).collect()
+}
+
+fn heading(report: &ConvertReport) -> String {
+    let ConvertReport { source, output, spelling, .. } = report;
+    let action = match report.outcome {
+        Outcome::Planned => format!("Dry run: {source} would become {output}"),
+        Outcome::UpToDate => format!("{output} already holds this conversion of {source}"),
+        _ => format!("Converted {source} to {output} in {:.1} s", report.seconds),
+    };
+    let mut text = format!(
+        "{action}\n  {} -> {} in {}; {:.1}% of the source's bytes quantized\n  family {}, spelling {spelling}",
+        size(report.source_bytes),
+        size(report.weight_bytes),
+        count(report.shards, "shard"),
+        100.0 * report.quantized_share,
+        report.family.as_deref().unwrap_or("unknown"),
+    );
+    match (report.outcome, report.changed_values) {
+        (Outcome::Planned, _) => text += &format!("; at most {} of memory", size(report.memory_bytes)),
+        (_, Some(0)) => text += "; every value is the source's, exactly",
+        (_, changed) => text += &format!("; {} rounded", count(changed.unwrap_or(0), "value")),
+    }
+    if report.outcome == Outcome::Written && report.reused_shards > 0 {
+        text += &format!("\n  resumed: {} had already been written", count(report.reused_shards, "shard"));
+    }
+    text
+}
+
+fn groups(report: &ConvertReport) -> String {
+    let mut rows: Vec<([&String; 2], [u64; 2])> = Vec::new();
+    for role in &report.roles {
+        match rows.iter_mut().find(|(key, _)| *key == [&role.group, &role.format]) {
+            Some((_, [tensors, bytes])) => (*tensors, *bytes) = (*tensors + role.tensors, *bytes + role.bytes),
+            None => rows.push(([&role.group, &role.format], [role.tensors, role.bytes])),
+        }
+    }
+    let cells = rows
+        .into_iter()
+        .map(|([group, format], [tensors, bytes])| [group.clone(), format.clone(), tensors.to_string(), size(bytes)]);
+    table(["role", "format", ">tensors", ">size"], cells)
+}
+
+fn verdict(verdict: &Verdict) -> Vec<String> {
+    let status = match verdict.status {
+        Status::Loads => "loads",
+        Status::Caveat => "loads, with a caveat",
+        Status::Unverified => "unverified",
+        Status::Misreads => "ANSWERS WRONGLY",
+        _ => "does not load",
+    };
+    let mut line = format!("{:<14}{status}", verdict.engine);
+    for (label, sizes) in [("tp", &verdict.tp), ("by a fallback at tp", &verdict.tp_by_fallback), ("ep", &verdict.ep)] {
+        if verdict.engine != Engine::Transformers && !sizes.is_empty() {
+            line += &format!("; {label} {}", sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", "));
+        }
+    }
+    [line].into_iter().chain(verdict.reasons.iter().map(|reason| format!("{:14}{reason}", ""))).collect()
+}

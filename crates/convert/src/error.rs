@@ -1,0 +1,34 @@
+/// Why a job stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// An option is wrong.
+    #[error("{0}")]
+    Options(String),
+    /// The Hub could not deliver.
+    #[error(transparent)]
+    Hub(#[from] narrowcast_hub::Error),
+    /// The source cannot be used.
+    #[error(transparent)]
+    Source(#[from] narrowcast_weights::Error),
+    /// No plan can be made.
+    #[error(transparent)]
+    Plan(#[from] narrowcast_plan::Error),
+    /// The plan could not be carried out.
+    #[error(transparent)]
+    Execute(narrowcast_execute::Error),
+}
+
+impl From<narrowcast_checkpoint::Error> for Error {
+    fn from(error: narrowcast_checkpoint::Error) -> Self {
+        Self::Source(error.into())
+    }
+}
+
+impl From<narrowcast_execute::Error> for Error {
+    fn from(error: narrowcast_execute::Error) -> Self {
+        match error {
+            narrowcast_execute::Error::Source(error) => Self::Source(error),
+            error => Self::Execute(error),
+        }
+    }
+}

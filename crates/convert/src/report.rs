@@ -1,0 +1,164 @@
+//! What a conversion did, or would do.
+
+use std::path::Path;
+
+use narrowcast_checkpoint::Checkpoint;
+use narrowcast_execute::{Manifest, Settings, TensorRecord};
+use narrowcast_plan::{Fallback, Plan, Recipe, Verdict};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::{RoleSummary, serve, tally};
+
+const WORST_TENSORS: usize = 5;
+
+/// How a conversion ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// A dry run: nothing was written.
+    Planned,
+    /// The output was written, from the start or from where an earlier run stopped.
+    Written,
+    /// The folder already held this conversion, whole.
+    UpToDate,
+}
+
+/// What a conversion did, or would do.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ConvertReport {
+    /// The version of this report's format: 1.
+    pub version: u32,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// The folder or Hub id that was converted.
+    pub source: String,
+    /// The output folder.
+    pub output: String,
+    /// The family, or null for an unknown architecture.
+    pub family: Option<String>,
+    /// What was asked for.
+    pub recipe: Recipe,
+    /// How the quantized tensors are named and declared.
+    pub spelling: String,
+    /// The size of the source's tensors.
+    pub source_bytes: u64,
+    /// The size of the output's tensors.
+    pub weight_bytes: u64,
+    /// The share of `source_bytes` that is quantized in the output, from 0 to 1.
+    pub quantized_share: f64,
+    /// Files of weights in the output.
+    pub shards: u64,
+    /// Those that an earlier run had already written.
+    pub reused_shards: u64,
+    /// The output's weights by role and format.
+    pub roles: Vec<RoleSummary>,
+    /// The tensors with the largest relative error.
+    pub worst_tensors: Vec<TensorRecord>,
+    /// How many values differ from the source's. Null for a dry run.
+    pub changed_values: Option<u64>,
+    /// What each engine makes of the output.
+    pub engines: Vec<EngineReport>,
+    /// Counted departures from the recipe.
+    pub fallbacks: Vec<Fallback>,
+    /// What was taken on trust about an unknown architecture.
+    pub assumptions: Vec<String>,
+    /// Anything else that the user should know.
+    pub warnings: Vec<String>,
+    /// Files of the source that are left out.
+    pub skipped_files: Vec<SkippedFile>,
+    /// The instruction set that the encoders use.
+    pub kernels: String,
+    /// The bound on resident memory that the run keeps to.
+    pub memory_bytes: u64,
+    /// Wall-clock time.
+    pub seconds: f64,
+}
+
+/// An engine's verdict, and how to start it.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct EngineReport {
+    /// The verdict.
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    /// The shell command that serves the output, if the engine is a server that takes it.
+    pub command: Option<String>,
+}
+
+/// A file of the source that is left out of the output.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SkippedFile {
+    /// Its name in the source.
+    pub file: String,
+    /// Why it is left out.
+    pub reason: String,
+}
+
+impl SkippedFile {
+    pub(crate) fn all(checkpoint: &Checkpoint) -> Vec<Self> {
+        checkpoint
+            .skipped
+            .iter()
+            .map(|skipped| Self { file: skipped.file.clone(), reason: skipped.reason.to_owned() })
+            .collect()
+    }
+}
+
+impl ConvertReport {
+    pub(crate) fn planned(plan: &Plan, output: &Path, settings: Settings) -> Self {
+        let checkpoint = &plan.model.checkpoint;
+        let planned = || plan.model.weights.iter().zip(plan.actions.iter().copied());
+        let source_bytes: u64 = checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
+        let quantized: u64 =
+            planned().filter(|(_, action)| action.format().is_some()).map(|(weight, _)| weight.bytes()).sum();
+        let items = plan.shards.iter().flat_map(|shard| &shard.items);
+        let stored = items.flat_map(|item| {
+            let share = item.bytes() / item.weights.len() as u64;
+            item.weights
+                .iter()
+                .map(move |&index| (&plan.model.weights[index], item.storage(plan.actions[index]), share))
+        });
+        let engine = |verdict: &Verdict| EngineReport {
+            verdict: verdict.clone(),
+            command: serve::command(plan, verdict, output),
+        };
+        Self {
+            version: 1,
+            outcome: Outcome::Planned,
+            source: checkpoint.store.name().to_owned(),
+            output: output.display().to_string(),
+            family: plan.model.family().map(|family| family.name().to_owned()),
+            recipe: plan.recipe.clone(),
+            spelling: plan.spelling.name().to_owned(),
+            source_bytes,
+            weight_bytes: plan.weight_bytes(),
+            quantized_share: quantized as f64 / source_bytes.max(1) as f64,
+            shards: plan.shards.len() as u64,
+            reused_shards: 0,
+            roles: tally::by_role(stored),
+            worst_tensors: Vec::new(),
+            changed_values: None,
+            engines: plan.verdicts.iter().map(engine).collect(),
+            fallbacks: plan.notes.fallbacks.clone(),
+            assumptions: plan.notes.assumptions.clone(),
+            warnings: plan.notes.warnings.clone(),
+            skipped_files: SkippedFile::all(checkpoint),
+            kernels: settings.kernels.name().to_owned(),
+            memory_bytes: settings.budget.peak,
+            seconds: 0.0,
+        }
+    }
+
+    pub(crate) fn add_errors(&mut self, manifest: Manifest) {
+        let mut changed = manifest.tensors;
+        changed.retain(|tensor| tensor.changed_values > 0);
+        self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());
+        changed.sort_by(|left, right| right.relative_error.total_cmp(&left.relative_error));
+        changed.truncate(WORST_TENSORS);
+        self.worst_tensors = changed;
+    }
+}

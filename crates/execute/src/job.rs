@@ -1,0 +1,238 @@
+//! One conversion, from the claim on its folder to the config that makes it loadable.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::thread;
+
+use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, json};
+use narrowcast_codec::Kernels;
+use narrowcast_plan::{OutputShard, Plan};
+use sha2::{Digest, Sha256};
+
+use crate::folder::{Folder, IDENTITY, receipt_name};
+use crate::manifest::{PROGRAM, VERSION};
+use crate::receipt::{Identity, Receipt};
+use crate::resume::{Found, Survey, source_stamp};
+use crate::shard::Owner;
+use crate::sink::read_chunks;
+use crate::{Budget, Error, FileRecord, Manifest, SourceRecord, fingerprint};
+
+/// A generous size for one tensor's entries in a header, the index, a receipt and the manifest.
+const RECORD_BYTES: u64 = 1024;
+
+/// Hears how a job is going, from any thread.
+pub trait Observer: Sync {
+    /// So many more bytes of the source have been converted.
+    fn advance(&self, source_bytes: u64);
+    /// No unfinished shard needs this file of the source any more.
+    fn release(&self, file: &str);
+}
+
+/// How a job runs. None of it changes a byte of the output.
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    /// The threads that encode.
+    pub workers: &'a rayon::ThreadPool,
+    /// The instruction set that they use.
+    pub kernels: Kernels,
+    /// How many shards and pieces are in progress at once.
+    pub budget: Budget,
+    /// Whether other content in the folder may be replaced.
+    pub overwrite: bool,
+}
+
+/// A plan and the folder that it has claimed.
+pub struct Job<'a> {
+    plan: &'a Plan<'a>,
+    settings: Settings<'a>,
+    folder: Folder,
+    identity: Identity,
+    found: Found,
+}
+
+impl<'a> Job<'a> {
+    /// Locks the folder and sees what is in it. Nothing in it changes yet.
+    pub fn prepare(
+        plan: &'a Plan<'a>,
+        source_name: String,
+        output: &Path,
+        settings: Settings<'a>,
+    ) -> Result<Self, Error> {
+        let fingerprint = settings.workers.install(|| fingerprint::of_source(&plan.model.checkpoint))?;
+        let source = SourceRecord { name: source_name, fingerprint };
+        let identity = Identity { version: VERSION, program: PROGRAM.to_owned(), source, recipe: plan.recipe.clone() };
+        let folder = Folder::claim(output)?;
+        let survey = Survey { plan, folder: &folder, identity: &identity, overwrite: settings.overwrite };
+        let found = settings.workers.install(|| survey.run())?;
+        Ok(Self { plan, settings, folder, identity, found })
+    }
+
+    /// Whether the folder already holds this conversion, whole.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.found, Found::Finished(_))
+    }
+
+    /// The shards that have no receipt.
+    pub fn pending(&self) -> Vec<&'a OutputShard> {
+        let Found::Unfinished { receipts, .. } = &self.found else { return Vec::new() };
+        self.plan.shards.iter().zip(receipts).filter(|(_, receipt)| receipt.is_none()).map(|(shard, _)| shard).collect()
+    }
+
+    /// The source files that the pending shards read, in order of first use. With each comes the
+    /// range of pending shards that may be in progress while it is needed.
+    pub fn sources(&self) -> Vec<(&'a str, RangeInclusive<usize>)> {
+        let mut uses: Vec<(usize, RangeInclusive<usize>)> = Vec::new();
+        for (turn, shard) in self.pending().into_iter().enumerate() {
+            for source in self.plan.sources_of(shard) {
+                match uses.iter_mut().find(|(known, _)| *known == source) {
+                    Some((_, turns)) => *turns = *turns.start()..=turn,
+                    None => uses.push((source, turn.saturating_sub(self.settings.budget.owners - 1)..=turn)),
+                }
+            }
+        }
+        uses.into_iter()
+            .map(|(source, turns)| (self.plan.model.checkpoint.shards[source].file.as_str(), turns))
+            .collect()
+    }
+
+    /// By how much the folder will grow.
+    pub fn growth(&self) -> u64 {
+        let Found::Unfinished { obsolete, .. } = &self.found else { return 0 };
+        let checkpoint = &self.plan.model.checkpoint;
+        let shards: u64 = self.pending().into_iter().map(OutputShard::data_bytes).sum();
+        let companions: u64 = checkpoint.companions.iter().map(|file| checkpoint.store.files()[file]).sum();
+        let records = RECORD_BYTES * self.plan.model.weights.len() as u64;
+        (shards + companions + records)
+            .saturating_sub(obsolete.iter().filter_map(|name| self.folder.size_of(name)).sum())
+    }
+
+    /// A folder for downloads, which is removed when the job finishes.
+    pub fn downloads(&self) -> PathBuf {
+        self.folder.downloads()
+    }
+
+    /// Clears away what cannot stay, and records what is being converted.
+    pub fn begin(&self) -> Result<(), Error> {
+        let Found::Unfinished { receipts, obsolete, continues } = &self.found else { return Ok(()) };
+        if !continues {
+            self.folder.clear_state()?;
+        }
+        self.folder.write_json(IDENTITY, &self.identity)?;
+        for receipt in receipts.iter().flatten().filter(|_| !continues) {
+            self.folder.write_json(&receipt_name(&receipt.file.name), receipt)?;
+        }
+        let stale_receipts: Vec<_> = self.pending().into_iter().map(|shard| receipt_name(&shard.file)).collect();
+        self.folder.remove(obsolete.iter().chain(&stale_receipts).map(String::as_str))
+    }
+
+    /// Writes the pending shards, then everything else. Call [`Self::begin`] first.
+    pub fn run(mut self, observer: &dyn Observer) -> Result<Manifest, Error> {
+        let written = self.write_shards(observer).inspect_err(|error| self.discard_if_hopeless(error))?;
+        let receipts = match &mut self.found {
+            Found::Finished(manifest) => return Ok(*manifest.clone()),
+            Found::Unfinished { receipts, .. } => std::mem::take(receipts),
+        };
+        let mut receipts: Vec<_> = receipts.into_iter().flatten().chain(written).collect();
+        receipts.sort_by(|left, right| left.file.name.cmp(&right.file.name));
+        self.finish(receipts)
+    }
+
+    fn write_shards(&self, observer: &dyn Observer) -> Result<Vec<Receipt>, Error> {
+        let Settings { workers, kernels, budget, .. } = self.settings;
+        let (pending, next, abandon) = (self.pending(), AtomicUsize::new(0), AtomicBool::new(false));
+        let owner =
+            Owner { plan: self.plan, workers, kernels, pieces_in_flight: budget.pieces, observer, abandon: &abandon };
+        let sources: Vec<_> = pending.iter().map(|shard| self.plan.sources_of(shard)).collect();
+        let unfinished = Mutex::new(BTreeSet::from_iter(0..pending.len()));
+
+        let take_turns = || {
+            let mut receipts = Vec::new();
+            loop {
+                let turn = next.fetch_add(1, Ordering::Relaxed);
+                let Some(shard) = pending.get(turn) else { return Ok(receipts) };
+                let written = self.write_shard(&owner, shard).inspect_err(|_| abandon.store(true, Ordering::Relaxed));
+                let Some(receipt) = written? else { return Ok(receipts) };
+                receipts.push(receipt);
+
+                let mut unfinished = unfinished.lock().expect("nothing panics under this lock");
+                unfinished.remove(&turn);
+                let spent = sources[turn]
+                    .iter()
+                    .filter(|source| !unfinished.iter().any(|&other| sources[other].contains(source)));
+                spent.for_each(|&source| observer.release(&self.plan.model.checkpoint.shards[source].file));
+            }
+        };
+        let results: Vec<Result<_, Error>> = thread::scope(|scope| {
+            let owners: Vec<_> = (0..budget.owners).map(|_| scope.spawn(take_turns)).collect();
+            owners
+                .into_iter()
+                .map(|owner| owner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        });
+        Ok(results.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    fn write_shard(&self, owner: &Owner, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
+        let before = source_stamp(self.plan, shard)?;
+        let Some(mut receipt) = owner.write(shard, self.folder.create(&shard.file)?)? else { return Ok(None) };
+        if source_stamp(self.plan, shard)? != before {
+            let source = Path::new(self.plan.model.checkpoint.store.name());
+            return Err(Error::folder(source, "changed while it was being read. Let it settle, then convert it again"));
+        }
+        receipt.stamp = Some(before + &fingerprint::stamp(&self.folder.path.join(&shard.file)));
+        self.folder.write_json(&receipt_name(&shard.file), &receipt)?;
+        Ok(Some(receipt))
+    }
+
+    /// A source with a bad tensor must change before it converts, and then nothing here could be resumed.
+    fn discard_if_hopeless(&self, error: &Error) {
+        if matches!(error, Error::Source(narrowcast_weights::Error::Tensor { .. })) {
+            let shards = self.plan.shards.iter().map(|shard| shard.file.as_str());
+            // The error that brought us here is the one to report.
+            self.folder.remove(shards).and_then(|()| self.folder.clear_state()).ok();
+        }
+    }
+
+    fn finish(self, receipts: Vec<Receipt>) -> Result<Manifest, Error> {
+        let Self { plan, folder, identity: Identity { version, program, source, recipe }, .. } = self;
+        let (mut files, mut tensors) = (Vec::new(), Vec::new());
+        for receipt in receipts {
+            files.push(receipt.file);
+            tensors.extend(receipt.tensors);
+        }
+        let checkpoint = &plan.model.checkpoint;
+        for name in &checkpoint.companions {
+            let (path, mut sink) = (checkpoint.store.path(name)?, folder.create(name)?);
+            read_chunks(
+                &path,
+                |cause| narrowcast_checkpoint::Error::reading(&path)(cause).into(),
+                |chunk| sink.write(chunk),
+            )?;
+            files.push(sink.finish()?);
+        }
+        files.push(folder.write_json(INDEX, &plan.index())?);
+
+        let config = json::render(&plan.config.clone().into());
+        let sha256 = hex::encode(Sha256::digest(&config));
+        files.push(FileRecord { name: CONFIG.to_owned(), bytes: config.len() as u64, sha256, source_digest: None });
+        let manifest = Manifest {
+            version,
+            program,
+            source,
+            recipe,
+            spelling: plan.spelling.name().to_owned(),
+            engines: plan.verdicts.clone(),
+            fallbacks: plan.notes.fallbacks.clone(),
+            assumptions: plan.notes.assumptions.clone(),
+            files,
+            tensors,
+        };
+        folder.write_json(MANIFEST, &manifest)?;
+        folder.write(CONFIG, &config)?;
+        folder.clear_state()?;
+        Ok(manifest)
+    }
+}

@@ -1,0 +1,48 @@
+//! What an unfinished conversion remembers.
+
+use narrowcast_plan::Recipe;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::{FileRecord, Manifest, SourceRecord, TensorRecord};
+
+/// What a conversion is of. A manifest starts with the same keys.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub version: u32,
+    pub program: String,
+    pub source: SourceRecord,
+    pub recipe: Recipe,
+}
+
+impl Identity {
+    pub fn of(manifest: &Manifest) -> Self {
+        let Manifest { version, program, source, recipe, .. } = manifest;
+        Self { version: *version, program: program.clone(), source: source.clone(), recipe: recipe.clone() }
+    }
+
+    /// What makes `self`, the earlier conversion, another one than `now`.
+    pub fn difference(&self, now: &Self, finished: bool) -> Option<String> {
+        if self.source.fingerprint != now.source.fingerprint {
+            return Some(format!("the source differs (it was {}, as that stood then)", self.source.name));
+        }
+        if self.recipe != now.recipe {
+            let (then, now) = (json!(self.recipe), json!(now.recipe));
+            let keys = [&then, &now].into_iter().flat_map(|recipe| recipe.as_object()).flat_map(|recipe| recipe.keys());
+            let key = keys.into_iter().find(|key| then[key] != now[key])?;
+            let shown = |recipe: &serde_json::Value| recipe.get(key).map_or("unset".to_owned(), ToString::to_string);
+            return Some(format!("the recipe differs ({key} was {}, and is now {})", shown(&then), shown(&now)));
+        }
+        // Two versions may lay out the same recipe differently, so their shards are never mixed.
+        (!finished && self.program != now.program).then(|| format!("the program differs (it was {})", self.program))
+    }
+}
+
+/// Proof that one shard is whole.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    pub file: FileRecord,
+    pub tensors: Vec<TensorRecord>,
+    /// The sizes and times of the shard and of its source files. While they stand, neither is read again.
+    pub stamp: Option<String>,
+}

@@ -1,0 +1,142 @@
+//! Decides what, in an output folder, belongs to this conversion and can stay.
+
+use std::collections::{BTreeSet, HashMap};
+
+use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, is_read_by_loaders};
+use narrowcast_plan::{OutputShard, Plan};
+use rayon::prelude::*;
+
+use crate::fingerprint::stamp;
+use crate::folder::{Folder, IDENTITY, receipt_name};
+use crate::receipt::{Identity, Receipt};
+use crate::shard::source_digest;
+use crate::sink::hash_file;
+use crate::{Error, FileRecord, Manifest};
+
+/// What was found in the folder.
+pub(crate) enum Found {
+    /// This very conversion, whole.
+    Finished(Box<Manifest>),
+    /// Work to do.
+    Unfinished {
+        /// For each shard of the plan, its receipt if it can stay.
+        receipts: Vec<Option<Receipt>>,
+        /// Files that must go first.
+        obsolete: BTreeSet<String>,
+        /// Whether the working state is this conversion's.
+        continues: bool,
+    },
+}
+
+pub(crate) struct Survey<'a> {
+    pub plan: &'a Plan<'a>,
+    pub folder: &'a Folder,
+    pub identity: &'a Identity,
+    pub overwrite: bool,
+}
+
+impl Survey<'_> {
+    pub fn run(&self) -> Result<Found, Error> {
+        let entries = self.folder.entries()?;
+        let started: Option<Identity> = self.folder.read(IDENTITY);
+        let manifest: Option<Manifest> = self.folder.read(MANIFEST).filter(|_| started.is_none());
+        let earlier = started.clone().or(manifest.as_ref().map(Identity::of));
+        let difference = earlier.as_ref().map(|earlier| earlier.difference(self.identity, started.is_none()));
+
+        let planned = self.plan.shards.iter().map(|shard| &shard.file).chain(&self.plan.model.checkpoint.companions);
+        let recorded = manifest.iter().flat_map(|manifest| &manifest.files).map(|file| &file.name);
+        let ours: BTreeSet<&str> =
+            planned.chain(recorded).map(String::as_str).chain([CONFIG, INDEX, MANIFEST]).collect();
+        let strays: Vec<_> =
+            entries.iter().filter(|name| is_read_by_loaders(name) && !ours.contains(name.as_str())).collect();
+        let objection = match &difference {
+            None => entries.first().map(|first| format!("is not empty (it holds {first})")),
+            Some(Some(difference)) => Some(format!("holds another conversion: {difference}")),
+            Some(None) => strays
+                .first()
+                .map(|stray| format!("holds {stray}, which this conversion did not write and a loader would read")),
+        };
+        objection.map_or(Ok(()), |objection| self.object(&objection))?;
+
+        let mut receipts = vec![None; self.plan.shards.len()];
+        match (&difference, &manifest) {
+            (Some(None), Some(manifest)) => {
+                let (sound, all_sound) = self.check_finished(manifest)?;
+                if all_sound && strays.is_empty() {
+                    return Ok(Found::Finished(Box::new(manifest.clone())));
+                }
+                receipts = sound;
+            }
+            (Some(None), None) => {
+                receipts =
+                    self.plan.shards.par_iter().map(|shard| self.check_receipt(shard)).collect::<Result<_, _>>()?
+            }
+            _ => {}
+        }
+        let mut obsolete: BTreeSet<_> =
+            ours.into_iter().map(str::to_owned).chain(strays.into_iter().cloned()).collect();
+        receipts.iter().flatten().for_each(|receipt| _ = obsolete.remove(&receipt.file.name));
+        Ok(Found::Unfinished { receipts, obsolete, continues: started.is_some() && difference == Some(None) })
+    }
+
+    fn object(&self, objection: &str) -> Result<(), Error> {
+        let problem = format!("{objection}. Pass --overwrite to replace it, or choose another folder");
+        if self.overwrite { Ok(()) } else { Err(Error::folder(&self.folder.path, problem)) }
+    }
+
+    fn is_intact(&self, file: &FileRecord) -> bool {
+        self.folder.size_of(&file.name) == Some(file.bytes)
+            && hash_file(&self.folder.path.join(&file.name)).is_ok_and(|hash| hash == file.sha256)
+    }
+
+    /// The fingerprint only samples the source, so a shard is held against every byte that it came from.
+    fn source_is_unchanged(&self, shard: &OutputShard, file: &FileRecord) -> Result<bool, Error> {
+        if source_stamp(self.plan, shard)?.is_empty() || file.source_digest == Some(source_digest(self.plan, shard)?) {
+            return Ok(true);
+        }
+        self.object(&format!("holds another conversion: the source differs in the tensors of {}", shard.file))
+            .map(|()| false)
+    }
+
+    fn check_receipt(&self, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
+        let Some(receipt) = self.folder.read::<Receipt>(&receipt_name(&shard.file)) else { return Ok(None) };
+        let untouched =
+            receipt.stamp == Some(source_stamp(self.plan, shard)? + &stamp(&self.folder.path.join(&shard.file)));
+        let sound = untouched || (self.source_is_unchanged(shard, &receipt.file)? && self.is_intact(&receipt.file));
+        Ok(sound.then_some(receipt))
+    }
+
+    /// Receipts for the shards that can stay, and whether every file can.
+    fn check_finished(&self, manifest: &Manifest) -> Result<(Vec<Option<Receipt>>, bool), Error> {
+        let (intact, broken): (Vec<_>, Vec<_>) = manifest.files.par_iter().partition(|file| self.is_intact(file));
+        if let Some(edited) = broken.iter().find(|file| self.folder.size_of(&file.name).is_some()) {
+            self.object(&format!("{} has changed since it was written", edited.name))?;
+        }
+        if manifest.program != self.identity.program {
+            return Ok((vec![None; self.plan.shards.len()], broken.is_empty()));
+        }
+        let mut tensors: HashMap<_, Vec<_>> = HashMap::new();
+        manifest.tensors.iter().for_each(|tensor| tensors.entry(&tensor.file).or_default().push(tensor.clone()));
+        let mut receipts = Vec::new();
+        for shard in &self.plan.shards {
+            receipts.push(match intact.iter().find(|file| file.name == shard.file) {
+                Some(&file) if self.source_is_unchanged(shard, file)? => Some(Receipt {
+                    file: file.clone(),
+                    tensors: tensors.remove(&shard.file).unwrap_or_default(),
+                    stamp: None,
+                }),
+                _ => None,
+            });
+        }
+        let all_sound = broken.is_empty() && receipts.iter().all(Option::is_some);
+        Ok((receipts, all_sound))
+    }
+}
+
+/// The stamps of the files that a shard reads. Those with a known hash need none.
+pub(crate) fn source_stamp(plan: &Plan, shard: &OutputShard) -> Result<String, Error> {
+    let checkpoint = &plan.model.checkpoint;
+    let files = plan.sources_of(shard).into_iter().map(|source| &checkpoint.shards[source].file);
+    let unhashed = files.filter(|file| checkpoint.store.known_hash(file).is_none());
+    unhashed.map(|file| Ok(stamp(&checkpoint.store.path(file)?))).collect()
+}
