@@ -70,6 +70,8 @@ pub struct Architecture {
     pub mlp_bias: bool,
     /// The mixture of experts, where some layers have one.
     pub experts: Option<Experts>,
+    /// The attention heads and feed-forward width of a vision tower, which engines divide among ranks too.
+    pub vision_tower: Option<[usize; 2]>,
 }
 
 /// Softmax attention.

@@ -111,7 +111,9 @@ fn decide(
         let own = case(required, spelling).status(parallel);
         let all = ENGINES.map(|engine| case(engine, spelling).status(parallel));
         let named_engine_is_content = recipe.engine.is_some() && own == Status::Loads;
-        (own.is_usable(), named_engine_is_content, all.iter().filter(|status| status.is_usable()).count())
+        // Where no spelling passes, the refusal should be about the one that comes closest.
+        let has_a_route = case(required, spelling).status(Parallel { tp: 1, ep: 1 }).is_usable();
+        (own.is_usable(), has_a_route, named_engine_is_content, all.iter().filter(|status| status.is_usable()).count())
     };
     // `max_by_key` takes the last of equals.
     let spelling =

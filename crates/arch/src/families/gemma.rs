@@ -20,5 +20,9 @@ pub(super) fn parse(family: Family, config: Config) -> Result<Architecture, Erro
     let mut model = dense(family, Config(&text), Some(256))?;
     model.tied = config.flag_or("tie_word_embeddings", model.tied)?;
     model.attention.qk_norm = family != Family::Gemma2;
+    if let Some(tower) = config.section("vision_config") {
+        model.vision_tower =
+            Some([tower.size_or("num_attention_heads", 12)?, tower.size_or("intermediate_size", 3072)?]);
+    }
     Ok(model)
 }

@@ -94,6 +94,7 @@ fn skeleton(family: Family, config: Config, default_head_size: Option<usize>) ->
         mlp_width: None,
         mlp_bias: false,
         experts: None,
+        vision_tower: None,
     })
 }
 

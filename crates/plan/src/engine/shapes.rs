@@ -1,6 +1,6 @@
 //! Whether heads, widths and blocks divide as the serving engines need, on a number of ranks.
 
-use narrowcast_arch::{Role, Split};
+use narrowcast_arch::{Family, Role, Split};
 use narrowcast_codec::{FP8_BLOCK, Format, MX_GROUP};
 
 use super::Status::{Caveat, Misreads, Refused};
@@ -37,15 +37,22 @@ impl Case<'_> {
             0 => Ok(()),
             _ => Err(format!("{count} {what} do not divide among {ways} ranks")),
         };
+        let gpt_oss = self.profile.family() == Some(Family::GptOss);
         if let Some([heads, kv_heads]) = self.profile.heads {
             divides(tp, heads, "attention heads")?;
-            if tp % kv_heads != 0 {
+            // vLLM's gpt-oss is the one class that cannot copy a KV head to several ranks.
+            if tp % kv_heads != 0 || (gpt_oss && self.engine == Engine::Vllm) {
                 divides(tp, kv_heads, "KV heads")?;
             }
         }
         if let Some(known) = self.profile.architecture {
             divides(tp, known.vocab.next_multiple_of(VOCAB_PADDING), "rows of the padded vocabulary")?;
+            if let Some([heads, width]) = known.vision_tower {
+                divides(tp, heads, "heads of the vision tower")?;
+                divides(tp, width, "rows of the vision tower's feed-forward")?;
+            }
             if let Some(delta) = &known.delta_net {
+                // The loaders accept fewer key heads than ranks, but the forward pass then has none to work on.
                 divides(tp, delta.key_heads, "linear-attention key heads")?;
                 divides(tp, delta.value_heads, "linear-attention value heads")?;
             }
@@ -55,7 +62,10 @@ impl Case<'_> {
             Engine::Vllm if ep != tp => {
                 Err(format!("it spreads experts over all {tp} ranks or over none, never {ep} ways"))
             }
-            Engine::Vllm if ep <= self.profile.experts => Ok(()),
+            Engine::Vllm if ep <= self.profile.experts && !gpt_oss => Ok(()),
+            Engine::Sglang if gpt_oss && self.spelling == Spelling::Plain => {
+                Err("it cannot divide gpt-oss's unquantized experts among ranks".to_owned())
+            }
             _ => divides(ep, self.profile.experts, "experts"),
         }
     }
@@ -125,6 +135,8 @@ impl Case<'_> {
         let step = match down.format? {
             // gpt-oss is dealt out in whole groups, with the last rank short.
             Format::Mxfp4 if self.spelling == Spelling::GptOss => 1,
+            // SGLang holds these to the config's FP8 block size.
+            Format::Mxfp4 if self.spelling == Spelling::SglangMxfp4Experts => FP8_BLOCK,
             Format::Mxfp4 => MX_GROUP,
             Format::Fp8Block => FP8_BLOCK,
             Format::Fp8Channel => 1,

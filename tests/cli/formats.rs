@@ -1,0 +1,39 @@
+//! What `formats/` promises: current schemas, and files of every released version that still open.
+
+use std::fs;
+
+use narrowcast::{ConvertReport, InspectReport, Manifest, Recipe};
+use schemars::generate::SchemaSettings;
+
+use crate::support::{Model, Work, assert_close, files_of, repository};
+
+#[test]
+fn the_schemas_are_current() {
+    let written = || SchemaSettings::default().for_serialize().into_generator();
+    let schemas = [
+        ("convert-report", written().into_root_schema_for::<ConvertReport>()),
+        ("inspect-report", written().into_root_schema_for::<InspectReport>()),
+        ("manifest", written().into_root_schema_for::<Manifest>()),
+    ];
+    for (name, schema) in schemas {
+        let (path, text) = (repository(&format!("formats/schemas/{name}.json")), format!("{:#}\n", schema.as_value()));
+        if std::env::var_os("UPDATE_SCHEMAS").is_some() {
+            fs::write(&path, &text).unwrap();
+        }
+        assert!(fs::read_to_string(&path).unwrap() == text, "{name} is stale: run UPDATE_SCHEMAS=1 cargo test");
+    }
+}
+
+#[test]
+fn version_1_files_open_whole() {
+    let work = Work::new();
+    files_of(repository("tests/fixtures/v1")).iter().for_each(|(name, content)| work.write(name, content));
+    let manifest: Manifest = serde_json::from_slice(&fs::read(work.path("out/narrowcast.json")).unwrap()).unwrap();
+    let recipe: Recipe = narrowcast::read_recipe(work.path("recipe.toml")).unwrap();
+    assert_eq!((manifest.version, manifest.recipe), (1, recipe));
+
+    assert_eq!(work.convert("source out --recipe recipe.toml")["outcome"], "up-to-date");
+    work.convert("out decoded --scheme bf16");
+    assert_close(&Model::load(&work.path("source")), &work.load("decoded"), 0.15);
+    assert_close(&work.load("out"), &work.load("decoded"), 0.0);
+}

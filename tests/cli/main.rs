@@ -1,0 +1,13 @@
+//! End-to-end tests of the binary. They need no network, GPU or Python.
+
+mod bad_input;
+mod engines;
+mod examples;
+mod families;
+mod formats;
+mod hub;
+mod messy_input;
+mod output;
+mod quantized_sources;
+mod recipes;
+mod support;

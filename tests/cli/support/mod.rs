@@ -1,0 +1,10 @@
+//! Models to convert, ways to run the binary, and a decoder that shares no code with it.
+
+mod decode;
+pub mod hub;
+mod model;
+mod run;
+
+pub use decode::{assert_close, relative_error};
+pub use model::{FAMILIES, Model, Tensor};
+pub use run::{Work, edit_json, files_of, read_json, repository};

@@ -1,0 +1,205 @@
+//! Checkpoints in memory. The fixtures' configs, names and shapes were saved by transformers.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use half::{bf16, f16};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+
+use super::{read_json, repository};
+
+pub const FAMILIES: [&str; 13] = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_next",
+    "mixtral",
+    "granitemoe",
+    "deepseek_v3",
+    "deepseek_v32",
+    "gemma2",
+    "gemma3_text",
+    "gemma3",
+    "gpt_oss",
+];
+const SHARDS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub data: Vec<u8>,
+}
+
+impl Tensor {
+    pub fn new(dtype: Dtype, shape: &[usize], values: impl IntoIterator<Item = f32>) -> Self {
+        let values = values.into_iter().take(shape.iter().product());
+        let data = match dtype {
+            Dtype::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            _ => values.flat_map(f32::to_le_bytes).collect(),
+        };
+        Self { dtype, shape: shape.to_vec(), data }
+    }
+
+    /// Bell-shaped values that depend on the name, with a spread that varies from block to block.
+    pub fn random(name: &str, shape: &[usize]) -> Self {
+        let mut state = name.bytes().fold(1u64, |state, byte| state.wrapping_mul(1_099_511_628_211) ^ u64::from(byte));
+        let columns = shape.last().copied().unwrap_or(1);
+        let values = (0..).map(|index: usize| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            let noise = f32::from((state >> 48) as u16) - f32::from((state >> 32) as u16);
+            noise * 1e-6 * (1 + (index / columns / 128 + 2 * (index % columns / 128)) % 5) as f32
+        });
+        Self::new(Dtype::BF16, shape, values)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    pub config: Value,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+impl Model {
+    /// Under the names that the family is published with.
+    pub fn of(family: &str) -> Self {
+        Self::fixture(family, "published")
+    }
+
+    /// `names` is `published` or `in_memory`.
+    pub fn fixture(family: &str, names: &str) -> Self {
+        let fixture = read_json(repository(&format!("tests/fixtures/families/{family}.json")));
+        let mut model = Self { config: fixture["config"].clone(), tensors: BTreeMap::new() };
+        let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(fixture[names].clone()).unwrap();
+        shapes.iter().for_each(|(name, shape)| model.add(name, shape));
+        model
+    }
+
+    /// A one-layer Llama of any sizes.
+    pub fn llama(hidden: usize, [heads, kv_heads, head_size]: [usize; 3], width: usize) -> Self {
+        let config = json!({
+            "model_type": "llama", "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": 1, "vocab_size": 8,
+            "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size, "tie_word_embeddings": true,
+        });
+        let mut model = Self { config, tensors: BTreeMap::new() };
+        model.add("model.embed_tokens.weight", &[8, hidden]);
+        for norm in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
+            model.add(&format!("model.{norm}.weight"), &[hidden]);
+        }
+        let (queries, keys) = (heads * head_size, kv_heads * head_size);
+        for (name, rows) in [
+            ("self_attn.q", queries),
+            ("self_attn.k", keys),
+            ("self_attn.v", keys),
+            ("mlp.gate", width),
+            ("mlp.up", width),
+        ] {
+            model.add(&format!("model.layers.0.{name}_proj.weight"), &[rows, hidden]);
+        }
+        model.add("model.layers.0.self_attn.o_proj.weight", &[hidden, queries]);
+        model.add("model.layers.0.mlp.down_proj.weight", &[hidden, width]);
+        model
+    }
+
+    pub fn add(&mut self, name: &str, shape: &[usize]) {
+        self.tensors.insert(name.to_owned(), Tensor::random(name, shape));
+    }
+
+    /// Adds the multi-token-prediction layer that DeepSeek and Qwen3-Next publish and transformers omits.
+    pub fn with_mtp(mut self) -> Self {
+        let deepseek = self.config["model_type"] != "qwen3_next";
+        let (root, layer) = if deepseek { ("model.layers.2.", "model.layers.2.") } else { ("mtp.", "mtp.layers.0.") };
+        for (name, tensor) in self.tensors.clone().iter().filter(|(name, _)| name.starts_with("model.layers.1.")) {
+            self.add(&name.replace("model.layers.1.", layer), &tensor.shape);
+        }
+        let norms = if deepseek {
+            ["enorm", "hnorm", "shared_head.norm"]
+        } else {
+            ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+        };
+        norms.iter().for_each(|norm| self.add(&format!("{root}{norm}.weight"), &[256]));
+        self.add(&format!("{root}{}.weight", if deepseek { "eh_proj" } else { "fc" }), &[256, 512]);
+        if deepseek {
+            self.config["num_nextn_predict_layers"] = 1.into();
+            ["embed_tokens", "shared_head.head"]
+                .iter()
+                .for_each(|name| self.add(&format!("{root}{name}.weight"), &[128, 256]));
+        }
+        self
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        self.tensors = std::mem::take(&mut self.tensors)
+            .into_iter()
+            .map(|(name, tensor)| (name.replace(from, to), tensor))
+            .collect();
+    }
+
+    /// Deals the tensors out in turn, so that partners and scales never share a shard.
+    pub fn save(&self, folder: &Path) {
+        self.save_with(folder, |index| index % SHARDS);
+    }
+
+    pub fn save_with(&self, folder: &Path, shard_of: impl Fn(usize) -> usize) {
+        fs::create_dir_all(folder).unwrap();
+        fs::write(folder.join("config.json"), format!("{:#}", self.config)).unwrap();
+        let count = (0..self.tensors.len()).map(&shard_of).max().unwrap() + 1;
+        let mut weight_map = BTreeMap::new();
+        for shard in 0..count {
+            let file = format!("model-{:05}-of-{count:05}.safetensors", shard + 1);
+            let names =
+                self.tensors.keys().enumerate().filter(|(index, _)| shard_of(*index) == shard).map(|(_, name)| name);
+            self.save_file(&folder.join(&file), |name| names.clone().any(|own| own == name));
+            weight_map.extend(names.map(|name| (name, file.clone())));
+        }
+        fs::write(folder.join("model.safetensors.index.json"), json!({"weight_map": weight_map}).to_string()).unwrap();
+    }
+
+    pub fn save_file(&self, path: &Path, include: impl Fn(&str) -> bool) {
+        let tensors = self.tensors.iter().filter(|(name, _)| include(name));
+        let views = tensors
+            .map(|(name, tensor)| (name, TensorView::new(tensor.dtype, tensor.shape.clone(), &tensor.data).unwrap()));
+        fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+    }
+
+    /// Reads with the safetensors crate, and requires a true index and aligned tensors.
+    pub fn load(folder: &Path) -> Self {
+        let index = read_json(folder.join("model.safetensors.index.json"));
+        let weight_map: BTreeMap<String, String> = serde_json::from_value(index["weight_map"].clone()).unwrap();
+        let mut tensors = BTreeMap::new();
+        for file in weight_map.values().collect::<std::collections::BTreeSet<_>>() {
+            let bytes = fs::read(folder.join(file)).unwrap();
+            for (name, view) in SafeTensors::deserialize(&bytes).unwrap().iter() {
+                assert_eq!(&weight_map[name], file);
+                assert!(
+                    (view.data().as_ptr().addr() - bytes.as_ptr().addr())
+                        .is_multiple_of(view.dtype().bitsize().div_ceil(8))
+                );
+                tensors.insert(
+                    name.to_owned(),
+                    Tensor { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.data().to_vec() },
+                );
+            }
+        }
+        assert_eq!(tensors.len(), weight_map.len());
+        Self { config: read_json(folder.join("config.json")), tensors }
+    }
+
+    /// The modules that the config exempts from quantization.
+    pub fn ignored(&self) -> Vec<&str> {
+        let section = &self.config["quantization_config"];
+        let list = section.get("ignore").unwrap_or(&section["modules_to_not_convert"]);
+        list.as_array().unwrap().iter().map(|name| name.as_str().unwrap()).collect()
+    }
+
+    pub fn is_quantized(&self, module: &str) -> bool {
+        let tensor =
+            self.tensors.get(&format!("{module}.weight")).or(self.tensors.get(&format!("{module}.weight_packed")));
+        tensor.unwrap_or_else(|| panic!("no {module}")).dtype.bitsize() == 8
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs the binary in a temporary folder.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::Model;
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn edit_json(path: impl AsRef<Path>, edit: impl FnOnce(&mut Value)) {
+    let mut document = read_json(&path);
+    edit(&mut document);
+    fs::write(path, document.to_string()).unwrap();
+}
+
+pub fn files_of(folder: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
+    let files = walkdir::WalkDir::new(&folder).into_iter().flatten().filter(|entry| entry.path().is_file());
+    files
+        .map(|file| (file.path().strip_prefix(&folder).unwrap().display().to_string(), fs::read(file.path()).unwrap()))
+        .collect()
+}
+
+/// A working folder. Commands run in it, and never reach a real Hub or cache.
+pub struct Work {
+    folder: TempDir,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+impl Work {
+    pub fn new() -> Self {
+        Self { folder: TempDir::new().unwrap(), environment: vec![("HF_HUB_OFFLINE", "1".into())] }
+    }
+
+    /// With the model saved as `source`.
+    pub fn with(model: &Model) -> Self {
+        let work = Self::new();
+        model.save(&work.path("source"));
+        work
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn load(&self, name: &str) -> Model {
+        Model::load(&self.path(name))
+    }
+
+    /// A shell in which `narrowcast` is the binary under test.
+    pub fn shell(&self, script: &str) -> Command {
+        let binaries = Path::new(env!("CARGO_BIN_EXE_narrowcast")).parent().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-c", script]).current_dir(self.folder.path()).env_clear().env("HF_HOME", self.path("hf"));
+        command.env("PATH", format!("{}:/usr/bin:/bin", binaries.display())).envs(self.environment.clone());
+        command
+    }
+
+    pub fn script(&self, script: &str) -> Run {
+        let output = self.shell(script).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Run { script: script.to_owned(), code: output.status.code(), stdout, stderr }
+    }
+
+    pub fn run(&self, arguments: &str) -> Run {
+        self.script(&format!("narrowcast {arguments}"))
+    }
+
+    /// Converts, and gives the JSON report.
+    #[track_caller]
+    pub fn convert(&self, arguments: &str) -> Value {
+        self.run(&format!("convert --json {arguments}")).json()
+    }
+
+    /// Converts `source` to a fresh `out`, and reads that.
+    #[track_caller]
+    pub fn converted(&self, flags: &str) -> Model {
+        fs::remove_dir_all(self.path("out")).ok();
+        self.convert(&format!("source out {flags}"));
+        self.load("out")
+    }
+
+    /// Requires that converting `source` is refused with these words, and that nothing is left behind.
+    #[track_caller]
+    pub fn refuses(&self, flags: &str, words: &[&str]) {
+        self.run(&format!("convert source refused {flags}")).fails_with(words);
+        assert!(!self.path("refused").exists(), "{flags} left {:?}", files_of(self.path("refused")).keys());
+    }
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub script: String,
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Run {
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        assert_eq!(self.code, Some(0), "{}: {}", self.script, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.succeeds().stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn fails_with(self, words: &[&str]) {
+        assert_eq!((self.code, self.stdout.as_str()), (Some(2), ""), "{}: {}", self.script, self.stderr);
+        assert!(words.iter().all(|word| self.stderr.contains(word)), "{} lacks one of {words:?}", self.stderr);
+    }
+}

@@ -1,0 +1,64 @@
+"""Rewrites the fixtures that the default test suite takes from PyTorch, compressed-tensors and transformers.
+
+Run it as: scripts/with-peers tests/conformance/make_fixtures.py
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import oracle
+import tiny
+import torch
+from safetensors.torch import save_file
+
+ROOT = Path(__file__).parents[2]
+
+
+def family_fixture(family: str) -> str:
+    """The config, and the tensors' shapes under both sets of names."""
+    lines = []
+    for key, published_names in (("published", True), ("in_memory", False)):
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = tiny.save(family, Path(temporary), published_names=published_names)
+            shapes = {name: list(tensor.shape) for name, tensor in sorted(oracle.load(folder).items())}
+            config = json.loads((folder / "config.json").read_text())
+        lines.append(f'"{key}": {json.dumps(shapes)}')
+    return "{\n" + ",\n".join([f'"config": {json.dumps(config)}', *lines]) + "\n}\n"
+
+
+def vectors() -> oracle.Tensors:
+    torch.manual_seed(0)
+    # Heavy tails and a partial block on each side.
+    matrix = (torch.randn(130, 160) ** 3 * 0.02).bfloat16()
+    ties = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 0, 1e-3, 0.26, 0.74, 4.9, 5.1, 2.4, 3.6])
+    groups = [torch.cat([ties, -ties]) * scale for scale in (1, 2**-20, 7 / 6, 6.96 / 6, 2.0**100, 2**-130, 0)]
+    edges = torch.stack(groups).bfloat16()
+
+    found = {
+        "bf16_to_e4m3": oracle.every_bf16().to(torch.float8_e4m3fn),
+        "e4m3_values": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
+        "matrix": matrix,
+        "edges": edges,
+    }
+    encoded = {
+        "matrix.fp8-block.pow2": oracle.encode_fp8(matrix, (128, 128), pow2=True),
+        "matrix.fp8-block.float": oracle.encode_fp8(matrix, (128, 128), pow2=False),
+        "matrix.fp8-channel.float": oracle.encode_fp8(matrix, (1, 160), pow2=False),
+        "matrix.mxfp4": oracle.encode_mxfp4(matrix),
+        "edges.mxfp4": oracle.encode_mxfp4(edges),
+    }
+    for name, (codes, scales) in encoded.items():
+        found |= {f"{name}.codes": codes, f"{name}.scales": scales}
+    found["edges.mxfp4.values"] = oracle.decode_mxfp4(*encoded["edges.mxfp4"])
+    return found
+
+
+def main() -> None:
+    for family in tiny.FAMILIES:
+        (ROOT / "tests/fixtures/families" / f"{family}.json").write_text(family_fixture(family))
+    save_file(vectors(), ROOT / "formats/vectors/codecs.safetensors")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Where the verdict says that transformers loads an output, it computes with the values that we meant."""
+
+import json
+import shutil
+
+import oracle
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import save_file
+
+TOKENS = torch.arange(3, 51)[None]
+CASES = {
+    "fp8-block": ["--scheme", "fp8-block"],
+    # With powers of two, every decoded value is a BF16, so the logits can be required to be equal.
+    "fp8-channel": ["--scheme", "fp8-channel", "--scales", "pow2"],
+    "mxfp4": ["--scheme", "mxfp4"],
+    "mxfp4-fp8": ["--scheme", "mxfp4-fp8"],
+    "bf16": ["--scheme", "bf16"],
+    "fp8-block, a layer kept": ["--scheme", "fp8-block", "--keep", "*model.layers.1"],
+    "mxfp4, o_proj kept": ["--scheme", "mxfp4", "--keep", "*.o_proj"],
+}
+
+
+def logits(family, folder):
+    model_class = getattr(transformers, tiny.FAMILIES[family][0])
+    model, report = model_class.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"] and not report["mismatched_keys"]
+    with torch.no_grad():
+        return model(input_ids=TOKENS, use_cache=False).logits.float()
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def weights_only(config):
+    for group in config.get("quantization_config", {}).get("config_groups", {}).values():
+        group["input_activations"] = None
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
+    source = tiny.save(family, tmp_path / "source", published_names=False)
+    out, report = convert(source, "--engine", "transformers", *CASES[case], may_refuse=True)
+    if out is None or report["engines"][2]["status"] != "loads":
+        pytest.skip("the verdict does not say that transformers loads this on a CPU")
+
+    plain = tmp_path / "plain"
+    plain.mkdir()
+    shutil.copy(out / "config.json", plain)
+    edit_config(plain, lambda config: config.pop("quantization_config", None))
+    save_file(oracle.decode(oracle.load(out)), plain / "model.safetensors", {"format": "pt"})
+    edit_config(out, weights_only)
+
+    meant, found, original = (logits(family, folder) for folder in (plain, out, source))
+    assert torch.equal(found, meant)
+    # Unrelated logits would be 1.4 norms apart.
+    assert (meant - original).norm() <= (0 if case == "bf16" else 0.8) * original.norm()
