@@ -126,11 +126,13 @@ fn parallel_sizes_are_checked_beforehand() {
 #[test]
 fn sglang_is_told_not_to_fuse_a_shared_expert_of_another_format() {
     let work = Work::with(&Model::of("qwen3_next").with_mtp());
-    for flags in ["--scheme mxfp4-fp8 --engine sglang", "--scheme fp8-block --keep-role shared-experts"] {
-        assert!(
-            plan(&work, flags)["engines"][1]["command"].as_str().unwrap().ends_with(" --disable-shared-experts-fusion")
-        );
-    }
+    let sglang = &plan(&work, "--scheme mxfp4-fp8 --engine sglang")["engines"][1];
+    assert!(sglang["command"].as_str().unwrap().ends_with(" --disable-shared-experts-fusion"));
+    // The native spelling would have SGLang cast the kept weights to FP8 codes.
+    assert_eq!(
+        summary(&plan(&work, "--scheme fp8-block --keep-role shared-experts")),
+        "compressed-tensors loads loads refused"
+    );
     assert!(
         plan(&work, "--scheme fp8-block --keep-role mtp")["engines"][1]["reasons"].to_string().contains("speculative")
     );
@@ -140,4 +142,37 @@ fn sglang_is_told_not_to_fuse_a_shared_expert_of_another_format() {
 fn the_serve_command_quotes_the_folder() {
     let report = Work::with(&Model::of("qwen3")).convert("source 'a b; $(c)' --scheme fp8-block");
     assert_eq!(report["engines"][0]["command"], "vllm serve 'a b; $(c)'");
+}
+
+#[test]
+fn a_deepseek_with_the_published_256_experts_gets_a_spelling_that_sglang_loads_unaided() {
+    let mut source = Model::fixture("deepseek_v3", "in_memory");
+    source.config["n_routed_experts"] = 256.into();
+    for (name, tensor) in
+        source.tensors.iter_mut().filter(|(name, _)| name.contains(".experts.") || name.contains("mlp.gate."))
+    {
+        (tensor.shape[0], tensor.data) = (256, tensor.data.repeat(64));
+        assert!(name.starts_with("model.layers.1."));
+    }
+    let work = Work::with(&source);
+    assert_eq!(summary(&plan(&work, "--scheme mxfp4-fp8")), "compressed-tensors loads caveat loads");
+    assert!(
+        work.run("convert source out --scheme mxfp4-fp8 --dry-run").stderr.contains("--disable-shared-experts-fusion")
+    );
+    assert_eq!(
+        summary(&plan(&work, "--scheme mxfp4-fp8 --engine sglang")),
+        "sglang-mxfp4-experts refused loads refused"
+    );
+}
+
+#[test]
+fn sglang_finds_what_it_needs_in_a_config_that_transformers_saved() {
+    assert_eq!(Work::with(&Model::of("gemma2")).converted("--scheme mxfp4").config["hidden_act"], "gelu_pytorch_tanh");
+    assert_eq!(
+        Work::with(&Model::of("qwen3_next")).converted("--scheme fp8-block").config["full_attention_interval"],
+        2
+    );
+    let mixtral = Work::with(&Model::of("mixtral")).converted("--scheme fp8-channel --keep model.layers.1");
+    let names = ["layers.1.self_attn.o_proj", "layers.1.block_sparse_moe.experts.0.up_proj"];
+    assert!(names.iter().all(|name| mixtral.ignored().contains(name)));
 }

@@ -192,9 +192,14 @@ fn a_draft_layer_in_a_file_of_its_own_is_carried() {
 #[test]
 fn a_kept_draft_layer_is_declared_under_each_engines_name_for_it() {
     let out = Work::with(&published("deepseek_v3")).converted("--scheme fp8-block --keep-role mtp");
-    for module in
-        ["self_attn.q_a_proj", "self_attn.fused_qkv_a_proj_with_mqa", "mlp.experts", "mlp.shared_experts.up_proj"]
-    {
+    for module in [
+        "self_attn.q_a_proj",
+        "self_attn.fused_qkv_a_proj_with_mqa",
+        "mlp.experts",
+        "mlp.shared_experts.up_proj",
+        "mlp.shared_experts.gate_up_proj",
+        "self_attn.fused_qkv_a_proj",
+    ] {
         assert!(
             ["model.layers.2", "model.decoder"]
                 .iter()

@@ -138,6 +138,18 @@ pub struct Experts {
     pub shared_width: Option<usize>,
 }
 
+impl DeltaNet {
+    /// `n`, if every `n`th layer has softmax attention and no other does.
+    pub fn interval(&self) -> Option<usize> {
+        let interval = self.layers.iter().position(|linear| !linear).unwrap_or(self.layers.len()) + 1;
+        self.layers
+            .iter()
+            .enumerate()
+            .all(|(layer, &linear)| linear == ((layer + 1) % interval != 0))
+            .then_some(interval)
+    }
+}
+
 impl Architecture {
     /// The layer's linear attention, if it has that.
     pub fn delta_net_at(&self, layer: usize) -> Option<&DeltaNet> {

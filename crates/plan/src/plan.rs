@@ -109,11 +109,11 @@ fn decide(
     let case = |engine, spelling| Case { engine, spelling, profile: &profile };
     let merit = |&spelling: &Spelling| {
         let own = case(required, spelling).status(parallel);
-        let all = ENGINES.map(|engine| case(engine, spelling).status(parallel));
+        let takers = ENGINES.map(|engine| case(engine, spelling).loads_without_flags(parallel));
         let named_engine_is_content = recipe.engine.is_some() && own == Status::Loads;
         // Where no spelling passes, the refusal should be about the one that comes closest.
         let has_a_route = case(required, spelling).status(Parallel { tp: 1, ep: 1 }).is_usable();
-        (own.is_usable(), has_a_route, named_engine_is_content, all.iter().filter(|status| status.is_usable()).count())
+        (own.is_usable(), has_a_route, named_engine_is_content, takers.iter().filter(|&&takes| takes).count(), takers)
     };
     // `max_by_key` takes the last of equals.
     let spelling =

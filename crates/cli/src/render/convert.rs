@@ -31,7 +31,11 @@ pub fn warnings(report: &ConvertReport) -> Vec<String> {
             engine.to_string().to_uppercase(),
             reasons.join("; ")
         )),
-        Status::Caveat | Status::Unverified if *engine == chosen => Some(format!("{engine}: {}", reasons.join("; "))),
+        Status::Caveat | Status::Unverified
+            if *engine == chosen || (*status == Status::Caveat && *engine != Engine::Transformers) =>
+        {
+            Some(format!("{engine}: {}", reasons.join("; ")))
+        }
         _ => None,
     });
     report.warnings.iter().cloned().chain(alarms).collect()

@@ -82,9 +82,9 @@ pub struct Verdict {
     pub engine: Engine,
     /// The outcome at the parallel sizes that were asked for.
     pub status: Status,
-    /// Why it is not simply `loads`.
+    /// The reasons for the status and for the flags.
     pub reasons: Vec<String>,
-    /// Flags that the engine must be started with.
+    /// Flags that the engine should be started with.
     pub flags: Vec<String>,
     /// The tensor-parallel sizes up to 64 that load.
     pub tp: Vec<usize>,
@@ -121,13 +121,21 @@ impl Case<'_> {
     pub fn findings(self, parallel: Parallel) -> Vec<Finding> {
         let mut findings = self.route_findings(parallel);
         findings.extend(self.shape_finding(parallel));
-        let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat];
+        let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat, Status::Loads];
         findings.sort_by_key(|finding| order.iter().position(|&status| status == finding.status));
         findings
     }
 
     pub fn status(self, parallel: Parallel) -> Status {
         self.findings(parallel).first().map_or(Status::Loads, |finding| finding.status)
+    }
+
+    /// Whether it loads even if nobody has read the verdict.
+    pub fn loads_without_flags(self, parallel: Parallel) -> bool {
+        let harmless = |finding: &Finding| {
+            finding.status == Status::Loads || (finding.status.is_usable() && finding.flag.is_none())
+        };
+        self.findings(parallel).iter().all(harmless)
     }
 
     pub fn verdict(self, parallel: Parallel) -> Verdict {

@@ -3,9 +3,11 @@
 use narrowcast_arch::{Family, Role};
 use narrowcast_codec::{FP8_BLOCK, Format};
 
-use super::Status::{Caveat, Misreads, Refused, Unverified};
+use super::Status::{Caveat, Loads, Misreads, Refused, Unverified};
 use super::{Case, Engine, Finding, Parallel};
 use crate::Spelling;
+
+const NO_FUSION: &str = "--disable-shared-experts-fusion";
 
 impl Case<'_> {
     pub(super) fn route_findings(self, parallel: Parallel) -> Vec<Finding> {
@@ -48,6 +50,11 @@ impl Case<'_> {
         match self.profile.family() {
             Some(Family::Llama) if self.spelling == Spelling::Fp8 => {
                 Some(Finding::new(Misreads, "its Llama loader drops every block scale of the native FP8 spelling"))
+            }
+            Some(Family::Qwen3Next)
+                if self.profile.architecture.and_then(|known| known.delta_net.as_ref()?.interval()).is_none() =>
+            {
+                Some(Finding::new(Refused, "it ignores layer_types, and these follow no full_attention_interval"))
             }
             Some(Family::Qwen3Moe) if packed_experts => Some(Finding::new(
                 Misreads,
@@ -99,21 +106,32 @@ impl Case<'_> {
     }
 
     pub(super) fn shared_expert_is_routed(self, parallel: Parallel) -> bool {
-        self.sglang_fuses_shared_expert(parallel) && !self.shared_expert_differs()
+        self.sglang_fuses_shared_expert(parallel) && self.shared_expert_mismatches().next().is_none()
     }
 
-    fn shared_expert_differs(self) -> bool {
-        let mut shared = self.profile.linears.iter().filter(|linear| linear.role.is_shared());
-        shared.any(|linear| {
-            self.profile.find(linear.site.layer, Role::ExpertDown).is_some_and(|routed| routed.format != linear.format)
-        })
+    /// The formats of a shared expert and of its layer's routed experts, wherever the two differ.
+    fn shared_expert_mismatches(&self) -> impl Iterator<Item = [Option<Format>; 2]> {
+        let shared = self.profile.linears.iter().filter(|linear| linear.role.is_shared());
+        let pairs = shared
+            .filter_map(|linear| Some([linear.format, self.profile.find(linear.site.layer, Role::ExpertDown)?.format]));
+        pairs.filter(|[shared, routed]| shared != routed)
     }
 
     fn shared_expert_finding(self, parallel: Parallel) -> Option<Finding> {
-        (self.sglang_fuses_shared_expert(parallel) && self.shared_expert_differs()).then(|| Finding {
-            flag: Some("--disable-shared-experts-fusion"),
-            ..Finding::new(Caveat, "start it with --disable-shared-experts-fusion, or it forces the shared expert into the routed experts' format")
-        })
+        let mismatches: Vec<_> = self.shared_expert_mismatches().collect();
+        let (status, otherwise) = match self.spelling {
+            _ if mismatches.is_empty() || !self.sglang_fuses_shared_expert(parallel) => return None,
+            // Here SGLang sees from the ignore list that it must not fuse.
+            Spelling::CompressedTensors if mismatches.iter().any(|pair| pair.contains(&None)) => return None,
+            Spelling::SglangMxfp4Experts if mismatches.iter().all(|pair| !pair.contains(&None)) => {
+                (Loads, "it rounds the FP8 shared expert again, to MXFP4")
+            }
+            _ => {
+                (Caveat, "it takes the shared expert to be in the routed experts' format, and fails or answers wrongly")
+            }
+        };
+        let reason = format!("start it with {NO_FUSION}, or {otherwise}");
+        Some(Finding { flag: Some(NO_FUSION), ..Finding::new(status, reason) })
     }
 
     /// SGLang builds Qwen3-Next's draft layer under the name of layer 0, and so with that layer's formats.

@@ -15,11 +15,14 @@ pub(super) fn names(profile: &Profile, module: &str, role: Role, site: Site) -> 
         names.extend(new);
     };
     match profile.family() {
-        Some(Family::Mixtral) if role.is_routed() && site.expert == Some(0) => {
+        Some(Family::Mixtral) if site.expert.unwrap_or(0) == 0 => {
             // SGLang probes the first expert under these names, whatever the family.
             also(&[(".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")]);
+            // SGLang's Mixtral also leaves the root out of every name, and transformers renames the block.
+            also(&[("model.layers.", "layers.")]);
             also(&[(".block_sparse_moe.", ".mlp.")]);
         }
+        None if module.starts_with("model.layers.") => also(&[("model.layers.", "layers.")]),
         Some(Family::Gemma3Multimodal) => {
             // SGLang's name, then transformers'.
             also(&[(".self_attn.out_proj", ".self_attn.proj")]);
@@ -39,8 +42,17 @@ pub(super) fn names(profile: &Profile, module: &str, role: Role, site: Site) -> 
         }
         _ => {}
     }
-    if role == Role::QueryLatent {
-        also(&[(".q_a_proj", ".fused_qkv_a_proj_with_mqa")]);
-    }
     names
+}
+
+/// The engines' names for the layer that a module is fused into, if it leads one.
+pub(super) fn fused_names(module: &str, role: Role) -> impl Iterator<Item = String> {
+    let leaves: &[&str] = match role {
+        Role::Key => &["qkv_proj"],
+        Role::MlpGate | Role::SharedGate => &["gate_up_proj"],
+        Role::QueryLatent => &["fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"],
+        _ => &[],
+    };
+    let parent = module.rsplit_once('.').map_or("", |(parent, _)| parent);
+    leaves.iter().map(move |leaf| format!("{parent}.{leaf}"))
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use narrowcast_arch::Role;
 use narrowcast_codec::{FP8_BLOCK, Format, MX_GROUP};
 use serde_json::{Map, Value, json};
 
@@ -106,12 +105,6 @@ fn module_patterns(linear: &Linear, module: &str) -> Vec<String> {
         return vec![format!(r"{}\..*", regex::escape(experts))];
     }
     // SGLang tries a fused layer's own name, then `Linear`, and only then its parts.
-    let fused = match linear.role {
-        Role::Key => Some("qkv_proj"),
-        Role::MlpGate | Role::SharedGate => Some("gate_up_proj"),
-        _ => None,
-    };
-    let parent = module.rsplit_once('.').map_or("", |(parent, _)| parent);
-    let names = [Some(module.to_owned()), fused.map(|fused| format!("{parent}.{fused}"))];
-    names.into_iter().flatten().map(|name| format!("{}$", regex::escape(&name))).collect()
+    let names = [module.to_owned()].into_iter().chain(aliases::fused_names(module, linear.role));
+    names.map(|name| format!("{}$", regex::escape(&name))).collect()
 }

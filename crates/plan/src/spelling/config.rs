@@ -27,10 +27,12 @@ impl Spelling {
             config.shift_remove(stale);
             config.get_mut("text_config").and_then(Value::as_object_mut).and_then(|text| text.shift_remove(stale));
         }
-        if model.family() == Some(Family::Gemma2) && !config.contains_key("hidden_act") {
-            let activation = config.get("hidden_activation").cloned().unwrap_or("gelu_pytorch_tanh".into());
-            config.insert("hidden_act".into(), activation);
-            notes.warnings.push("config.json gains `hidden_act`, as Gemma 2 is published: SGLang needs it".into());
+        if let Some((key, value)) = key_that_sglang_needs(model).filter(|(key, value)| config.get(*key) != Some(value))
+        {
+            notes
+                .warnings
+                .push(format!("config.json gains `{key}: {value}`, which transformers does not save and SGLang needs"));
+            config.insert(key.into(), value);
         }
 
         let kept = || kept_modules(model, profile, actions);
@@ -62,6 +64,17 @@ impl Spelling {
         }
         section["modules_to_not_convert"] = kept.into();
         section
+    }
+}
+
+fn key_that_sglang_needs(model: &Model) -> Option<(&'static str, Value)> {
+    let (known, config) = (model.architecture.as_ref()?, model.config());
+    match known.family {
+        Family::Gemma2 if config.get("hidden_act").is_none() => {
+            Some(("hidden_act", config.text("hidden_activation").unwrap_or("gelu_pytorch_tanh").into()))
+        }
+        Family::Qwen3Next => Some(("full_attention_interval", known.delta_net.as_ref()?.interval()?.into())),
+        _ => None,
     }
 }
 
@@ -97,6 +110,11 @@ fn kept_modules(model: &Model, profile: &Profile, actions: &[Action]) -> Vec<Str
             for name in aliases::names(profile, spec.module(), spec.role, spec.site) {
                 // transformers holds a layer's experts in one module.
                 kept.extend(experts_module(&name).filter(|_| spec.site.expert == Some(0)).map(str::to_owned));
+                // A class normally finds a fused layer by its parts. vLLM's DeepSeek draft class does not, and
+                // SGLang's classes are not all told of latent attention's.
+                if spec.site.draft || spec.role == Role::QueryLatent || model.architecture.is_none() {
+                    kept.extend(aliases::fused_names(&name, spec.role));
+                }
                 kept.push(name);
             }
         }

@@ -1,0 +1,110 @@
+"""Times conversion beside `cp -r` plus `sync` and beside llm-compressor, and measures peak memory.
+
+The contenders take turns in each round. Before each, the source is read through the page cache and the
+disk is left to settle; each ends with its output on disk. Medians are reported.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import inputs
+
+NARROWCAST = os.environ["NARROWCAST"]
+PEER_SCHEMES = {"fp8-block": "FP8_BLOCK", "mxfp4": "MXFP4A16"}
+
+# A process's peak memory starts at its parent's, so a bare interpreter launches each command.
+MEASURE = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True)
+own_figure = child.stdout.read().rpartition("seconds=")
+_, status, usage = os.wait4(child.pid, 0)
+print(own_figure[2].strip() if own_figure[1] else time.perf_counter() - start, usage.ru_maxrss / 1024)
+sys.exit(status != 0)
+"""
+# The peer times itself, to leave its imports out.
+PEER = """
+import os, sys, time
+from llmcompressor import model_free_ptq
+start = time.perf_counter()
+kept = ["lm_head", "model.embed_tokens", "re:.*block_sparse_moe[.]gate$"]
+model_free_ptq(*sys.argv[1:3], scheme=sys.argv[3], ignore=kept, max_workers=os.cpu_count(), device="cpu")
+os.sync()
+print(f"seconds={time.perf_counter() - start}")
+"""
+
+Command = list[str | Path]
+
+
+def measure(command: Command) -> tuple[float, float]:
+    """Seconds, and peak resident MiB."""
+    done = subprocess.run([sys.executable, "-S", "-c", MEASURE, *command], capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    seconds, mebibytes = map(float, done.stdout.split())
+    return seconds, mebibytes
+
+
+def settle(source: Path, out: Path) -> None:
+    shutil.rmtree(out, ignore_errors=True)
+    os.sync()
+    subprocess.run(["cat", *source.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
+
+
+def report(name: str, runs: list[tuple[float, float]], copy_seconds: float | None) -> None:
+    seconds = sorted(run[0] for run in runs)
+    median = statistics.median(seconds)
+    ratio = f"{median / copy_seconds:.2f}" if copy_seconds else ""
+    spread = f"{seconds[0]:.2f} to {seconds[-1]:.2f}"
+    print(f"| {name} | {median:.2f} | {spread} | {ratio} | {max(run[1] for run in runs):.0f} |", flush=True)
+
+
+def made(folder: Path, make: Callable[[Path], None]) -> Path:
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make(folder)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, help="a Mixtral-spelled folder (default: made from Granite 3.1 1B-A400M)")
+    parser.add_argument("--copies", type=int, default=1, help="repeat the default model's layers, for a larger input")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peer-rounds", type=int, default=1)
+    parser.add_argument("--work", type=Path, default=Path(NARROWCAST).parents[1] / "bench", help="the disk to measure")
+    args = parser.parse_args()
+    kimi = made(args.work / "hollow-kimi", inputs.hollow_kimi)
+    source = args.model or made(args.work / f"moe-{args.copies}", lambda to: inputs.granite_as_mixtral(to, args.copies))
+
+    with tempfile.TemporaryDirectory(dir=args.work) as temporary:
+        out = Path(temporary, "out")
+        contenders: dict[str, Command] = {"cp -r, sync": ["sh", "-c", 'cp -rL "$0" "$1" && sync', source, out]}
+        for scheme in ("fp8-block", "mxfp4", "mxfp4-fp8"):
+            contenders[f"narrowcast {scheme}"] = [NARROWCAST, "convert", source, out, "--scheme", scheme]
+        peers: dict[str, Command] = {
+            f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
+            for scheme, name in PEER_SCHEMES.items()
+        }
+        runs: dict[str, list[tuple[float, float]]] = {}
+        for turn in range(args.rounds):
+            for name, command in (contenders | (peers if turn < args.peer_rounds else {})).items():
+                settle(source, out)
+                runs.setdefault(name, []).append(measure(command))
+
+        print("| run | seconds | range | times the copy | peak MiB |\n|---|--:|--:|--:|--:|")
+        for name, results in runs.items():
+            report(name, results, statistics.median(run[0] for run in runs["cp -r, sync"]))
+        plan: Command = [NARROWCAST, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run"]
+        report("planning Kimi K2", [measure(plan) for _ in range(args.rounds)], None)
+
+
+if __name__ == "__main__":
+    main()
