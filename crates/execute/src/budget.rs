@@ -12,10 +12,10 @@ const DEFAULT_LIMIT: u64 = 384 * MIB;
 const BASE: u64 = 24 * MIB;
 /// The names and records that are kept for each stored tensor, as measured on Kimi K2's headers.
 const PER_TENSOR: u64 = 1200;
-/// An owner hashes and writes about as fast as one worker encodes. This many saturate any disk.
+/// An owner passes on about a gigabyte a second, so this many saturate any disk.
 const MAX_OWNERS: usize = 16;
 /// More pieces in flight than this gain nothing, and fall out of the cache.
-const PIECES_PER_THREAD: usize = 4;
+const PIECES_PER_THREAD: usize = 6;
 
 /// How a conversion uses its threads and memory.
 #[derive(Clone, Copy, Debug)]
@@ -36,8 +36,8 @@ impl Budget {
         for each in items().flat_map(|item| pieces(plan, item)) {
             (piece, scratch) = (piece.max(each.memory()), scratch.max(each.scratch()));
         }
-        // An item's scales follow its codes in the file, so the owner holds them until then.
-        let scales = items().flat_map(|item| &item.scales).map(|scales| scales.bytes() as u64).max().unwrap_or(0);
+        // An item's scales follow its codes in the file, so they are held until then, while the next item's gather.
+        let scales = 2 * items().flat_map(|item| &item.scales).map(|scales| scales.bytes() as u64).max().unwrap_or(0);
         let tensors = plan.model.checkpoint.tensors.len().max(items().map(|item| item.tensors().count()).sum());
         let fixed = BASE + PER_TENSOR * tensors.max(plan.model.weights.len()) as u64 + scratch * threads as u64;
 
@@ -47,7 +47,7 @@ impl Budget {
             return Err(Error::Memory { allowed: ByteSize(allowed), needed: ByteSize(needed.next_multiple_of(MIB)) });
         }
         let affordable = ((allowed - fixed) / (scales + 2 * piece)) as usize;
-        let owners = threads.div_ceil(2).min(MAX_OWNERS).min(plan.shards.len()).min(affordable).max(1);
+        let owners = threads.div_ceil(3).min(MAX_OWNERS).min(plan.shards.len()).min(affordable).max(1);
         // Buffers are reused, so each slot comes to hold as much as the largest piece.
         let slots = ((allowed - fixed) / owners as u64 - scales) / piece;
         let pieces = (PIECES_PER_THREAD * threads).div_ceil(owners).min(slots as usize);

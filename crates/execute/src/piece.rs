@@ -1,7 +1,7 @@
 //! The unit of work: a band of one weight, turned into its part of the output.
 
 use std::cell::RefCell;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use narrowcast_checkpoint::{Dtype, Mapped};
 use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, ScaleRule, e8m0_value};
@@ -32,6 +32,27 @@ pub(crate) struct Piece<'a> {
 pub(crate) enum Values {
     Source(Mapped),
     Made(Vec<u8>),
+}
+
+impl Deref for Values {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Source(mapped) => mapped,
+            Self::Made(buffer) => buffer,
+        }
+    }
+}
+
+impl Values {
+    /// A buffer to reuse. Mapped pages are released.
+    pub fn into_buffer(self) -> Vec<u8> {
+        match self {
+            Self::Source(_) => Vec::new(),
+            Self::Made(buffer) => buffer,
+        }
+    }
 }
 
 pub(crate) struct Produced {

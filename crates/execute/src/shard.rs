@@ -1,12 +1,16 @@
 //! The owner of one output shard.
 
 use std::collections::VecDeque;
+use std::mem::take;
+use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
 
 use narrowcast_codec::{Kernels, Loss};
 use narrowcast_plan::{Item, OutputShard, Plan};
 use rayon::prelude::*;
+use sha2::{Digest, Sha256};
 
 use crate::piece::{Piece, Values, join_digests, pieces};
 use crate::receipt::Receipt;
@@ -23,51 +27,92 @@ pub(crate) struct Owner<'a> {
     pub abandon: &'a AtomicBool,
 }
 
+/// A hashed piece, and its item's scales if it is the item's last.
+struct Ready {
+    values: Values,
+    scales: Vec<u8>,
+}
+
+/// A record for each item of a shard, and the source digest of each piece.
+type Contents = (Vec<TensorRecord>, Vec<u64>);
+
 impl Owner<'_> {
-    /// Writes the shard in order while workers produce the pieces ahead. `None` if it was abandoned.
+    /// Writes a shard. `None` if it was abandoned.
+    ///
+    /// Workers produce pieces ahead, this thread hashes them in order, and another writes them:
+    /// hashing and writing are each serial, and each about as slow as the other.
     pub fn write(&self, shard: &OutputShard, mut sink: Sink) -> Result<Option<Receipt>, Error> {
         sink.write(&shard.header())?;
-        let mut upcoming = shard.items.iter().flat_map(|item| pieces(self.plan, item));
+        let (hasher, writer) = sink.halves();
+        let (to_writer, queue) = mpsc::channel::<Ready>();
+        let (give_back, free_slots) = mpsc::channel();
+        // Each piece needs a slot from when it is started until it is written. A slot is its buffer.
+        (0..self.pieces_in_flight).for_each(|_| give_back.send(Vec::new()).expect("the receiver is here"));
+        let write_all = move || {
+            queue.into_iter().try_for_each(|Ready { values, scales }| {
+                writer.write(&values)?;
+                writer.write(&scales)?;
+                drop(scales);
+                give_back.send(values.into_buffer()).ok();
+                Ok(())
+            })
+        };
+        let contents = thread::scope(|scope| {
+            let writing = scope.spawn(write_all);
+            let contents = self.produce_in_order(shard, hasher, to_writer, free_slots);
+            writing.join().unwrap_or_else(|panic| resume_unwind(panic)).and(contents)
+        })?;
+        let Some((tensors, digests)) = contents else { return Ok(None) };
+        let mut file = sink.finish()?;
+        file.source_digest = Some(join_digests(&digests));
+        Ok(Some(Receipt { file, tensors, stamp: None }))
+    }
+
+    /// `None` if the shard was abandoned, or the writer has stopped.
+    fn produce_in_order(
+        &self,
+        shard: &OutputShard,
+        hasher: &mut Sha256,
+        to_writer: Sender<Ready>,
+        free_slots: Receiver<Vec<u8>>,
+    ) -> Result<Option<Contents>, Error> {
+        let mut upcoming = shard.items.iter().flat_map(|item| pieces(self.plan, item)).peekable();
         let (mut tensors, mut digests) = (Vec::new(), Vec::new());
-        let whole = self.workers.in_place_scope(|scope| -> Result<bool, Error> {
-            let (mut in_flight, mut spare_buffers) = (VecDeque::new(), Vec::new());
-            let (mut scales, mut loss) = (Vec::new(), Loss::default());
+        let (mut scales, mut loss) = (Vec::new(), Loss::default());
+        self.workers.in_place_scope(|scope| {
+            let mut in_flight = VecDeque::new();
             while !self.abandon.load(Ordering::Relaxed) {
-                for piece in upcoming.by_ref().take(self.pieces_in_flight - in_flight.len()) {
-                    let (sender, receiver) = mpsc::sync_channel(1);
-                    let (work, buffer) = (piece.clone(), spare_buffers.pop().unwrap_or_default());
+                while upcoming.peek().is_some() {
+                    let slot = if in_flight.is_empty() { free_slots.recv().ok() } else { free_slots.try_recv().ok() };
+                    let Some((buffer, piece)) = slot.and_then(|buffer| Some((buffer, upcoming.next()?))) else { break };
+                    let ((sender, receiver), work) = (mpsc::sync_channel(1), piece.clone());
                     // The owner may have left after an earlier piece's error.
                     scope.spawn(move |_| drop(sender.send(work.produce(self.kernels, buffer))));
                     in_flight.push_back((piece, receiver));
                 }
-                let Some((piece, receiver)) = in_flight.pop_front() else { return Ok(true) };
+                let Some((piece, receiver)) = in_flight.pop_front() else {
+                    return Ok(upcoming.peek().is_none().then_some((tensors, digests)));
+                };
                 let produced = receiver.recv().expect("a worker answers unless it panics")?;
-                match produced.values {
-                    Values::Source(mapped) => sink.write(&mapped)?,
-                    Values::Made(buffer) => {
-                        sink.write(&buffer)?;
-                        spare_buffers.push(buffer);
-                    }
-                }
                 scales.reserve_exact(piece.item.scales.as_ref().map_or(0, |all| all.bytes() - scales.len()));
                 scales.extend(produced.scales);
                 loss += produced.loss;
                 digests.push(produced.source_digest);
-                self.observer.advance(piece.source_bytes());
+
+                let mut ready = Ready { values: produced.values, scales: Vec::new() };
                 if piece.is_last {
-                    sink.write(&scales)?;
-                    scales.clear();
-                    tensors.push(self.record(shard, piece.item, std::mem::take(&mut loss)));
+                    ready.scales = take(&mut scales);
+                    tensors.push(self.record(shard, piece.item, take(&mut loss)));
                 }
+                hasher.update(&*ready.values);
+                hasher.update(&ready.scales);
+                if to_writer.send(ready).is_err() {
+                    break;
+                }
+                self.observer.advance(piece.source_bytes());
             }
-            Ok(false)
-        })?;
-        if !whole {
-            return Ok(None);
-        }
-        let mut file = sink.finish()?;
-        file.source_digest = Some(join_digests(&digests));
-        Ok(Some(Receipt { file, tensors, stamp: None }))
+            Ok(None)
+        })
     }
 
     fn record(&self, shard: &OutputShard, item: &Item, loss: Loss) -> TensorRecord {

@@ -11,26 +11,28 @@ use crate::{Error, FileRecord};
 const CHUNK: usize = 1 << 20;
 /// How much is written before the kernel is asked to start sending it to the disk.
 const WRITEBACK_BYTES: u64 = 16 << 20;
+/// How far back pages may still have been on their way to the disk the last time.
+#[cfg(target_os = "linux")]
+const WRITEBACK_LAG: u64 = 1 << 30;
 
 /// A file being written and hashed. Dropping it unfinished deletes it.
 pub(crate) struct Sink {
     name: String,
-    target: PathBuf,
     temporary: PathBuf,
-    file: File,
     hasher: Sha256,
+    writer: Writer,
+}
+
+/// The half of a [`Sink`] that writes.
+pub(crate) struct Writer {
+    target: PathBuf,
+    file: File,
     written: u64,
     sent_to_disk: u64,
 }
 
-impl Sink {
-    pub fn create(name: &str, target: PathBuf, temporary: PathBuf) -> Result<Self, Error> {
-        let file = File::create(&temporary).map_err(Error::writing(&target))?;
-        Ok(Self { name: name.to_owned(), target, temporary, file, hasher: Sha256::new(), written: 0, sent_to_disk: 0 })
-    }
-
+impl Writer {
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        self.hasher.update(bytes);
         self.file.write_all(bytes).map_err(Error::writing(&self.target))?;
         self.written += bytes.len() as u64;
         if self.written - self.sent_to_disk >= WRITEBACK_BYTES {
@@ -41,24 +43,44 @@ impl Sink {
 
     /// Keeps the disk busy while the rest is encoded, so that the final fsync has little left to wait for.
     fn start_writeback(&mut self) {
+        // This starts writing what is dirty and drops what is clean, so that an output larger than memory
+        // does not push the source out of the page cache. Only a hint: fsync reports any real failure.
         #[cfg(target_os = "linux")]
         {
-            let len = std::num::NonZeroU64::new(self.written - self.sent_to_disk);
-            // Only a hint: fsync reports any real failure.
-            rustix::fs::fadvise(&self.file, self.sent_to_disk, len, rustix::fs::Advice::DontNeed).ok();
+            let from = self.sent_to_disk.saturating_sub(WRITEBACK_LAG);
+            rustix::fs::fadvise(&self.file, from, None, rustix::fs::Advice::DontNeed).ok();
         }
         self.sent_to_disk = self.written;
     }
+}
+
+impl Sink {
+    pub fn create(name: &str, target: PathBuf, temporary: PathBuf) -> Result<Self, Error> {
+        let file = File::create(&temporary).map_err(Error::writing(&target))?;
+        let writer = Writer { target, file, written: 0, sent_to_disk: 0 };
+        Ok(Self { name: name.to_owned(), temporary, hasher: Sha256::new(), writer })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.hasher.update(bytes);
+        self.writer.write(bytes)
+    }
+
+    /// For hashing on one thread and writing on another. Both halves must be given the same bytes.
+    pub fn halves(&mut self) -> (&mut Sha256, &mut Writer) {
+        (&mut self.hasher, &mut self.writer)
+    }
 
     pub fn finish(mut self) -> Result<FileRecord, Error> {
+        let Writer { target, file, written, .. } = &self.writer;
         let publish = || {
-            self.file.sync_all()?;
-            fs::rename(&self.temporary, &self.target)?;
-            sync_folder(self.target.parent().expect("a file has a folder"))
+            file.sync_all()?;
+            fs::rename(&self.temporary, target)?;
+            sync_folder(target.parent().expect("a file has a folder"))
         };
-        publish().map_err(Error::writing(&self.target))?;
+        publish().map_err(Error::writing(target))?;
         let sha256 = hex::encode(self.hasher.finalize_reset());
-        Ok(FileRecord { name: std::mem::take(&mut self.name), bytes: self.written, sha256, source_digest: None })
+        Ok(FileRecord { name: std::mem::take(&mut self.name), bytes: *written, sha256, source_digest: None })
     }
 }
 

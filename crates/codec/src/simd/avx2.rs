@@ -79,6 +79,7 @@ impl Lanes for Avx2 {
         or => _mm256_or_si256,
         min => _mm256_min_epu32,
         max => _mm256_max_epu32,
+        max_halves => _mm256_max_epu16,
         add => _mm256_add_epi32,
         sub => _mm256_sub_epi32,
         fadd => _mm256_add_ps,

@@ -76,6 +76,7 @@ impl Lanes for Avx512 {
         or => _mm512_or_si512,
         min => _mm512_min_epu32,
         max => _mm512_max_epu32,
+        max_halves => _mm512_max_epu16,
         add => _mm512_add_epi32,
         sub => _mm512_sub_epi32,
         fadd => _mm512_add_ps,

@@ -24,6 +24,8 @@ pub(crate) trait Lanes: Copy {
     fn or(self, other: Self) -> Self;
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
+    /// The larger of each pair of 16-bit halves.
+    fn max_halves(self, other: Self) -> Self;
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
     fn fadd(self, other: Self) -> Self;

@@ -62,6 +62,12 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
+    fn max_halves(self, other: Self) -> Self {
+        let [left, right]: [[u16; 2 * LANES]; 2] = bytemuck::cast([self.0, other.0]);
+        Self(bytemuck::cast(from_fn::<_, { 2 * LANES }, _>(|half| left[half].max(right[half]))))
+    }
+
+    #[inline(always)]
     fn shift_right(self, bits: u32) -> Self {
         Self(from_fn(|lane| self.0[lane] >> bits))
     }

@@ -104,13 +104,23 @@ fn load_partial<L: Lanes>(element: Element, bytes: &[u8]) -> L {
 impl<L: Lanes> RowCoder for Vector<L> {
     #[inline(always)]
     fn peak(element: Element, values: &[u8]) -> u32 {
-        let vectors = values.chunks_exact(LANES * element.size());
-        let rest = vectors.remainder();
-        let mut peak = if rest.is_empty() { L::splat(0) } else { magnitude(load_partial(element, rest)) };
-        for bytes in vectors {
-            peak = peak.max(magnitude(load(element, bytes)));
+        // Magnitudes order as their bits do, so nothing needs widening but the winner.
+        let (vectors, rest) = values.as_chunks::<{ 4 * LANES }>();
+        let last = if rest.is_empty() { L::splat(0) } else { load_partial(Element::F32, rest) };
+        if element == Element::F32 {
+            let mut peak = magnitude(last);
+            for bytes in vectors {
+                peak = peak.max(magnitude(L::load_f32(bytes)));
+            }
+            return peak.largest();
         }
-        peak.largest()
+        let magnitudes = L::splat(0x7FFF_7FFF);
+        let mut peaks = last.and(magnitudes);
+        for bytes in vectors {
+            peaks = peaks.max_halves(L::load_f32(bytes).and(magnitudes));
+        }
+        let peak = peaks.and(L::splat(0xFFFF)).max(peaks.shift_right(16)).largest();
+        if element == Element::Bf16 { peak << 16 } else { element.read(&peak.to_le_bytes()).to_bits() }
     }
 
     #[inline(always)]
