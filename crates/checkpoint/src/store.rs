@@ -90,7 +90,10 @@ pub fn list_folder(root: &Path) -> Result<BTreeMap<String, u64>, Error> {
             // A broken link is an error only if its file turns out to be needed.
             Err(error) => match error.path() {
                 Some(path) if path.is_symlink() => (path.to_owned(), 0),
-                path => return Err(Error::reading(&path.unwrap_or(root).to_owned())(error.into())),
+                path => {
+                    let file = path.unwrap_or(root).display().to_string();
+                    return Err(Error::Read { file, cause: error.into() });
+                }
             },
         };
         let Some(file) = path.strip_prefix(root).ok().and_then(Path::to_str) else {

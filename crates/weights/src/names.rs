@@ -60,7 +60,7 @@ pub(crate) fn unstack(family: Family, stack: Paired, out: &mut Vec<Paired>) -> R
     let transposed = family == Family::GptOss && stack.quantized.is_none();
     let [stacked_rows, columns] = if transposed { [second, first] } else { [first, second] };
     let rows = stacked_rows / parts.len();
-    let cuts_a_block = stack.quantized.is_some_and(|scales| parts.len() > 1 && rows % scales.block[0] != 0);
+    let cuts_a_block = stack.quantized.is_some_and(|scales| parts.len() > 1 && !rows.is_multiple_of(scales.block[0]));
     if stacked_rows % parts.len() != 0 || cuts_a_block {
         return Err("cannot be cut into gate and up between whole rows of scales. Start from the unquantized model");
     }

@@ -125,7 +125,7 @@ impl Case<'_> {
     /// Judges an expert by its down projection, whose columns are the width that is sliced.
     fn expert_finding(self, down: &Linear, ways: usize) -> Option<Finding> {
         let width = down.columns;
-        if width % ways != 0 {
+        if !width.is_multiple_of(ways) {
             return Some(Finding::new(
                 Refused,
                 format!("an expert's width of {width} does not divide among {ways} ranks"),
@@ -141,11 +141,11 @@ impl Case<'_> {
             Format::Fp8Block => FP8_BLOCK,
             Format::Fp8Channel => 1,
         };
-        if slice % step == 0 {
+        if slice.is_multiple_of(step) {
             return None;
         }
         let cut = format!("an expert's width of {width} puts {slice} on a rank, which is not whole blocks of {step}");
-        Some(if self.spelling == Spelling::Fp8 && slice % FINEST_BLOCK == 0 {
+        Some(if self.spelling == Spelling::Fp8 && slice.is_multiple_of(FINEST_BLOCK) {
             Finding::new(
                 Caveat,
                 format!("{cut}: it falls back to finer blocks and slower kernels, which expert parallelism avoids"),
