@@ -25,7 +25,8 @@ def granite_as_mixtral(folder: Path, copies: int) -> None:
     config = json.loads(Path(hf_hub_download(GRANITE, "config.json")).read_text())
     granite = safe_open(hf_hub_download(GRANITE, "model.safetensors"), "pt")
     names, depth = granite.keys(), config["num_hidden_layers"]
-    per_shard, weight_map = depth // SHARDS_PER_COPY, {}
+    per_shard = depth // SHARDS_PER_COPY
+    weight_map: dict[str, str] = {}
     for shard in range(copies * SHARDS_PER_COPY):
         tensors = {name: granite.get_tensor(name) for name in names if shard == 0 and ".layers." not in name}
         if shard == 0:
@@ -74,7 +75,7 @@ def kimi_layer(layer: int) -> Iterator[tuple[str, str, list[int]]]:
 
 def hollow_kimi(folder: Path) -> None:
     """Kimi K2's 139,644 tensors as real headers on sparse files: a terabyte that takes no room."""
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for layer in range(61):
         tensors = [(f"model.layers.{layer}.{name}", dtype, shape) for name, dtype, shape in kimi_layer(layer)]
         if layer == 0:
