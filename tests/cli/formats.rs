@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use narrowcast::{ConvertReport, InspectReport, Manifest, Recipe};
+use narrowcast::{ConvertReport, ExportReport, InspectReport, Manifest, Recipe, VerifyReport};
 use schemars::generate::SchemaSettings;
 
 use crate::support::{Model, Work, assert_close, files_of, repository};
@@ -12,6 +12,8 @@ fn the_schemas_are_current() {
     let written = || SchemaSettings::default().for_serialize().into_generator();
     let schemas = [
         ("convert-report", written().into_root_schema_for::<ConvertReport>()),
+        ("export-report", written().into_root_schema_for::<ExportReport>()),
+        ("verify-report", written().into_root_schema_for::<VerifyReport>()),
         ("inspect-report", written().into_root_schema_for::<InspectReport>()),
         ("manifest", written().into_root_schema_for::<Manifest>()),
     ];
@@ -36,4 +38,14 @@ fn version_1_files_open_whole() {
     work.convert("out decoded --scheme bf16");
     assert_close(&Model::load(&work.path("source")), &work.load("decoded"), 0.15);
     assert_close(&work.load("out"), &work.load("decoded"), 0.0);
+}
+
+#[test]
+fn version_1_logits_and_references_open_whole() {
+    let work = Work::with(&Model::lively("gemma2"));
+    for file in ["logits", "reference", "reference-with-head"] {
+        let report = work
+            .verify(&format!("'{}' source", repository(&format!("tests/fixtures/v1/{file}.safetensors")).display()));
+        assert!(report["mean_kl"].as_f64().unwrap() < 1e-6 && report["text"]["tokens"] == 5, "{file}");
+    }
 }

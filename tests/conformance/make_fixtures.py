@@ -7,6 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import forward
 import oracle
 import tiny
 import torch
@@ -57,6 +58,11 @@ def vectors() -> oracle.Tensors:
 def main() -> None:
     for family in tiny.FAMILIES:
         (ROOT / "tests/fixtures/families" / f"{family}.json").write_text(family_fixture(family))
+    for case in forward.CASES:
+        with tempfile.TemporaryDirectory() as temporary:
+            model = json.dumps(forward.save(case, Path(temporary)), separators=(",", ":"))
+            file = ROOT / "tests/fixtures/forward" / f"{case}.safetensors"
+            save_file(forward.logits(case, Path(temporary)), file, {"model": model})
     save_file(vectors(), ROOT / "formats/vectors/codecs.safetensors")
 
 

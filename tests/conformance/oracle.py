@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
 from compressed_tensors.quantization import preset_name_to_scheme
-from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file
 
@@ -41,6 +41,12 @@ def encode_mxfp4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     scales, zero_points = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
     codes = pack_fp4_to_uint8(quantize(weight, scales, zero_points, arguments))
     return codes, (scales.double().log2() + 127).round().to(torch.uint8)
+
+
+def round_each_token(values: torch.Tensor) -> torch.Tensor:
+    arguments = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"]).input_activations
+    scales, zero_points = calculate_qparams(values.amin(-1, keepdim=True), values.amax(-1, keepdim=True), arguments)
+    return fake_quantize(values, scales, zero_points, arguments)
 
 
 def decode_mxfp4(codes: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Small random models of every family, built and saved by transformers."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +62,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build(family: str) -> transformers.PreTrainedModel:
+def build(family: str, changes: dict[str, Any]) -> transformers.PreTrainedModel:
     name, settings = FAMILIES[family]
     model_class = getattr(transformers, name)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**settings))
+    model = model_class(model_class.config_class(**copy.deepcopy(settings | changes)))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() > 1:
@@ -74,5 +75,5 @@ def build(family: str) -> transformers.PreTrainedModel:
 
 
 def save(family: str, folder: Path, *, published_names: bool) -> Path:
-    build(family).save_pretrained(folder, save_original_format=published_names, max_shard_size="1MB")
+    build(family, {}).save_pretrained(folder, save_original_format=published_names, max_shard_size="1MB")
     return folder

@@ -1,9 +1,10 @@
-use narrowcast_convert::Error as Inner;
-
 /// Why a command failed. The message names the file, the cause and the next step.
 #[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Error(Box<Inner>);
+#[error("{cause}")]
+pub struct Error {
+    kind: ErrorKind,
+    cause: Box<dyn std::error::Error + Send + Sync>,
+}
 
 /// What a caller can do about an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,32 +12,68 @@ pub struct Error(Box<Inner>);
 pub enum ErrorKind {
     /// An option or the recipe is wrong.
     Options,
-    /// The source is unreadable, damaged or inconsistent.
+    /// A model or a data file is unreadable, damaged or inconsistent.
     Source,
     /// The Hub could not deliver. A rerun continues.
     Download,
     /// The engine would not load the result, or would misread it. Nothing was written.
     Refused,
-    /// The output folder is occupied, full or unwritable. A rerun continues.
+    /// The output or scratch folder is occupied, full or unwritable. A rerun of a conversion continues.
     Output,
+    /// The device failed.
+    Device,
 }
 
 impl Error {
-    pub(crate) fn new(inner: Inner) -> Self {
-        Self(Box::new(inner))
+    pub(crate) fn converting(error: narrowcast_convert::Error) -> Self {
+        use narrowcast_convert::Error::*;
+        let kind = match &error {
+            Job(error) => of_job(error),
+            Source(error) => of_input(error),
+            Plan(narrowcast_plan::Error::Refused(_)) => ErrorKind::Refused,
+            Plan(_) | Execute(narrowcast_execute::Error::Memory { .. }) => ErrorKind::Options,
+            Execute(_) => ErrorKind::Output,
+        };
+        Self { kind, cause: error.into() }
+    }
+
+    pub(crate) fn verifying(error: narrowcast_verify::Error) -> Self {
+        use narrowcast_verify::Error::*;
+        let kind = match &error {
+            Job(error) => of_job(error),
+            Input(error) => of_input(error),
+            Run(error) => of_run(error),
+            Output { .. } => ErrorKind::Output,
+        };
+        Self { kind, cause: error.into() }
     }
 
     /// Which kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
-        use narrowcast_checkpoint::Error::Fetch;
-        match *self.0 {
-            Inner::Hub(_) | Inner::Source(narrowcast_weights::Error::Checkpoint(Fetch(_))) => ErrorKind::Download,
-            Inner::Source(_) => ErrorKind::Source,
-            Inner::Plan(narrowcast_plan::Error::Refused(_)) => ErrorKind::Refused,
-            Inner::Options(_) | Inner::Plan(_) | Inner::Execute(narrowcast_execute::Error::Memory { .. }) => {
-                ErrorKind::Options
-            }
-            Inner::Execute(_) => ErrorKind::Output,
-        }
+        self.kind
+    }
+}
+
+fn of_job(error: &narrowcast_job::Error) -> ErrorKind {
+    match error {
+        narrowcast_job::Error::Options(_) => ErrorKind::Options,
+        narrowcast_job::Error::Hub(_) => ErrorKind::Download,
+        narrowcast_job::Error::Folder(_) => ErrorKind::Source,
+    }
+}
+
+fn of_input(error: &narrowcast_weights::Error) -> ErrorKind {
+    match error {
+        narrowcast_weights::Error::Checkpoint(narrowcast_checkpoint::Error::Fetch(_)) => ErrorKind::Download,
+        _ => ErrorKind::Source,
+    }
+}
+
+fn of_run(error: &narrowcast_model::Error) -> ErrorKind {
+    match error {
+        narrowcast_model::Error::Weights(error) => of_input(error),
+        narrowcast_model::Error::Device(_) => ErrorKind::Device,
+        narrowcast_model::Error::Memory { .. } => ErrorKind::Options,
+        narrowcast_model::Error::Scratch { .. } => ErrorKind::Output,
     }
 }

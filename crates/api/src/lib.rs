@@ -7,11 +7,17 @@ use std::path::Path;
 
 pub use error::{Error, ErrorKind};
 pub use narrowcast_convert::{
-    ConvertOptions, ConvertReport, Device, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, Resources,
-    RoleSummary, SkippedFile,
+    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RoleSummary,
+    SkippedFile,
 };
 pub use narrowcast_execute::{FileRecord, Manifest, SourceRecord, TensorRecord};
+pub use narrowcast_job::{Device, Resources};
 pub use narrowcast_plan::{Engine, Fallback, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict};
+pub use narrowcast_verify::{
+    Check, ExportReport, Failure, Histogram, LayerReport, Limits, LogitsOptions, Percentiles, ReferenceOptions,
+    RoundedInputs, Stage, TensorReport, TensorsReport, TextOptions, TextReport, TokenReport, UnusedTensors,
+    VerifyOptions, VerifyReport,
+};
 
 /// Converts a checkpoint, or continues a conversion that was interrupted.
 pub fn convert(options: &ConvertOptions) -> Result<ConvertReport, Error> {
@@ -23,15 +29,48 @@ pub fn convert_with_progress(
     options: &ConvertOptions,
     progress: impl Fn(Progress) + Sync,
 ) -> Result<ConvertReport, Error> {
-    narrowcast_convert::convert(options, &progress).map_err(Error::new)
+    narrowcast_convert::convert(options, &progress).map_err(Error::converting)
+}
+
+/// Judges a candidate against its source. A missed limit is a report that has not `passed`, not an error.
+pub fn verify(options: &VerifyOptions) -> Result<VerifyReport, Error> {
+    verify_with_progress(options, |_| {})
+}
+
+/// [`verify`], with a function that is called before each step.
+pub fn verify_with_progress(options: &VerifyOptions, progress: impl Fn(Stage) + Sync) -> Result<VerifyReport, Error> {
+    narrowcast_verify::verify(options, &progress).map_err(Error::verifying)
+}
+
+/// Saves a source's side of a verification, which [`verify`] then takes as its source.
+pub fn reference(options: &ReferenceOptions) -> Result<ExportReport, Error> {
+    reference_with_progress(options, |_| {})
+}
+
+/// [`reference`], with a function that is called before each step.
+pub fn reference_with_progress(
+    options: &ReferenceOptions,
+    progress: impl Fn(Stage) + Sync,
+) -> Result<ExportReport, Error> {
+    narrowcast_verify::reference(options, &progress).map_err(Error::verifying)
+}
+
+/// Writes a model's logits on a text.
+pub fn logits(options: &LogitsOptions) -> Result<ExportReport, Error> {
+    logits_with_progress(options, |_| {})
+}
+
+/// [`logits`], with a function that is called before each step.
+pub fn logits_with_progress(options: &LogitsOptions, progress: impl Fn(Stage) + Sync) -> Result<ExportReport, Error> {
+    narrowcast_verify::logits(options, &progress).map_err(Error::verifying)
 }
 
 /// Describes a folder or a Hub id from its config and headers.
 pub fn inspect(model: impl AsRef<Path>) -> Result<InspectReport, Error> {
-    narrowcast_convert::inspect(model.as_ref()).map_err(Error::new)
+    narrowcast_convert::inspect(model.as_ref()).map_err(Error::converting)
 }
 
 /// Reads a TOML recipe.
 pub fn read_recipe(path: impl AsRef<Path>) -> Result<Recipe, Error> {
-    narrowcast_plan::read_recipe(path.as_ref()).map_err(|error| Error::new(error.into()))
+    narrowcast_plan::read_recipe(path.as_ref()).map_err(|error| Error::converting(error.into()))
 }

@@ -46,7 +46,7 @@ impl Family {
 }
 
 /// A decoder of a known family.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Architecture {
     /// The family.
     pub family: Family,
@@ -75,7 +75,7 @@ pub struct Architecture {
 }
 
 /// Softmax attention.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attention {
     /// Query heads.
     pub heads: usize,
@@ -94,7 +94,7 @@ pub struct Attention {
 }
 
 /// Multi-head latent attention.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Latent {
     /// The query latent's size. Without one, queries are projected directly.
     pub query_rank: Option<usize>,
@@ -109,7 +109,7 @@ pub struct Latent {
 }
 
 /// Gated DeltaNet.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeltaNet {
     /// For each decoder layer, whether it has this instead of softmax attention.
     pub layers: Vec<bool>,
@@ -126,7 +126,7 @@ pub struct DeltaNet {
 }
 
 /// A mixture of experts.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Experts {
     /// For each decoder layer, whether it has this instead of a dense feed-forward.
     pub layers: Vec<bool>,
@@ -151,6 +151,14 @@ impl DeltaNet {
 }
 
 impl Architecture {
+    /// Whether both have the same tensors, apart from a tied head and draft layers.
+    pub fn has_shapes_of(&self, other: &Self) -> bool {
+        let essence = |of: &Self| {
+            let family = if of.family == Family::KimiK2 { Family::DeepSeekV3 } else { of.family };
+            Self { family, tied: false, draft_layers: 0, ..of.clone() }
+        };
+        essence(self) == essence(other)
+    }
     /// The layer's linear attention, if it has that.
     pub fn delta_net_at(&self, layer: usize) -> Option<&DeltaNet> {
         self.delta_net.as_ref().filter(|delta| delta.layers.get(layer) == Some(&true))

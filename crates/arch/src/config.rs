@@ -7,15 +7,23 @@ const MAX_SIZE: usize = 1 << 24;
 
 /// A config value is missing or unusable.
 #[derive(Debug, thiserror::Error)]
-#[error("`{key}` {problem}. Correct it, or restore the original")]
+#[error("`{key}` {problem}. {advice}")]
 pub struct Error {
     key: String,
     problem: String,
+    advice: &'static str,
 }
 
 impl Error {
     pub(crate) fn new(key: &str, problem: impl Into<String>) -> Self {
-        Self { key: key.to_owned(), problem: problem.into() }
+        Self { key: key.to_owned(), problem: problem.into(), advice: "Correct it, or restore the original" }
+    }
+
+    pub(crate) fn unsupported(key: &str, problem: impl Into<String>) -> Self {
+        Self {
+            advice: "If your engine ignores this key, remove it from a copy of the config",
+            ..Self::new(key, problem)
+        }
     }
 }
 

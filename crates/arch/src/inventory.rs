@@ -1,6 +1,6 @@
 //! The tensors that an [`Architecture`] has, under their published names.
 
-use crate::{Architecture, DeltaNet, Experts, Family, Latent, Role};
+use crate::{Architecture, DeltaNet, Experts, Family, Latent, Norm, Part, Role};
 
 /// Where in the model a tensor sits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +20,8 @@ pub struct TensorSpec {
     pub name: String,
     /// What it is for.
     pub role: Role,
+    /// Which of that role's tensors it is.
+    pub part: Part,
     /// Where it sits.
     pub site: Site,
     /// Its shape.
@@ -51,7 +53,7 @@ impl Architecture {
             list.layer(format!("{root}model.layers.{layer}."), layer);
         }
         (list.prefix, list.site) = (root.to_owned(), Site::default());
-        list.norm("model.norm", self.hidden);
+        list.norm("model.norm", Norm::Final, self.hidden);
         list.weight("lm_head", Role::Head, &[self.vocab, self.hidden]).optional = self.tied;
         for draft in 0..self.draft_layers {
             list.draft(draft);
@@ -70,7 +72,14 @@ struct Inventory<'a> {
 impl Inventory<'_> {
     fn tensor(&mut self, name: &str, role: Role, shape: &[usize]) -> &mut TensorSpec {
         let name = format!("{}{name}", self.prefix);
-        self.tensors.push(TensorSpec { name, role, site: self.site, shape: shape.to_vec(), optional: false });
+        self.tensors.push(TensorSpec {
+            name,
+            role,
+            part: Part::Weight,
+            site: self.site,
+            shape: shape.to_vec(),
+            optional: false,
+        });
         self.tensors.last_mut().expect("just pushed")
     }
 
@@ -78,30 +87,31 @@ impl Inventory<'_> {
         self.tensor(&format!("{module}.weight"), role, shape)
     }
 
-    fn norm(&mut self, module: &str, size: usize) {
-        self.weight(module, Role::Norm, &[size]);
+    fn norm(&mut self, module: &str, norm: Norm, size: usize) {
+        self.weight(module, Role::Norm, &[size]).part = Part::Norm(norm);
     }
 
     fn linear(&mut self, module: &str, role: Role, shape: [usize; 2], bias: bool) {
         self.weight(module, role, &shape);
         if bias {
-            self.tensor(&format!("{module}.bias"), role, &shape[..1]);
+            self.tensor(&format!("{module}.bias"), role, &shape[..1]).part = Part::Bias;
         }
     }
 
     fn layer(&mut self, prefix: String, layer: usize) {
         let model = self.model;
         self.prefix = prefix;
-        self.norm("input_layernorm", model.hidden);
+        self.norm("input_layernorm", Norm::BeforeMixer, model.hidden);
         match (model.delta_net_at(layer), &model.attention.latent) {
             (Some(delta), _) => self.delta_net(delta),
             (None, Some(latent)) => self.latent_attention(latent),
             (None, None) => self.attention(),
         }
-        self.norm("post_attention_layernorm", model.hidden);
+        let after_attention = if model.family.is_gemma() { Norm::AfterMixer } else { Norm::BeforeFeedForward };
+        self.norm("post_attention_layernorm", after_attention, model.hidden);
         if model.family.is_gemma() {
-            self.norm("pre_feedforward_layernorm", model.hidden);
-            self.norm("post_feedforward_layernorm", model.hidden);
+            self.norm("pre_feedforward_layernorm", Norm::BeforeFeedForward, model.hidden);
+            self.norm("post_feedforward_layernorm", Norm::AfterFeedForward, model.hidden);
         }
         if let Some(experts) = model.experts_at(layer) {
             self.mixture(experts);
@@ -118,8 +128,8 @@ impl Inventory<'_> {
         self.linear("self_attn.k_proj", Role::Key, [keys, hidden], attention.input_bias);
         self.linear("self_attn.v_proj", Role::Value, [keys, hidden], attention.input_bias);
         if attention.qk_norm {
-            self.norm("self_attn.q_norm", attention.head_size);
-            self.norm("self_attn.k_norm", attention.head_size);
+            self.norm("self_attn.q_norm", Norm::Query, attention.head_size);
+            self.norm("self_attn.k_norm", Norm::Key, attention.head_size);
         }
         if family == Family::GptOss {
             self.tensor("self_attn.sinks", Role::Sinks, &[attention.heads]);
@@ -132,14 +142,14 @@ impl Inventory<'_> {
         let queries = attention.heads * (latent.plain_size + latent.rotary_size);
         if let Some(rank) = latent.query_rank {
             self.linear("self_attn.q_a_proj", Role::QueryLatent, [rank, hidden], attention.input_bias);
-            self.norm("self_attn.q_a_layernorm", rank);
+            self.norm("self_attn.q_a_layernorm", Norm::QueryLatent, rank);
             self.weight("self_attn.q_b_proj", Role::Query, &[queries, rank]);
         } else {
             self.weight("self_attn.q_proj", Role::Query, &[queries, hidden]);
         }
         let cached = latent.kv_rank + latent.rotary_size;
         self.linear("self_attn.kv_a_proj_with_mqa", Role::KvLatent, [cached, hidden], attention.input_bias);
-        self.norm("self_attn.kv_a_layernorm", latent.kv_rank);
+        self.norm("self_attn.kv_a_layernorm", Norm::KvLatent, latent.kv_rank);
         let expanded = attention.heads * (latent.plain_size + attention.head_size);
         self.weight("self_attn.kv_b_proj", Role::KvExpand, &[expanded, latent.kv_rank]);
         if let Some([heads, size]) = latent.indexer {
@@ -149,8 +159,8 @@ impl Inventory<'_> {
                 &[heads * size, latent.query_rank.unwrap_or(hidden)],
             );
             self.weight("self_attn.indexer.wk", Role::IndexerKey, &[size, hidden]);
-            self.norm("self_attn.indexer.k_norm", size);
-            self.tensor("self_attn.indexer.k_norm.bias", Role::Norm, &[size]);
+            self.norm("self_attn.indexer.k_norm", Norm::IndexerKey, size);
+            self.tensor("self_attn.indexer.k_norm.bias", Role::Norm, &[size]).part = Part::Bias;
             self.weight("self_attn.indexer.weights_proj", Role::IndexerWeights, &[heads, hidden]);
         }
         let values = attention.heads * attention.head_size;
@@ -163,9 +173,9 @@ impl Inventory<'_> {
         self.weight("linear_attn.in_proj_qkvz", Role::DeltaInput, &[2 * keys + 2 * values, hidden]);
         self.weight("linear_attn.in_proj_ba", Role::DeltaGates, &[2 * delta.value_heads, hidden]);
         self.weight("linear_attn.conv1d", Role::DeltaState, &[2 * keys + values, 1, delta.taps]);
-        self.tensor("linear_attn.A_log", Role::DeltaState, &[delta.value_heads]);
-        self.tensor("linear_attn.dt_bias", Role::DeltaState, &[delta.value_heads]);
-        self.norm("linear_attn.norm", delta.value_size);
+        self.tensor("linear_attn.A_log", Role::DeltaState, &[delta.value_heads]).part = Part::Decay;
+        self.tensor("linear_attn.dt_bias", Role::DeltaState, &[delta.value_heads]).part = Part::Bias;
+        self.norm("linear_attn.norm", Norm::Delta, delta.value_size);
         self.weight("linear_attn.out_proj", Role::DeltaOutput, &[hidden, values]);
     }
 
@@ -190,11 +200,11 @@ impl Inventory<'_> {
         };
         self.linear(&format!("{block}.{router}"), Role::Router, [count, hidden], family == Family::GptOss);
         if family.is_deepseek() {
-            self.tensor("mlp.gate.e_score_correction_bias", Role::Router, &[count]);
+            self.tensor("mlp.gate.e_score_correction_bias", Role::Router, &[count]).part = Part::ChoiceBias;
         }
         if family == Family::GptOss {
-            self.tensor("mlp.experts.gate_up_proj_bias", Role::ExpertGateUp, &[count, 2 * width]);
-            self.tensor("mlp.experts.down_proj_bias", Role::ExpertDown, &[count, hidden]);
+            self.tensor("mlp.experts.gate_up_proj_bias", Role::ExpertGateUp, &[count, 2 * width]).part = Part::Bias;
+            self.tensor("mlp.experts.down_proj_bias", Role::ExpertDown, &[count, hidden]).part = Part::Bias;
         }
         for expert in 0..count {
             self.site.expert = Some(expert);
@@ -223,14 +233,14 @@ impl Inventory<'_> {
         if family == Family::Qwen3Next {
             self.prefix = "mtp.".to_owned();
             for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
-                self.norm(norm, hidden);
+                self.weight(norm, Role::Norm, &[hidden]);
             }
             self.weight("fc", Role::MtpProjection, &[hidden, 2 * hidden]);
             self.layer(format!("mtp.layers.{draft}."), layer);
         } else {
             self.layer(format!("model.layers.{layer}."), layer);
             for norm in ["enorm", "hnorm", "shared_head.norm"] {
-                self.norm(norm, hidden);
+                self.weight(norm, Role::Norm, &[hidden]);
             }
             self.weight("eh_proj", Role::MtpProjection, &[hidden, 2 * hidden]);
             self.weight("embed_tokens", Role::Embedding, &[vocab, hidden]).optional = true;

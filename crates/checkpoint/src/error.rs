@@ -25,7 +25,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn invalid(file: impl Into<String>, problem: impl Into<String>) -> Self {
+    /// A fault in a file's content.
+    pub fn invalid(file: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid { file: file.into(), problem: problem.into() }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
-use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value, json};
 
 use crate::store::refuse_lfs_pointer;
@@ -18,6 +18,10 @@ const FIRST_READ: usize = 1 << 16;
 
 /// The tensors of one file, in the order of their data, checked against the file's length.
 pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Tensor>, Error> {
+    Ok(read_with_metadata(store, file, shard)?.0)
+}
+
+pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Value), Error> {
     let damaged =
         |problem: String| Error::invalid(store.describe(file), format!("{problem}. Download or save it again"));
     let size = store.files()[file];
@@ -40,7 +44,8 @@ pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Te
     };
     let mut parser = serde_json::Deserializer::from_slice(text);
     let entries = parser.deserialize_map(Entries).and_then(|entries| parser.end().map(|()| entries));
-    let mut entries = entries.map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
+    let (mut entries, metadata) =
+        entries.map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
     entries.sort_by_key(|(_, info)| info.data_offsets);
 
     let mut end = 0;
@@ -58,7 +63,7 @@ pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Te
         shape,
         span: Span { shard, offset: (data_start + from) as u64, len: to - from },
     });
-    Ok(tensors.collect())
+    Ok((tensors.collect(), metadata))
 }
 
 /// Returns where the tensor ends.
@@ -81,29 +86,39 @@ fn check_entry(info: &TensorInfo, start: usize) -> Result<usize, String> {
 struct Entries;
 
 impl<'de> Visitor<'de> for Entries {
-    type Value = Vec<(String, TensorInfo)>;
+    type Value = (Vec<(String, TensorInfo)>, Value);
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a map of tensors")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut entries = Vec::new();
+        let (mut entries, mut metadata) = (Vec::new(), Value::Null);
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
+                metadata = map.next_value()?;
             } else {
                 entries.push((name, map.next_value()?));
             }
         }
-        Ok(entries)
+        Ok((entries, metadata))
     }
 }
 
 /// Everything before the data of a file that holds these tensors in this order. The data starts at
 /// a multiple of 8, and the same tensors always give the same bytes.
 pub fn encode_header<'a>(tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>) -> Vec<u8> {
-    let mut header = Map::from_iter([("__metadata__".to_owned(), json!({"format": "pt"}))]);
+    encode_header_with(&[], tensors)
+}
+
+/// [`encode_header`], with more entries under `__metadata__`.
+pub fn encode_header_with<'a>(
+    metadata: &[(&str, String)],
+    tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>,
+) -> Vec<u8> {
+    let entries = metadata.iter().map(|(key, value)| (*key, value.as_str()));
+    let metadata = Value::from_iter([("format", "pt")].into_iter().chain(entries));
+    let mut header = Map::from_iter([("__metadata__".to_owned(), metadata)]);
     let mut offset = 0;
     for (name, dtype, shape) in tensors {
         let end = offset + shape.iter().product::<usize>() * dtype.bitsize() / 8;

@@ -11,14 +11,16 @@ pub mod json;
 mod map;
 mod shards;
 mod store;
+mod tensor_file;
 
 pub use checkpoint::{Checkpoint, Shard, Span, Tensor};
 pub use companions::{Skipped, is_read_by_loaders};
 pub use error::Error;
-pub use header::encode_header;
+pub use header::{encode_header, encode_header_with};
 pub use map::Mapped;
 pub use safetensors::Dtype;
-pub use store::{Store, list_folder, read_start};
+pub use store::{Store, list_folder, read_json, read_start, read_whole};
+pub use tensor_file::TensorFile;
 
 /// The model's settings.
 pub const CONFIG: &str = "config.json";

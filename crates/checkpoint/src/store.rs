@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 use crate::{CONFIG, Error, json};
 
 const MAX_FILES: usize = 100_000;
-const MAX_JSON_BYTES: u64 = 256 << 20;
+const MAX_WHOLE_BYTES: u64 = 256 << 20;
 
 /// A model's files, by their `/`-separated names. They must not change while in use.
 pub trait Store: Sync {
@@ -36,15 +36,23 @@ pub trait Store: Sync {
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(store: &dyn Store, file: &str) -> Result<T, Error> {
-    let invalid = |problem| Error::invalid(store.describe(file), problem);
-    if store.files()[file] > MAX_JSON_BYTES {
-        return Err(invalid(format!("is over the limit of {MAX_JSON_BYTES} bytes for JSON. Restore the original")));
+/// One of a model's small files, which the store must have.
+pub fn read_whole(store: &dyn Store, file: &str) -> Result<Vec<u8>, Error> {
+    if store.files()[file] > MAX_WHOLE_BYTES {
+        let problem = format!("is over the limit of {MAX_WHOLE_BYTES} bytes. Restore the original");
+        return Err(Error::invalid(store.describe(file), problem));
     }
     let path = store.path(file)?;
     let bytes = std::fs::read(&path).map_err(Error::reading(&path))?;
     refuse_lfs_pointer(store, file, &bytes)?;
-    json::parse(&bytes).map_err(|error| invalid(format!("is not valid: {error}. Correct it, or restore the original")))
+    Ok(bytes)
+}
+
+/// [`read_whole`], parsed.
+pub fn read_json<T: DeserializeOwned>(store: &dyn Store, file: &str) -> Result<T, Error> {
+    json::parse(&read_whole(store, file)?).map_err(|error| {
+        Error::invalid(store.describe(file), format!("is not valid: {error}. Correct it, or restore the original"))
+    })
 }
 
 pub(crate) fn refuse_lfs_pointer(store: &dyn Store, file: &str, start: &[u8]) -> Result<(), Error> {

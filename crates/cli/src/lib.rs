@@ -1,6 +1,7 @@
 //! The command line: flags, progress, tables and exit codes. The only crate that prints.
 
 mod args;
+mod html;
 mod progress;
 mod render;
 
@@ -12,43 +13,62 @@ use console::style;
 use serde::Serialize;
 
 use crate::args::{Cli, Command};
+use crate::progress::Bar;
 
+const EXIT_FAILED: u8 = 1;
 const EXIT_ERROR: u8 = 2;
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error)
-            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            alert("error", &error.to_string());
-            ExitCode::from(EXIT_ERROR)
-        }
-    }
+    run(Cli::parse()).unwrap_or_else(|error| {
+        alert("error", &error.to_string());
+        ExitCode::from(EXIT_ERROR)
+    })
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
-    match cli.command {
+fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
+    match command {
         Command::Convert(args) => {
-            let bar = progress::Bar::new(cli.quiet);
-            let report = narrowcast_api::convert_with_progress(&args.into_options()?, |progress| bar.show(progress));
-            drop(bar);
-            let report = report?;
-            let printed = print(&report, cli.json, render::convert);
-            render::warnings(&report).iter().for_each(|warning| alert("warning", warning));
-            printed
+            let options = args.into_options()?;
+            let report =
+                Bar::during(quiet, |bar| narrowcast_api::convert_with_progress(&options, |done| bar.show_bytes(done)))?;
+            print(&report, json, render::convert, &render::warnings(&report))?;
         }
-        Command::Inspect { model } => print(&narrowcast_api::inspect(model)?, cli.json, render::inspect),
+        Command::Verify(mut args) => {
+            let (page, options) = (args.html.take().map(html::Destination::new).transpose()?, (*args).into());
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_api::verify_with_progress(&options, |stage| bar.show_stage(stage))
+            })?;
+            print(&report, json, render::verify::verify, &report.warnings)?;
+            page.map_or(Ok(()), |page| page.write(&html::verify(&report)))?;
+            if let Some(first) = report.failures.first() {
+                alert("failed", &first.message);
+                return Ok(ExitCode::from(EXIT_FAILED));
+            }
+        }
+        Command::Reference(args) => {
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_api::reference_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
+            })?;
+            print(&report, json, render::verify::export, &report.warnings)?;
+        }
+        Command::Logits(args) => {
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_api::logits_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
+            })?;
+            print(&report, json, render::verify::export, &report.warnings)?;
+        }
+        Command::Inspect { model } => print(&narrowcast_api::inspect(model)?, json, render::inspect, &[])?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
-fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String) -> anyhow::Result<()> {
+/// A closed pipe is no error, and does not hide a failed check.
+fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String, warnings: &[String]) -> anyhow::Result<()> {
     let text = if json { serde_json::to_string_pretty(report)? } else { render::printable(&render(report)) };
-    Ok(writeln!(io::stdout(), "{text}")?)
+    let printed = writeln!(io::stdout(), "{text}");
+    warnings.iter().for_each(|warning| alert("warning", warning));
+    Ok(printed.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
 }
 
 fn alert(label: &str, message: &str) {

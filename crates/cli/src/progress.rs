@@ -5,11 +5,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use narrowcast_api::Progress;
+use narrowcast_api::{Progress, Stage};
 
 use crate::render::size;
 
-const TEMPLATE: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left";
+const BYTES: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left";
+const STAGES: &str = "{spinner} {msg:9} {wide_bar} {percent}%  {eta} left";
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Bar {
@@ -19,42 +20,54 @@ pub struct Bar {
 }
 
 impl Bar {
-    pub fn new(quiet: bool) -> Self {
+    /// Shows a bar until `work` is over.
+    pub fn during<T>(quiet: bool, work: impl FnOnce(&Self) -> T) -> T {
         let target = if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
-        let bar =
-            ProgressBar::with_draw_target(None, target).with_message("reading headers and checking the output folder");
+        let bar = ProgressBar::with_draw_target(None, target).with_message("reading headers and checking the inputs");
         bar.set_style(ProgressStyle::with_template("{spinner} {msg}").expect("a valid template"));
         bar.enable_steady_tick(Duration::from_millis(200));
-        Self { bar, logged: (!quiet && !io::stderr().is_terminal()).then(|| Mutex::new(Instant::now())) }
+        let shown = Self { bar, logged: (!quiet && !io::stderr().is_terminal()).then(|| Mutex::new(Instant::now())) };
+        let result = work(&shown);
+        shown.bar.finish_and_clear();
+        result
     }
 
-    pub fn show(&self, progress: Progress) {
-        let bar = &self.bar;
-        if bar.length().is_none() {
-            bar.set_length(progress.total_bytes);
-            bar.set_style(ProgressStyle::with_template(TEMPLATE).expect("a valid template"));
-            bar.set_message(match progress.download_bytes {
+    pub fn show_bytes(&self, progress: Progress) {
+        if self.begin(progress.total_bytes, BYTES) {
+            self.bar.set_message(match progress.download_bytes {
                 0 => "converting".to_owned(),
                 bytes => format!("converting while {} download", size(bytes)),
             });
-            bar.reset();
         }
-        bar.set_position(progress.done_bytes.max(bar.position()));
-        let due = self
-            .logged
-            .as_ref()
-            .and_then(|logged| logged.lock().ok())
-            .filter(|logged| logged.elapsed() >= LOG_INTERVAL);
-        if let Some(mut logged) = due {
-            *logged = Instant::now();
-            let [done, total, rate] = [progress.done_bytes, progress.total_bytes, bar.per_sec() as u64].map(size);
-            writeln!(io::stderr(), "converted {done} of {total}, {rate}/s, {} left", HumanDuration(bar.eta())).ok();
-        }
+        self.advance(progress.done_bytes, || {
+            let [done, total, rate] = [progress.done_bytes, progress.total_bytes, self.bar.per_sec() as u64].map(size);
+            format!("converted {done} of {total}, {rate}/s")
+        });
     }
-}
 
-impl Drop for Bar {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
+    pub fn show_stage(&self, stage: Stage) {
+        self.begin(stage.total, STAGES);
+        self.bar.set_message(stage.name.clone());
+        self.advance(stage.done, || format!("{}, {}% done", stage.name, 100 * stage.done / stage.total));
+    }
+
+    /// Whether this is the first report.
+    fn begin(&self, total: u64, template: &str) -> bool {
+        let is_first = self.bar.length().is_none();
+        if is_first {
+            self.bar.set_length(total);
+            self.bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
+            self.bar.reset();
+        }
+        is_first
+    }
+
+    fn advance(&self, done: u64, line: impl FnOnce() -> String) {
+        self.bar.set_position(done.max(self.bar.position()));
+        let logged = self.logged.as_ref().and_then(|logged| logged.lock().ok());
+        if let Some(mut logged) = logged.filter(|logged| logged.elapsed() >= LOG_INTERVAL) {
+            *logged = Instant::now();
+            writeln!(io::stderr(), "{}, {} left", line(), HumanDuration(self.bar.eta())).ok();
+        }
     }
 }

@@ -4,7 +4,44 @@
 use crate::encode::RowCoder;
 use crate::kernels::Task;
 use crate::loss::LANES;
-use crate::{E2M1, E4M3, Loss, MX_GROUP};
+use crate::{E2M1, E4M3, Element, Loss, MX_GROUP};
+
+pub(crate) struct Widen<'a> {
+    pub element: Element,
+    pub bytes: &'a [u8],
+    pub values: &'a mut [f32],
+}
+
+impl Task for Widen<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<C: RowCoder>(self) {
+        const F16_EXPONENT: u32 = 0x7C00;
+        // 2^112 moves an exponent from F16's bias to f32's, and makes subnormals normal.
+        const REBIAS: f32 = f32::from_bits((127 + 112) << 23);
+        let halves = self.bytes.as_chunks().0.iter().map(|bytes| u32::from(u16::from_le_bytes(*bytes)));
+        match self.element {
+            Element::Bf16 => {
+                for (value, bits) in self.values.iter_mut().zip(halves) {
+                    *value = f32::from_bits(bits << 16);
+                }
+            }
+            Element::F16 => {
+                for (value, bits) in self.values.iter_mut().zip(halves) {
+                    let magnitude = (f32::from_bits((bits & 0x7FFF) << 13) * REBIAS).to_bits();
+                    let special = if bits & F16_EXPONENT == F16_EXPONENT { f32::INFINITY.to_bits() } else { 0 };
+                    *value = f32::from_bits(magnitude | special | (bits & 0x8000) << 16);
+                }
+            }
+            Element::F32 => {
+                for (value, bytes) in self.values.iter_mut().zip(self.bytes.as_chunks().0) {
+                    *value = f32::from_le_bytes(*bytes);
+                }
+            }
+        }
+    }
+}
 
 pub(crate) struct DecodeFp8<'a> {
     pub codes: &'a [u8],

@@ -1,6 +1,6 @@
 //! The safe entry points: each checks its lengths, then runs on the chosen instruction set.
 
-use crate::decode::{CheckE4m3, DecodeFp8, DecodeMxfp4, NarrowToBf16};
+use crate::decode::{CheckE4m3, DecodeFp8, DecodeMxfp4, NarrowToBf16, Widen};
 use crate::encode::{CheckFinite, Encode, RowCoder};
 use crate::scalar::Scalar;
 use crate::simd::{self, Portable, Vector};
@@ -103,6 +103,12 @@ impl Kernels {
     pub fn decode_mxfp4(self, codes: &[u8], scales: &[f32], values: &mut [f32]) {
         assert_eq!((values.len(), values.len()), (2 * codes.len(), MX_GROUP * scales.len()));
         self.run(DecodeMxfp4 { codes, scales, values });
+    }
+
+    /// Reads floats as f32.
+    pub fn widen(self, element: Element, bytes: &[u8], values: &mut [f32]) {
+        assert_eq!(bytes.len(), element.size() * values.len());
+        self.run(Widen { element, bytes, values });
     }
 
     /// Rounds finite values to BF16, ties to even, saturating.

@@ -14,9 +14,11 @@ mod minifloat;
 mod scalar;
 mod scale;
 mod simd;
+mod stored;
 
 pub use format::{Element, FP8_BLOCK, Format, MX_GROUP, Rows};
 pub use kernels::{Kernels, NonFinite};
 pub use loss::Loss;
 pub use minifloat::{E2M1, E4M3, Minifloat};
 pub use scale::{ScaleRule, e8m0_value};
+pub use stored::{Encoding, Stored, transpose};

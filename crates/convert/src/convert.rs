@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use narrowcast_execute::{Budget, Job, Manifest, Observer, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
+use narrowcast_job::{Resources, Source};
 use narrowcast_plan::{OutputShard, Plan, Recipe};
 use narrowcast_weights::{Model, Weight};
 use sha2::{Digest, Sha256};
 
-use crate::source::Source;
-use crate::{ConvertReport, Error, Outcome, Resources};
+use crate::{ConvertReport, Error, Outcome};
 
 /// What to convert, where to, and how.
 #[derive(Clone, Debug)]

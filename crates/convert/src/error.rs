@@ -1,12 +1,9 @@
 /// Why a job stopped.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// An option is wrong.
-    #[error("{0}")]
-    Options(String),
-    /// The Hub could not deliver.
+    /// It could not start.
     #[error(transparent)]
-    Hub(#[from] narrowcast_hub::Error),
+    Job(#[from] narrowcast_job::Error),
     /// The source cannot be used.
     #[error(transparent)]
     Source(#[from] narrowcast_weights::Error),

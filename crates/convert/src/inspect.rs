@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use narrowcast_job::Source;
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::source::Source;
 use crate::{Error, RoleSummary, SkippedFile, tally};
 
 /// What a checkpoint holds.

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::ops::{Deref, Range};
 
 use narrowcast_checkpoint::{Dtype, Mapped};
-use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, ScaleRule, e8m0_value};
+use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, ScaleRule, e8m0_value, transpose};
 use narrowcast_plan::{Action, Item, Plan};
-use narrowcast_weights::{Band, Error, Scratch, Weight, element_of, transpose};
+use narrowcast_weights::{Band, Error, Scratch, Weight, element_of};
 use twox_hash::XxHash3_64;
 
 /// Enough to dwarf the cost of a map and a hand-over, and little enough to stay in cache.

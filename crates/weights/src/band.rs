@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use narrowcast_checkpoint::Mapped;
-use narrowcast_codec::{Element, Kernels, Rows, e8m0_value};
+use narrowcast_codec::{Element, Encoding, Kernels, Rows, Stored, e8m0_value, transpose};
 
 use crate::{Codes, Error, Model, Quantized, Weight, element_of};
 
@@ -25,6 +25,15 @@ pub struct Scratch {
 impl Model<'_> {
     /// Maps rows of a weight. A transposed weight is mapped whole, so ask for all of its rows at once.
     pub fn band<'a>(&self, weight: &'a Weight, rows: Range<usize>) -> Result<Band<'a>, Error> {
+        let band = self.unchecked_band(weight, rows)?;
+        if !band.scales.iter().all(|scale| scale.is_finite()) {
+            return Err(self.fault(weight, "has a NaN or infinite scale. Download or export the checkpoint again"));
+        }
+        Ok(band)
+    }
+
+    /// [`Self::band`], for a reader that wants damaged scales to show in the values.
+    pub fn unchecked_band<'a>(&self, weight: &'a Weight, rows: Range<usize>) -> Result<Band<'a>, Error> {
         let [height, columns] = weight.matrix();
         let row_bytes = weight.data.len / height;
         let span = if weight.transposed {
@@ -45,9 +54,6 @@ impl Model<'_> {
             Some(element) => bytes.chunks(element.size()).map(|scale| element.read(scale)).collect(),
             None => bytes.iter().copied().map(e8m0_value).collect(),
         };
-        if !scales.iter().all(|scale| scale.is_finite()) {
-            return Err(self.fault(weight, "has a NaN or infinite scale. Download or export the checkpoint again"));
-        }
         Ok(Band { weight, rows, data, scale_bytes: Some(bytes), scales })
     }
 }
@@ -85,7 +91,7 @@ impl Band<'_> {
         }
         let element = element_of(self.weight.dtype).expect("only float weights are read as rows");
         if !self.weight.transposed {
-            return Rows { element, columns, bytes: self.stored(rows) };
+            return Rows { element, columns, bytes: self.row_bytes(rows) };
         }
         scratch.values.resize(rows.len() * columns, 0.0);
         let bytes = &mut bytemuck::cast_slice_mut(&mut scratch.values)[..rows.len() * columns * element.size()];
@@ -93,64 +99,29 @@ impl Band<'_> {
         Rows { element, columns, bytes }
     }
 
-    /// Decodes some rows of a quantized weight.
+    /// The values of some of the band's rows, numbered as in the weight.
     pub fn decode<'a>(&self, rows: Range<usize>, kernels: Kernels, scratch: &'a mut Scratch) -> &'a [f32] {
-        let Quantized { codes, block: [height, width], .. } = self.weight.quantized.expect("only codes are decoded");
-        let columns = self.weight.matrix()[1];
-        let grid_columns = columns.div_ceil(width);
-        scratch.values.resize(rows.len() * columns, 0.0);
-        for (row, values) in rows.zip(scratch.values.chunks_mut(columns)) {
-            let scales = &self.scales[(row / height - self.rows.start / height) * grid_columns..][..grid_columns];
-            match codes {
-                Codes::E4m3 => kernels.decode_fp8(self.stored(row..row + 1), width, scales, values),
-                Codes::E2m1 => kernels.decode_mxfp4(self.stored(row..row + 1), scales, values),
-            }
-        }
+        scratch.values.resize(rows.len() * self.weight.matrix()[1], 0.0);
+        self.stored().decode(kernels, rows, &mut scratch.values);
         &scratch.values
     }
 
-    fn stored(&self, rows: Range<usize>) -> &[u8] {
+    /// The band with all that is needed to decode it. Of a transposed weight, that is every row.
+    pub fn stored(&self) -> Stored<'_> {
+        let ([height, columns], scales) = (self.weight.matrix(), self.scales.as_slice());
+        let element =
+            || element_of(self.weight.dtype).expect("a weight without scales is read only if it holds floats");
+        let (encoding, rows) = match self.weight.quantized {
+            Some(Quantized { codes: Codes::E4m3, block, .. }) => (Encoding::Fp8 { block, scales }, self.rows.clone()),
+            Some(_) => (Encoding::Mxfp4(scales), self.rows.clone()),
+            None if self.weight.transposed => (Encoding::Transposed(element()), 0..height),
+            None => (Encoding::Plain(element()), self.rows.clone()),
+        };
+        Stored { encoding, rows, columns, bytes: &self.data }
+    }
+
+    fn row_bytes(&self, rows: Range<usize>) -> &[u8] {
         let row_bytes = self.data.len() / self.rows.len();
         &self.data[(rows.start - self.rows.start) * row_bytes..][..rows.len() * row_bytes]
-    }
-}
-
-/// Writes the transpose of a matrix of `shape` into another. Strides count elements from row to row.
-pub fn transpose(
-    element: Element,
-    from: &[u8],
-    from_stride: usize,
-    shape: [usize; 2],
-    to: &mut [u8],
-    to_stride: usize,
-) {
-    match element {
-        Element::Bf16 | Element::F16 => {
-            transpose_tiles::<2>(from.as_chunks().0, from_stride, shape, to.as_chunks_mut().0, to_stride)
-        }
-        Element::F32 => transpose_tiles::<4>(from.as_chunks().0, from_stride, shape, to.as_chunks_mut().0, to_stride),
-    }
-}
-
-fn transpose_tiles<const N: usize>(
-    from: &[[u8; N]],
-    from_stride: usize,
-    [rows, columns]: [usize; 2],
-    to: &mut [[u8; N]],
-    to_stride: usize,
-) {
-    const TILE: usize = 32;
-    let mut tile = [[[0; N]; TILE]; TILE];
-    for top in (0..rows).step_by(TILE) {
-        for left in (0..columns).step_by(TILE) {
-            let (height, width) = (TILE.min(rows - top), TILE.min(columns - left));
-            for (row, slots) in tile[..height].iter_mut().enumerate() {
-                slots[..width].copy_from_slice(&from[(top + row) * from_stride + left..][..width]);
-            }
-            for column in 0..width {
-                let values: [[u8; N]; TILE] = std::array::from_fn(|row| tile[row][column]);
-                to[(left + column) * to_stride + top..][..height].copy_from_slice(&values[..height]);
-            }
-        }
     }
 }

@@ -27,7 +27,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn config(checkpoint: &Checkpoint, problem: impl ToString) -> Self {
+    /// A fault in the checkpoint's config.
+    pub fn config(checkpoint: &Checkpoint, problem: impl ToString) -> Self {
         Self::Config { file: checkpoint.store.describe(CONFIG), problem: problem.to_string() }
     }
 

@@ -12,7 +12,7 @@ mod names;
 mod pairing;
 mod weight;
 
-pub use band::{Band, Scratch, transpose};
+pub use band::{Band, Scratch};
 pub use error::Error;
 pub use model::{Dropped, Model};
 pub use weight::{Codes, Quantized, Weight, element_of};

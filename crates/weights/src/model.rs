@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use narrowcast_arch::{Architecture, Config, Family, Role, Site, TensorSpec, guess_role};
+use narrowcast_arch::{Architecture, Config, Family, Part, Role, Site, TensorSpec, guess_role};
 use narrowcast_checkpoint::{Checkpoint, Store};
 
 use crate::declared::Declared;
@@ -81,6 +81,12 @@ impl<'a> Model<'a> {
     /// The family, if it is a known one.
     pub fn family(&self) -> Option<Family> {
         self.architecture.as_ref().map(|known| known.family)
+    }
+
+    /// The matrix that gives the logits. Engines use the embedding when the config ties them, even beside a copy.
+    pub fn head(&self) -> Option<&Weight> {
+        let role = if self.architecture.as_ref()?.tied { Role::Embedding } else { Role::Head };
+        self.weights.iter().find(|weight| weight.spec.role == role && !weight.spec.site.draft)
     }
 
     /// The config.
@@ -194,7 +200,14 @@ impl<'a> Unmatched<'a> {
                 (None, _) if !is_readable || paired.shape.contains(&0) => (Role::Other, site),
                 (None, _) => (role, site),
             };
-            let spec = TensorSpec { name: name.clone(), role, site, shape: paired.shape.clone(), optional: false };
+            let spec = TensorSpec {
+                name: name.clone(),
+                role,
+                part: Part::Weight,
+                site,
+                shape: paired.shape.clone(),
+                optional: false,
+            };
             weights.push(self.weight(spec, paired));
         }
         weights.sort_by_key(|weight| weight.spec.site);

@@ -1,5 +1,7 @@
 //! One logical tensor and where its bytes are.
 
+use std::ops::Range;
+
 use narrowcast_arch::TensorSpec;
 use narrowcast_checkpoint::{Dtype, Span};
 use narrowcast_codec::{Element, FP8_BLOCK, Format};
@@ -60,6 +62,14 @@ impl Weight {
             [rows, columns] => [rows, columns],
             _ => [self.values(), 1],
         }
+    }
+
+    /// Bands of about `bytes` that cover it. They start on multiples of 128 rows.
+    pub fn bands(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let rows = self.matrix()[0];
+        let fitting = (bytes / (self.data.len / rows).max(1) / FP8_BLOCK).max(1) * FP8_BLOCK;
+        let height = if self.transposed { rows } else { fitting };
+        (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
     }
 
     /// How many values it has.

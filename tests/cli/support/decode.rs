@@ -33,6 +33,10 @@ impl Tensor {
         }
     }
 
+    pub fn ids(&self) -> Vec<i64> {
+        self.data.as_chunks().0.iter().map(|bytes| i64::from_le_bytes(*bytes)).collect()
+    }
+
     fn decode(&self, scales: &Self) -> Vec<f32> {
         let multipliers = scales.values();
         if self.dtype != Dtype::F8_E4M3 {
@@ -97,4 +101,10 @@ pub fn assert_close(source: &Model, found: &Model, bound: f64) {
         let error = relative_error(values, &found[name]);
         assert!(error <= bound, "{name} is off by {error}");
     }
+}
+
+/// NaN counts as the largest.
+pub fn largest_difference(left: &Tensor, right: &Tensor) -> f32 {
+    assert_eq!(left.shape, right.shape);
+    left.values().iter().zip(right.values()).map(|(left, right)| (left - right).abs()).max_by(f32::total_cmp).unwrap()
 }

@@ -5,6 +5,6 @@ pub mod hub;
 mod model;
 mod run;
 
-pub use decode::{assert_close, relative_error};
-pub use model::{FAMILIES, Model, Tensor};
+pub use decode::{assert_close, largest_difference, relative_error};
+pub use model::{FAMILIES, Model, Tensor, forward_cases, forward_fixture, read_tensors};
 pub use run::{Work, edit_json, files_of, read_json, repository};

@@ -46,9 +46,30 @@ impl Tensor {
         Self { dtype, shape: shape.to_vec(), data }
     }
 
+    /// The generator of `tests/conformance/forward.py`.
+    pub fn noise(name: &str, shape: &[usize], centre: f32, spread: f32) -> Self {
+        let values = (0..).map(|index: u64| {
+            let mut state = seed_of(name).wrapping_add(index.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+            for (shift, factor) in [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)] {
+                state = (state ^ state >> shift).wrapping_mul(factor);
+            }
+            centre + (f32::from((state >> 48) as u16) - f32::from((state >> 32) as u16)) / 32768.0 * spread
+        });
+        Self::new(Dtype::BF16, shape, values)
+    }
+
+    /// Changes each value, given its index.
+    pub fn map(&mut self, change: impl Fn(usize, f32) -> f32) {
+        *self = Self::new(
+            self.dtype,
+            &self.shape,
+            self.values().into_iter().enumerate().map(|(index, value)| change(index, value)),
+        );
+    }
+
     /// Bell-shaped values that depend on the name, with a spread that varies from block to block.
     pub fn random(name: &str, shape: &[usize]) -> Self {
-        let mut state = name.bytes().fold(1u64, |state, byte| state.wrapping_mul(1_099_511_628_211) ^ u64::from(byte));
+        let mut state = seed_of(name);
         let columns = shape.last().copied().unwrap_or(1);
         let values = (0..).map(|index: usize| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -57,6 +78,29 @@ impl Tensor {
         });
         Self::new(Dtype::BF16, shape, values)
     }
+}
+
+fn seed_of(name: &str) -> u64 {
+    name.bytes().fold(1, |state, byte| state.wrapping_mul(1_099_511_628_211) ^ u64::from(byte))
+}
+
+/// The cases of `tests/conformance/forward.py`.
+pub fn forward_cases() -> Vec<String> {
+    let files = super::files_of(repository("tests/fixtures/forward"));
+    files.keys().map(|file| file.replace(".safetensors", "")).collect()
+}
+
+/// transformers' logits for a case, as a logits file.
+pub fn forward_fixture(case: &str) -> String {
+    repository(&format!("tests/fixtures/forward/{case}.safetensors")).display().to_string()
+}
+
+pub fn read_tensors(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
+    let bytes = fs::read(path).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let own =
+        |view: TensorView| Tensor { dtype: view.dtype(), shape: view.shape().to_vec(), data: view.data().to_vec() };
+    file.iter().map(|(name, view)| (name.to_owned(), own(view))).collect()
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -78,6 +122,22 @@ impl Model {
         let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_value(fixture[names].clone()).unwrap();
         shapes.iter().for_each(|(name, shape)| model.add(name, shape));
         model
+    }
+
+    /// The model of a [`forward_fixture`], whose activations are of a trained model's size.
+    pub fn lively(case: &str) -> Self {
+        let (_, header) = SafeTensors::read_metadata(&fs::read(forward_fixture(case)).unwrap()).unwrap();
+        let model: Value = serde_json::from_str(&header.metadata().as_ref().unwrap()["model"]).unwrap();
+        let recipes: BTreeMap<String, (Vec<usize>, f32, f32)> =
+            serde_json::from_value(model["tensors"].clone()).unwrap();
+        let tensors = recipes
+            .iter()
+            .map(|(name, (shape, centre, spread))| (name.clone(), Tensor::noise(name, shape, *centre, *spread)));
+        Self { config: model["config"].clone(), tensors: tensors.collect() }
+    }
+
+    pub fn tensor(&mut self, name: &str) -> &mut Tensor {
+        self.tensors.get_mut(name).unwrap_or_else(|| panic!("no {name}"))
     }
 
     /// A one-layer Llama of any sizes.

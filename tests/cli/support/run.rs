@@ -5,10 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::Model;
+use super::{Model, Tensor, read_tensors};
 
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -93,6 +93,47 @@ impl Work {
         fs::remove_dir_all(self.path("out")).ok();
         self.convert(&format!("source out {flags}"));
         self.load("out")
+    }
+
+    /// Writes sequences of these lengths, with ids below 127 that depend on the file's name.
+    pub fn write_ids(&self, name: &str, lengths: &[usize]) {
+        let record = |(number, &length): (usize, &usize)| {
+            let values = Tensor::noise(&format!("{name}{number}"), &[length], 63.0, 31.0).values();
+            format!("{}\n", json!({"input_ids": Vec::from_iter(values.into_iter().map(|id| id as u32))}))
+        };
+        self.write(name, String::from_iter(lengths.iter().enumerate().map(record)));
+    }
+
+    /// A tokenizer that splits at spaces, numbers `words` from 1, and gives 0 for all others.
+    pub fn add_tokenizer(&self, model: &str, words: &[&str]) {
+        let vocab = BTreeMap::from_iter(["?"].iter().chain(words).zip(0..));
+        let (split, lookup) =
+            (json!({"type": "WhitespaceSplit"}), json!({"type": "WordLevel", "vocab": vocab, "unk_token": "?"}));
+        self.write(&format!("{model}/tokenizer.json"), json!({"pre_tokenizer": split, "model": lookup}).to_string());
+    }
+
+    /// The MiB that a command asks for when it is given too little.
+    #[track_caller]
+    pub fn least_memory(&self, arguments: &str) -> u64 {
+        let message = self.run(&format!("{arguments} --memory 1MiB")).stderr;
+        let asked = message.split(" need ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+        asked.unwrap_or_else(|| panic!("{message}"))
+    }
+
+    /// Verifies, requires the exit code to agree with the report, and gives that.
+    #[track_caller]
+    pub fn verify(&self, arguments: &str) -> Value {
+        let run = self.run(&format!("verify --json {arguments}"));
+        let report: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("{run:?}"));
+        assert_eq!(run.code, Some(i32::from(report["passed"] == false)), "{run:?}");
+        report
+    }
+
+    /// The content of the logits file that these arguments give.
+    #[track_caller]
+    pub fn logits(&self, arguments: &str) -> BTreeMap<String, Tensor> {
+        self.run(&format!("logits --out logits.safetensors {arguments}")).succeeds();
+        read_tensors(self.path("logits.safetensors"))
     }
 
     /// Requires that converting `source` is refused with these words, and that nothing is left behind.

@@ -2,6 +2,7 @@
 
 mod convert;
 mod inspect;
+pub mod verify;
 
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};

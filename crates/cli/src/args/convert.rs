@@ -1,39 +1,12 @@
-//! The flags, and their translation into options.
+//! The flags of `convert`.
 
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-use narrowcast_api::{ConvertOptions, Device, Engine, Error, Recipe, Resources, Scales, Scheme, read_recipe};
+use clap::{ArgGroup, Args, ValueEnum};
+use narrowcast_api::{ConvertOptions, Engine, Error, Recipe, Scales, Scheme, read_recipe};
 
-/// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
-#[derive(Parser)]
-#[command(name = "narrowcast", version, after_help = "Exit codes: 0 done, 1 a check ran and failed, 2 an error.")]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-    /// Print one JSON document on stdout instead of tables
-    #[arg(long, global = true, help_heading = "Reporting")]
-    pub json: bool,
-    /// Show no progress
-    #[arg(long, short, global = true, help_heading = "Reporting")]
-    pub quiet: bool,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Quantize a checkpoint, or continue an interrupted conversion
-    #[command(
-        after_help = "Example:\n  narrowcast convert ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --scheme fp8-block"
-    )]
-    Convert(Box<ConvertArgs>),
-    /// Show a checkpoint's family, roles, dtypes, spelling and sizes
-    #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
-    Inspect {
-        /// A folder, or a Hub id: org/name[@revision]. No weights are downloaded
-        model: PathBuf,
-    },
-}
+use super::ResourceArgs;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Method {
@@ -94,29 +67,6 @@ pub struct ConvertArgs {
     resources: ResourceArgs,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Resources")]
-struct ResourceArgs {
-    /// auto, cpu or cuda[:N]. Rounding runs on the CPU
-    #[arg(long, default_value = "auto")]
-    device: Device,
-    /// Worker threads [default: one for each core]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// A bound on resident memory [default: 384MiB, or the least that the model needs]
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<ByteSize>,
-    /// A bound on GPU memory
-    #[arg(long, value_name = "SIZE")]
-    device_memory: Option<ByteSize>,
-    /// Where --drop-downloads keeps shards meanwhile [default: inside OUT]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
-    /// scalar, portable, avx2 or avx512; all give the same bytes [default: the fastest]
-    #[arg(long, value_name = "NAME", env = "NARROWCAST_KERNELS")]
-    kernels: Option<String>,
-}
-
 impl ConvertArgs {
     pub fn into_options(self) -> Result<ConvertOptions, Error> {
         let Method::Rtn = self.method;
@@ -136,18 +86,5 @@ impl ConvertArgs {
         options.drop_downloads = self.drop_downloads;
         options.resources = self.resources.into();
         Ok(options)
-    }
-}
-
-impl From<ResourceArgs> for Resources {
-    fn from(args: ResourceArgs) -> Self {
-        let mut resources = Self::default();
-        resources.device = args.device;
-        resources.threads = args.threads;
-        resources.memory = args.memory.map(|size| size.as_u64());
-        resources.device_memory = args.device_memory.map(|size| size.as_u64());
-        resources.scratch = args.scratch;
-        resources.kernels = args.kernels;
-        resources
     }
 }

@@ -1,4 +1,4 @@
-//! What a job may use of the machine. None of it changes a byte of the output.
+//! What a job may use of the machine.
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -51,19 +51,18 @@ pub struct Resources {
     pub memory: Option<u64>,
     /// A bound on GPU memory, in bytes.
     pub device_memory: Option<u64>,
-    /// A folder for temporary files. Defaults to a hidden one in the output.
+    /// A folder for temporary files. Defaults to a hidden one in a conversion's output, and otherwise to the system's.
     pub scratch: Option<PathBuf>,
     /// `scalar`, `portable`, `avx2` or `avx512`. Defaults to the fastest that the CPU has.
     pub kernels: Option<String>,
 }
 
 impl Resources {
-    pub(crate) fn resolve(&self) -> Result<(rayon::ThreadPool, Kernels), Error> {
+    /// Checks every setting, and gives the workers and their kernels.
+    pub fn resolve(&self) -> Result<(rayon::ThreadPool, Kernels), Error> {
         let wrong = |problem: String| Err(Error::Options(problem));
         if let Device::Cuda(_) = self.device {
-            return wrong(
-                "--device cuda: this release has no CUDA backend, and rounding needs none. Use --device cpu".into(),
-            );
+            return wrong("--device cuda: this release has no CUDA backend. Use --device cpu".into());
         }
         if self.device_memory == Some(0) {
             return wrong("--device-memory is 0. Give a size such as 40GiB".into());

@@ -8,7 +8,8 @@ use narrowcast_hub::{Prefetcher, Repo, RepoId, Settings, cached_snapshot};
 
 use crate::Error;
 
-pub(crate) struct Source {
+/// A model's files.
+pub struct Source {
     /// As the user gave it.
     given: String,
     /// As the manifest records it: no local path travels with a published model.
@@ -17,6 +18,7 @@ pub(crate) struct Source {
     pub root: PathBuf,
     sizes: BTreeMap<String, u64>,
     hashes: BTreeMap<String, String>,
+    /// The repository, unless the files are all on this machine.
     pub hub: Option<Prefetcher>,
 }
 
@@ -61,6 +63,14 @@ impl Source {
         let files = checkpoint.shards.iter().map(|shard| &shard.file).chain(&checkpoint.companions);
         let local = files.filter(|_| self.hub.is_none()).map(|file| self.root.join(file));
         [self.root.clone()].into_iter().chain(local).collect()
+    }
+
+    /// Runs `reader` while any of `files` that are missing download, in order.
+    pub fn fetching<T>(&self, files: Vec<String>, reader: impl FnOnce() -> T) -> T {
+        match &self.hub {
+            Some(hub) => hub.run(files, None, reader),
+            None => reader(),
+        }
     }
 
     /// How much of a file has yet to be downloaded.

@@ -1,0 +1,93 @@
+//! The flags, and their translation into options.
+
+mod convert;
+mod verify;
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand};
+use narrowcast_api::{Device, Resources};
+
+use self::convert::ConvertArgs;
+use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
+
+/// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
+#[derive(Parser)]
+#[command(name = "narrowcast", version, after_help = "Exit codes: 0 done, 1 a check ran and failed, 2 an error.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON document on stdout instead of tables
+    #[arg(long, global = true, help_heading = "Reporting")]
+    pub json: bool,
+    /// Show no progress
+    #[arg(long, short, global = true, help_heading = "Reporting")]
+    pub quiet: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Quantize a checkpoint, or continue an interrupted conversion
+    #[command(
+        after_help = "Example:\n  narrowcast convert ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --scheme fp8-block"
+    )]
+    Convert(Box<ConvertArgs>),
+    /// Judge a checkpoint against its source, by its logits and by every tensor. Exits 1 if it fails
+    #[command(
+        after_help = "Example:\n  narrowcast verify ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --html report.html"
+    )]
+    Verify(Box<VerifyArgs>),
+    /// Save a source's side of `verify` once, to judge many candidates against it
+    #[command(
+        after_help = "Example:\n  narrowcast reference ./model --out reference.safetensors\n  narrowcast verify reference.safetensors ./model-fp8"
+    )]
+    Reference(Box<ReferenceArgs>),
+    /// Write a model's logits on a text, computed in f32
+    #[command(
+        after_help = "Example:\n  narrowcast logits HuggingFaceTB/SmolLM2-135M-Instruct --sequences 2 --out logits.safetensors"
+    )]
+    Logits(Box<LogitsArgs>),
+    /// Show a checkpoint's family, roles, dtypes, spelling and sizes
+    #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Inspect {
+        /// A folder, or a Hub id: org/name[@revision]. No weights are downloaded
+        model: PathBuf,
+    },
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Resources")]
+struct ResourceArgs {
+    /// auto, cpu or cuda[:N]. This release computes on the CPU
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// A bound on resident memory [default: 384MiB to round, 1GiB to run a model, or what it needs]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// A bound on GPU memory
+    #[arg(long, value_name = "SIZE")]
+    device_memory: Option<ByteSize>,
+    /// For activations that outgrow --memory, and --drop-downloads [default: inside a conversion's OUT, or $TMPDIR]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+    /// scalar, portable, avx2 or avx512; all give the same bytes [default: the fastest]
+    #[arg(long, value_name = "NAME", env = "NARROWCAST_KERNELS")]
+    kernels: Option<String>,
+}
+
+impl From<ResourceArgs> for Resources {
+    fn from(args: ResourceArgs) -> Self {
+        let mut resources = Self::default();
+        resources.device = args.device;
+        resources.threads = args.threads;
+        resources.memory = args.memory.map(|size| size.as_u64());
+        resources.device_memory = args.device_memory.map(|size| size.as_u64());
+        resources.scratch = args.scratch;
+        resources.kernels = args.kernels;
+        resources
+    }
+}

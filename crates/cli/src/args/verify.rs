@@ -1,0 +1,124 @@
+//! The flags of `verify`, `logits` and `reference`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use narrowcast_api::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+
+use super::ResourceArgs;
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    /// The original: a folder, a Hub id, a saved reference or a logits file
+    source: PathBuf,
+    /// What to judge: a folder, a Hub id or a logits file
+    candidate: PathBuf,
+    /// Also round the candidate's activations, as its engine will
+    #[arg(long)]
+    activations: bool,
+    /// Write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+
+    /// The largest mean KL divergence that passes, in nats [default: by the candidate's format]
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    max_kl: Option<f64>,
+    /// The smallest top-1 agreement that passes, from 0 to 1 [default: by the candidate's format]
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    min_top1: Option<f64>,
+    /// The largest relative error of a tensor that passes [default: by the tensor's format]
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    max_tensor_error: Option<f64>,
+
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
+
+#[derive(Args)]
+pub struct LogitsArgs {
+    /// A folder, or a Hub id: org/name[@revision]
+    model: PathBuf,
+    /// Also round activations, as an engine will
+    #[arg(long)]
+    activations: bool,
+    #[command(flatten)]
+    export: ExportArgs,
+}
+
+#[derive(Args)]
+pub struct ReferenceArgs {
+    /// A folder, or a Hub id: org/name[@revision]
+    source: PathBuf,
+    /// Include the source's head, for logits files and for candidates whose own head has changed
+    #[arg(long)]
+    with_head: bool,
+    #[command(flatten)]
+    export: ExportArgs,
+}
+
+#[derive(Args)]
+struct ExportArgs {
+    /// The safetensors file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Replace the file even if this command did not write it
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Text")]
+struct TextArgs {
+    /// Plain text, or .jsonl or .json records with text, input_ids or messages [default: the built-in text]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Take only the first N sequences [default: all]
+    #[arg(long, value_name = "N")]
+    sequences: Option<usize>,
+    /// The most tokens in a sequence [default: 512 for plain text; records stay whole]
+    #[arg(long, value_name = "N")]
+    length: Option<usize>,
+}
+
+impl From<TextArgs> for TextOptions {
+    fn from(args: TextArgs) -> Self {
+        let mut text = Self::default();
+        (text.file, text.sequences, text.length) = (args.text, args.sequences, args.length);
+        text
+    }
+}
+
+impl From<VerifyArgs> for VerifyOptions {
+    fn from(args: VerifyArgs) -> Self {
+        let mut options = Self::new(args.source, args.candidate);
+        (options.max_kl, options.min_top1, options.max_tensor_error) =
+            (args.max_kl, args.min_top1, args.max_tensor_error);
+        (options.activations, options.text, options.resources) =
+            (args.activations, args.text.into(), args.resources.into());
+        options
+    }
+}
+
+impl From<LogitsArgs> for LogitsOptions {
+    fn from(LogitsArgs { model, activations, export }: LogitsArgs) -> Self {
+        let mut options = Self::new(model, export.out);
+        (options.activations, options.overwrite) = (activations, export.overwrite);
+        (options.text, options.resources) = (export.text.into(), export.resources.into());
+        options
+    }
+}
+
+impl From<ReferenceArgs> for ReferenceOptions {
+    fn from(ReferenceArgs { source, with_head, export }: ReferenceArgs) -> Self {
+        let mut options = Self::new(source, export.out);
+        (options.with_head, options.overwrite) = (with_head, export.overwrite);
+        (options.text, options.resources) = (export.text.into(), export.resources.into());
+        options
+    }
+}

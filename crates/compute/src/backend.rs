@@ -1,0 +1,80 @@
+//! What a device must be able to do.
+
+use narrowcast_codec::Stored;
+
+use crate::{
+    Attention, DeltaRule, Gate, LogitSums, Matrix, Normalization, Product, Rotation, Rounding, Router, Routes, View,
+};
+
+/// The device failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// A device. Shapes that do not fit together are a bug in the caller, and panic. NaN is passed on.
+pub trait Backend: Sized + Sync {
+    /// Values in the device's memory.
+    type Buffer: Send + Sync;
+
+    /// A matrix of zeros.
+    fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>>;
+
+    /// Takes row-major values to the device.
+    fn upload(&self, values: Vec<f32>, columns: usize) -> Result<Matrix<Self>>;
+
+    /// Brings values back, row-major.
+    fn download(&self, from: View<Self>) -> Result<Vec<f32>>;
+
+    /// The values of stored rows.
+    fn decode(&self, stored: &Stored) -> Result<Matrix<Self>>;
+
+    /// The parts, side by side.
+    fn splice(&self, parts: &[View<Self>]) -> Result<Matrix<Self>>;
+
+    /// A grouped matrix product. Each [`Product`] writes its own rows of `output`, which ascend.
+    fn linear(&self, input: View<Self>, products: &[Product<Self>], output: &mut Matrix<Self>) -> Result<()>;
+
+    /// Rounds to a narrow format and back, as an engine does before a quantized product.
+    fn round(&self, input: View<Self>, rounding: Rounding) -> Result<Matrix<Self>>;
+
+    /// Normalizes each run of as many values as the norm has weights.
+    fn normalize(&self, input: View<Self>, norm: &Normalization<Self>) -> Result<Matrix<Self>>;
+
+    /// Turns pairs within each head by the token's position in its sequence.
+    fn rotate(&self, heads: &mut Matrix<Self>, sequences: &[usize], rotation: &Rotation) -> Result<()>;
+
+    /// Causal softmax attention, in memory that is linear in the length.
+    fn attend(&self, sequences: &[usize], attention: &Attention<Self>) -> Result<Matrix<Self>>;
+
+    /// A causal convolution of each channel over time, then SiLU. `taps` is one row of `[channel, tap]`.
+    fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>>;
+
+    /// The gated delta rule, from a state of zeros in each sequence.
+    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRule<Self>) -> Result<Matrix<Self>>;
+
+    /// `kind(gates) * values`. A single column of gates serves the whole row.
+    fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>>;
+
+    /// gpt-oss's activation, on gates in the even columns and values in the odd ones.
+    fn clamped_gate(&self, pairs: View<Self>, alpha: f32, limit: f32) -> Result<Matrix<Self>>;
+
+    /// Multiplies by `factor`, then applies `cap * tanh(x / cap)`.
+    fn scale(&self, values: &mut Matrix<Self>, factor: f32, cap: Option<f32>) -> Result<()>;
+
+    /// Chooses and weighs each token's experts. The host needs the choice, to fetch their weights.
+    fn route(&self, logits: View<Self>, router: &Router<Self>) -> Result<Routes>;
+
+    /// Copies the listed rows.
+    fn gather(&self, from: View<Self>, rows: &[usize]) -> Result<Matrix<Self>>;
+
+    /// Adds `factors[i]` times row `i` of `from` to row `rows[i]` of `to`, in the order of `i`.
+    fn scatter_add(&self, to: &mut Matrix<Self>, from: View<Self>, rows: &[usize], factors: &[f32]) -> Result<()>;
+
+    /// For each row, the norm of the difference over the norm of `reference`.
+    fn distances(&self, reference: View<Self>, other: View<Self>) -> Result<Vec<f32>>;
+
+    /// Sums up one tile of the vocabulary for each token. `targets` are columns, and may lie outside it.
+    fn compare_logits(&self, logits: [View<Self>; 2], targets: &[Option<usize>]) -> Result<Vec<LogitSums>>;
+}

@@ -1,0 +1,124 @@
+//! Functions without branches or library calls, so that loops over them vectorize. They use no fused
+//! multiply-add and sum in fixed lanes, so every instruction set gives the same bits.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+const LANES: usize = 32;
+
+/// Within 2 units in the last place. Zero below -87, and no larger than `exp(88)`.
+#[inline(always)]
+pub(super) fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest whole number in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first so short that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let bounded = x.clamp(-87.0, 88.0);
+    let shifted = bounded * LOG2_E + ROUND;
+    let whole = shifted - ROUND;
+    let rest = bounded - whole * LN_2[0] - whole * LN_2[1];
+    let square = rest * rest;
+    let high = 1.0 / 24.0 + rest * (1.0 / 120.0) + square * (1.0 / 720.0 + rest * (1.0 / 5040.0));
+    let series = 1.0 + (rest + square * (0.5 + rest * (1.0 / 6.0) + square * high));
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power }
+}
+
+#[inline(always)]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub(super) fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+#[inline(always)]
+pub(super) fn gelu_tanh(x: f32) -> f32 {
+    // (1 + tanh(y)) / 2 is sigmoid(2y).
+    x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044_715 * x * x * x))
+}
+
+#[inline(always)]
+fn tanh(x: f32) -> f32 {
+    // The quotient cancels near zero, where the series is exact to f32.
+    let (decay, square) = (exp(-2.0 * x.abs()), x * x);
+    let series =
+        x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * (-17.0 / 315.0 + square * (62.0 / 2835.0))));
+    if x.abs() < 0.25 { series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
+}
+
+#[inline(always)]
+pub(super) fn soft_cap(values: &mut [f32], cap: Option<f32>) {
+    let Some(cap) = cap else { return };
+    for value in values {
+        *value = cap * tanh(*value / cap);
+    }
+}
+
+/// The sum of `term` over two slices of one length.
+#[inline(always)]
+pub(super) fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            lanes[lane] += term(left[lane], right[lane]);
+        }
+    }
+    let mut rest = 0.0;
+    for (&left, &right) in left_rest.iter().zip(right_rest) {
+        rest += term(left, right);
+    }
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    lanes[0] + rest
+}
+
+#[inline(always)]
+pub(super) fn total(values: &[f32]) -> f32 {
+    sum(values, values, |value, _| value)
+}
+
+#[inline(always)]
+pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
+    sum(left, right, |left, right| left * right)
+}
+
+/// The largest value. A NaN may or may not count.
+#[inline(always)]
+pub(super) fn peak(values: &[f32]) -> f32 {
+    // Integers that sort as the floats do, since only their maximum is reduced in vectors.
+    let ordered = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let mut peak = ordered(f32::NEG_INFINITY.to_bits() as i32);
+    for value in values {
+        peak = peak.max(ordered(value.to_bits() as i32));
+    }
+    f32::from_bits(ordered(peak) as u32)
+}
+
+/// `to += factor * from`.
+#[inline(always)]
+pub(super) fn add_scaled(to: &mut [f32], from: &[f32], factor: f32) {
+    for (to, from) in to.iter_mut().zip(from) {
+        *to += factor * from;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_and_tanh_agree_with_the_standard_library() {
+        for x in (-870_000..880_000).map(|step| step as f32 * 1e-4) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.4e-7, "exp({x})");
+            assert!((f64::from(tanh(x)) - f64::from(x).tanh()).abs() <= 4e-7 * f64::from(x).tanh().abs(), "tanh({x})");
+        }
+        assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), tanh(1e30)], [0.0, 1.0, 1.0]);
+        assert!(exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,136 @@
+//! Operations on each token by itself.
+
+use narrowcast_codec::{Element, Format, Rows, ScaleRule, e8m0_value};
+
+use super::{Cpu, math, positions};
+use crate::{Gate, Matrix, Normalization, Rotation, Rounding, View};
+
+pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) -> Matrix<Cpu> {
+    let (weights, size) = (norm.weight.row(0), norm.weight.columns);
+    assert!(input.columns.is_multiple_of(size));
+    cpu.build(
+        input.rows,
+        input.columns,
+        #[inline(always)]
+        |row, normed| {
+            for (values, normed) in input.row(row).chunks(size).zip(normed.chunks_mut(size)) {
+                let mean = if norm.bias.is_some() { math::total(values) / size as f32 } else { 0.0 };
+                let squares = math::sum(values, values, |value, _| (value - mean) * (value - mean));
+                let factor = (squares / size as f32 + norm.epsilon).sqrt().recip();
+                for ((normed, value), weight) in normed.iter_mut().zip(values).zip(weights) {
+                    *normed = (value - mean) * factor * (norm.offset + weight);
+                }
+                if let Some(bias) = norm.bias {
+                    math::add_scaled(normed, bias.row(0), 1.0);
+                }
+            }
+        },
+    )
+}
+
+pub(super) fn rotate(cpu: &Cpu, heads: &mut Matrix<Cpu>, sequences: &[usize], rotation: &Rotation) {
+    let Rotation { head_size, start, frequencies, magnitude, interleaved } = *rotation;
+    let (pairs, positions) = (frequencies.len(), positions(sequences));
+    let table = cpu.build(sequences.iter().copied().max().unwrap_or(0), 2 * pairs, |position, row| {
+        for (pair, frequency) in frequencies.iter().enumerate() {
+            let (sine, cosine) = (position as f32 * frequency).sin_cos();
+            (row[pair], row[pairs + pair]) = (cosine * magnitude, sine * magnitude);
+        }
+    });
+    cpu.each_row(
+        heads,
+        #[inline(always)]
+        |token, row| {
+            let (cosines, sines) = table.view().row(positions[token]).split_at(pairs);
+            for head in row.chunks_mut(head_size) {
+                let (turning, angles) = (&mut head[start..][..2 * pairs], cosines.iter().zip(sines));
+                if interleaved {
+                    for ([a, b], (cos, sin)) in turning.as_chunks_mut().0.iter_mut().zip(angles) {
+                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                    }
+                } else {
+                    let (first, second) = turning.split_at_mut(pairs);
+                    for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {
+                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                    }
+                }
+            }
+        },
+    );
+}
+
+pub(super) fn gate(cpu: &Cpu, kind: Gate, gates: View<Cpu>, values: View<Cpu>) -> Matrix<Cpu> {
+    assert!(gates.columns == values.columns || gates.columns == 1);
+    cpu.build(
+        values.rows,
+        values.columns,
+        #[inline(always)]
+        |row, gated| {
+            match gates.row(row) {
+                [shared] => gated.fill(*shared),
+                gates => gated.copy_from_slice(gates),
+            }
+            for (gated, value) in gated.iter_mut().zip(values.row(row)) {
+                *gated = value
+                    * match kind {
+                        Gate::Silu => math::silu(*gated),
+                        Gate::GeluTanh => math::gelu_tanh(*gated),
+                        Gate::Sigmoid => math::sigmoid(*gated),
+                    };
+            }
+        },
+    )
+}
+
+pub(super) fn clamped_gate(cpu: &Cpu, pairs: View<Cpu>, alpha: f32, limit: f32) -> Matrix<Cpu> {
+    cpu.build(
+        pairs.rows,
+        pairs.columns / 2,
+        #[inline(always)]
+        |row, gated| {
+            for (gated, &[gate, value]) in gated.iter_mut().zip(pairs.row(row).as_chunks().0) {
+                let gate = gate.clamp(f32::NEG_INFINITY, limit);
+                *gated = gate * math::sigmoid(alpha * gate) * (value.clamp(-limit, limit) + 1.0);
+            }
+        },
+    )
+}
+
+pub(super) fn scatter_add(cpu: &Cpu, to: &mut Matrix<Cpu>, from: View<Cpu>, rows: &[usize], factors: &[f32]) {
+    assert_eq!([from.rows, factors.len(), from.columns], [rows.len(), rows.len(), to.columns]);
+    // For each row of `to`, a linked list of the rows that it takes.
+    let (mut first, mut next) = (vec![None; to.rows], vec![None; rows.len()]);
+    for (index, &row) in rows.iter().enumerate().rev() {
+        next[index] = first[row].replace(index);
+    }
+    cpu.each_row(
+        to,
+        #[inline(always)]
+        |row, sums| {
+            for index in std::iter::successors(first[row], |&index| next[index]) {
+                math::add_scaled(sums, from.row(index), factors[index]);
+            }
+        },
+    );
+}
+
+pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<Cpu> {
+    let (format, group, rule) = match rounding {
+        Rounding::Fp8 { group, rule } => (Format::Fp8Channel, group.unwrap_or(input.columns), rule),
+        Rounding::Mxfp4 => (Format::Mxfp4, input.columns, ScaleRule::PowerOfTwo),
+    };
+    cpu.build(input.rows, input.columns, |row, rounded| {
+        let (mut codes, mut scales) = (vec![0; group], vec![0; format.scale_bytes(1, group)]);
+        for (values, rounded) in input.row(row).chunks(group).zip(rounded.chunks_mut(group)) {
+            let rows = Rows { element: Element::F32, columns: values.len(), bytes: bytemuck::cast_slice(values) };
+            let codes = &mut codes[..format.code_bytes(1, values.len())];
+            match (cpu.kernels.encode(format, rule, rows, codes, &mut scales), format) {
+                (Err(_), _) => rounded.fill(f32::NAN),
+                (_, Format::Mxfp4) => {
+                    cpu.kernels.decode_mxfp4(codes, &Vec::from_iter(scales.iter().copied().map(e8m0_value)), rounded);
+                }
+                _ => cpu.kernels.decode_fp8(codes, group, &[Element::F32.read(&scales)], rounded),
+            }
+        }
+    })
+}

@@ -1,0 +1,18 @@
+//! The arithmetic of a decoder, as a few coarse operations on matrices that stay on their device.
+//!
+//! [`Backend`] is the contract and [`Cpu`] its reference. Everything is f32 and row-major, with a row
+//! for each token. A batch is several sequences, one after another, and `sequences` gives their
+//! lengths. Weights arrive as they are stored, and the backend decodes them. No result depends on the
+//! number of threads.
+
+mod backend;
+mod cpu;
+mod matrix;
+mod operands;
+
+pub use backend::{Backend, Error};
+pub use cpu::Cpu;
+pub use matrix::{Matrix, View};
+pub use operands::{
+    Attention, DeltaRule, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding, Router, Routes,
+};

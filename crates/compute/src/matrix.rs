@@ -1,0 +1,58 @@
+//! Matrices on a backend's device, and windows onto them.
+
+use std::ops::Range;
+
+use crate::Backend;
+
+/// A row-major matrix of f32.
+pub struct Matrix<B: Backend> {
+    /// Its `rows * columns` values.
+    pub buffer: B::Buffer,
+    /// Its height.
+    pub rows: usize,
+    /// Its width.
+    pub columns: usize,
+}
+
+/// Some rows and columns of a matrix.
+pub struct View<'a, B: Backend> {
+    /// The matrix's values.
+    pub buffer: &'a B::Buffer,
+    /// Where the first value is.
+    pub offset: usize,
+    /// From one row to the next.
+    pub stride: usize,
+    /// Its height.
+    pub rows: usize,
+    /// Its width.
+    pub columns: usize,
+}
+
+impl<B: Backend> Matrix<B> {
+    /// All of it.
+    pub fn view(&self) -> View<'_, B> {
+        View { buffer: &self.buffer, offset: 0, stride: self.columns, rows: self.rows, columns: self.columns }
+    }
+}
+
+impl<B: Backend> Clone for View<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Copy for View<'_, B> {}
+
+impl<B: Backend> View<'_, B> {
+    /// Some of its rows.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows);
+        Self { offset: self.offset + rows.start * self.stride, rows: rows.len(), ..self }
+    }
+
+    /// `count` of its columns, from `first` on.
+    pub fn columns(self, first: usize, count: usize) -> Self {
+        assert!(first + count <= self.columns);
+        Self { offset: self.offset + first, columns: count, ..self }
+    }
+}

@@ -1,0 +1,194 @@
+//! The arguments and results of a [`Backend`]'s operations.
+
+use std::ops::Range;
+
+use narrowcast_codec::{ScaleRule, Stored};
+
+use crate::{Backend, View};
+
+/// `input[tokens] * weight^T + bias`.
+pub struct Product<'a, B: Backend> {
+    /// The rows of the input and of the output.
+    pub tokens: Range<usize>,
+    /// Some rows of an `[out, in]` matrix.
+    pub weight: Stored<'a>,
+    /// The column of the output that the first of those rows gives.
+    pub column: usize,
+    /// One row, with a value for each row of the whole matrix.
+    pub bias: Option<View<'a, B>>,
+}
+
+/// A format for activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// E4M3, with a scale for each `group` values of a token, or for all of them.
+    Fp8 {
+        /// How many values share a scale.
+        group: Option<usize>,
+        /// How it is chosen.
+        rule: ScaleRule,
+    },
+    /// MXFP4.
+    Mxfp4,
+}
+
+/// `x / sqrt(mean(x^2) + epsilon) * (offset + weight)`.
+pub struct Normalization<'a, B: Backend> {
+    /// One row.
+    pub weight: View<'a, B>,
+    /// Added to the weight.
+    pub offset: f32,
+    /// Added under the root.
+    pub epsilon: f32,
+    /// Makes it a layer norm: the mean is removed first, and this row is added last.
+    pub bias: Option<View<'a, B>>,
+}
+
+/// A rotary embedding. Angles are formed in f32.
+#[derive(Clone, Copy)]
+pub struct Rotation<'a> {
+    /// The size of a head.
+    pub head_size: usize,
+    /// The first element of a head that turns.
+    pub start: usize,
+    /// The angle of each pair at position 1.
+    pub frequencies: &'a [f32],
+    /// Multiplies the cosine and the sine.
+    pub magnitude: f32,
+    /// Whether pair `j` is elements `2j` and `2j + 1`, rather than `j` and `j + pairs`.
+    pub interleaved: bool,
+}
+
+/// Grouped-query attention. Each matrix holds its heads side by side.
+pub struct Attention<'a, B: Backend> {
+    /// The queries.
+    pub queries: View<'a, B>,
+    /// The keys.
+    pub keys: View<'a, B>,
+    /// The values.
+    pub values: View<'a, B>,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads.
+    pub kv_heads: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Soft-caps the scaled scores.
+    pub cap: Option<f32>,
+    /// How many positions a token sees, its own included.
+    pub window: Option<usize>,
+    /// One row, with an extra logit for each head that takes weight and has no value.
+    pub sinks: Option<View<'a, B>>,
+    /// Restricts each token to some keys.
+    pub indexer: Option<Indexer<'a, B>>,
+}
+
+/// Ranks key `s` for token `t` by the sum over heads of `weights[t, h] * relu(queries[t, h] . keys[s])`.
+pub struct Indexer<'a, B: Backend> {
+    /// The heads, side by side.
+    pub queries: View<'a, B>,
+    /// One head, for all of them.
+    pub keys: View<'a, B>,
+    /// A column for each head.
+    pub weights: View<'a, B>,
+    /// How many keys a token keeps. Ties go to the earlier key.
+    pub kept: usize,
+}
+
+/// Gated DeltaNet's recurrence. Each query and key head is brought to unit length first.
+pub struct DeltaRule<'a, B: Backend> {
+    /// All query heads, then all key heads, then all value heads.
+    pub channels: View<'a, B>,
+    /// For each value head the logit of the write strength, then for each the logit of the time step.
+    pub gates: View<'a, B>,
+    /// One row: the logarithm of each value head's decay rate.
+    pub decay: View<'a, B>,
+    /// One row, added to the logits of the time step.
+    pub step_bias: View<'a, B>,
+    /// Key heads.
+    pub key_heads: usize,
+    /// Their size.
+    pub key_size: usize,
+}
+
+/// The function of a gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// GELU, by the tanh approximation.
+    GeluTanh,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+}
+
+/// How logits choose experts. Ties go to the lower number.
+pub struct Router<'a, B: Backend> {
+    /// Experts for each token.
+    pub chosen: usize,
+    /// Whether a score is the logit's sigmoid, rather than the softmax over all experts.
+    pub sigmoid: bool,
+    /// One row, added to the scores for choosing and not for weighing.
+    pub bias: Option<View<'a, B>>,
+    /// How many equal groups there are, and how many are kept, by the sum of their two best.
+    pub groups: [usize; 2],
+    /// Whether the chosen scores are divided by their sum.
+    pub renormalize: bool,
+    /// Multiplies the weights.
+    pub scale: f32,
+}
+
+/// For each token in turn, its experts in ascending order, and their weights.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Routes {
+    /// Experts for each token.
+    pub chosen: usize,
+    /// The experts.
+    pub experts: Vec<u32>,
+    /// Their weights.
+    pub weights: Vec<f32>,
+}
+
+/// What one token's figures need from part of the vocabulary. Index 0 is the source, `p`, and 1 the
+/// candidate, `q`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LogitSums {
+    /// The largest logit.
+    pub peak: [f32; 2],
+    /// The first column that has it.
+    pub best: [usize; 2],
+    /// The sum of `exp(logit - peak)`.
+    pub mass: [f64; 2],
+    /// The sum of `exp(p - peak[0]) * ((p - peak[0]) - (q - peak[1]))`.
+    pub gap: f64,
+    /// The target's logit, or 0 if it is not in this part.
+    pub target: [f32; 2],
+}
+
+impl LogitSums {
+    /// Takes in the tile that starts at column `first`.
+    pub fn merge(&mut self, tile: &Self, first: usize) {
+        let peak = [0, 1].map(|side| self.peak[side].max(tile.peak[side]));
+        let (mut mass, mut gap) = ([0.0; 2], 0.0);
+        for part in [&*self, tile] {
+            let shift = [0, 1].map(|side| f64::from(part.peak[side]) - f64::from(peak[side]));
+            mass = [0, 1].map(|side| mass[side] + part.mass[side] * shift[side].exp());
+            gap += (part.gap + part.mass[0] * (shift[0] - shift[1])) * shift[0].exp();
+        }
+        let best = [0, 1]
+            .map(|side| if tile.peak[side] > self.peak[side] { first + tile.best[side] } else { self.best[side] });
+        *self = Self { peak, best, mass, gap, target: [0, 1].map(|side| self.target[side] + tile.target[side]) };
+    }
+
+    /// KL(p || q) in nats, once the whole vocabulary is in.
+    pub fn divergence(&self) -> f64 {
+        let divergence = self.gap / self.mass[0] + (self.mass[1] / self.mass[0]).ln();
+        // Rounding can leave it just below zero. `max` would hide a NaN.
+        if divergence < 0.0 { 0.0 } else { divergence }
+    }
+
+    /// The negative log-likelihood of the target on each side.
+    pub fn surprise(&self) -> [f64; 2] {
+        [0, 1].map(|side| self.mass[side].ln() + f64::from(self.peak[side]) - f64::from(self.target[side]))
+    }
+}

@@ -1,0 +1,123 @@
+//! The forward pass: the embedding, a layer, the final norm and the head.
+
+use std::ops::Range;
+
+use narrowcast_arch::{Architecture, Function, Norm, Role};
+use narrowcast_codec::Kernels;
+use narrowcast_compute::{Backend, Matrix, Product, Routes, View};
+use narrowcast_weights::{Model, Scratch, Weight};
+use rayon::prelude::*;
+
+use crate::parts::Layer;
+use crate::tensors::Tensors;
+use crate::{Activations, Error, Schedule};
+
+/// A checkpoint whose every setting the decoder can honour.
+pub struct Description<'a> {
+    /// Its tensors.
+    pub model: &'a Model<'a>,
+    /// Its shapes.
+    pub architecture: &'a Architecture,
+    /// Its settings.
+    pub function: Function,
+    /// Keys of its config that mean nothing to its family.
+    pub unknown_keys: Vec<String>,
+}
+
+impl<'a> Description<'a> {
+    /// Refuses an unknown architecture, and any setting that cannot be run.
+    pub fn new(model: &'a Model<'a>) -> Result<Self, Error> {
+        let fault = |problem: String| narrowcast_weights::Error::config(&model.checkpoint, problem);
+        let architecture = model.architecture.as_ref().ok_or_else(|| {
+            let [kind, class] =
+                ["model_type", "architectures"].map(|key| model.config().get(key).cloned().unwrap_or_default());
+            fault(format!(
+                "model_type {kind} with architectures {class} is of no family that can be run here. \
+                 Compare two logits files from your engine instead"
+            ))
+        })?;
+        let (function, unknown_keys) =
+            Function::from_config(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
+        Ok(Self { model, architecture, function, unknown_keys })
+    }
+
+    /// The matrix that gives the logits.
+    pub fn head(&self) -> &'a Weight {
+        self.model.head().expect("every known family has a head")
+    }
+}
+
+/// Runs one checkpoint on one backend.
+pub struct Decoder<'a, B: Backend> {
+    /// What it runs.
+    pub description: &'a Description<'a>,
+    pub(crate) backend: &'a B,
+    pub(crate) schedule: &'a Schedule,
+    pub(crate) tensors: Tensors<'a>,
+    pub(crate) activations: Option<Activations>,
+}
+
+impl<'a, B: Backend> Decoder<'a, B> {
+    /// With `activations`, the input of each quantized matrix is rounded by that rule.
+    pub fn new(
+        description: &'a Description<'a>,
+        backend: &'a B,
+        schedule: &'a Schedule,
+        activations: Option<Activations>,
+    ) -> Self {
+        Self { description, backend, schedule, tensors: Tensors::new(description.model), activations }
+    }
+
+    /// The residual stream before the first layer. Every id is below the vocabulary's size.
+    pub fn embed(&self, ids: &[u32]) -> Result<Matrix<B>, Error> {
+        let Description { model, architecture, function, .. } = self.description;
+        let (table, kernels) = (self.tensors.outside(Role::Embedding), Kernels::best());
+        let mut values = vec![0.0; ids.len() * architecture.hidden];
+        values.par_chunks_mut(architecture.hidden).zip(ids).try_for_each_init(
+            Scratch::default,
+            |scratch, (row, &id)| {
+                let rows = id as usize..id as usize + 1;
+                row.copy_from_slice(model.unchecked_band(table, rows.clone())?.decode(rows, kernels, scratch));
+                Ok::<_, Error>(())
+            },
+        )?;
+        let mut stream = self.backend.upload(values, architecture.hidden)?;
+        self.backend.scale(&mut stream, function.embedding_scale, None)?;
+        Ok(stream)
+    }
+
+    /// Takes sequences of these lengths through a layer. Gives the routes, if it has experts.
+    pub fn advance(&self, layer: usize, stream: &mut Matrix<B>, sequences: &[usize]) -> Result<Option<Routes>, Error> {
+        let layer = Layer::new(self, Some(layer));
+        layer.mix(stream, sequences)?;
+        layer.feed_forward(stream)
+    }
+
+    /// The final hidden states, which the head reads.
+    pub fn finish(&self, stream: View<B>) -> Result<Matrix<B>, Error> {
+        Layer::new(self, None).norm(Norm::Final, stream)
+    }
+
+    /// The logits of part of the vocabulary.
+    pub fn logits(&self, hidden: View<B>, vocabulary: Range<usize>) -> Result<Matrix<B>, Error> {
+        let mut logits = self.unscaled_logits(hidden, vocabulary)?;
+        let Function { logit_scale, logit_cap, .. } = self.description.function;
+        self.backend.scale(&mut logits, logit_scale, logit_cap)?;
+        Ok(logits)
+    }
+
+    /// [`Self::logits`], before any multiplier or cap.
+    pub fn unscaled_logits(&self, hidden: View<B>, vocabulary: Range<usize>) -> Result<Matrix<B>, Error> {
+        let head = self.tensors.outside(self.description.head().spec.role);
+        let mut logits = self.backend.zeros(hidden.rows, vocabulary.len())?;
+        let band = self.description.model.unchecked_band(head, vocabulary)?;
+        let product = Product { tokens: 0..hidden.rows, weight: band.stored(), column: 0, bias: None };
+        self.backend.linear(hidden, &[product], &mut logits)?;
+        Ok(logits)
+    }
+
+    /// The tensors that no token has needed so far.
+    pub fn unused(&self) -> impl Iterator<Item = &'a Weight> {
+        self.tensors.unused()
+    }
+}

@@ -1,0 +1,75 @@
+//! DeepSeek's latent attention and its sparse indexer, up to the output projection.
+
+use narrowcast_arch::{Latent, Norm, Role};
+use narrowcast_compute::{Attention, Backend, Indexer, Matrix, Rotation, View};
+
+use super::Layer;
+use super::attention::rotation;
+use crate::Error;
+
+impl<B: Backend> Layer<'_, B> {
+    pub(super) fn latent_attention(
+        &self,
+        latent: &Latent,
+        input: View<B>,
+        sequences: &[usize],
+    ) -> Result<Matrix<B>, Error> {
+        let (heads, plain) = (self.architecture.attention.heads, latent.plain_size);
+        let compress = |_| self.norm(Norm::QueryLatent, self.project(Role::QueryLatent, input)?.view());
+        let compressed = latent.query_rank.map(compress).transpose()?;
+        let query_input = compressed.as_ref().map_or(input, Matrix::view);
+        let [mut keys, values] = self.expand_keys_and_values(latent, input)?;
+        let mut queries = self.project(Role::Query, query_input)?;
+        for turning in [&mut queries, &mut keys] {
+            self.backend.rotate(
+                turning,
+                sequences,
+                &rotation(&self.function.rotary, plain + latent.rotary_size, plain),
+            )?;
+        }
+
+        // The indexer has no effect until a sequence is longer than what it keeps.
+        let kept = self.function.indexed_keys.filter(|kept| sequences.iter().any(|length| length > kept));
+        let index = kept.map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
+        let attention = Attention {
+            queries: queries.view(),
+            keys: keys.view(),
+            values: values.view(),
+            heads,
+            kv_heads: heads,
+            scale: self.function.score_scale,
+            cap: None,
+            window: None,
+            sinks: None,
+            indexer: index.as_ref().zip(kept).map(|([queries, keys, weights], kept)| Indexer {
+                queries: queries.view(),
+                keys: keys.view(),
+                weights: weights.view(),
+                kept,
+            }),
+        };
+        Ok(self.backend.attend(sequences, &attention)?)
+    }
+
+    /// Each head's key is its own plain part, then the rotary part that all heads share.
+    fn expand_keys_and_values(&self, latent: &Latent, input: View<B>) -> Result<[Matrix<B>; 2], Error> {
+        let narrowcast_arch::Attention { heads, head_size, .. } = self.architecture.attention;
+        let (cached, plain) = (self.project(Role::KvLatent, input)?, latent.plain_size);
+        let normed = self.norm(Norm::KvLatent, cached.view().columns(0, latent.kv_rank))?;
+        let expanded = self.project(Role::KvExpand, normed.view())?;
+        let shared = cached.view().columns(latent.kv_rank, latent.rotary_size);
+        let parts = (0..heads).flat_map(|head| [expanded.view().columns(head * (plain + head_size), plain), shared]);
+        Ok([self.backend.splice(&Vec::from_iter(parts))?, self.of_each_head(expanded.view(), heads, plain, head_size)?])
+    }
+
+    /// The indexer's queries, keys and weights. It turns the first elements of a head, half-split.
+    fn index_inputs(&self, input: View<B>, query_input: View<B>, sequences: &[usize]) -> Result<[Matrix<B>; 3], Error> {
+        let mut queries = self.project(Role::IndexerQuery, query_input)?;
+        let mut keys = self.norm(Norm::IndexerKey, self.project(Role::IndexerKey, input)?.view())?;
+        let half_split = Rotation { interleaved: false, ..rotation(&self.function.rotary, keys.columns, 0) };
+        for turning in [&mut queries, &mut keys] {
+            self.backend.rotate(turning, sequences, &half_split)?;
+        }
+        Ok([queries, keys, self.project(Role::IndexerWeights, input)?])
+    }
+}

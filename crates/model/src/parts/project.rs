@@ -1,0 +1,59 @@
+//! Linear layers, alone or for a batch of experts.
+
+use std::ops::Range;
+
+use narrowcast_arch::{Part, Role, Site};
+use narrowcast_compute::{Backend, Matrix, Product, View};
+
+use super::Layer;
+use crate::Error;
+use crate::schedule::MAPPED_BYTES;
+
+/// The rows of an input that go to one matrix.
+pub(super) struct Group {
+    pub tokens: Range<usize>,
+    pub expert: Option<usize>,
+}
+
+impl Group {
+    /// Every row, for a matrix that is no routed expert's.
+    pub fn whole(rows: usize) -> [Self; 1] {
+        [Self { tokens: 0..rows, expert: None }]
+    }
+}
+
+impl<B: Backend> Layer<'_, B> {
+    pub(super) fn project(&self, role: Role, input: View<B>) -> Result<Matrix<B>, Error> {
+        self.project_groups(role, input, &Group::whole(input.rows))
+    }
+
+    /// Maps the same band of every group's matrix at once.
+    pub(super) fn project_groups(&self, role: Role, input: View<B>, groups: &[Group]) -> Result<Matrix<B>, Error> {
+        let weight_of =
+            |group: &Group| self.decoder.tensors.get(Site { expert: group.expert, ..self.site }, role, Part::Weight);
+        let weights: Vec<_> = groups.iter().map(weight_of).collect();
+        let rounding = self.decoder.activations.as_ref().and_then(|rule| rule.before(weights[0]));
+        let rounded = rounding.map(|rounding| self.backend.round(input, rounding)).transpose()?;
+        let input = rounded.as_ref().map_or(input, Matrix::view);
+
+        let bias_of = |group: &Group| match (self.find(role, Part::Bias), group.expert) {
+            (Some(stack), Some(expert)) => self.flat(stack, expert..expert + 1).map(Some),
+            _ => self.optional_vector(role, Part::Bias),
+        };
+        let biases = groups.iter().map(bias_of).collect::<Result<Vec<_>, _>>()?;
+        let mut output = self.backend.zeros(input.rows, weights[0].matrix()[0])?;
+        for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
+            let bands =
+                weights.iter().map(|weight| self.decoder.description.model.unchecked_band(weight, rows.clone()));
+            let bands = bands.collect::<Result<Vec<_>, _>>()?;
+            let products = groups.iter().zip(&bands).zip(&biases).map(|((group, band), bias)| Product {
+                tokens: group.tokens.clone(),
+                weight: band.stored(),
+                column: rows.start,
+                bias: bias.as_ref().map(Matrix::view),
+            });
+            self.backend.linear(input, &Vec::from_iter(products), &mut output)?;
+        }
+        Ok(output)
+    }
+}

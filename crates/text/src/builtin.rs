@@ -1,0 +1,9 @@
+//! The texts inside the program. A language model wrote them for this project.
+
+use jiff::civil::{Date, date};
+
+/// Prose, code, maths, chats and several languages, as JSON Lines.
+pub(crate) const EVALUATION: &str = include_str!("../builtin/evaluation.jsonl");
+
+/// What a chat template is told the date is, so that the tokens are the same on every day.
+pub(crate) const TODAY: Date = date(2025, 1, 1);

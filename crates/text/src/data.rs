@@ -1,0 +1,113 @@
+//! Reads as much of a data file as is needed, in UTF-8, or in UTF-16 with a byte-order mark.
+
+use std::fmt;
+use std::io::{BufReader, Read};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::Value;
+
+use crate::Error;
+
+/// How far into a file of records it reads.
+const MAX_BYTES: u64 = 1 << 30;
+
+pub(crate) enum Form {
+    Plain,
+    Records,
+}
+
+pub(crate) fn form_of(path: &Path) -> Result<Form, Error> {
+    match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(Form::Records),
+        ending @ ("csv" | "tsv" | "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" | "pt" | "npy" | "pdf"
+        | "docx" | "xlsx") => {
+            let problem = format!("is a .{ending} file, which is not read. Save it as plain text or as .jsonl");
+            Err(Error::invalid(path.display().to_string(), problem))
+        }
+        _ => Ok(Form::Plain),
+    }
+}
+
+fn utf8(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+/// Up to `limit` bytes of text with every line ending as `\n`, and whether that is all of it.
+pub(crate) fn decode(from: impl Read, limit: u64, name: &str) -> Result<(String, bool), Error> {
+    let mut bytes = Vec::new();
+    utf8(from).take(limit).read_to_end(&mut bytes).map_err(Error::reading(Path::new(name)))?;
+    let is_whole = (bytes.len() as u64) < limit;
+    let (text, rest) =
+        bytes.utf8_chunks().next().map_or(("", 0), |chunk| (chunk.valid(), bytes.len() - chunk.valid().len()));
+    // The limit may cut a character.
+    let fault = text.find('\0').or((rest > if is_whole { 0 } else { 3 }).then_some(text.len()));
+    if let Some(at) = fault {
+        let problem = format!("is not UTF-8 text at line {}. Save it as UTF-8", text[..at].matches('\n').count() + 1);
+        return Err(Error::invalid(name, problem));
+    }
+    Ok((text.replace("\r\n", "\n").replace('\r', "\n"), is_whole))
+}
+
+/// Gives `take` each record of JSON Lines, of a JSON list, or of any run of such values, until it breaks.
+pub(crate) fn each_record(
+    from: impl Read,
+    name: &str,
+    take: &mut dyn FnMut(Value) -> ControlFlow<()>,
+) -> Result<(), Error> {
+    let mut limited = utf8(from).take(MAX_BYTES);
+    let (mut parser, mut stopped) = (serde_json::Deserializer::from_reader(BufReader::new(&mut limited)), false);
+    let mut outcome = Ok(());
+    while outcome.is_ok() && parser.end().is_err() {
+        outcome = parser.deserialize_any(Records { take, stopped: &mut stopped });
+    }
+    drop(parser);
+    match outcome {
+        _ if stopped => Ok(()),
+        _ if limited.limit() == 0 => {
+            Err(Error::invalid(name, format!("is over the limit of {MAX_BYTES} bytes. Pass --sequences")))
+        }
+        Err(error) if error.is_io() => Err(Error::reading(Path::new(name))(error.into())),
+        Err(error) => Err(Error::invalid(name, format!("is not JSON in UTF-8: {error}. Correct it there"))),
+        Ok(()) => Ok(()),
+    }
+}
+
+struct Records<'a, 'b> {
+    take: &'a mut (dyn FnMut(Value) -> ControlFlow<()> + 'b),
+    stopped: &'a mut bool,
+}
+
+impl Records<'_, '_> {
+    fn give<E: de::Error>(&mut self, record: Value) -> Result<(), E> {
+        *self.stopped = (self.take)(record).is_break();
+        if *self.stopped { Err(E::custom("the reader has enough")) } else { Ok(()) }
+    }
+}
+
+impl<'de> Visitor<'de> for Records<'_, '_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a record or a list of records")
+    }
+
+    fn visit_str<E: de::Error>(mut self, text: &str) -> Result<(), E> {
+        self.give(text.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, map: A) -> Result<(), A::Error> {
+        self.give(Value::deserialize(MapAccessDeserializer::new(map))?)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
+        while let Some(record) = list.next_element()? {
+            self.give(record)?;
+        }
+        Ok(())
+    }
+}

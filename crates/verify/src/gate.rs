@@ -1,0 +1,121 @@
+//! The limits, and the verdict. `docs/verifying.md` gives the measurements behind the defaults.
+
+use narrowcast_model::Description;
+use narrowcast_text::{Reader, Selection};
+use narrowcast_weights::{Codes, Weight};
+
+use crate::{Check, Error, Failure, LayerReport, Limits, VerifyOptions, VerifyReport};
+
+/// What a sound conversion to one kind of format stays within.
+pub(crate) struct Defaults {
+    name: &'static str,
+    max_kl: f64,
+    min_top1: f64,
+    pub max_tensor_error: f64,
+}
+
+const UNQUANTIZED: Defaults = Defaults { name: "unquantized", max_kl: 0.02, min_top1: 0.85, max_tensor_error: 0.01 };
+const FP8: Defaults = Defaults { name: "fp8", max_kl: 0.1, min_top1: 0.6, max_tensor_error: 0.08 };
+const MXFP4: Defaults = Defaults { name: "mxfp4", max_kl: 0.75, min_top1: 0.25, max_tensor_error: 0.35 };
+
+pub(crate) fn defaults_of(weight: &Weight) -> &'static Defaults {
+    weight.quantized.map_or(&UNQUANTIZED, |quantized| if quantized.codes == Codes::E4m3 { &FP8 } else { &MXFP4 })
+}
+
+pub(crate) fn check_limits(options: &VerifyOptions) -> Result<(), Error> {
+    for (flag, value) in [("--max-kl", options.max_kl), ("--max-tensor-error", options.max_tensor_error)] {
+        if let Some(value) = value.filter(|value| !(0.0..f64::INFINITY).contains(value)) {
+            return Err(Error::options(format!("{flag} {value} is not a finite number from 0 on")));
+        }
+    }
+    match options.min_top1.filter(|share| !(0.0..=1.0).contains(share)) {
+        Some(share) => Err(Error::options(format!("--min-top1 {share} is not a share from 0 to 1. For 90%, give 0.9"))),
+        None => Ok(()),
+    }
+}
+
+/// A logits file does not say what made it, so it gets the widest.
+pub(crate) fn limits(options: &VerifyOptions, candidate: Option<&Description>) -> Limits {
+    let running =
+        candidate.into_iter().flat_map(|candidate| &candidate.model.weights).filter(|weight| !weight.spec.site.draft);
+    let defaults =
+        running.map(defaults_of).max_by(|left, right| left.max_kl.total_cmp(&right.max_kl)).unwrap_or(&MXFP4);
+    Limits {
+        max_kl: options.max_kl.unwrap_or(defaults.max_kl),
+        min_top1: options.min_top1.unwrap_or(defaults.min_top1),
+        defaults: defaults.name.to_owned(),
+    }
+}
+
+fn failure(check: Check, message: String) -> Failure {
+    Failure { check, message, layer: None, tensor: None }
+}
+
+/// A changed window or rotary scaling need not show on a short text.
+pub(crate) fn compare_configs([source, candidate]: [&Description; 2], report: &mut VerifyReport) {
+    let differences = candidate.function.differences(&source.function);
+    if !differences.is_empty() {
+        report.failures.push(failure(
+            Check::Config,
+            format!("config.json differs from the source's in {}", differences.join(", ")),
+        ));
+    }
+}
+
+pub(crate) fn compare_tokenizers(models: [&Description; 2], readers: &[Reader; 2], report: &mut VerifyReport) {
+    if readers[0].tokenizer_bytes().is_none()
+        || narrowcast_text::same_files(models.map(|side| side.model.checkpoint.store))
+    {
+        return;
+    }
+    let [source, candidate] = readers.each_ref().map(|reader| reader.evaluation(Selection::default()));
+    let message = match (source, candidate) {
+        (Ok(_), Err(_)) if readers[1].tokenizer_bytes().is_none() => {
+            return report.warnings.push(format!("{} has no tokenizer, and its source has one", report.candidate));
+        }
+        (Ok(_), Err(error)) => error.to_string(),
+        (Ok(source), Ok(candidate)) if source.sequences != candidate.sequences => {
+            "the tokenizer or the chat template gives other tokens than the source's".to_owned()
+        }
+        _ => return,
+    };
+    report.failures.push(failure(Check::Tokenizer, message));
+}
+
+/// Holds the figures to their limits, and sets `passed`.
+pub(crate) fn decide(candidate: Option<&Description>, report: &mut VerifyReport) {
+    let model = candidate.map(|candidate| candidate.model);
+    if model.is_some_and(|model| {
+        model.quant_method.is_none() && model.weights.iter().any(|weight| weight.quantized.is_some())
+    }) {
+        let message = "config.json has no quantization_config, so an engine would take the codes for weights";
+        report.failures.push(failure(Check::Config, message.into()));
+    }
+
+    let VerifyReport { mean_kl, top1, limits: Limits { max_kl, min_top1, .. }, .. } = *report;
+    let layer = steepest(&report.layers);
+    let place = layer.map_or(String::new(), |layer| format!("; the error grows most in layer {layer}"));
+    let mut miss = |check, message: String| report.failures.push(Failure { layer, ..failure(check, message + &place) });
+    if mean_kl.is_infinite() {
+        miss(Check::MeanKl, "some logits are NaN or infinite".into());
+    } else if mean_kl > max_kl {
+        miss(Check::MeanKl, format!("mean KL is {mean_kl:.6}, over the limit of {max_kl}"));
+    }
+    if top1 < min_top1 {
+        miss(Check::Top1, format!("top-1 agreement is {top1:.4}, under the limit of {min_top1}"));
+    }
+    report.failures.sort_by_key(|failure| failure.check as u8);
+    report.passed = report.failures.is_empty();
+}
+
+/// The first layer that is not finite, or else the one that adds most to the error.
+fn steepest(layers: &[LayerReport]) -> Option<u64> {
+    let before = [0.0].into_iter().chain(layers.iter().map(|layer| layer.error));
+    let growths = layers
+        .iter()
+        .zip(before)
+        .map(|(layer, before)| (layer.layer, layer.error - before))
+        .filter(|(_, growth)| *growth > 0.0);
+    let broken = layers.iter().find(|layer| !layer.error.is_finite()).map(|layer| layer.layer);
+    broken.or_else(|| growths.max_by(|left, right| left.1.total_cmp(&right.1)).map(|(layer, _)| layer))
+}

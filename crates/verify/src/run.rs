@@ -1,0 +1,112 @@
+//! Takes all tokens through one layer before the next, with one model or two side by side.
+
+use std::ops::Range;
+
+use narrowcast_compute::{Backend, Matrix, Routes};
+use narrowcast_model::{Decoder, HEAD_TILE, Streams};
+
+use crate::session::Session;
+use crate::{Error, LayerReport, Stage};
+
+pub(crate) struct Run<'a, B: Backend> {
+    backend: &'a B,
+    session: &'a Session<'a>,
+    models: Vec<(&'a Decoder<'a, B>, Streams<'a, B>)>,
+    steps: u64,
+}
+
+impl<'a, B: Backend> Run<'a, B> {
+    /// Embeds the tokens.
+    pub fn start(backend: &'a B, session: &'a Session, decoders: &[&'a Decoder<'a, B>]) -> Result<Self, Error> {
+        let mut models = Vec::new();
+        for &decoder in decoders {
+            let mut streams =
+                Streams::new(backend, &session.schedule, decoder.description.architecture.hidden, &session.scratch)?;
+            for (number, batch) in session.schedule.batches.iter().enumerate() {
+                streams.put(number, decoder.embed(&session.ids[batch.tokens.clone()])?)?;
+            }
+            models.push((decoder, streams));
+        }
+        Ok(Self { backend, session, models, steps: 0 })
+    }
+
+    /// How many layers there are to pass.
+    pub fn layers(&self) -> usize {
+        self.models.iter().map(|(decoder, _)| decoder.description.architecture.layers).max().unwrap_or(0)
+    }
+
+    /// With two models, gives how far apart they are afterwards.
+    pub fn layer(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
+        let (mut distance, mut rerouted) = (0.0, None);
+        for (number, batch) in self.session.schedule.batches.iter().enumerate() {
+            self.step(format!("layer {layer}"));
+            let mut results = Vec::new();
+            for (decoder, streams) in &mut self.models {
+                let mut stream = streams.take(number)?;
+                let routes = decoder.advance(layer, &mut stream, &batch.lengths)?;
+                results.push((stream, routes));
+            }
+            if let [(source, source_routes), (candidate, routes)] = &results[..] {
+                distance +=
+                    self.backend.distances(source.view(), candidate.view())?.into_iter().map(f64::from).sum::<f64>();
+                if let Some((source_routes, routes)) = source_routes.as_ref().zip(routes.as_ref()) {
+                    *rerouted.get_or_insert(0) += changed(source_routes, routes);
+                }
+            }
+            for ((_, streams), (stream, _)) in self.models.iter_mut().zip(results) {
+                streams.put(number, stream)?;
+            }
+        }
+        let tokens = self.session.ids.len() as f64;
+        let routing_changed = rerouted.map(|count| count as f64 / tokens);
+        Ok((self.models.len() == 2).then_some(LayerReport {
+            layer: layer as u64,
+            error: distance / tokens,
+            routing_changed,
+        }))
+    }
+
+    /// Gives `read` a few tokens at a time, in order, with each model's final hidden states.
+    pub fn finish(
+        mut self,
+        mut read: impl FnMut(Range<usize>, Vec<Matrix<B>>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        for (number, batch) in self.session.schedule.batches.iter().enumerate() {
+            self.step("logits".into());
+            let streams =
+                self.models.iter_mut().map(|(_, streams)| streams.take(number)).collect::<Result<Vec<_>, _>>()?;
+            for rows in tiles(batch.tokens.len(), HEAD_TILE[0]) {
+                let states = self
+                    .models
+                    .iter()
+                    .zip(&streams)
+                    .map(|((decoder, _), stream)| decoder.finish(stream.view().rows(rows.clone())));
+                read(
+                    batch.tokens.start + rows.start..batch.tokens.start + rows.end,
+                    states.collect::<Result<_, _>>()?,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, name: String) {
+        let total = (self.layers() + 1) * self.session.schedule.batches.len();
+        (self.session.progress)(Stage { name, done: self.steps, total: total as u64 });
+        self.steps += 1;
+    }
+}
+
+/// Consecutive pieces of `0..count`.
+pub(crate) fn tiles(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(size).map(move |first| first..count.min(first + size))
+}
+
+fn changed(source: &Routes, candidate: &Routes) -> usize {
+    source
+        .experts
+        .chunks(source.chosen)
+        .zip(candidate.experts.chunks(candidate.chosen))
+        .filter(|(left, right)| left != right)
+        .count()
+}

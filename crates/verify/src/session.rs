@@ -1,0 +1,136 @@
+//! What every job settles before the long work: its tokens and its schedule.
+
+use std::path::PathBuf;
+
+use narrowcast_codec::Kernels;
+use narrowcast_job::Resources;
+use narrowcast_model::{Demand, Description, Schedule};
+use narrowcast_text::{MAX_SEQUENCES, MAX_TOKENS, Reader, Sample, Selection};
+
+use crate::{Error, Stage, TextOptions, TextReport};
+
+/// A tensor's entries in the header, the model and the decoder's index.
+const BYTES_PER_TENSOR: usize = 1200;
+/// A token's id, place and figures.
+const BYTES_PER_TOKEN: usize = 128;
+/// What a tokenizer takes while it is parsed, for each byte of its file.
+const TOKENIZER_GROWTH: usize = 16;
+
+/// A token's place in the text.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub sequence: usize,
+    pub position: usize,
+}
+
+pub(crate) struct Session<'a> {
+    pub sample: Sample,
+    /// Every token's id, through all sequences.
+    pub ids: Vec<u32>,
+    pub places: Vec<Place>,
+    pub schedule: Schedule,
+    pub kernels: Kernels,
+    pub scratch: PathBuf,
+    pub progress: &'a (dyn Fn(Stage) + Sync),
+}
+
+impl TextOptions {
+    pub(crate) fn selection(&self) -> Result<Selection, Error> {
+        for (flag, value, most) in
+            [("--sequences", self.sequences, MAX_SEQUENCES), ("--length", self.length, MAX_TOKENS)]
+        {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(Error::options(format!("{flag} {value} is not from 1 to {most}")));
+            }
+        }
+        Ok(Selection { sequences: self.sequences, length: self.length })
+    }
+
+    pub(crate) fn read(&self, reader: &Reader) -> Result<Sample, Error> {
+        let selection = self.selection()?;
+        Ok(self.file.as_ref().map_or_else(|| reader.evaluation(selection), |file| reader.file(file, selection))?)
+    }
+}
+
+/// What a session is made from.
+pub(crate) struct Setup<'a, 'b> {
+    pub models: Vec<&'b Description<'b>>,
+    pub vocab: usize,
+    pub reader: &'b Reader<'b>,
+    pub text: &'b TextOptions,
+    pub resources: &'b Resources,
+    pub kernels: Kernels,
+    pub progress: &'a (dyn Fn(Stage) + Sync),
+}
+
+impl<'a> Session<'a> {
+    pub fn new(mut sample: Sample, setup: Setup<'a, '_>) -> Result<Self, Error> {
+        let Setup { models, vocab, reader, text, resources, kernels, progress } = setup;
+        let lengths: Vec<_> = sample.sequences.iter().map(Vec::len).collect();
+        let of_sequence =
+            |(sequence, &length): (usize, &usize)| (0..length).map(move |position| Place { sequence, position });
+        let (ids, places) =
+            (sample.sequences.concat(), Vec::from_iter(lengths.iter().enumerate().flat_map(of_sequence)));
+        if let Some((id, place)) = ids.iter().zip(&places).find(|(id, _)| **id as usize >= vocab) {
+            let problem = format!(
+                "sequence {} has the token id {id}, and the model's vocabulary ends at {}. Use this model's own tokenizer",
+                place.sequence,
+                vocab - 1
+            );
+            return Err(Error::input(sample.name, problem));
+        }
+        if let Some(asked) = text.sequences.filter(|&asked| asked > lengths.len()) {
+            sample.warnings.push(format!(
+                "{} has {} of the {asked} sequences that were asked for",
+                sample.name,
+                lengths.len()
+            ));
+        }
+        for Description { model, unknown_keys, .. } in models.iter().filter(|model| !model.unknown_keys.is_empty()) {
+            let config = model.checkpoint.store.describe(narrowcast_checkpoint::CONFIG);
+            sample
+                .warnings
+                .push(format!("{config}: this family has no setting {}, so it has no effect", unknown_keys.join(", ")));
+        }
+
+        let tensors: usize = models.iter().map(|description| description.model.checkpoint.tensors.len()).sum();
+        let tokenizer = TOKENIZER_GROWTH * reader.tokenizer_bytes().unwrap_or(0) as usize;
+        let demand = Demand {
+            architecture: models.first().map(|description| description.architecture),
+            models: models.len(),
+            lengths: &lengths,
+            threads: rayon::current_num_threads(),
+            held_bytes: BYTES_PER_TENSOR * tensors + BYTES_PER_TOKEN * ids.len() + tokenizer,
+        };
+        let schedule = Schedule::new(&demand, resources.memory.map(|bytes| bytes as usize))?;
+        let scratch = resources.scratch.clone().unwrap_or_else(std::env::temp_dir);
+        Ok(Self { sample, ids, places, schedule, kernels, scratch, progress })
+    }
+
+    /// The id that follows a token in its sequence.
+    pub fn next_id(&self, token: usize) -> Option<u32> {
+        let Place { sequence, position } = self.places[token];
+        self.sample.sequences[sequence].get(position + 1).copied()
+    }
+
+    pub fn text_report(&self) -> TextReport {
+        TextReport {
+            name: self.sample.name.clone(),
+            sequences: self.sample.sequences.len() as u64,
+            tokens: self.ids.len() as u64,
+            cut_records: self.sample.cut_records as u64,
+            plain_chats: self.sample.plain_chats as u64,
+        }
+    }
+}
+
+/// A model's shards, in the order that a run first needs them.
+pub(crate) fn shards_in_order(description: &Description) -> Vec<String> {
+    let (checkpoint, mut files) = (&description.model.checkpoint, Vec::new());
+    for span in description.model.weights.iter().flat_map(|weight| weight.spans()) {
+        if !files.contains(&span.shard) {
+            files.push(span.shard);
+        }
+    }
+    files.into_iter().map(|shard| checkpoint.shards[shard].file.clone()).collect()
+}

@@ -1,0 +1,165 @@
+//! How far one tensor is from another: as a whole, and in its worst row or block.
+
+use std::ops::Range;
+
+use narrowcast_codec::{FP8_BLOCK as BLOCK, Kernels};
+use narrowcast_model::Description;
+use narrowcast_weights::{Scratch, Weight, element_of};
+use rayon::prelude::*;
+
+use crate::Error;
+use crate::run::tiles;
+
+const BAND_BYTES: usize = 1 << 20;
+const LANES: usize = 16;
+
+/// Multipliers for the candidate's values. Empty means ones.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Factors {
+    pub rows: Vec<f32>,
+    pub columns: Vec<f32>,
+}
+
+impl Factors {
+    pub fn is_none(&self) -> bool {
+        self.rows.is_empty() && self.columns.is_empty()
+    }
+}
+
+/// Norms of differences, relative to the source's. Infinite where the candidate is not finite.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Difference {
+    pub whole: f64,
+    /// That of the worst row or block. A part that is weaker than the average counts as average.
+    pub part: f64,
+    pub place: String,
+}
+
+/// Sums of squares over some values.
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    error: f64,
+    source: f64,
+    values: usize,
+}
+
+impl Sums {
+    fn add(&mut self, other: Self) {
+        *self = Self {
+            error: self.error + other.error,
+            source: self.source + other.source,
+            values: self.values + other.values,
+        };
+    }
+}
+
+/// The sums of each row, unless a row is one value, and of each block.
+type Parts = [Vec<Sums>; 2];
+
+pub(super) struct Measure<'a> {
+    pub models: [&'a Description<'a>; 2],
+    pub kernels: Kernels,
+}
+
+impl Measure<'_> {
+    /// Fails if the source is not finite.
+    pub fn difference(&self, weights: [&Weight; 2], factors: &Factors) -> Result<Difference, Error> {
+        let is_numeric = |weight: &&Weight| {
+            weight.values() > 0 && (weight.quantized.is_some() || element_of(weight.dtype).is_some())
+        };
+        if !weights.iter().all(is_numeric) {
+            let [source, candidate] = [0, 1].map(|side| self.models[side].model.checkpoint.map(weights[side].data));
+            return Ok(Difference { whole: if *source? == *candidate? { 0.0 } else { 1.0 }, ..Difference::default() });
+        }
+        let bands = Vec::from_iter(weights[usize::from(weights[1].transposed)].bands(BAND_BYTES));
+        let bands = bands
+            .into_par_iter()
+            .map(|rows| self.band(weights, rows, factors))
+            .collect::<Result<Vec<Parts>, Error>>()?;
+        let [rows, blocks] = [0, 1].map(|kind| bands.iter().flat_map(move |parts| &parts[kind]));
+        let mut total = Sums::default();
+        blocks.clone().for_each(|block| total.add(*block));
+        if !total.source.is_finite() {
+            let problem = "has a NaN, infinite or enormous value. Download or export the checkpoint again";
+            return Err(self.models[0].model.fault(weights[0], problem).into());
+        }
+
+        let relative = |sums: &Sums| {
+            let average = total.source * sums.values as f64 / total.values as f64;
+            if sums.error == 0.0 {
+                0.0
+            } else {
+                (sums.error / sums.source.max(average).max(f64::MIN_POSITIVE)).sqrt().min(f64::INFINITY)
+            }
+        };
+        let [(row, row_error), (block, block_error)] = [rows, blocks].map(|parts| {
+            parts.map(relative).enumerate().max_by(|left, right| left.1.total_cmp(&right.1)).unwrap_or_default()
+        });
+        let across = weights[0].matrix()[1].div_ceil(BLOCK);
+        let place = match weights[0].spec.shape.len() {
+            2 if row_error > block_error => format!("row {row}"),
+            2 => format!("the block at row {}, column {}", block / across * BLOCK, block % across * BLOCK),
+            _ => format!("the {BLOCK} values from {} on", block * BLOCK),
+        };
+        Ok(Difference { whole: relative(&total), part: row_error.max(block_error), place })
+    }
+
+    fn band(&self, weights: [&Weight; 2], rows: Range<usize>, factors: &Factors) -> Result<Parts, Error> {
+        let (columns, first) = (weights[0].matrix()[1], rows.start);
+        let across = columns.div_ceil(BLOCK);
+        let (mut by_row, mut by_block) = (Vec::new(), vec![Sums::default(); rows.len().div_ceil(BLOCK) * across]);
+        let mut rescaled = Vec::new();
+        self.each_row(weights, rows, |row, source, candidate| {
+            if !factors.is_none() {
+                let factor =
+                    |column: usize| factors.rows.get(row).unwrap_or(&1.0) * factors.columns.get(column).unwrap_or(&1.0);
+                rescaled.clear();
+                rescaled.extend(candidate.iter().enumerate().map(|(column, value)| value * factor(column)));
+            }
+            let candidate = if factors.is_none() { candidate } else { &rescaled };
+            let mut whole_row = Sums::default();
+            let blocks = &mut by_block[(row - first) / BLOCK * across..];
+            for ((source, candidate), block) in source.chunks(BLOCK).zip(candidate.chunks(BLOCK)).zip(blocks) {
+                let sums = squares(source, candidate);
+                block.add(sums);
+                whole_row.add(sums);
+            }
+            by_row.extend((columns > 1).then_some(whole_row));
+        })?;
+        Ok([by_row, by_block])
+    }
+
+    /// Visits rows of the source and the candidate, in order.
+    pub fn each_row(
+        &self,
+        weights: [&Weight; 2],
+        rows: Range<usize>,
+        mut visit: impl FnMut(usize, &[f32], &[f32]),
+    ) -> Result<(), Error> {
+        let [source, candidate] =
+            [0, 1].map(|side| self.models[side].model.unchecked_band(weights[side], rows.clone()));
+        let (source, candidate, columns) = (source?, candidate?, weights[0].matrix()[1]);
+        let [mut source_scratch, mut scratch]: [Scratch; 2] = Default::default();
+        for strip in tiles(rows.len(), 32).map(|strip| rows.start + strip.start..rows.start + strip.end) {
+            let source = source.decode(strip.clone(), self.kernels, &mut source_scratch).chunks(columns);
+            let candidate = candidate.decode(strip.clone(), self.kernels, &mut scratch).chunks(columns);
+            strip.zip(source.zip(candidate)).for_each(|(row, (source, candidate))| visit(row, source, candidate));
+        }
+        Ok(())
+    }
+}
+
+fn squares(source: &[f32], candidate: &[f32]) -> Sums {
+    let (mut error, mut energy) = ([0f32; LANES], [0f32; LANES]);
+    let mut add = |source: &[f32], candidate: &[f32]| {
+        for (((error, energy), source), candidate) in error.iter_mut().zip(&mut energy).zip(source).zip(candidate) {
+            *error += (source - candidate) * (source - candidate);
+            *energy += source * source;
+        }
+    };
+    let ((whole, rest), (candidate_whole, candidate_rest)) =
+        (source.as_chunks::<LANES>(), candidate.as_chunks::<LANES>());
+    whole.iter().zip(candidate_whole).for_each(|(source, candidate)| add(source, candidate));
+    add(rest, candidate_rest);
+    Sums { error: error.iter().sum::<f32>().into(), source: energy.iter().sum::<f32>().into(), values: source.len() }
+}

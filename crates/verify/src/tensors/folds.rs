@@ -1,0 +1,128 @@
+//! Allows for channels that calibration has rescaled on purpose.
+//!
+//! The factors come from the tensor that writes the channels, and count only if undoing them brings
+//! its readers nearer to their sources. A tensor that was scaled alone therefore still fails.
+
+use narrowcast_arch::{FoldSite, Norm, Part, Role, Writer};
+use rayon::prelude::*;
+
+use super::Pair;
+use super::difference::{Difference, Factors, Measure};
+use crate::Error;
+
+/// A row that is off by more than this factor is damaged, not rescaled.
+const LARGEST_FACTOR: f32 = 1024.0;
+/// Factors that are estimated from rounded rows are noisy, so they must clearly help.
+const CLEAR_GAIN: f64 = 0.9;
+
+/// A pair's place in the layer, with the factors and the difference that it has under a fold.
+type Change = (usize, Factors, Difference);
+
+/// Measures again the pairs of one layer that were rescaled together. Gives how many there are.
+pub(super) fn allow(measure: &Measure, layer: usize, pairs: &mut [Pair]) -> Result<usize, Error> {
+    for site in measure.models[0].architecture.fold_sites(layer) {
+        let changes = match site.writer {
+            Writer::Norm(norm) => through_norm(measure, &site, norm, pairs)?,
+            Writer::Rows(role) => {
+                let of_writer = |writer| through_rows(measure, &site, writer, pairs);
+                let found = places(pairs, &[role], Part::Weight).into_par_iter().map(of_writer);
+                found.collect::<Result<Vec<_>, Error>>()?.into_iter().flatten().collect()
+            }
+        };
+        for (place, factors, difference) in changes {
+            // A rescaled bias is only as exact as the factors that its matrix gave.
+            if pairs[place].weights[0].spec.part == Part::Bias {
+                pairs[place].limit = pairs[place].limit.max(pairs[place - 1].limit);
+            }
+            (pairs[place].factors, pairs[place].difference) = (factors, difference);
+        }
+    }
+    Ok(pairs.iter().filter(|pair| !pair.factors.is_none()).count())
+}
+
+fn places(pairs: &[Pair], roles: &[Role], part: Part) -> Vec<usize> {
+    let fits = |pair: &Pair| roles.contains(&pair.weights[0].spec.role) && pair.weights[0].spec.part == part;
+    (0..pairs.len()).filter(|&place| fits(&pairs[place])).collect()
+}
+
+/// Readers under a fold in which the writer's channels grew by `growth`.
+fn readers_under(
+    measure: &Measure,
+    site: &FoldSite,
+    growth: &[f32],
+    readers: &[usize],
+    pairs: &[Pair],
+) -> Result<Vec<Change>, Error> {
+    let columns: Vec<_> = site.channels.iter().map(|&channel| growth[channel]).collect();
+    let change = |&place: &usize| {
+        let factors = Factors { columns: columns.clone(), ..pairs[place].factors.clone() };
+        measure.difference(pairs[place].weights, &factors).map(|difference| (place, factors, difference))
+    };
+    readers.par_iter().map(change).collect()
+}
+
+fn through_norm(measure: &Measure, site: &FoldSite, norm: Norm, pairs: &[Pair]) -> Result<Vec<Change>, Error> {
+    let changed =
+        places(pairs, &[Role::Norm], Part::Norm(norm)).pop().filter(|&place| pairs[place].difference.whole > 0.0);
+    let Some(writer) = changed else { return Ok(Vec::new()) };
+    let (weights, offset, mut growth) = (pairs[writer].weights, measure.models[0].function.offset_of(norm), Vec::new());
+    measure.each_row(weights, 0..weights[0].values(), |_, source, candidate| {
+        growth.push(if source == candidate { 1.0 } else { (offset + candidate[0]) / (offset + source[0]) });
+    })?;
+    let mut changes = readers_under(measure, site, &growth, &places(pairs, site.readers, Part::Weight), pairs)?;
+    let gain: f64 =
+        changes.iter().map(|(place, _, folded)| pairs[*place].difference.whole.powi(2) - folded.whole.powi(2)).sum();
+    if gain > 0.0 {
+        changes.push((
+            writer,
+            Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), columns: Vec::new() },
+            Difference::default(),
+        ));
+        return Ok(changes);
+    }
+    Ok(Vec::new())
+}
+
+fn through_rows(measure: &Measure, site: &FoldSite, writer: usize, pairs: &[Pair]) -> Result<Vec<Change>, Error> {
+    let (matrix, spec) = (&pairs[writer], &pairs[writer].weights[0].spec);
+    let readers = Vec::from_iter(
+        places(pairs, site.readers, Part::Weight)
+            .into_iter()
+            .filter(|&place| pairs[place].weights[0].spec.site == spec.site),
+    );
+    // The inventory lists a bias right after its matrix.
+    let bias = places(pairs, &[spec.role], Part::Bias).into_iter().find(|&place| place == writer + 1);
+    if readers.iter().chain(&bias).chain([&writer]).all(|&place| pairs[place].fault().is_none()) {
+        return Ok(Vec::new());
+    }
+
+    let mut estimates = Vec::new();
+    for rows in matrix.weights[0].bands(1 << 20) {
+        measure.each_row(matrix.weights, rows, |_, source, candidate| {
+            let factor = |column: usize| matrix.factors.columns.get(column).unwrap_or(&1.0);
+            let cross: f32 = source
+                .iter()
+                .zip(candidate)
+                .enumerate()
+                .map(|(column, (source, candidate))| source * candidate * factor(column))
+                .sum();
+            estimates.push(cross / source.iter().map(|value| value * value).sum::<f32>());
+        })?;
+    }
+    let mut growth = vec![1.0; estimates.len()];
+    for &channel in
+        site.channels.iter().filter(|&&channel| (LARGEST_FACTOR.recip()..=LARGEST_FACTOR).contains(&estimates[channel]))
+    {
+        growth[channel] = estimates[channel];
+    }
+    let mut changes = readers_under(measure, site, &growth, &readers, pairs)?;
+    if !changes.iter().any(|(place, _, folded)| folded.whole < CLEAR_GAIN * pairs[*place].difference.whole) {
+        return Ok(Vec::new());
+    }
+    for place in bias.into_iter().chain([writer]) {
+        let factors =
+            Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), ..pairs[place].factors.clone() };
+        changes.push((place, factors.clone(), measure.difference(pairs[place].weights, &factors)?));
+    }
+    Ok(changes)
+}

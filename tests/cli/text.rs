@@ -1,0 +1,108 @@
+//! Data files as people save them, tokenizers and chat templates.
+
+use serde_json::json;
+
+use crate::support::{Model, Work, edit_json};
+
+const WORDS: [&str; 8] = ["one", "two", "drei", "四", "user", "assistant", "system", "<s>"];
+
+fn prepared() -> Work {
+    let work = Work::with(&Model::lively("qwen3"));
+    work.add_tokenizer("source", &WORDS);
+    work
+}
+
+/// The sequences of a file. The first of [`WORDS`] is 1.
+fn tokens(work: &Work, name: &str, content: impl AsRef<[u8]>, flags: &str) -> Vec<Vec<i64>> {
+    work.write(name, content);
+    let found = work.logits(&format!("source --text {name} {flags}"));
+    (0..found.len() / 2).map(|number| found[&format!("input_ids.{number}")].ids()).collect()
+}
+
+/// With a byte-order mark and Windows line endings, in UTF-8 and in UTF-16.
+fn forms(text: &str) -> [Vec<u8>; 3] {
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    [text.into(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect(), windows.into()]
+}
+
+#[test]
+fn plain_text_is_cut_into_consecutive_sequences() {
+    let work = prepared();
+    for form in forms("one two\ndrei 四\n\none\n") {
+        assert_eq!(tokens(&work, "a.txt", form, "--length 2"), [vec![1, 2], vec![3, 4], vec![1]]);
+    }
+    assert_eq!(tokens(&work, "a.txt", "one two drei ".repeat(9000), "--length 2 --sequences 2"), [[1, 2], [3, 1]]);
+}
+
+#[test]
+fn a_record_is_one_sequence() {
+    let work = prepared();
+    let records = [r#"{"text": "one 四 two drei"}"#, r#"{"input_ids": [0, 9, 8], "attention_mask": [0, 1, 1]}"#];
+    for (name, text) in [("a.jsonl", records.join("\n\n")), ("a.JSON", format!("[\n{}\n]\n", records.join(",\n")))] {
+        for form in forms(&text) {
+            assert_eq!(tokens(&work, name, form, "--length 3"), [vec![1, 4, 2], vec![9, 8]]);
+        }
+    }
+}
+
+#[test]
+fn chats_go_through_the_template() {
+    let work = prepared();
+    let chats = [
+        json!({"messages": [{"role": "user", "content": " ONE "}, {"role": "assistant", "content": [{"text": "two"}]}]}),
+        json!({"conversations": [{"from": "human", "value": "one"}, {"from": "gpt", "value": "two"}]}),
+    ];
+    work.write("chats.json", json!(chats).to_string());
+    work.run("logits source --text chats.json --out l.safetensors").fails_with(&["chats.json", "record 1", "template"]);
+    let template = "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m['content'].strip().lower() }}{% endfor %}";
+    let settings = json!({"bos_token": {"content": "<s>"}, "chat_template": template});
+    work.write("source/tokenizer_config.json", settings.to_string());
+    assert_eq!(tokens(&work, "chats.json", json!(chats).to_string(), ""), [[8, 5, 1, 6, 2]; 2]);
+
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    edit_json(work.path("source/tokenizer_config.json"), |settings| settings["chat_template"] = endless.into());
+    work.run("logits source --text chats.json --out l.safetensors").fails_with(&["record 1", "template"]);
+}
+
+#[test]
+fn a_tiktoken_file_merges_by_rank() {
+    use base64::prelude::*;
+    let mut model = Model::lively("granitemoe");
+    model.config["vocab_size"] = 600.into();
+    model.add("model.embed_tokens.weight", &[600, 256]);
+    let work = Work::with(&model);
+    let pieces = (0..=u8::MAX).map(|byte| vec![byte]).chain(["bc", "ab", " a", "34", "12"].map(Vec::from));
+    let lines = pieces.enumerate().map(|(rank, piece)| format!("{} {rank}\n", BASE64_STANDARD.encode(piece)));
+    work.write("source/tiktoken.model", String::from_iter(lines));
+    work.write("source/tokenizer_config.json", r#"{"added_tokens_decoder": {"262": {"content": "[EOS]"}}}"#);
+    // Digits go in threes, so 3 and 4 do not merge.
+    assert_eq!(tokens(&work, "a.txt", "abc a1234[EOS]", ""), [[97, 256, 258, 260, 51, 52, 262]]);
+}
+
+#[test]
+fn the_built_in_text_needs_no_argument() {
+    let work = prepared();
+    let report = work.verify("source source");
+    assert!(report["passed"] == true && report["text"]["sequences"] == 16 && report["text"]["plain_chats"] != 0);
+}
+
+#[test]
+fn bad_data_is_named_with_its_cause() {
+    let work = prepared();
+    let cases: [(&str, &[u8], &str); 8] = [
+        ("a.txt", b"", "empty"),
+        ("a.txt", b"one\ncaf\xe9 two", "line 2"),
+        ("a.parquet", b"PAR1", ".jsonl"),
+        ("a.jsonl", b"{\"text\": \"one\"}\n{\"text\": ", "line 2"),
+        ("a.jsonl", b"{\"text\": \"one\"}\n{\"prompt\": \"two\"}", "record 2"),
+        ("a.jsonl", b"{\"text\": \"\"}", "no tokens"),
+        ("a.jsonl", b"{\"input_ids\": [1, -100]}", "whole numbers"),
+        ("a.jsonl", b"{\"input_ids\": [1, 128]}", "vocabulary"),
+    ];
+    for (name, content, cause) in cases {
+        work.write(name, content);
+        work.run(&format!("verify source source --text {name}")).fails_with(&[name, cause]);
+    }
+    std::fs::remove_file(work.path("source/tokenizer.json")).unwrap();
+    work.run("verify source source").fails_with(&["tokenizer.json", "input_ids"]);
+}

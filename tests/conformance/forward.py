@@ -1,0 +1,98 @@
+"""Small models in which every setting of the forward pass shows, and their logits from transformers.
+
+Weights come from a generator that `tests/cli/support/model.rs` repeats, so a fixture holds none.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import oracle
+import tiny
+import torch
+import transformers
+from safetensors.torch import save_file
+
+LENGTHS = (40, 7)
+WINDOW = {"sliding_window": 11}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+DEEPSEEK = {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}, "n_routed_experts": 8}
+SLIDING_FIRST = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = SLIDING_FIRST | {"query_pre_attn_scalar": 80}
+GEMMA3_ROTARY = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+}
+GRANITE = {"embedding_multiplier": 9.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+
+# A name, then its family and what differs from that family's tiny model.
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama31": ("llama", {"rope_parameters": LLAMA3}),
+    "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"rope_parameters": YARN}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "qwen3_next": ("qwen3_next", {}),
+    "mixtral": ("mixtral", WINDOW),
+    "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True}),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek_v3_plain_query": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2}),
+    "deepseek_v32": ("deepseek_v32", DEEPSEEK | {"index_n_heads": 16, "index_topk": 13}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3_text": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROTARY}),
+    "gemma3": ("gemma3", {"text_config": tiny.COMMON | GEMMA}),
+    "gpt_oss": ("gpt_oss", WINDOW),
+}
+
+
+def noise(name: str, shape: list[int], centre: float, spread: float) -> torch.Tensor:
+    """Triangular values from SplitMix64, seeded by the name."""
+    seed = 1
+    for byte in name.encode():
+        seed = (seed * 1_099_511_628_211 ^ byte) % 2**64
+    state = np.uint64(seed) + np.arange(math.prod(shape), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
+    high, low = ((state >> np.uint64(shift)).astype(np.uint16).astype(np.float32) for shift in (48, 32))
+    return torch.from_numpy(np.float32(centre) + (high - low) / 32768 * np.float32(spread)).bfloat16().reshape(shape)
+
+
+def centre_and_spread(family: str, name: str, shape: list[int]) -> tuple[float, float]:
+    """Keeps activations near 1, decay slow, and gpt-oss's clamp within reach."""
+    if name.endswith(("A_log", "dt_bias")):
+        return -1.5, 0.5
+    if name.endswith("bias"):
+        return 0.0, 0.25
+    if len(shape) == 1:
+        adds_one = family.startswith(("gemma", "qwen3_next")) and "linear_attn" not in name
+        return (0.0 if adds_one else 1.0), 0.375
+    gain = {"gate_up_proj": 5, "down_proj": 0.125}.get(name.rpartition(".")[2], 1.25)
+    return 0.0, round(1024 * gain / math.sqrt(shape[-1])) / 1024
+
+
+def save(case: str, folder: Path, *, published_names: bool = True) -> dict[str, Any]:
+    """Writes the model, and gives what it can be made again from."""
+    family, changes = CASES[case]
+    tiny.build(family, changes).save_pretrained(folder, save_original_format=published_names)
+    shapes = {name: list(tensor.shape) for name, tensor in sorted(oracle.load(folder).items())}
+    tensors = {name: (shape, *centre_and_spread(family, name, shape)) for name, shape in shapes.items()}
+    weights = {name: noise(name, *recipe) for name, recipe in tensors.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return {"config": json.loads((folder / "config.json").read_text()), "tensors": tensors}
+
+
+def logits(case: str, folder: Path, lengths: tuple[int, ...] = LENGTHS) -> oracle.Tensors:
+    """The content of a logits file, on random tokens."""
+    model_class = getattr(transformers, tiny.FAMILIES[CASES[case][0]][0])
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = model_class.from_pretrained(folder, dtype=torch.float32, **eager)
+    torch.manual_seed(1)
+    found = {}
+    for number, length in enumerate(lengths):
+        ids = found[f"input_ids.{number}"] = torch.randint(3, 127, (length,))
+        with torch.no_grad():
+            found[f"logits.{number}"] = model(input_ids=ids[None], use_cache=False).logits[0]
+    return found
