@@ -11,24 +11,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import inputs
+from measuring import NARROWCAST, Command, heading, made, measure, report
 
-NARROWCAST = os.environ["NARROWCAST"]
 PEER_SCHEMES = {"fp8-block": "FP8_BLOCK", "mxfp4": "MXFP4A16"}
 
-# A process's peak memory starts at its parent's, so a bare interpreter launches each command.
-MEASURE = """
-import os, subprocess, sys, time
-start = time.perf_counter()
-child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, text=True)
-own_figure = child.stdout.read().rpartition("seconds=")
-_, status, usage = os.wait4(child.pid, 0)
-print(own_figure[2].strip() if own_figure[1] else time.perf_counter() - start, usage.ru_maxrss / 1024)
-sys.exit(status != 0)
-"""
 # The peer times itself, to leave its imports out.
 PEER = """
 import os, sys, time
@@ -40,37 +29,11 @@ os.sync()
 print(f"seconds={time.perf_counter() - start}")
 """
 
-Command = list[str | Path]
-
-
-def measure(command: Command) -> tuple[float, float]:
-    """Seconds, and peak resident MiB."""
-    done = subprocess.run([sys.executable, "-S", "-c", MEASURE, *command], capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr}")
-    seconds, mebibytes = map(float, done.stdout.split())
-    return seconds, mebibytes
-
 
 def settle(source: Path, out: Path) -> None:
     shutil.rmtree(out, ignore_errors=True)
     os.sync()
     subprocess.run(["cat", *source.glob("*.safetensors")], stdout=subprocess.DEVNULL, check=True)
-
-
-def report(name: str, runs: list[tuple[float, float]], copy_seconds: float | None) -> None:
-    seconds = sorted(run[0] for run in runs)
-    median = statistics.median(seconds)
-    ratio = f"{median / copy_seconds:.2f}" if copy_seconds else ""
-    spread = f"{seconds[0]:.2f} to {seconds[-1]:.2f}"
-    print(f"| {name} | {median:.2f} | {spread} | {ratio} | {max(run[1] for run in runs):.0f} |", flush=True)
-
-
-def made(folder: Path, make: Callable[[Path], None]) -> Path:
-    if not (folder / "config.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        make(folder)
-    return folder
 
 
 def main() -> None:
@@ -99,7 +62,7 @@ def main() -> None:
                 settle(source, out)
                 runs.setdefault(name, []).append(measure(command))
 
-        print("| run | seconds | range | times the copy | peak MiB |\n|---|--:|--:|--:|--:|")
+        heading("the copy")
         for name, results in runs.items():
             report(name, results, statistics.median(run[0] for run in runs["cp -r, sync"]))
         plan: Command = [NARROWCAST, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run"]

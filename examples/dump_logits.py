@@ -22,11 +22,11 @@ from safetensors.numpy import save_file
 Row = dict[int, float]
 
 
-def post(url: str, body: dict[str, Any]) -> Any:
+def post(url: str, body: dict[str, Any]) -> dict[str, Any]:
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     try:
         with urllib.request.urlopen(request) as response:
-            return json.load(response)
+            return dict(json.load(response))
     except urllib.error.HTTPError as error:
         sys.exit(f"{url}: {error}: {error.read().decode()}")
     except OSError as error:

@@ -65,6 +65,11 @@ impl<'a> Tokens<'a> {
         self.sums.iter().filter(agrees).count() as f64 / self.sums.len() as f64
     }
 
+    /// The mean probability of the source's likeliest token.
+    pub fn source_confidence(&self) -> f64 {
+        self.sums.iter().map(|token| token.mass[0].recip()).sum::<f64>() / self.sums.len() as f64
+    }
+
     /// The source's and the candidate's, over the tokens that another follows.
     pub fn perplexities(&self) -> [f64; 2] {
         let followed = || self.sums.iter().enumerate().filter(|(token, _)| self.session.next_id(*token).is_some());

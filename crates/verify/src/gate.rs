@@ -1,4 +1,4 @@
-//! The limits, and the verdict. `docs/verifying.md` gives the measurements behind the defaults.
+//! The limits, and the verdict. `docs/benchmarks.md` gives the measurements behind the defaults.
 
 use narrowcast_model::Description;
 use narrowcast_text::{Reader, Selection};
@@ -10,13 +10,21 @@ use crate::{Check, Error, Failure, LayerReport, Limits, VerifyOptions, VerifyRep
 pub(crate) struct Defaults {
     name: &'static str,
     max_kl: f64,
+    /// For a mixture of experts that is unsure of the text.
+    widened_kl: f64,
     min_top1: f64,
     pub max_tensor_error: f64,
 }
 
-const UNQUANTIZED: Defaults = Defaults { name: "unquantized", max_kl: 0.02, min_top1: 0.85, max_tensor_error: 0.01 };
-const FP8: Defaults = Defaults { name: "fp8", max_kl: 0.1, min_top1: 0.6, max_tensor_error: 0.08 };
-const MXFP4: Defaults = Defaults { name: "mxfp4", max_kl: 0.75, min_top1: 0.25, max_tensor_error: 0.35 };
+/// A source that gives its likeliest token less than this, on average, is untrained or is reading noise.
+/// Its choices of tokens and of experts are then near ties, which any rounding reverses.
+const LEAST_CONFIDENCE: f64 = 0.25;
+
+const UNQUANTIZED: Defaults =
+    Defaults { name: "unquantized", max_kl: 0.02, widened_kl: 0.1, min_top1: 0.85, max_tensor_error: 0.01 };
+const FP8: Defaults = Defaults { name: "fp8", max_kl: 0.1, widened_kl: 0.5, min_top1: 0.6, max_tensor_error: 0.08 };
+const MXFP4: Defaults =
+    Defaults { name: "mxfp4", max_kl: 0.75, widened_kl: 1.0, min_top1: 0.25, max_tensor_error: 0.35 };
 
 pub(crate) fn defaults_of(weight: &Weight) -> &'static Defaults {
     weight.quantized.map_or(&UNQUANTIZED, |quantized| if quantized.codes == Codes::E4m3 { &FP8 } else { &MXFP4 })
@@ -35,14 +43,17 @@ pub(crate) fn check_limits(options: &VerifyOptions) -> Result<(), Error> {
 }
 
 /// A logits file does not say what made it, so it gets the widest.
-pub(crate) fn limits(options: &VerifyOptions, candidate: Option<&Description>) -> Limits {
+pub(crate) fn limits(options: &VerifyOptions, candidate: Option<&Description>, source_confidence: f64) -> Limits {
     let running =
         candidate.into_iter().flat_map(|candidate| &candidate.model.weights).filter(|weight| !weight.spec.site.draft);
     let defaults =
         running.map(defaults_of).max_by(|left, right| left.max_kl.total_cmp(&right.max_kl)).unwrap_or(&MXFP4);
+    let unsure = source_confidence < LEAST_CONFIDENCE;
+    let routes = candidate.is_some_and(|candidate| candidate.architecture.experts.is_some());
     Limits {
-        max_kl: options.max_kl.unwrap_or(defaults.max_kl),
-        min_top1: options.min_top1.unwrap_or(defaults.min_top1),
+        max_kl: options.max_kl.unwrap_or(if unsure && routes { defaults.widened_kl } else { defaults.max_kl }),
+        min_top1: options.min_top1.unwrap_or(if unsure { 0.0 } else { defaults.min_top1 }),
+        source_confidence,
         defaults: defaults.name.to_owned(),
     }
 }
@@ -93,6 +104,13 @@ pub(crate) fn decide(candidate: Option<&Description>, report: &mut VerifyReport)
     }
 
     let VerifyReport { mean_kl, top1, limits: Limits { max_kl, min_top1, .. }, .. } = *report;
+    if report.limits.source_confidence < LEAST_CONFIDENCE {
+        report.warnings.push(format!(
+            "the source gives its likeliest token only {:.0}% on average, so the default limits on the figures are \
+             wide. For a trained model, use text that it knows",
+            100.0 * report.limits.source_confidence
+        ));
+    }
     let layer = steepest(&report.layers);
     let place = layer.map_or(String::new(), |layer| format!("; the error grows most in layer {layer}"));
     let mut miss = |check, message: String| report.failures.push(Failure { layer, ..failure(check, message + &place) });

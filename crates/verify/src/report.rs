@@ -104,6 +104,8 @@ pub struct Limits {
     pub min_top1: f64,
     /// Whose defaults apply: `unquantized`, `fp8` or `mxfp4`.
     pub defaults: String,
+    /// The mean probability of the source's likeliest token. Under 0.25, the defaults are wider.
+    pub source_confidence: f64,
 }
 
 /// The tokens of a run.

@@ -155,7 +155,7 @@ fn compare<B: Backend>(
         candidate: options.candidate.display().to_string(),
         passed: false,
         failures,
-        limits: gate::limits(options, description),
+        limits: gate::limits(options, description, tokens.source_confidence()),
         text: session.text_report(),
         mean_kl,
         kl_standard_error,

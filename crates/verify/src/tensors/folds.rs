@@ -12,8 +12,8 @@ use crate::Error;
 
 /// A row that is off by more than this factor is damaged, not rescaled.
 const LARGEST_FACTOR: f32 = 1024.0;
-/// Factors that are estimated from rounded rows are noisy, so they must clearly help.
-const CLEAR_GAIN: f64 = 0.9;
+/// Factors that are estimated from rounded rows are noisy, so the logarithm of one must be this far from 0.
+const CLEAR_CHANGE: f32 = 0.1;
 
 /// A pair's place in the layer, with the factors and the difference that it has under a fold.
 type Change = (usize, Factors, Difference);
@@ -92,37 +92,46 @@ fn through_rows(measure: &Measure, site: &FoldSite, writer: usize, pairs: &[Pair
     );
     // The inventory lists a bias right after its matrix.
     let bias = places(pairs, &[spec.role], Part::Bias).into_iter().find(|&place| place == writer + 1);
-    if readers.iter().chain(&bias).chain([&writer]).all(|&place| pairs[place].fault().is_none()) {
+    if readers.is_empty() || readers.iter().chain(&bias).chain([&writer]).all(|&place| pairs[place].fault().is_none()) {
         return Ok(Vec::new());
     }
 
-    let mut estimates = Vec::new();
-    for rows in matrix.weights[0].bands(1 << 20) {
-        measure.each_row(matrix.weights, rows, |_, source, candidate| {
-            let factor = |column: usize| matrix.factors.columns.get(column).unwrap_or(&1.0);
-            let cross: f32 = source
-                .iter()
-                .zip(candidate)
-                .enumerate()
-                .map(|(column, (source, candidate))| source * candidate * factor(column))
-                .sum();
-            estimates.push(cross / source.iter().map(|value| value * value).sum::<f32>());
-        })?;
-    }
-    let mut growth = vec![1.0; estimates.len()];
-    for &channel in
-        site.channels.iter().filter(|&&channel| (LARGEST_FACTOR.recip()..=LARGEST_FACTOR).contains(&estimates[channel]))
-    {
-        growth[channel] = estimates[channel];
-    }
-    let mut changes = readers_under(measure, site, &growth, &readers, pairs)?;
-    if !changes.iter().any(|(place, _, folded)| folded.whole < CLEAR_GAIN * pairs[*place].difference.whole) {
+    let grown = regress(measure, matrix, matrix.weights[0].matrix()[0], |row, _| row)?;
+    let shrunk = regress(measure, &pairs[readers[0]], grown.len(), |_, column| site.channels[column])?;
+    let is_undone = |(grown, shrunk): (&f32, &f32)| {
+        (LARGEST_FACTOR.recip()..=LARGEST_FACTOR).contains(grown)
+            && (grown * shrunk).ln().abs() < grown.ln().abs() / 2.0
+    };
+    let growth =
+        Vec::from_iter(grown.iter().zip(&shrunk).map(|factors| if is_undone(factors) { *factors.0 } else { 1.0 }));
+    if growth.iter().all(|growth| growth.ln().abs() < CLEAR_CHANGE) {
         return Ok(Vec::new());
     }
+    let mut changes = readers_under(measure, site, &growth, &readers, pairs)?;
     for place in bias.into_iter().chain([writer]) {
         let factors =
             Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), ..pairs[place].factors.clone() };
         changes.push((place, factors.clone(), measure.difference(pairs[place].weights, &factors)?));
     }
     Ok(changes)
+}
+
+/// For each channel, the factor that takes the source's values nearest to the candidate's.
+fn regress(
+    measure: &Measure,
+    pair: &Pair,
+    channels: usize,
+    channel_of: impl Fn(usize, usize) -> usize,
+) -> Result<Vec<f32>, Error> {
+    let mut sums = vec![[0.0; 2]; channels];
+    for rows in pair.weights[0].bands(1 << 20) {
+        measure.each_row(pair.weights, rows, |row, source, candidate| {
+            for (column, (source, candidate)) in source.iter().zip(candidate).enumerate() {
+                let [cross, squares] = &mut sums[channel_of(row, column)];
+                *cross += source * candidate * pair.factors.columns.get(column).unwrap_or(&1.0);
+                *squares += source * source;
+            }
+        })?;
+    }
+    Ok(sums.into_iter().map(|[cross, squares]| cross / squares).collect())
 }

@@ -1,0 +1,61 @@
+"""Times verification beside transformers, and measures its memory as the model deepens and the text lengthens."""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import inputs
+from measuring import NARROWCAST, Command, heading, made, measure, report
+
+# The peer gets the candidate already decoded, and times itself, to leave its imports out.
+PEER = """
+import json, sys, time, torch
+from transformers import AutoModelForCausalLM
+start = time.perf_counter()
+rows = [torch.tensor([json.loads(line)["input_ids"]]) for line in open(sys.argv[3])]
+def predictions(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return [model(row).logits[0].log_softmax(-1) for row in rows]
+with torch.inference_mode():
+    print(torch.cat([(p.exp() * (p - q)).sum(-1) for p, q in zip(*map(predictions, sys.argv[1:3]))]).mean())
+print(f"seconds={time.perf_counter() - start}")
+"""
+
+
+def random_ids(file: Path, sequences: int, length: int) -> Path:
+    draw = random.Random(0)
+    records = ({"input_ids": draw.choices(range(49_000), k=length)} for _ in range(sequences))
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return file
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, help="a folder (default: made from Granite 3.1 1B-A400M)")
+    parser.add_argument("--copies", type=int, default=1, help="repeat the default model's layers, for a larger input")
+    parser.add_argument("--no-peer", action="store_true", help="for a model that does not fit in memory")
+    parser.add_argument("--work", type=Path, default=Path(NARROWCAST).parents[1] / "bench")
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    source = args.model or made(args.work / f"moe-{args.copies}", lambda to: inputs.granite_as_mixtral(to, args.copies))
+    with tempfile.TemporaryDirectory(dir=args.work) as temporary:
+        out, decoded, ids = (Path(temporary, name) for name in ("out", "decoded", "ids.jsonl"))
+        measure([NARROWCAST, "convert", source, out, "--scheme", "fp8-block"])
+        heading("transformers")
+        peer = None
+        if not args.no_peer:
+            measure([NARROWCAST, "convert", out, decoded, "--scheme", "bf16"])
+            run = measure([sys.executable, "-c", PEER, source, decoded, random_ids(ids, 8, 512)])
+            report("transformers, 8 x 512", [run], peer := run[0])
+        # Random tokens are for timing, so the gate is opened.
+        verify: Command = [NARROWCAST, "verify", source, out, "--max-kl", "1e9", "--min-top1", "0", "--text", ids]
+        for sequences, length in [(8, 512), (1, 8192)]:
+            random_ids(ids, sequences, length)
+            report(f"narrowcast verify, {sequences} x {length}", [measure(verify)], peer if length == 512 else None)
+
+
+if __name__ == "__main__":
+    main()
