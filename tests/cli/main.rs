@@ -1,9 +1,11 @@
 //! End-to-end tests of the binary. They need no network, GPU or Python.
 
 mod bad_input;
+mod calibrate;
 mod engines;
 mod examples;
 mod families;
+mod folds;
 mod formats;
 mod hub;
 mod logits;

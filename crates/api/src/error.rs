@@ -30,6 +30,7 @@ impl Error {
         let kind = match &error {
             Job(error) => of_job(error),
             Source(error) => of_input(error),
+            Run(error) => of_run(error),
             Plan(narrowcast_plan::Error::Refused(_)) => ErrorKind::Refused,
             Plan(_) | Execute(narrowcast_execute::Error::Memory { .. }) => ErrorKind::Options,
             Execute(_) => ErrorKind::Output,
@@ -65,6 +66,7 @@ fn of_job(error: &narrowcast_job::Error) -> ErrorKind {
 fn of_input(error: &narrowcast_weights::Error) -> ErrorKind {
     match error {
         narrowcast_weights::Error::Checkpoint(narrowcast_checkpoint::Error::Fetch(_)) => ErrorKind::Download,
+        narrowcast_weights::Error::Stash { .. } => ErrorKind::Output,
         _ => ErrorKind::Source,
     }
 }

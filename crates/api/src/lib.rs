@@ -10,9 +10,9 @@ pub use narrowcast_convert::{
     ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RoleSummary,
     SkippedFile,
 };
-pub use narrowcast_execute::{FileRecord, Manifest, SourceRecord, TensorRecord};
+pub use narrowcast_execute::{CalibrationRecord, FileRecord, HeldOut, Manifest, SourceRecord, TensorRecord};
 pub use narrowcast_job::{Device, Resources};
-pub use narrowcast_plan::{Engine, Fallback, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict};
+pub use narrowcast_plan::{Engine, Fallback, Method, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict};
 pub use narrowcast_verify::{
     Check, ExportReport, Failure, Histogram, LayerReport, Limits, LogitsOptions, Percentiles, ReferenceOptions,
     RoundedInputs, Stage, TensorReport, TensorsReport, TextOptions, TextReport, TokenReport, UnusedTensors,

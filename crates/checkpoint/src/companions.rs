@@ -1,6 +1,6 @@
 //! The files that travel with the weights: tokenizer, chat template, licence, model code and the like.
 
-use crate::{CONFIG, MANIFEST};
+use crate::{CONFIG, MANIFEST, STATISTICS};
 
 /// A file of the source that is left out of the output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,8 +25,9 @@ const OTHER_WEIGHTS: [&str; 12] = [
     ".msgpack",
     ".index.json",
 ];
-const QUANTIZATION_RECORDS: [&str; 6] = [
+const QUANTIZATION_RECORDS: [&str; 7] = [
     MANIFEST,
+    STATISTICS,
     "hf_quant_config.json",
     "quantize_config.json",
     "quant_config.json",

@@ -28,3 +28,5 @@ pub const CONFIG: &str = "config.json";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The record that a conversion leaves in its output.
 pub const MANIFEST: &str = "narrowcast.json";
+/// The loads of experts that a calibration leaves there.
+pub const STATISTICS: &str = "narrowcast-statistics.json";

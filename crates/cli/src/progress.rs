@@ -33,6 +33,10 @@ impl Bar {
     }
 
     pub fn show_bytes(&self, progress: Progress) {
+        if progress.layers > 0 {
+            let name = format!("layer {} of {}", progress.layers.min(progress.layer + 1), progress.layers);
+            return self.show_steps(name, [progress.done_bytes, progress.total_bytes]);
+        }
         if self.begin(progress.total_bytes, BYTES) {
             self.bar.set_message(match progress.download_bytes {
                 0 => "converting".to_owned(),
@@ -46,9 +50,13 @@ impl Bar {
     }
 
     pub fn show_stage(&self, stage: Stage) {
-        self.begin(stage.total, STAGES);
-        self.bar.set_message(stage.name.clone());
-        self.advance(stage.done, || format!("{}, {}% done", stage.name, 100 * stage.done / stage.total));
+        self.show_steps(stage.name, [stage.done, stage.total]);
+    }
+
+    fn show_steps(&self, name: String, [done, total]: [u64; 2]) {
+        self.begin(total, STAGES);
+        self.bar.set_message(name.clone());
+        self.advance(done, || format!("{name}, {}% done", 100 * done / total.max(1)));
     }
 
     /// Whether this is the first report.

@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 
+use crate::{E2M1, E4M3, Minifloat};
+
 /// The side of an FP8 block.
 pub const FP8_BLOCK: usize = 128;
 /// How many consecutive elements of a row share an MXFP4 scale.
@@ -35,6 +37,16 @@ impl Element {
             Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
             Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
         }
+    }
+
+    /// Appends the nearest element to a value, and gives that.
+    pub fn write(self, value: f32, bytes: &mut Vec<u8>) -> f32 {
+        match self {
+            Self::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
+            Self::F32 => bytes.extend(value.to_le_bytes()),
+        }
+        self.read(&bytes[bytes.len() - self.size()..])
     }
 
     /// The bits of the largest f32 that this type rounds to zero.
@@ -83,6 +95,12 @@ impl Format {
             Self::Fp8Channel => "fp8-channel",
             Self::Mxfp4 => "mxfp4",
         }
+    }
+
+    /// What a scale multiplies.
+    #[inline(always)]
+    pub const fn codes(self) -> Minifloat {
+        if matches!(self, Self::Mxfp4) { E2M1 } else { E4M3 }
     }
 
     /// The rows and columns that share a scale.

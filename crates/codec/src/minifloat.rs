@@ -37,6 +37,30 @@ impl Minifloat {
         self.value(self.largest_code)
     }
 
+    /// The value of [`Self::code`], without branches, so that loops over it vectorize.
+    #[inline(always)]
+    pub fn nearest(self, value: f32) -> f32 {
+        let magnitude = if value.abs() < self.largest() { value.abs() } else { self.largest() };
+        let binade = (magnitude.to_bits() & EXPONENT).max(self.smallest_normal.to_bits());
+        // The last place of this sum is the format's step.
+        let carrier = f32::from_bits(binade + ((F32_MANTISSA_BITS - self.mantissa_bits) << F32_MANTISSA_BITS));
+        (magnitude + carrier - carrier).copysign(value)
+    }
+
+    /// The code of a value that the format holds exactly, without branches.
+    #[inline(always)]
+    pub fn exact_code(self, value: f32) -> u8 {
+        let magnitude = value.abs();
+        // Below the normal range, adding the smallest normal puts the code in the mantissa.
+        let (lifted, below) = if magnitude < self.smallest_normal {
+            (magnitude + self.smallest_normal, self.smallest_normal)
+        } else {
+            (magnitude, self.smallest_normal / 2.0)
+        };
+        let code = ((lifted.to_bits() - below.to_bits()) >> (F32_MANTISSA_BITS - self.mantissa_bits)) as u8;
+        if value < 0.0 { code | self.sign } else { code }
+    }
+
     /// The nearest code to a finite value: ties go to even, and values past the range saturate.
     pub fn code(self, value: f32) -> u8 {
         let magnitude = value.abs().min(self.largest());

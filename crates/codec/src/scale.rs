@@ -13,7 +13,7 @@ pub enum ScaleRule {
 
 impl ScaleRule {
     /// A normal, positive scale. Blocks of zeros and subnormals get 1, and so come back as zeros.
-    pub(crate) fn fp8_scale(self, peak: f32) -> f32 {
+    pub fn fp8_scale(self, peak: f32) -> f32 {
         if peak < f32::MIN_POSITIVE {
             return 1.0;
         }

@@ -1,9 +1,10 @@
 //! What a device must be able to do.
 
-use narrowcast_codec::Stored;
+use narrowcast_codec::{Format, ScaleRule, Stored};
 
 use crate::{
-    Attention, DeltaRule, Gate, LogitSums, Matrix, Normalization, Product, Rotation, Rounding, Router, Routes, View,
+    Attention, Axis, DeltaRule, Descent, Gate, LogitSums, Matrix, Normalization, Product, Rotation, Rounding, Router,
+    Routes, View,
 };
 
 /// The device failed.
@@ -17,6 +18,9 @@ type Result<T> = std::result::Result<T, Error>;
 pub trait Backend: Sized + Sync {
     /// Values in the device's memory.
     type Buffer: Send + Sync;
+
+    /// How many tokens, or rows of a weight, keep it busy.
+    const APPETITE: usize;
 
     /// A matrix of zeros.
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>>;
@@ -77,4 +81,50 @@ pub trait Backend: Sized + Sync {
 
     /// Sums up one tile of the vocabulary for each token. `targets` are columns, and may lie outside it.
     fn compare_logits(&self, logits: [View<Self>; 2], targets: &[Option<usize>]) -> Result<Vec<LogitSums>>;
+
+    /// Copies `from` over the rows of `to` from `first` on.
+    fn place(&self, to: &mut Matrix<Self>, first: usize, from: View<Self>) -> Result<()>;
+
+    /// Exchanges rows and columns.
+    fn transpose(&self, from: View<Self>) -> Result<Matrix<Self>>;
+
+    /// Multiplies each row, or each column, by its factor.
+    fn rescale(&self, matrix: &mut Matrix<Self>, axis: Axis, factors: &[f32]) -> Result<()>;
+
+    /// The sum of squares of each row, or of each column.
+    fn squares(&self, from: View<Self>, axis: Axis) -> Result<Vec<f32>>;
+
+    /// The largest magnitude.
+    fn peak(&self, from: View<Self>) -> Result<f32>;
+
+    /// Adds `factor * left^T * right`.
+    fn cross(&self, to: &mut Matrix<Self>, left: View<Self>, right: View<Self>, factor: f32) -> Result<()>;
+
+    /// Adds `rows^T * rows` to the upper triangle. The rest is undefined until [`Self::mirror`].
+    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>) -> Result<()>;
+
+    /// Copies the upper triangle to the lower.
+    fn mirror(&self, square: &mut Matrix<Self>) -> Result<()>;
+
+    /// Adds to the diagonal.
+    fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<()>;
+
+    /// Replaces a symmetric matrix by the upper triangular `U` that makes it `U^T * U`. False if there is none.
+    fn factor(&self, square: &mut Matrix<Self>) -> Result<bool>;
+
+    /// Multiplies by the inverse of `factor^T * factor`.
+    fn solve(&self, factor: View<Self>, columns: &mut Matrix<Self>) -> Result<()>;
+
+    /// For a weight that is held `[in, out]`, each output's scale for each group of inputs. An MXFP4 scale is the
+    /// one, of the three nearest powers of two, with the least squared error when inputs count by `importance`.
+    fn choose_scales(
+        &self,
+        weight: View<Self>,
+        importance: &[f32],
+        format: Format,
+        rule: ScaleRule,
+    ) -> Result<Matrix<Self>>;
+
+    /// Rounds a weight. The values that it gives are off their grid by f32's rounding.
+    fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>>;
 }

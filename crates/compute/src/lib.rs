@@ -1,4 +1,4 @@
-//! The arithmetic of a decoder, as a few coarse operations on matrices that stay on their device.
+//! The arithmetic of a decoder and of calibration, as coarse operations on matrices that stay on their device.
 //!
 //! [`Backend`] is the contract and [`Cpu`] its reference. Everything is f32 and row-major, with a row
 //! for each token. A batch is several sequences, one after another, and `sequences` gives their
@@ -14,5 +14,6 @@ pub use backend::{Backend, Error};
 pub use cpu::Cpu;
 pub use matrix::{Matrix, View};
 pub use operands::{
-    Attention, DeltaRule, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding, Router, Routes,
+    Attention, Axis, DeltaRule, Descent, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding, Router,
+    Routes,
 };

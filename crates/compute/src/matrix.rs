@@ -50,6 +50,11 @@ impl<B: Backend> View<'_, B> {
         Self { offset: self.offset + rows.start * self.stride, rows: rows.len(), ..self }
     }
 
+    /// The diagonal, as one column.
+    pub fn diagonal(self) -> Self {
+        Self { stride: self.stride + 1, columns: 1, ..self }
+    }
+
     /// `count` of its columns, from `first` on.
     pub fn columns(self, first: usize, count: usize) -> Self {
         assert!(first + count <= self.columns);

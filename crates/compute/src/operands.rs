@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_codec::{ScaleRule, Stored};
+use narrowcast_codec::{Format, ScaleRule, Stored};
 
 use crate::{Backend, View};
 
@@ -16,6 +16,34 @@ pub struct Product<'a, B: Backend> {
     pub column: usize,
     /// One row, with a value for each row of the whole matrix.
     pub bias: Option<View<'a, B>>,
+}
+
+/// What there is one number for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    /// Each row.
+    Rows,
+    /// Each column.
+    Columns,
+}
+
+/// Rounds a weight so that its error `E` keeps `trace(E^T H E)` small. Inputs are taken from the last to the first,
+/// each to the best value given those before it: GPTQ (Frantar et al., 2022) in the form of Chee et al., 2023.
+pub struct Descent<'a, B: Backend> {
+    /// The weight, `[in, out]`.
+    pub target: View<'a, B>,
+    /// `H`.
+    pub hessian: View<'a, B>,
+    /// Its upper Cholesky factor.
+    pub factor: View<'a, B>,
+    /// What the scales multiply.
+    pub format: Format,
+    /// From [`Backend::choose_scales`].
+    pub scales: View<'a, B>,
+    /// For each input, its row of the scales.
+    pub groups: &'a [usize],
+    /// How often each input is then rounded again, given all the others.
+    pub sweeps: usize,
 }
 
 /// A format for activations.
@@ -166,8 +194,16 @@ pub struct LogitSums {
 }
 
 impl LogitSums {
-    /// Takes in the tile that starts at column `first`.
-    pub fn merge(&mut self, tile: &Self, first: usize) {
+    /// Takes each token's sums over the tile that starts at column `first` into its sums so far.
+    pub fn extend(sums: &mut Vec<Self>, tile: Vec<Self>, first: usize) {
+        if sums.is_empty() {
+            *sums = tile;
+        } else {
+            sums.iter_mut().zip(&tile).for_each(|(sums, tile)| sums.merge(tile, first));
+        }
+    }
+
+    fn merge(&mut self, tile: &Self, first: usize) {
         let peak = [0, 1].map(|side| self.peak[side].max(tile.peak[side]));
         let (mut mass, mut gap) = ([0.0; 2], 0.0);
         for part in [&*self, tile] {

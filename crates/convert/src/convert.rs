@@ -2,17 +2,18 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use narrowcast_execute::{Budget, Job, Manifest, Observer, Settings, Space, check_apart};
+use narrowcast_execute::{Budget, Calibrated, Job, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
 use narrowcast_job::{Resources, Source};
 use narrowcast_plan::{OutputShard, Plan, Recipe};
 use narrowcast_weights::{Model, Weight};
 use sha2::{Digest, Sha256};
 
-use crate::{ConvertReport, Error, Outcome};
+use crate::calibrated::Prepared;
+use crate::watcher::Watcher;
+use crate::{ConvertReport, Error, Outcome, Progress};
 
 /// What to convert, where to, and how.
 #[derive(Clone, Debug)]
@@ -50,77 +51,109 @@ impl ConvertOptions {
     }
 }
 
-/// How far a conversion has come, in bytes of the source that this run has to convert.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress {
-    /// Converted so far.
-    pub done_bytes: u64,
-    /// To convert in all.
-    pub total_bytes: u64,
-    /// To download in all, as the conversion goes.
-    pub download_bytes: u64,
-}
-
 /// Converts a checkpoint. `progress` is called often, from several threads.
 pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -> Result<ConvertReport, Error> {
-    let started = Instant::now();
-    let (workers, kernels) = options.resources.resolve()?;
+    let (started, ConvertOptions { recipe, resources, output, .. }) = (Instant::now(), options);
+    let (workers, kernels) = resources.resolve()?;
     let source = Source::open(&options.source)?;
-    let model = workers.install(|| Model::open(&source))?;
-    let plan = Plan::new(&model, &options.recipe)?;
-    let budget = Budget::new(&plan, workers.current_num_threads(), options.resources.memory)?;
+    let mut model = workers.install(|| Model::open(&source))?;
+    if recipe.kv_scales == Some(true) {
+        model.add_kv_scales();
+    }
+    let plan = Plan::new(&model, recipe)?;
+    // Beside a calibration, writing takes its default share.
+    let budget = Budget::new(&plan, workers.current_num_threads(), resources.memory.filter(|_| !recipe.needs_data()))?;
     let settings = Settings { workers: &workers, kernels, budget, overwrite: options.overwrite };
-    check_apart(&options.output, source.protected_paths(&model.checkpoint))?;
-
-    let mut report = ConvertReport::planned(&plan, &options.output, settings);
+    check_apart(output, source.protected_paths(&model.checkpoint))?;
+    let prepare = || workers.install(|| Prepared::new(&plan, budget.peak, resources.memory));
+    let prepared = recipe.needs_data().then(prepare).transpose()?;
+    let (mut report, mut space) = (ConvertReport::planned(&plan, output, settings), Space::default());
+    if let Some(prepared) = &prepared {
+        prepared.add_space(&mut space, output, resources.scratch.as_deref())?;
+        report.add_calibration(prepared);
+    }
     if options.dry_run {
-        let mut space = Space::default();
-        space.add(&options.output, plan.weight_bytes())?;
+        space.add(output, plan.weight_bytes())?;
         report.warnings.extend(space.check("Free some first").err().map(|shortage| shortage.to_string()));
     } else {
-        let job = Job::prepare(&plan, source.recorded_name.clone(), &options.output, settings)?;
+        let mut job = Job::prepare(&plan, source.recorded_name.clone(), report.calibration.clone(), output, settings)?;
         report.outcome = if job.is_finished() { Outcome::UpToDate } else { Outcome::Written };
-        report.reused_shards = report.shards - job.pending().len() as u64;
-        report.add_errors(run(job, &plan, &source, options, progress)?);
+        let run = Run { plan: &plan, source: &source, options, settings, progress };
+        let calibrated = match job.is_finished() {
+            true => {
+                report.reused_shards = report.shards;
+                Ok(None)
+            }
+            false => run.write(&mut job, prepared.as_ref(), space, &mut report),
+        };
+        if let Err(Error::Source(error)) = &calibrated {
+            job.discard_if_hopeless(error);
+        }
+        report.add_results(job.finish(calibrated?)?);
     }
     report.seconds = started.elapsed().as_secs_f64();
     Ok(report)
 }
 
-fn run(
-    job: Job,
-    plan: &Plan,
-    source: &Source,
-    options: &ConvertOptions,
-    progress: &(dyn Fn(Progress) + Sync),
-) -> Result<Manifest, Error> {
-    let private_folder = (options.drop_downloads && source.hub.is_some()).then(|| match &options.resources.scratch {
-        Some(scratch) => scratch.join(scratch_name(&options.output)),
-        None => job.downloads(),
-    });
-    let files: Vec<_> = job.sources().into_iter().map(|(file, _)| file.to_owned()).collect();
-    let download_bytes = files.iter().map(|file| source.missing_bytes(file)).sum();
-    let mut space = Space::default();
-    space.add(&options.output, job.growth())?;
-    match &private_folder {
-        Some(folder) => space.add(folder, peak_downloads(&job, source).min(download_bytes))?,
-        None => space.add(&source.root, download_bytes)?,
-    }
-    let can_drop = download_bytes > 0 && private_folder.is_none();
-    space.check(if can_drop { "Free some, or pass --drop-downloads" } else { "Free some, or choose another place" })?;
-    job.begin()?;
+struct Run<'a> {
+    plan: &'a Plan<'a>,
+    source: &'a Source,
+    options: &'a ConvertOptions,
+    settings: Settings<'a>,
+    progress: &'a (dyn Fn(Progress) + Sync),
+}
 
-    let source_bytes = |shard: &OutputShard| plan.weights_of(shard).map(Weight::bytes).sum::<u64>();
-    let start =
-        Progress { done_bytes: 0, total_bytes: job.pending().into_iter().map(source_bytes).sum(), download_bytes };
-    progress(start);
-    let observer = Watcher { source, start, done: AtomicU64::new(0), progress };
-    let Some(hub) = &source.hub else { return Ok(job.run(&observer)?) };
-    let manifest = hub.run(files, private_folder.clone(), || job.run(&observer))?;
-    // Only lock files are left there.
-    private_folder.and_then(|folder| fs::remove_dir_all(folder).ok());
-    Ok(manifest)
+impl Run<'_> {
+    /// Writes the shards that are missing, while their sources download.
+    fn write(
+        &self,
+        job: &mut Job,
+        prepared: Option<&Prepared>,
+        mut space: Space,
+        report: &mut ConvertReport,
+    ) -> Result<Option<Calibrated>, Error> {
+        let Self { plan, source, options, settings, progress } = *self;
+        let resumed = prepared.map(|prepared| prepared.resume(job, settings)).transpose()?;
+        report.reused_shards = report.shards - job.pending().len() as u64;
+        report.reused_layers = resumed.as_ref().map_or(0, |resumed| resumed.layers() as u64);
+        let scratch = options.resources.scratch.as_deref();
+        let private_folder = (options.drop_downloads && source.hub.is_some()).then(|| {
+            scratch.map_or_else(|| job.state("downloads"), |scratch| scratch.join(scratch_name(&options.output)))
+        });
+        let files: Vec<_> = job.sources().into_iter().map(|(file, _)| file.to_owned()).collect();
+        let download_bytes = files.iter().map(|file| source.missing_bytes(file)).sum();
+        space.add(&options.output, job.growth())?;
+        // A calibration holds a whole layer's files at once.
+        let layer_bytes = prepared.map_or(0, |prepared| report.source_bytes / prepared.layers() as u64);
+        match &private_folder {
+            Some(folder) => space.add(folder, (peak_downloads(job, source) + layer_bytes).min(download_bytes))?,
+            None => space.add(&source.root, download_bytes)?,
+        }
+        let can_drop = download_bytes > 0 && private_folder.is_none();
+        space.check(if can_drop {
+            "Free some, or pass --drop-downloads"
+        } else {
+            "Free some, or choose another place"
+        })?;
+        job.begin()?;
+
+        let source_bytes = |shard: &OutputShard| plan.weights_of(shard).map(Weight::bytes).sum::<u64>();
+        let (layer, layers) = (report.reused_layers, prepared.map_or(0, |prepared| prepared.layers() as u64));
+        let total_bytes = prepared.map_or_else(
+            || job.pending().into_iter().map(source_bytes).sum(),
+            |prepared| prepared.work_from(layer as usize),
+        );
+        let start = Progress { done_bytes: 0, total_bytes, download_bytes, layer, layers };
+        let watcher = Watcher::new(source, prepared.map(Prepared::files_of_head).unwrap_or_default(), start, progress);
+        let work = || match prepared.zip(resumed) {
+            Some((prepared, resumed)) => prepared.run(job, resumed, scratch, settings, &watcher).map(Some),
+            None => Ok(job.write(job.pending().len(), None, &watcher).map(|()| None)?),
+        };
+        let Some(hub) = &source.hub else { return work() };
+        let calibrated = hub.run(files, private_folder.clone(), work)?;
+        private_folder.and_then(|folder| fs::remove_dir_all(folder).ok());
+        Ok(calibrated)
+    }
 }
 
 /// The same for a rerun, and different for conversions that share a scratch folder.
@@ -135,22 +168,4 @@ fn peak_downloads(job: &Job, source: &Source) -> u64 {
     let in_use = |turn| uses.iter().filter(|(_, turns)| turns.contains(&turn)).map(|(bytes, _)| bytes).sum::<u64>();
     let largest = uses.iter().map(|(bytes, _)| *bytes).max().unwrap_or(0);
     (0..job.pending().len()).map(in_use).max().unwrap_or(0) + LOOKAHEAD as u64 * largest
-}
-
-struct Watcher<'a> {
-    source: &'a Source,
-    start: Progress,
-    done: AtomicU64,
-    progress: &'a (dyn Fn(Progress) + Sync),
-}
-
-impl Observer for Watcher<'_> {
-    fn advance(&self, source_bytes: u64) {
-        let done_bytes = self.done.fetch_add(source_bytes, Ordering::Relaxed) + source_bytes;
-        (self.progress)(Progress { done_bytes, ..self.start });
-    }
-
-    fn release(&self, file: &str) {
-        self.source.hub.iter().for_each(|hub| hub.release(file));
-    }
 }

@@ -10,6 +10,9 @@ pub enum Error {
     /// No plan can be made.
     #[error(transparent)]
     Plan(#[from] narrowcast_plan::Error),
+    /// The model could not be run.
+    #[error(transparent)]
+    Run(narrowcast_model::Error),
     /// The plan could not be carried out.
     #[error(transparent)]
     Execute(narrowcast_execute::Error),
@@ -26,6 +29,15 @@ impl From<narrowcast_execute::Error> for Error {
         match error {
             narrowcast_execute::Error::Source(error) => Self::Source(error),
             error => Self::Execute(error),
+        }
+    }
+}
+
+impl From<narrowcast_model::Error> for Error {
+    fn from(error: narrowcast_model::Error) -> Self {
+        match error {
+            narrowcast_model::Error::Weights(error) => Self::Source(error),
+            error => Self::Run(error),
         }
     }
 }

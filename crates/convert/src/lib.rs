@@ -1,14 +1,17 @@
 //! The `convert` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
 
+mod calibrated;
 mod convert;
 mod error;
 mod inspect;
 mod report;
 mod serve;
 mod tally;
+mod watcher;
 
-pub use convert::{ConvertOptions, Progress, convert};
+pub use convert::{ConvertOptions, convert};
 pub use error::Error;
 pub use inspect::{DtypeSummary, InspectReport, inspect};
 pub use report::{ConvertReport, EngineReport, Outcome, SkippedFile};
 pub use tally::RoleSummary;
+pub use watcher::Progress;

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use narrowcast_checkpoint::Checkpoint;
-use narrowcast_execute::{Manifest, Settings, TensorRecord};
+use narrowcast_execute::{CalibrationRecord, Manifest, Settings, TensorRecord};
 use narrowcast_plan::{Fallback, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::calibrated::{Prepared, no_gain};
 use crate::{RoleSummary, serve, tally};
 
 const WORST_TENSORS: usize = 5;
@@ -53,6 +54,10 @@ pub struct ConvertReport {
     pub shards: u64,
     /// Those that an earlier run had already written.
     pub reused_shards: u64,
+    /// The layers that an earlier run had already calibrated.
+    pub reused_layers: u64,
+    /// The data that the model is run on, if any, and the gain.
+    pub calibration: Option<CalibrationRecord>,
     /// The output's weights by role and format.
     pub roles: Vec<RoleSummary>,
     /// The tensors with the largest relative error.
@@ -73,6 +78,8 @@ pub struct ConvertReport {
     pub kernels: String,
     /// The bound on resident memory that the run keeps to.
     pub memory_bytes: u64,
+    /// The most that activations take in the scratch folder.
+    pub scratch_bytes: u64,
     /// Wall-clock time.
     pub seconds: f64,
 }
@@ -139,6 +146,9 @@ impl ConvertReport {
             quantized_share: quantized as f64 / source_bytes.max(1) as f64,
             shards: plan.shards.len() as u64,
             reused_shards: 0,
+            reused_layers: 0,
+            calibration: None,
+            scratch_bytes: 0,
             roles: tally::by_role(stored),
             worst_tensors: Vec::new(),
             changed_values: None,
@@ -153,7 +163,16 @@ impl ConvertReport {
         }
     }
 
-    pub(crate) fn add_errors(&mut self, manifest: Manifest) {
+    pub(crate) fn add_calibration(&mut self, prepared: &Prepared) {
+        (self.memory_bytes, self.scratch_bytes) =
+            (prepared.needs.peak_bytes as u64, prepared.needs.scratch_bytes as u64);
+        self.calibration = Some(prepared.record().clone());
+        self.warnings.extend(prepared.warnings());
+    }
+
+    pub(crate) fn add_results(&mut self, manifest: Manifest) {
+        self.warnings.extend(manifest.calibration.as_ref().and_then(no_gain));
+        (self.fallbacks, self.calibration) = (manifest.fallbacks, manifest.calibration);
         let mut changed = manifest.tensors;
         changed.retain(|tensor| tensor.changed_values > 0);
         self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());

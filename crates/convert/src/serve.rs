@@ -30,6 +30,7 @@ pub(crate) fn command(plan: &Plan, verdict: &Verdict, output: &Path) -> Option<S
         (tp > 1).then(|| format!("{tensor_parallel} {tp}")),
         (ep > 1).then_some(expert_parallel),
         needs_bf16.then(|| "--dtype bfloat16".to_owned()),
+        (plan.recipe.kv_scales == Some(true)).then(|| "--kv-cache-dtype fp8_e4m3".to_owned()),
         // Kimi's tokenizer exists only as the repository's own code.
         (plan.model.family() == Some(Family::KimiK2)).then(|| "--trust-remote-code".to_owned()),
     ];

@@ -7,18 +7,19 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, json};
+use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, STATISTICS, json};
 use narrowcast_codec::Kernels;
-use narrowcast_plan::{OutputShard, Plan};
+use narrowcast_plan::{Fallback, OutputShard, Plan};
+use narrowcast_weights::Stash;
 use sha2::{Digest, Sha256};
 
-use crate::folder::{Folder, IDENTITY, receipt_name};
+use crate::folder::{Folder, IDENTITY, receipt_name, state_name};
 use crate::manifest::{PROGRAM, VERSION};
 use crate::receipt::{Identity, Receipt};
 use crate::resume::{Found, Survey, source_stamp};
 use crate::shard::Owner;
 use crate::sink::read_chunks;
-use crate::{Budget, Error, FileRecord, Manifest, SourceRecord, fingerprint};
+use crate::{Budget, CalibrationRecord, Error, FileRecord, Manifest, SourceRecord, fingerprint};
 
 /// A generous size for one tensor's entries in a header, the index, a receipt and the manifest.
 const RECORD_BYTES: u64 = 1024;
@@ -44,6 +45,16 @@ pub struct Settings<'a> {
     pub overwrite: bool,
 }
 
+/// What a calibration adds to the output.
+pub struct Calibrated {
+    /// For the manifest.
+    pub record: CalibrationRecord,
+    /// Its own departures from the recipe.
+    pub fallbacks: Vec<Fallback>,
+    /// The statistics file.
+    pub statistics: Option<serde_json::Value>,
+}
+
 /// A plan and the folder that it has claimed.
 pub struct Job<'a> {
     plan: &'a Plan<'a>,
@@ -58,12 +69,19 @@ impl<'a> Job<'a> {
     pub fn prepare(
         plan: &'a Plan<'a>,
         source_name: String,
+        calibration: Option<CalibrationRecord>,
         output: &Path,
         settings: Settings<'a>,
     ) -> Result<Self, Error> {
         let fingerprint = settings.workers.install(|| fingerprint::of_source(&plan.model.checkpoint))?;
         let source = SourceRecord { name: source_name, fingerprint };
-        let identity = Identity { version: VERSION, program: PROGRAM.to_owned(), source, recipe: plan.recipe.clone() };
+        let identity = Identity {
+            version: VERSION,
+            program: PROGRAM.to_owned(),
+            source,
+            recipe: plan.recipe.portable(),
+            calibration,
+        };
         let folder = Folder::claim(output)?;
         let survey = Survey { plan, folder: &folder, identity: &identity, overwrite: settings.overwrite };
         let found = settings.workers.install(|| survey.run())?;
@@ -73,6 +91,19 @@ impl<'a> Job<'a> {
     /// Whether the folder already holds this conversion, whole.
     pub fn is_finished(&self) -> bool {
         matches!(self.found, Found::Finished(_))
+    }
+
+    /// Whether the working state in the folder is this conversion's.
+    pub fn continues(&self) -> bool {
+        matches!(self.found, Found::Unfinished { continues: true, .. })
+    }
+
+    /// Has [`Self::begin`] clear away all that an earlier run left.
+    pub fn start_over(&mut self) {
+        if let Found::Unfinished { receipts, obsolete, continues } = &mut self.found {
+            obsolete.extend(receipts.iter_mut().filter_map(Option::take).map(|receipt| receipt.file.name));
+            *continues = false;
+        }
     }
 
     /// The shards that have no receipt.
@@ -109,9 +140,20 @@ impl<'a> Job<'a> {
             .saturating_sub(obsolete.iter().filter_map(|name| self.folder.size_of(name)).sum())
     }
 
-    /// A folder for downloads, which is removed when the job finishes.
-    pub fn downloads(&self) -> PathBuf {
-        self.folder.downloads()
+    /// A place in the working state, which is removed when the job finishes.
+    pub fn state(&self, name: &str) -> PathBuf {
+        self.folder.path.join(state_name(name))
+    }
+
+    /// Replaces a file there with what `fill` writes, whole or not at all.
+    pub fn write_state<E: From<Error>>(
+        &self,
+        name: &str,
+        fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut sink = self.folder.create(&state_name(name))?;
+        fill(&mut |bytes| sink.halves().1.write(bytes))?;
+        Ok(sink.finish().map(drop)?)
     }
 
     /// Clears away what cannot stay, and records what is being converted.
@@ -128,23 +170,34 @@ impl<'a> Job<'a> {
         self.folder.remove(obsolete.iter().chain(&stale_receipts).map(String::as_str))
     }
 
-    /// Writes the pending shards, then everything else. Call [`Self::begin`] first.
-    pub fn run(mut self, observer: &dyn Observer) -> Result<Manifest, Error> {
-        let written = self.write_shards(observer).inspect_err(|error| self.discard_if_hopeless(error))?;
-        let receipts = match &mut self.found {
-            Found::Finished(manifest) => return Ok(*manifest.clone()),
-            Found::Unfinished { receipts, .. } => std::mem::take(receipts),
-        };
-        let mut receipts: Vec<_> = receipts.into_iter().flatten().chain(written).collect();
-        receipts.sort_by(|left, right| left.file.name.cmp(&right.file.name));
-        self.finish(receipts)
+    /// Writes the first `count` pending shards. A weight that is in the stash comes from there. Call [`Self::begin`] first.
+    pub fn write(&mut self, count: usize, stash: Option<&Stash>, observer: &dyn Observer) -> Result<(), Error> {
+        for receipt in self.write_shards(count, stash, observer)? {
+            let place = self.plan.shards.iter().position(|shard| shard.file == receipt.file.name);
+            if let (Found::Unfinished { receipts, .. }, Some(place)) = (&mut self.found, place) {
+                receipts[place] = Some(receipt);
+            }
+        }
+        Ok(())
     }
 
-    fn write_shards(&self, observer: &dyn Observer) -> Result<Vec<Receipt>, Error> {
+    fn write_shards(
+        &self,
+        count: usize,
+        stash: Option<&Stash>,
+        observer: &dyn Observer,
+    ) -> Result<Vec<Receipt>, Error> {
         let Settings { workers, kernels, budget, .. } = self.settings;
         let (pending, next, abandon) = (self.pending(), AtomicUsize::new(0), AtomicBool::new(false));
-        let owner =
-            Owner { plan: self.plan, workers, kernels, pieces_in_flight: budget.pieces, observer, abandon: &abandon };
+        let owner = Owner {
+            plan: self.plan,
+            stash,
+            workers,
+            kernels,
+            pieces_in_flight: budget.pieces,
+            observer,
+            abandon: &abandon,
+        };
         let sources: Vec<_> = pending.iter().map(|shard| self.plan.sources_of(shard)).collect();
         let unfinished = Mutex::new(BTreeSet::from_iter(0..pending.len()));
 
@@ -152,7 +205,7 @@ impl<'a> Job<'a> {
             let mut receipts = Vec::new();
             loop {
                 let turn = next.fetch_add(1, Ordering::Relaxed);
-                let Some(shard) = pending.get(turn) else { return Ok(receipts) };
+                let Some(shard) = pending[..count].get(turn) else { return Ok(receipts) };
                 let written = self.write_shard(&owner, shard).inspect_err(|_| abandon.store(true, Ordering::Relaxed));
                 let Some(receipt) = written? else { return Ok(receipts) };
                 receipts.push(receipt);
@@ -166,7 +219,7 @@ impl<'a> Job<'a> {
             }
         };
         let results: Vec<Result<_, Error>> = thread::scope(|scope| {
-            let owners: Vec<_> = (0..budget.owners).map(|_| scope.spawn(take_turns)).collect();
+            let owners: Vec<_> = (0..budget.owners.min(count)).map(|_| scope.spawn(take_turns)).collect();
             owners
                 .into_iter()
                 .map(|owner| owner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -188,16 +241,23 @@ impl<'a> Job<'a> {
     }
 
     /// A source with a bad tensor must change before it converts, and then nothing here could be resumed.
-    fn discard_if_hopeless(&self, error: &Error) {
-        if matches!(error, Error::Source(narrowcast_weights::Error::Tensor { .. })) {
+    pub fn discard_if_hopeless(&self, error: &narrowcast_weights::Error) {
+        if matches!(error, narrowcast_weights::Error::Tensor { .. }) {
             let shards = self.plan.shards.iter().map(|shard| shard.file.as_str());
             // The error that brought us here is the one to report.
             self.folder.remove(shards).and_then(|()| self.folder.clear_state()).ok();
         }
     }
 
-    fn finish(self, receipts: Vec<Receipt>) -> Result<Manifest, Error> {
-        let Self { plan, folder, identity: Identity { version, program, source, recipe }, .. } = self;
+    /// Once every shard is written, writes everything else.
+    pub fn finish(self, calibrated: Option<Calibrated>) -> Result<Manifest, Error> {
+        let Self { plan, folder, identity: Identity { version, program, source, recipe, .. }, found, .. } = self;
+        let receipts = match found {
+            Found::Finished(manifest) => return Ok(*manifest),
+            Found::Unfinished { receipts, .. } => {
+                receipts.into_iter().map(|receipt| receipt.expect("every shard is written"))
+            }
+        };
         let (mut files, mut tensors) = (Vec::new(), Vec::new());
         for receipt in receipts {
             files.push(receipt.file);
@@ -213,6 +273,9 @@ impl<'a> Job<'a> {
             )?;
             files.push(sink.finish()?);
         }
+        if let Some(statistics) = calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
+            files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
+        }
         files.push(folder.write_json(INDEX, &plan.index())?);
 
         let config = json::render(&plan.config.clone().into());
@@ -225,7 +288,14 @@ impl<'a> Job<'a> {
             recipe,
             spelling: plan.spelling.name().to_owned(),
             engines: plan.verdicts.clone(),
-            fallbacks: plan.notes.fallbacks.clone(),
+            fallbacks: plan
+                .notes
+                .fallbacks
+                .iter()
+                .chain(calibrated.iter().flat_map(|run| &run.fallbacks))
+                .cloned()
+                .collect(),
+            calibration: calibrated.map(|calibrated| calibrated.record),
             assumptions: plan.notes.assumptions.clone(),
             files,
             tensors,

@@ -4,6 +4,8 @@ use narrowcast_plan::{Fallback, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::CalibrationRecord;
+
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const PROGRAM: &str = concat!("narrowcast ", env!("CARGO_PKG_VERSION"));
 
@@ -27,6 +29,9 @@ pub struct Manifest {
     pub fallbacks: Vec<Fallback>,
     /// What was taken on trust about an unknown architecture.
     pub assumptions: Vec<String>,
+    /// The data that the model was run on, if any, and the gain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<CalibrationRecord>,
     /// Every file of the checkpoint but this one.
     pub files: Vec<FileRecord>,
     /// Every tensor but the scales.
@@ -72,7 +77,7 @@ pub struct TensorRecord {
     pub source_format: String,
     /// How it is stored now.
     pub format: String,
-    /// The Frobenius norm of its difference from the source, over the source's.
+    /// The Frobenius norm of its difference from the source, over the source's, with any fold undone.
     pub relative_error: f64,
     /// How many of its values differ from the source's.
     pub changed_values: u64,

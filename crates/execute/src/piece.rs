@@ -1,12 +1,12 @@
 //! The unit of work: a band of one weight, turned into its part of the output.
 
 use std::cell::RefCell;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 
 use narrowcast_checkpoint::{Dtype, Mapped};
-use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, ScaleRule, e8m0_value, transpose};
+use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, e8m0_value, transpose};
 use narrowcast_plan::{Action, Item, Plan};
-use narrowcast_weights::{Band, Error, Scratch, Weight, element_of};
+use narrowcast_weights::{Band, Bytes, Error, Revision, Scratch, Stash, Weight, element_of};
 use twox_hash::XxHash3_64;
 
 /// Enough to dwarf the cost of a map and a hand-over, and little enough to stay in cache.
@@ -29,34 +29,8 @@ pub(crate) struct Piece<'a> {
     pub is_last: bool,
 }
 
-pub(crate) enum Values {
-    Source(Mapped),
-    Made(Vec<u8>),
-}
-
-impl Deref for Values {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Source(mapped) => mapped,
-            Self::Made(buffer) => buffer,
-        }
-    }
-}
-
-impl Values {
-    /// A buffer to reuse. Mapped pages are released.
-    pub fn into_buffer(self) -> Vec<u8> {
-        match self {
-            Self::Source(_) => Vec::new(),
-            Self::Made(buffer) => buffer,
-        }
-    }
-}
-
 pub(crate) struct Produced {
-    pub values: Values,
+    pub values: Bytes,
     pub scales: Vec<u8>,
     pub loss: Loss,
     pub source_digest: u64,
@@ -113,13 +87,11 @@ impl Piece<'_> {
     }
 
     /// `buffer` is reused for the result.
-    pub fn produce(&self, kernels: Kernels, mut buffer: Vec<u8>) -> Result<Produced, Error> {
-        let non_finite = |NonFinite| {
-            let part = self.weight.spec.site.expert.map(|expert| format!(" (expert {expert})")).unwrap_or_default();
-            let problem =
-                format!("holds a NaN or an infinity{part}. Export the model again from a sound training checkpoint");
-            self.plan.model.fault(self.weight, problem)
-        };
+    pub fn produce(&self, stash: Option<&Stash>, kernels: Kernels, mut buffer: Vec<u8>) -> Result<Produced, Error> {
+        if let Some(produced) = stash.map_or(Ok(None), |stash| self.stashed(stash))? {
+            return Ok(produced);
+        }
+        let non_finite = |NonFinite| self.plan.model.not_finite(self.weight);
         if self.action == Action::Copy {
             let data = self.map_plain()?;
             element_of(self.weight.dtype)
@@ -127,7 +99,7 @@ impl Piece<'_> {
                 .map_err(non_finite)?;
             let source_digest = digest(&data, &[]);
             return Ok(Produced {
-                values: Values::Source(data),
+                values: Bytes::Mapped(data),
                 scales: Vec::new(),
                 loss: Loss::default(),
                 source_digest,
@@ -138,57 +110,47 @@ impl Piece<'_> {
         let source_digest = digest(band.data(), band.scale_bytes());
         let mut scales = Vec::new();
         let loss = match self.action {
-            Action::Encode(format, rule) => self.encode(&band, kernels, format, rule, &mut buffer, &mut scales),
+            Action::Encode(format, rule) => SCRATCH.with_borrow_mut(|(scratch, _)| {
+                band.encode((format, rule), kernels, scratch, [&mut buffer, &mut scales])
+            }),
             Action::CopyCodes(format) => {
                 if format != Format::Mxfp4 {
                     kernels.check_e4m3(band.data()).map_err(non_finite)?;
                 }
                 let scales = self.respell_scales(&band)?;
-                return Ok(Produced {
-                    values: Values::Source(band.into_data()),
-                    scales,
-                    loss: Loss::default(),
-                    source_digest,
-                });
+                return Ok(Produced { values: band.into_data(), scales, loss: Loss::default(), source_digest });
             }
             Action::Decode | Action::Copy => self.decode(&band, kernels, &mut buffer),
         };
-        Ok(Produced { loss: loss.map_err(non_finite)?, values: Values::Made(buffer), scales, source_digest })
+        Ok(Produced { loss: loss.map_err(non_finite)?, values: Bytes::Made(buffer), scales, source_digest })
     }
 
     fn map_plain(&self) -> Result<Mapped, Error> {
         Ok(self.plan.model.checkpoint.map(self.weight.data.slice(self.range.clone()))?)
     }
 
-    fn band(&self) -> Result<Band<'_>, Error> {
+    fn band(&self) -> Result<Band, Error> {
         self.plan.model.band(self.weight, self.range.clone())
     }
 
-    fn strips(&self) -> impl Iterator<Item = Range<usize>> {
-        self.range.clone().step_by(FP8_BLOCK).map(|start| start..self.range.end.min(start + FP8_BLOCK))
-    }
-
-    fn encode(
-        &self,
-        band: &Band,
-        kernels: Kernels,
-        format: Format,
-        rule: ScaleRule,
-        codes: &mut Vec<u8>,
-        scales: &mut Vec<u8>,
-    ) -> Result<Loss, NonFinite> {
-        let columns = self.weight.matrix()[1];
-        codes.resize(format.code_bytes(self.range.len(), columns), 0);
-        scales.resize(format.scale_bytes(self.range.len(), columns), 0);
-        let codes = codes.chunks_mut(format.code_bytes(FP8_BLOCK, columns));
-        let outputs = codes.zip(scales.chunks_mut(format.scale_bytes(FP8_BLOCK, columns)));
-        SCRATCH.with_borrow_mut(|(scratch, _)| {
-            let mut loss = Loss::default();
-            for (strip, (codes, scales)) in self.strips().zip(outputs) {
-                loss += kernels.encode(format, rule, band.rows(strip, kernels, scratch), codes, scales)?;
-            }
-            Ok(loss)
-        })
+    /// The piece as calibration left it, if it did. The weight's loss comes with its first piece.
+    fn stashed(&self, stash: &Stash) -> Result<Option<Produced>, Error> {
+        let Some(loss) = stash.loss(self.weight)? else { return Ok(None) };
+        let is_whole = self.action == Action::Copy;
+        let rows = if is_whole { 0..self.weight.matrix()[0] } else { self.range.clone() };
+        let band = stash.band(self.weight, rows)?.expect("it has a loss");
+        let (scales, source_digest) = (band.scale_bytes().to_vec(), self.source_digest()?);
+        let values = if is_whole && !self.weight.is_measured() {
+            Bytes::Made(band.data()[self.range.clone()].to_vec())
+        } else {
+            band.into_data()
+        };
+        Ok(Some(Produced {
+            values,
+            scales,
+            loss: if self.range.start == 0 { loss } else { Loss::default() },
+            source_digest,
+        }))
     }
 
     fn decode(&self, band: &Band, kernels: Kernels, output: &mut Vec<u8>) -> Result<Loss, NonFinite> {
@@ -196,7 +158,7 @@ impl Piece<'_> {
         output.resize(2 * self.range.len() * columns, 0);
         SCRATCH.with_borrow_mut(|(scratch, narrowed)| {
             let mut loss = Loss::default();
-            for strip in self.strips() {
+            for strip in band.strips() {
                 let values = band.decode(strip.clone(), kernels, scratch);
                 kernels.check_finite(Element::F32, bytemuck::cast_slice(values))?;
                 let done = strip.start - self.range.start;

@@ -4,7 +4,7 @@ use narrowcast_plan::Recipe;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{FileRecord, Manifest, SourceRecord, TensorRecord};
+use crate::{CalibrationRecord, FileRecord, Manifest, SourceRecord, TensorRecord};
 
 /// What a conversion is of. A manifest starts with the same keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,12 +13,13 @@ pub(crate) struct Identity {
     pub program: String,
     pub source: SourceRecord,
     pub recipe: Recipe,
+    pub calibration: Option<CalibrationRecord>,
 }
 
 impl Identity {
     pub fn of(manifest: &Manifest) -> Self {
-        let Manifest { version, program, source, recipe, .. } = manifest;
-        Self { version: *version, program: program.clone(), source: source.clone(), recipe: recipe.clone() }
+        let Manifest { version, program, source, recipe, calibration, .. } = manifest.clone();
+        Self { version, program, source, recipe, calibration }
     }
 
     /// What makes `self`, the earlier conversion, another one than `now`.
@@ -32,6 +33,11 @@ impl Identity {
             let key = keys.into_iter().find(|key| then[key] != now[key])?;
             let shown = |recipe: &serde_json::Value| recipe.get(key).map_or("unset".to_owned(), ToString::to_string);
             return Some(format!("the recipe differs ({key} was {}, and is now {})", shown(&then), shown(&now)));
+        }
+        let [then, tokens] =
+            [self, now].map(|identity| identity.calibration.as_ref().map(|record| &record.fingerprint));
+        if then != tokens {
+            return Some("the calibration data differs".into());
         }
         // Two versions may lay out the same recipe differently, so their shards are never mixed.
         (!finished && self.program != now.program).then(|| format!("the program differs (it was {})", self.program))

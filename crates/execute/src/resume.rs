@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, is_read_by_loaders};
+use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, STATISTICS, is_read_by_loaders};
 use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
 
@@ -45,8 +45,12 @@ impl Survey<'_> {
 
         let planned = self.plan.shards.iter().map(|shard| &shard.file).chain(&self.plan.model.checkpoint.companions);
         let recorded = manifest.iter().flat_map(|manifest| &manifest.files).map(|file| &file.name);
-        let ours: BTreeSet<&str> =
-            planned.chain(recorded).map(String::as_str).chain([CONFIG, INDEX, MANIFEST]).collect();
+        let ours: BTreeSet<&str> = planned
+            .chain(recorded)
+            .map(String::as_str)
+            .chain([CONFIG, INDEX, MANIFEST])
+            .chain(self.identity.calibration.as_ref().map(|_| STATISTICS))
+            .collect();
         let strays: Vec<_> =
             entries.iter().filter(|name| is_read_by_loaders(name) && !ours.contains(name.as_str())).collect();
         let objection = match &difference {

@@ -9,16 +9,18 @@ use std::thread;
 
 use narrowcast_codec::{Kernels, Loss};
 use narrowcast_plan::{Item, OutputShard, Plan};
+use narrowcast_weights::{Bytes, Stash};
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use crate::piece::{Piece, Values, join_digests, pieces};
+use crate::piece::{Piece, join_digests, pieces};
 use crate::receipt::Receipt;
 use crate::sink::Sink;
 use crate::{Error, Observer, TensorRecord};
 
 pub(crate) struct Owner<'a> {
     pub plan: &'a Plan<'a>,
+    pub stash: Option<&'a Stash>,
     pub workers: &'a rayon::ThreadPool,
     pub kernels: Kernels,
     pub pieces_in_flight: usize,
@@ -29,7 +31,7 @@ pub(crate) struct Owner<'a> {
 
 /// A hashed piece, and its item's scales if it is the item's last.
 struct Ready {
-    values: Values,
+    values: Bytes,
     scales: Vec<u8>,
 }
 
@@ -87,7 +89,7 @@ impl Owner<'_> {
                     let Some((buffer, piece)) = slot.and_then(|buffer| Some((buffer, upcoming.next()?))) else { break };
                     let ((sender, receiver), work) = (mpsc::sync_channel(1), piece.clone());
                     // The owner may have left after an earlier piece's error.
-                    scope.spawn(move |_| drop(sender.send(work.produce(self.kernels, buffer))));
+                    scope.spawn(move |_| drop(sender.send(work.produce(self.stash, self.kernels, buffer))));
                     in_flight.push_back((piece, receiver));
                 }
                 let Some((piece, receiver)) = in_flight.pop_front() else {

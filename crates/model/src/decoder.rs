@@ -5,12 +5,12 @@ use std::ops::Range;
 use narrowcast_arch::{Architecture, Function, Norm, Role};
 use narrowcast_codec::Kernels;
 use narrowcast_compute::{Backend, Matrix, Product, Routes, View};
-use narrowcast_weights::{Model, Scratch, Weight};
+use narrowcast_weights::{Band, Model, Revision, Scratch, Weight};
 use rayon::prelude::*;
 
 use crate::parts::Layer;
 use crate::tensors::Tensors;
-use crate::{Activations, Error, Schedule};
+use crate::{Activations, Error, Pieces};
 
 /// A checkpoint whose every setting the decoder can honour.
 pub struct Description<'a> {
@@ -20,25 +20,36 @@ pub struct Description<'a> {
     pub architecture: &'a Architecture,
     /// Its settings.
     pub function: Function,
-    /// Keys of its config that mean nothing to its family.
-    pub unknown_keys: Vec<String>,
+    unknown_keys: Vec<String>,
 }
 
 impl<'a> Description<'a> {
-    /// Refuses an unknown architecture, and any setting that cannot be run.
-    pub fn new(model: &'a Model<'a>) -> Result<Self, Error> {
+    /// Refuses an unknown architecture, with `advice`, and any setting that cannot be run.
+    pub fn new(model: &'a Model<'a>, advice: &str) -> Result<Self, Error> {
         let fault = |problem: String| narrowcast_weights::Error::config(&model.checkpoint, problem);
         let architecture = model.architecture.as_ref().ok_or_else(|| {
             let [kind, class] =
                 ["model_type", "architectures"].map(|key| model.config().get(key).cloned().unwrap_or_default());
             fault(format!(
-                "model_type {kind} with architectures {class} is of no family that can be run here. \
-                 Compare two logits files from your engine instead"
+                "model_type {kind} with architectures {class} is of no family that can be run here. {advice}"
             ))
         })?;
         let (function, unknown_keys) =
             Function::from_config(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
         Ok(Self { model, architecture, function, unknown_keys })
+    }
+
+    /// Names the keys of its config that mean nothing to its family.
+    pub fn warning(&self) -> Option<String> {
+        let (config, keys) =
+            (self.model.checkpoint.store.describe(narrowcast_checkpoint::CONFIG), self.unknown_keys.join(", "));
+        (!keys.is_empty()).then(|| format!("{config}: this family has no setting {keys}, so it has no effect"))
+    }
+
+    /// What a run holds for its tensors' names and places.
+    pub fn table_bytes(&self) -> usize {
+        const BYTES_PER_TENSOR: usize = 1200;
+        BYTES_PER_TENSOR * self.model.checkpoint.tensors.len()
     }
 
     /// The matrix that gives the logits.
@@ -52,7 +63,8 @@ pub struct Decoder<'a, B: Backend> {
     /// What it runs.
     pub description: &'a Description<'a>,
     pub(crate) backend: &'a B,
-    pub(crate) schedule: &'a Schedule,
+    pub(crate) pieces: Pieces,
+    revision: Option<&'a dyn Revision>,
     pub(crate) tensors: Tensors<'a>,
     pub(crate) activations: Option<Activations>,
 }
@@ -62,10 +74,20 @@ impl<'a, B: Backend> Decoder<'a, B> {
     pub fn new(
         description: &'a Description<'a>,
         backend: &'a B,
-        schedule: &'a Schedule,
+        pieces: Pieces,
         activations: Option<Activations>,
     ) -> Self {
-        Self { description, backend, schedule, tensors: Tensors::new(description.model), activations }
+        Self { description, backend, pieces, revision: None, tensors: Tensors::new(description.model), activations }
+    }
+
+    /// Runs the layers with other values for some of their weights.
+    pub fn revised(self, revision: &'a dyn Revision) -> Self {
+        Self { revision: Some(revision), ..self }
+    }
+
+    pub(crate) fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Band, Error> {
+        let revised = self.revision.map_or(Ok(None), |revision| revision.band(weight, rows.clone()))?;
+        Ok(revised.map_or_else(|| self.description.model.unchecked_band(weight, rows), Ok)?)
     }
 
     /// The residual stream before the first layer. Every id is below the vocabulary's size.
@@ -88,9 +110,12 @@ impl<'a, B: Backend> Decoder<'a, B> {
 
     /// Takes sequences of these lengths through a layer. Gives the routes, if it has experts.
     pub fn advance(&self, layer: usize, stream: &mut Matrix<B>, sequences: &[usize]) -> Result<Option<Routes>, Error> {
-        let layer = Layer::new(self, Some(layer));
-        layer.mix(stream, sequences)?;
-        layer.feed_forward(stream)
+        self.layer(layer).advance(stream, sequences)
+    }
+
+    /// One layer, to be run in stages.
+    pub fn layer(&self, layer: usize) -> Layer<'_, B> {
+        Layer::new(self, Some(layer))
     }
 
     /// The final hidden states, which the head reads.

@@ -1,5 +1,5 @@
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The model cannot be run.
 #[derive(Debug, thiserror::Error)]
@@ -32,4 +32,10 @@ pub enum Error {
         /// What the operating system said.
         cause: io::Error,
     },
+}
+
+impl Error {
+    pub(crate) fn scratch(folder: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Scratch { folder: folder.to_owned(), cause }
+    }
 }

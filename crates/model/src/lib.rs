@@ -2,18 +2,22 @@
 //!
 //! A [`Decoder`] takes a batch of sequences through one layer at a time, reading each weight in bands
 //! as it is needed and keeping none. A [`Schedule`] cuts the tokens into batches that fit a memory
-//! bound, and [`Streams`] holds their activations between layers, in memory or in a scratch file.
+//! bound, and [`Streams`] holds their activations between layers, in memory or in a scratch file. A
+//! [`Layer`] runs the stages of one layer apart, and a [`Spool`] holds activations between those.
 
 mod activations;
 mod decoder;
 mod error;
 mod parts;
 mod schedule;
+mod spool;
 mod streams;
 mod tensors;
 
 pub use activations::Activations;
 pub use decoder::{Decoder, Description};
 pub use error::Error;
-pub use schedule::{Batch, Demand, HEAD_TILE, Schedule};
+pub use parts::{CachePeaks, DENSE, Layer, ROUTED, SHARED};
+pub use schedule::{Batch, Demand, HEAD_TILE, Pieces, Schedule, Widths, pack};
+pub use spool::Spool;
 pub use streams::Streams;

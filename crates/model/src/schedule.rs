@@ -54,24 +54,41 @@ pub struct Schedule {
     pub spills: bool,
     /// The most memory that the run needs.
     pub peak_bytes: usize,
+    /// How a decoder cuts a batch further.
+    pub pieces: Pieces,
+}
+
+/// The most that each stage of a layer takes at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Pieces {
     pub(crate) mixer_tokens: usize,
     pub(crate) dense_tokens: usize,
     pub(crate) expert_tokens: usize,
     pub(crate) experts: usize,
 }
 
+impl Pieces {
+    /// The same number of tokens for every stage.
+    pub fn of(tokens: usize, widths: &Widths) -> Self {
+        let experts = (MAPPED_BYTES / widths.expert_matrix.max(1)).max(1);
+        Self { mixer_tokens: tokens, dense_tokens: tokens, expert_tokens: tokens, experts }
+    }
+}
+
 /// What a model's shapes cost.
-struct Widths {
-    /// Bytes for each token in this stage and the next two, with every temporary that is alive at its fullest.
-    mixer: usize,
-    dense: usize,
-    expert: usize,
+pub struct Widths {
+    /// Bytes for each token in attention, with every temporary that is alive at its fullest.
+    pub mixer: usize,
+    /// The same in a dense or shared feed-forward.
+    pub dense: usize,
+    /// The same in a routed expert.
+    pub expert: usize,
     hidden: usize,
     experts: usize,
     /// Bytes of a routed expert's matrix, at most.
     expert_matrix: usize,
     /// The most inputs that a matrix has.
-    widest_input: usize,
+    pub widest_input: usize,
     has_indexer: bool,
 }
 
@@ -87,7 +104,8 @@ impl Widths {
         has_indexer: false,
     };
 
-    fn of(model: &Architecture) -> Self {
+    /// Those of a model.
+    pub fn of(model: &Architecture) -> Self {
         let (hidden, attention) = (model.hidden, &model.attention);
         let values = attention.heads * attention.head_size;
         let softmax = match &attention.latent {
@@ -116,6 +134,13 @@ impl Widths {
             widest_input: [hidden, values, delta_values, dense, expert].into_iter().max().unwrap_or(0),
         }
     }
+
+    /// What a run takes however few its tokens are.
+    pub fn fixed_bytes(&self, threads: usize, longest: usize) -> usize {
+        // A worker decodes 256 rows at a time, and ranks every key for 128 queries.
+        let thread = THREAD_BYTES + 256 * 4 * self.widest_input + usize::from(self.has_indexer) * 128 * 5 * longest;
+        BASE_BYTES + threads * thread + MAPPED_BYTES.max(4 * HEAD_TILE[1] * self.hidden).max(self.expert_matrix)
+    }
 }
 
 impl Schedule {
@@ -123,13 +148,10 @@ impl Schedule {
     pub fn new(demand: &Demand, bound: Option<usize>) -> Result<Self, Error> {
         let Demand { architecture, models, lengths, threads, held_bytes } = *demand;
         let widths = architecture.map_or(Widths::NO_MODEL, Widths::of);
-        let Widths { hidden, experts, expert_matrix, has_indexer, .. } = widths;
+        let Widths { hidden, experts, .. } = widths;
         let (longest, tokens) = (lengths.iter().copied().max().unwrap_or(1), lengths.iter().sum::<usize>());
 
-        // A worker decodes 256 rows at a time, and ranks every key for 128 queries.
-        let thread = THREAD_BYTES + 256 * 4 * widths.widest_input + usize::from(has_indexer) * 128 * 5 * longest;
-        let mapped = MAPPED_BYTES.max(4 * HEAD_TILE[1] * hidden).max(expert_matrix);
-        let fixed = BASE_BYTES + held_bytes + threads * thread + mapped;
+        let fixed = held_bytes + widths.fixed_bytes(threads, longest);
         // The streams, their norm, and the router's logits.
         let batch_token = 4 * ((models + 1) * hidden + 2 * experts);
         let head = 4 * HEAD_TILE[0].min(tokens) * (3 * HEAD_TILE[1] + models * hidden);
@@ -149,16 +171,17 @@ impl Schedule {
             batches: pack(lengths, batch_tokens),
             spills,
             peak_bytes: fixed + work + resident + batch_tokens * batch_token,
-            mixer_tokens: work / widths.mixer,
-            dense_tokens: work / widths.dense,
-            expert_tokens: work / widths.expert,
-            experts: (MAPPED_BYTES / expert_matrix.max(1)).max(1),
+            pieces: Pieces {
+                dense_tokens: work / widths.dense,
+                expert_tokens: work / widths.expert,
+                ..Pieces::of(work / widths.mixer, &widths)
+            },
         })
     }
 }
 
 /// Groups consecutive sequences, up to `most` tokens or a single sequence.
-pub(crate) fn pack(lengths: &[usize], most: usize) -> Vec<Batch> {
+pub fn pack(lengths: &[usize], most: usize) -> Vec<Batch> {
     let mut batches: Vec<Batch> = Vec::new();
     for &length in lengths {
         match batches.last_mut() {

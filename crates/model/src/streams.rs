@@ -1,7 +1,6 @@
 //! Where each batch's activations wait between layers.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -26,7 +25,7 @@ impl<'a, B: Backend> Streams<'a, B> {
     /// Uses `folder` only if the schedule spills.
     pub fn new(backend: &'a B, schedule: &'a Schedule, columns: usize, folder: &Path) -> Result<Self, Error> {
         let create = || fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-        let file = schedule.spills.then(create).transpose().map_err(failed(folder))?;
+        let file = schedule.spills.then(create).transpose().map_err(Error::scratch(folder))?;
         let (batches, scratch) = (&schedule.batches, file.map(|file| (file, folder.to_owned())));
         Ok(Self { backend, batches, columns, resident: batches.iter().map(|_| None).collect(), scratch })
     }
@@ -39,7 +38,8 @@ impl<'a, B: Backend> Streams<'a, B> {
         };
         for first in (0..matrix.rows).step_by(ROWS) {
             let values = self.backend.download(matrix.view().rows(first..matrix.rows.min(first + ROWS)))?;
-            file.write_all_at(bytemuck::cast_slice(&values), self.offset(batch, first)).map_err(failed(folder))?;
+            file.write_all_at(bytemuck::cast_slice(&values), self.offset(batch, first))
+                .map_err(Error::scratch(folder))?;
         }
         Ok(())
     }
@@ -50,15 +50,12 @@ impl<'a, B: Backend> Streams<'a, B> {
             return Ok(self.resident[batch].take().expect("a batch is put before it is taken"));
         };
         let mut values = vec![0.0; self.batches[batch].tokens.len() * self.columns];
-        file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset(batch, 0)).map_err(failed(folder))?;
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut values), self.offset(batch, 0))
+            .map_err(Error::scratch(folder))?;
         Ok(self.backend.upload(values, self.columns)?)
     }
 
     fn offset(&self, batch: usize, row: usize) -> u64 {
         ((self.batches[batch].tokens.start + row) * self.columns * size_of::<f32>()) as u64
     }
-}
-
-fn failed(folder: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::Scratch { folder: folder.to_owned(), cause }
 }

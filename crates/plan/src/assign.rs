@@ -49,7 +49,7 @@ impl Action {
 pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Result<Vec<Action>, Error> {
     let mut formats = requested(model, recipe)?;
     let asked_for_any = formats.iter().any(Option::is_some);
-    keep(model, recipe, &mut formats)?;
+    formats.iter_mut().zip(kept(model, recipe)?).filter(|(_, kept)| *kept).for_each(|(format, _)| *format = None);
     for (weight, format) in model.weights.iter().zip(&mut formats) {
         if let Some(reason) =
             format.and_then(|format| engines_need_unquantized(model.family(), weight.spec.role, format))
@@ -108,10 +108,12 @@ fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Erro
     Ok(formats)
 }
 
-fn keep(model: &Model, recipe: &Recipe, formats: &mut [Option<Format>]) -> Result<(), Error> {
+/// For each weight, whether `--keep` or `--keep-role` selects it.
+pub(crate) fn kept(model: &Model, recipe: &Recipe) -> Result<Vec<bool>, Error> {
+    let mut kept = vec![false; model.weights.len()];
     let mut keep_where = |flag: &str, value: &str, selects: &dyn Fn(&Weight) -> bool| {
-        let selected = model.weights.iter().zip(formats.iter_mut()).filter(|(weight, _)| selects(weight));
-        match selected.map(|(_, format)| *format = None).count() {
+        let selected = model.weights.iter().zip(&mut kept).filter(|(weight, _)| selects(weight));
+        match selected.map(|(_, kept)| *kept = true).count() {
             0 => Err(Error::Recipe(format!(
                 "{flag} {value:?} matches no tensor. `narrowcast inspect` shows the names and roles"
             ))),
@@ -126,7 +128,7 @@ fn keep(model: &Model, recipe: &Recipe, formats: &mut [Option<Format>]) -> Resul
         let roles = role_set(word)?;
         keep_where("--keep-role", word, &|weight| roles.contains(weight.spec.role, weight.spec.site.draft))?;
     }
-    Ok(())
+    Ok(kept)
 }
 
 fn engines_need_unquantized(family: Option<Family>, role: Role, format: Format) -> Option<&'static str> {

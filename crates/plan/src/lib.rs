@@ -22,6 +22,6 @@ pub use error::Error;
 pub use layout::{Item, OutputShard, OutputTensor};
 pub use notes::{Fallback, Notes};
 pub use plan::Plan;
-pub use recipe::{Recipe, Rule, Scales, Scheme, read_recipe};
+pub use recipe::{Method, Recipe, Rule, Scales, Scheme, read_recipe};
 pub use spelling::Spelling;
 pub use words::UnknownWord;

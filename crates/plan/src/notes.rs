@@ -15,6 +15,22 @@ pub struct Fallback {
     pub count: u64,
     /// The first few.
     pub examples: Vec<String>,
+    /// All of them, if the fallback is calibration's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tensors: Vec<String>,
+}
+
+impl Fallback {
+    /// One that lists all its tensors.
+    #[doc(hidden)]
+    pub fn naming(reason: String, tensors: Vec<String>) -> Self {
+        Self {
+            reason,
+            count: tensors.len() as u64,
+            examples: tensors.iter().take(EXAMPLES).cloned().collect(),
+            tensors,
+        }
+    }
 }
 
 /// Everything that the report must show beside the figures.
@@ -31,7 +47,7 @@ pub struct Notes {
 impl Notes {
     pub(crate) fn fall_back(&mut self, reason: &str, tensor: &str) {
         let index = self.fallbacks.iter().position(|fallback| fallback.reason == reason).unwrap_or_else(|| {
-            self.fallbacks.push(Fallback { reason: reason.to_owned(), count: 0, examples: Vec::new() });
+            self.fallbacks.push(Fallback::naming(reason.to_owned(), Vec::new()));
             self.fallbacks.len() - 1
         });
         let fallback = &mut self.fallbacks[index];

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
 
-use crate::assign::assign;
+use crate::assign::{assign, kept};
 use crate::engine::{Case, ENGINES};
 use crate::layout::lay_out;
 use crate::profile::Profile;
@@ -47,6 +47,7 @@ impl<'a> Plan<'a> {
             Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, parallel))),
             error => error,
         })?;
+        check_method(recipe, &actions, spelling)?;
         let profile = Profile::new(model, &actions);
         remarks::add(model, recipe, &actions, &mut notes);
         Ok(Self {
@@ -60,6 +61,11 @@ impl<'a> Plan<'a> {
             parallel,
             notes,
         })
+    }
+
+    /// For each weight, whether the recipe's `keep` or `keep_roles` selects it.
+    pub fn kept(&self) -> Result<Vec<bool>, Error> {
+        kept(self.model, self.recipe)
     }
 
     /// The size of all the output's tensors.
@@ -92,6 +98,20 @@ impl<'a> Plan<'a> {
         weight_map.sort_keys();
         json!({"metadata": {"total_size": self.weight_bytes()}, "weight_map": weight_map})
     }
+}
+
+fn check_method(recipe: &Recipe, actions: &[Action], spelling: Spelling) -> Result<(), Error> {
+    let names_data = recipe.calibration.is_some() || recipe.sequences.is_some() || recipe.length.is_some();
+    let problem = if names_data && !recipe.needs_data() {
+        "--method rtn reads no data. Pass --method gptq or --kv-scales, or leave --calibration, --sequences and --length out"
+    } else if recipe.uses_gptq() && !actions.iter().any(|action| matches!(action, Action::Encode(..))) {
+        "no tensor is rounded, so there is nothing to calibrate. Use --method rtn, or another scheme"
+    } else if recipe.kv_scales == Some(true) && matches!(spelling, Spelling::Plain | Spelling::GptOss) {
+        "engines read no KV-cache scales from an unquantized checkpoint or from gpt-oss. Leave --kv-scales out"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Recipe(problem.into()))
 }
 
 fn decide(

@@ -5,5 +5,7 @@ use jiff::civil::{Date, date};
 /// Prose, code, maths, chats and several languages, as JSON Lines.
 pub(crate) const EVALUATION: &str = include_str!("../builtin/evaluation.jsonl");
 
+/// The same kinds of text and tool calls, on other subjects.
+pub(crate) const CALIBRATION: &str = include_str!("../builtin/calibration.jsonl");
 /// What a chat template is told the date is, so that the tokens are the same on every day.
 pub(crate) const TODAY: Date = date(2025, 1, 1);

@@ -35,6 +35,18 @@ pub struct Selection {
     pub length: Option<usize>,
 }
 
+impl Selection {
+    /// Refuses numbers past the limits, in the words of the flags.
+    pub fn checked(sequences: Option<usize>, length: Option<usize>) -> Result<Self, String> {
+        for (flag, value, most) in [("--sequences", sequences, MAX_SEQUENCES), ("--length", length, MAX_TOKENS)] {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(format!("{flag} {value} is not from 1 to {most}"));
+            }
+        }
+        Ok(Self { sequences, length })
+    }
+}
+
 /// Sequences of tokens, none of them empty.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
@@ -50,16 +62,41 @@ pub struct Sample {
     pub warnings: Vec<String>,
 }
 
+impl Sample {
+    /// Refuses an id that a vocabulary of this size lacks.
+    pub fn check_ids(&self, vocab: usize) -> Result<(), Error> {
+        let stray = |(number, ids): (usize, &Vec<u32>)| Some((number, *ids.iter().find(|&&id| id as usize >= vocab)?));
+        let Some((number, id)) = self.sequences.iter().enumerate().find_map(stray) else { return Ok(()) };
+        let problem = format!(
+            "sequence {number} has the token id {id}, and the model's vocabulary ends at {}. Use this model's own tokenizer",
+            vocab - 1
+        );
+        Err(Error::invalid(&self.name, problem))
+    }
+}
+
 /// Reads data for one model.
 pub struct Reader<'a> {
     store: Option<&'a dyn Store>,
     tokenizer: OnceLock<Tokenizer>,
+    undated: bool,
 }
 
 impl<'a> Reader<'a> {
     /// Without a model's files, only `input_ids` can be read.
     pub fn new(store: Option<&'a dyn Store>) -> Self {
-        Self { store, tokenizer: OnceLock::new() }
+        Self { store, tokenizer: OnceLock::new(), undated: false }
+    }
+
+    /// Tells chat templates a fixed date, so that a file gives the same tokens on every day.
+    pub fn undated(self) -> Self {
+        Self { undated: true, ..self }
+    }
+
+    /// The most memory that the tokenizer takes, which is while it is parsed.
+    pub fn resident_bytes(&self) -> usize {
+        const GROWTH: usize = 16;
+        GROWTH * self.tokenizer_bytes().unwrap_or(0) as usize
     }
 
     /// The size of the model's tokenizer file, if it has one.
@@ -75,6 +112,11 @@ impl<'a> Reader<'a> {
     /// The built-in evaluation text. Each record starts as the tokenizer starts a text.
     pub fn evaluation(&self, selection: Selection) -> Result<Sample, Error> {
         self.records(builtin::EVALUATION.as_bytes(), "the built-in text", selection, true)
+    }
+
+    /// The built-in calibration text, which shares nothing with that for evaluation.
+    pub fn calibration(&self, selection: Selection) -> Result<Sample, Error> {
+        self.records(builtin::CALIBRATION.as_bytes(), "the built-in text", selection, true)
     }
 
     /// A user's file.
@@ -181,7 +223,7 @@ impl<'a> Reader<'a> {
         let pinned = std::env::var("SOURCE_DATE_EPOCH")
             .ok()
             .and_then(|seconds| Timestamp::from_second(seconds.parse().ok()?).ok());
-        let now = match built_in {
+        let now = match built_in || self.undated {
             true => builtin::TODAY.to_zoned(TimeZone::UTC).expect("an ordinary date"),
             false => pinned.map_or_else(Zoned::now, |time| time.to_zoned(TimeZone::UTC)),
         };

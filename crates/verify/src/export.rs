@@ -12,7 +12,7 @@ use narrowcast_weights::{Model, Scratch};
 
 use crate::files::{LogitsFile, Output, Reference, Shaped};
 use crate::run::{Run, tiles};
-use crate::session::{Session, Setup, shards_in_order};
+use crate::session::{Session, Setup, describe, shards_in_order};
 use crate::{Error, ExportReport, LogitsOptions, ReferenceOptions, Stage, TextOptions};
 
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl Export<'_> {
             let source = Source::open(self.model)?;
             let model = Model::open(&source)?;
             self.check_apart(&source, &model)?;
-            let (description, reader) = (Description::new(&model)?, Reader::new(Some(&source)));
+            let (description, reader) = (describe(&model)?, Reader::new(Some(&source)));
             let (text, resources, vocab) = (self.text, self.resources, description.architecture.vocab);
             let setup =
                 Setup { models: vec![&description], vocab, reader: &reader, text, resources, kernels, progress };
@@ -117,8 +117,12 @@ impl Export<'_> {
         }
 
         let rounds = matches!(self.content, Content::Logits { activations: true });
-        let decoder =
-            Decoder::new(description, backend, &session.schedule, rounds.then(|| Activations::of(description.model)));
+        let decoder = Decoder::new(
+            description,
+            backend,
+            session.schedule.pieces,
+            rounds.then(|| Activations::of(description.model)),
+        );
         let mut run = Run::start(backend, session, &[&decoder])?;
         for layer in 0..run.layers() {
             run.layer(layer)?;

@@ -5,16 +5,14 @@ use std::path::PathBuf;
 use narrowcast_codec::Kernels;
 use narrowcast_job::Resources;
 use narrowcast_model::{Demand, Description, Schedule};
-use narrowcast_text::{MAX_SEQUENCES, MAX_TOKENS, Reader, Sample, Selection};
+use narrowcast_text::{Reader, Sample, Selection};
+
+use narrowcast_weights::Model;
 
 use crate::{Error, Stage, TextOptions, TextReport};
 
-/// A tensor's entries in the header, the model and the decoder's index.
-const BYTES_PER_TENSOR: usize = 1200;
 /// A token's id, place and figures.
 const BYTES_PER_TOKEN: usize = 128;
-/// What a tokenizer takes while it is parsed, for each byte of its file.
-const TOKENIZER_GROWTH: usize = 16;
 
 /// A token's place in the text.
 #[derive(Clone, Copy, Debug)]
@@ -36,14 +34,7 @@ pub(crate) struct Session<'a> {
 
 impl TextOptions {
     pub(crate) fn selection(&self) -> Result<Selection, Error> {
-        for (flag, value, most) in
-            [("--sequences", self.sequences, MAX_SEQUENCES), ("--length", self.length, MAX_TOKENS)]
-        {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::options(format!("{flag} {value} is not from 1 to {most}")));
-            }
-        }
-        Ok(Selection { sequences: self.sequences, length: self.length })
+        Selection::checked(self.sequences, self.length).map_err(Error::options)
     }
 
     pub(crate) fn read(&self, reader: &Reader) -> Result<Sample, Error> {
@@ -71,14 +62,7 @@ impl<'a> Session<'a> {
             |(sequence, &length): (usize, &usize)| (0..length).map(move |position| Place { sequence, position });
         let (ids, places) =
             (sample.sequences.concat(), Vec::from_iter(lengths.iter().enumerate().flat_map(of_sequence)));
-        if let Some((id, place)) = ids.iter().zip(&places).find(|(id, _)| **id as usize >= vocab) {
-            let problem = format!(
-                "sequence {} has the token id {id}, and the model's vocabulary ends at {}. Use this model's own tokenizer",
-                place.sequence,
-                vocab - 1
-            );
-            return Err(Error::input(sample.name, problem));
-        }
+        sample.check_ids(vocab)?;
         if let Some(asked) = text.sequences.filter(|&asked| asked > lengths.len()) {
             sample.warnings.push(format!(
                 "{} has {} of the {asked} sequences that were asked for",
@@ -86,21 +70,14 @@ impl<'a> Session<'a> {
                 lengths.len()
             ));
         }
-        for Description { model, unknown_keys, .. } in models.iter().filter(|model| !model.unknown_keys.is_empty()) {
-            let config = model.checkpoint.store.describe(narrowcast_checkpoint::CONFIG);
-            sample
-                .warnings
-                .push(format!("{config}: this family has no setting {}, so it has no effect", unknown_keys.join(", ")));
-        }
-
-        let tensors: usize = models.iter().map(|description| description.model.checkpoint.tensors.len()).sum();
-        let tokenizer = TOKENIZER_GROWTH * reader.tokenizer_bytes().unwrap_or(0) as usize;
+        sample.warnings.extend(models.iter().filter_map(|description| description.warning()));
+        let tables: usize = models.iter().map(|description| description.table_bytes()).sum();
         let demand = Demand {
             architecture: models.first().map(|description| description.architecture),
             models: models.len(),
             lengths: &lengths,
             threads: rayon::current_num_threads(),
-            held_bytes: BYTES_PER_TENSOR * tensors + BYTES_PER_TOKEN * ids.len() + tokenizer,
+            held_bytes: tables + BYTES_PER_TOKEN * ids.len() + reader.resident_bytes(),
         };
         let schedule = Schedule::new(&demand, resources.memory.map(|bytes| bytes as usize))?;
         let scratch = resources.scratch.clone().unwrap_or_else(std::env::temp_dir);
@@ -133,4 +110,8 @@ pub(crate) fn shards_in_order(description: &Description) -> Vec<String> {
         }
     }
     files.into_iter().map(|shard| checkpoint.shards[shard].file.clone()).collect()
+}
+
+pub(crate) fn describe<'a>(model: &'a Model<'a>) -> Result<Description<'a>, narrowcast_model::Error> {
+    Description::new(model, "Compare two logits files from your engine instead")
 }

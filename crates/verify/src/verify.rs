@@ -12,7 +12,7 @@ use narrowcast_weights::Model;
 use crate::figures::{self, Tokens};
 use crate::files::Saved;
 use crate::run::{Run, tiles};
-use crate::session::{Session, Setup, shards_in_order};
+use crate::session::{Session, Setup, describe, shards_in_order};
 use crate::side::{Input, Side, choose_tokens};
 use crate::tensors::{self, Comparison};
 use crate::{Error, Stage, VerifyOptions, VerifyReport, gate};
@@ -34,7 +34,7 @@ fn open_and_compare(
 ) -> Result<VerifyReport, Error> {
     let inputs = [Input::open(&options.source)?, Input::open(&options.candidate)?];
     let models = both(inputs.each_ref().map(|input| input.source().map(|source| Model::open(source)).transpose()))?;
-    let descriptions = both(models.each_ref().map(|model| model.as_ref().map(Description::new).transpose()))?;
+    let descriptions = both(models.each_ref().map(|model| model.as_ref().map(describe).transpose()))?;
     let descriptions = descriptions.each_ref().map(Option::as_ref);
     let vocab = check_comparable(options, &inputs, descriptions)?;
 
@@ -50,7 +50,7 @@ fn open_and_compare(
     let sides = [0, 1].map(|side| match (descriptions[side], inputs[side].saved()) {
         (Some(description), _) => {
             let activations = (side == 1 && options.activations).then(|| Activations::of(description.model));
-            Side::Model(Decoder::new(description, &backend, &session.schedule, activations))
+            Side::Model(Decoder::new(description, &backend, session.schedule.pieces, activations))
         }
         (None, saved) => Side::File(saved.expect("what is no checkpoint is a file")),
     });
@@ -201,11 +201,7 @@ fn compare_tokens<B: Backend>(
         };
         let targets = tokens.clone().map(|token| (session.next_id(token)? as usize).checked_sub(tile.start));
         let found = backend.compare_logits([logits(0)?.view(), logits(1)?.view()], &Vec::from_iter(targets))?;
-        if sums.is_empty() {
-            sums = found;
-        } else {
-            sums.iter_mut().zip(&found).for_each(|(sums, found)| sums.merge(found, tile.start));
-        }
+        LogitSums::extend(&mut sums, found, tile.start);
     }
     Ok(sums)
 }

@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::Mapped;
-use narrowcast_codec::{Element, Encoding, Kernels, Rows, Stored, e8m0_value, transpose};
+use narrowcast_codec::{
+    Element, Encoding, FP8_BLOCK, Format, Kernels, Loss, NonFinite, Rows, ScaleRule, Stored, e8m0_value, transpose,
+};
 
-use crate::{Codes, Error, Model, Quantized, Weight, element_of};
+use crate::form::Form;
+use crate::{Bytes, Codes, Error, Model, Weight, element_of};
 
 /// Consecutive rows of a weight, resident in memory until this is dropped.
-pub struct Band<'a> {
-    weight: &'a Weight,
+pub struct Band {
+    form: Form,
     rows: Range<usize>,
-    data: Mapped,
-    scale_bytes: Option<Mapped>,
+    data: Bytes,
+    scale_bytes: Bytes,
     scales: Vec<f32>,
 }
 
@@ -24,7 +26,7 @@ pub struct Scratch {
 
 impl Model<'_> {
     /// Maps rows of a weight. A transposed weight is mapped whole, so ask for all of its rows at once.
-    pub fn band<'a>(&self, weight: &'a Weight, rows: Range<usize>) -> Result<Band<'a>, Error> {
+    pub fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Band, Error> {
         let band = self.unchecked_band(weight, rows)?;
         if !band.scales.iter().all(|scale| scale.is_finite()) {
             return Err(self.fault(weight, "has a NaN or infinite scale. Download or export the checkpoint again"));
@@ -33,32 +35,31 @@ impl Model<'_> {
     }
 
     /// [`Self::band`], for a reader that wants damaged scales to show in the values.
-    pub fn unchecked_band<'a>(&self, weight: &'a Weight, rows: Range<usize>) -> Result<Band<'a>, Error> {
-        let [height, columns] = weight.matrix();
-        let row_bytes = weight.data.len / height;
-        let span = if weight.transposed {
-            weight.data
-        } else {
-            weight.data.slice(rows.start * row_bytes..rows.end * row_bytes)
+    pub fn unchecked_band(&self, weight: &Weight, rows: Range<usize>) -> Result<Band, Error> {
+        let form = Form::of(weight);
+        let data = Bytes::Mapped(self.checkpoint.map(weight.data.slice(form.data_of(&rows)))?);
+        let scales = match weight.quantized {
+            Some(quantized) => Bytes::Mapped(self.checkpoint.map(quantized.scales.slice(form.scales_of(&rows)))?),
+            None => Bytes::Made(Vec::new()),
         };
-        let data = self.checkpoint.map(span)?;
-        let Some(Quantized { block, scales, scale_dtype, .. }) = weight.quantized else {
-            return Ok(Band { weight, rows, data, scale_bytes: None, scales: Vec::new() });
-        };
-
-        let grid_row_bytes = columns.div_ceil(block[1]) * scale_dtype.bitsize() / 8;
-        let grid_rows = rows.start / block[0]..rows.end.div_ceil(block[0]);
-        let bytes =
-            self.checkpoint.map(scales.slice(grid_rows.start * grid_row_bytes..grid_rows.end * grid_row_bytes))?;
-        let scales: Vec<f32> = match element_of(scale_dtype) {
-            Some(element) => bytes.chunks(element.size()).map(|scale| element.read(scale)).collect(),
-            None => bytes.iter().copied().map(e8m0_value).collect(),
-        };
-        Ok(Band { weight, rows, data, scale_bytes: Some(bytes), scales })
+        Ok(Band::new(form, rows, data, scales))
     }
 }
 
-impl Band<'_> {
+impl Band {
+    pub(crate) fn new(form: Form, rows: Range<usize>, data: Bytes, scale_bytes: Bytes) -> Self {
+        let scales = match form.quantized.and_then(|(.., dtype)| element_of(dtype)) {
+            Some(element) => scale_bytes.chunks(element.size()).map(|scale| element.read(scale)).collect(),
+            None => scale_bytes.iter().copied().map(e8m0_value).collect(),
+        };
+        Self { form, rows, data, scale_bytes, scales }
+    }
+
+    /// Rows of a weight as the encoders write them.
+    pub fn encoded(weight: &Weight, format: Format, rows: Range<usize>, [codes, scales]: [Vec<u8>; 2]) -> Self {
+        Self::new(Form::encoded(weight, format), rows, Bytes::Made(codes), Bytes::Made(scales))
+    }
+
     /// The values or codes as they are stored.
     pub fn data(&self) -> &[u8] {
         &self.data
@@ -66,7 +67,7 @@ impl Band<'_> {
 
     /// The scales as they are stored.
     pub fn scale_bytes(&self) -> &[u8] {
-        self.scale_bytes.as_deref().unwrap_or_default()
+        &self.scale_bytes
     }
 
     /// The values of the scales, row-major.
@@ -75,23 +76,24 @@ impl Band<'_> {
     }
 
     /// Gives up everything but the stored values or codes.
-    pub fn into_data(self) -> Mapped {
+    pub fn into_data(self) -> Bytes {
         self.data
     }
 
     /// Some of the band's rows, numbered as in the weight. NaN codes come out as NaN.
     pub fn rows<'a>(&'a self, rows: Range<usize>, kernels: Kernels, scratch: &'a mut Scratch) -> Rows<'a> {
-        let [height, columns] = self.weight.matrix();
-        if self.weight.quantized.is_some() {
+        let [height, columns] = self.form.matrix;
+        if self.form.quantized.is_some() {
             return Rows {
                 element: Element::F32,
                 columns,
                 bytes: bytemuck::cast_slice(self.decode(rows, kernels, scratch)),
             };
         }
-        let element = element_of(self.weight.dtype).expect("only float weights are read as rows");
-        if !self.weight.transposed {
-            return Rows { element, columns, bytes: self.row_bytes(rows) };
+        let element = element_of(self.form.dtype).expect("only float weights are read as rows");
+        if !self.form.transposed {
+            let bytes = &self.data[self.form.data_of(&(rows.start - self.rows.start..rows.end - self.rows.start))];
+            return Rows { element, columns, bytes };
         }
         scratch.values.resize(rows.len() * columns, 0.0);
         let bytes = &mut bytemuck::cast_slice_mut(&mut scratch.values)[..rows.len() * columns * element.size()];
@@ -101,27 +103,45 @@ impl Band<'_> {
 
     /// The values of some of the band's rows, numbered as in the weight.
     pub fn decode<'a>(&self, rows: Range<usize>, kernels: Kernels, scratch: &'a mut Scratch) -> &'a [f32] {
-        scratch.values.resize(rows.len() * self.weight.matrix()[1], 0.0);
+        scratch.values.resize(rows.len() * self.form.matrix[1], 0.0);
         self.stored().decode(kernels, rows, &mut scratch.values);
         &scratch.values
     }
 
+    /// Its rows, in runs that hold whole blocks.
+    pub fn strips(&self) -> impl Iterator<Item = Range<usize>> {
+        self.rows.clone().step_by(FP8_BLOCK).map(|start| start..self.rows.end.min(start + FP8_BLOCK))
+    }
+
+    /// Rounds every value to the nearest of a format. The buffers are resized to fit.
+    pub fn encode(
+        &self,
+        (format, rule): (Format, ScaleRule),
+        kernels: Kernels,
+        scratch: &mut Scratch,
+        [codes, scales]: [&mut Vec<u8>; 2],
+    ) -> Result<Loss, NonFinite> {
+        let (columns, mut loss) = (self.form.matrix[1], Loss::default());
+        codes.resize(format.code_bytes(self.rows.len(), columns), 0);
+        scales.resize(format.scale_bytes(self.rows.len(), columns), 0);
+        let codes = codes.chunks_mut(format.code_bytes(FP8_BLOCK, columns));
+        let outputs = codes.zip(scales.chunks_mut(format.scale_bytes(FP8_BLOCK, columns)));
+        for (strip, (codes, scales)) in self.strips().zip(outputs) {
+            loss += kernels.encode(format, rule, self.rows(strip, kernels, scratch), codes, scales)?;
+        }
+        Ok(loss)
+    }
+
     /// The band with all that is needed to decode it. Of a transposed weight, that is every row.
     pub fn stored(&self) -> Stored<'_> {
-        let ([height, columns], scales) = (self.weight.matrix(), self.scales.as_slice());
-        let element =
-            || element_of(self.weight.dtype).expect("a weight without scales is read only if it holds floats");
-        let (encoding, rows) = match self.weight.quantized {
-            Some(Quantized { codes: Codes::E4m3, block, .. }) => (Encoding::Fp8 { block, scales }, self.rows.clone()),
+        let ([height, columns], scales) = (self.form.matrix, self.scales.as_slice());
+        let element = || element_of(self.form.dtype).expect("a weight without scales is read only if it holds floats");
+        let (encoding, rows) = match self.form.quantized {
+            Some((Codes::E4m3, block, _)) => (Encoding::Fp8 { block, scales }, self.rows.clone()),
             Some(_) => (Encoding::Mxfp4(scales), self.rows.clone()),
-            None if self.weight.transposed => (Encoding::Transposed(element()), 0..height),
+            None if self.form.transposed => (Encoding::Transposed(element()), 0..height),
             None => (Encoding::Plain(element()), self.rows.clone()),
         };
         Stored { encoding, rows, columns, bytes: &self.data }
-    }
-
-    fn row_bytes(&self, rows: Range<usize>) -> &[u8] {
-        let row_bytes = self.data.len() / self.rows.len();
-        &self.data[(rows.start - self.rows.start) * row_bytes..][..rows.len() * row_bytes]
     }
 }

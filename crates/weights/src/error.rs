@@ -14,6 +14,14 @@ pub enum Error {
         /// What is wrong and what to do.
         problem: String,
     },
+    /// A calibrated tensor cannot be kept until its shard is written.
+    #[error("cannot use {}: {cause}. Free some space or fix the permissions, then run the same command to continue", path.display())]
+    Stash {
+        /// Its file.
+        path: std::path::PathBuf,
+        /// What the operating system said.
+        cause: std::io::Error,
+    },
     /// One tensor is at fault.
     #[error("{file}: tensor {tensor} {problem}")]
     Tensor {

@@ -2,17 +2,22 @@
 //!
 //! [`Model::open`] pairs codes with their scales, undoes renamings, splits stacked experts, and holds
 //! the result against the config, all from the headers. Each [`Weight`] is then read in [`Band`]s of
-//! rows, as `[out, in]`, whether it is stored as BF16, F16, F32, FP8 or MXFP4.
+//! rows, as `[out, in]`, whether it is stored as BF16, F16, F32, FP8 or MXFP4. A [`Revision`] gives other
+//! values for some of them, as calibration does.
 
 mod band;
 mod declared;
 mod error;
+mod form;
 mod model;
 mod names;
 mod pairing;
+mod stash;
 mod weight;
 
 pub use band::{Band, Scratch};
 pub use error::Error;
+pub use form::Bytes;
 pub use model::{Dropped, Model};
+pub use stash::{Revised, Revision, Stash};
 pub use weight::{Codes, Quantized, Weight, element_of};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use narrowcast_arch::{Architecture, Config, Family, Part, Role, Site, TensorSpec, guess_role};
-use narrowcast_checkpoint::{Checkpoint, Store};
+use narrowcast_checkpoint::{Checkpoint, Dtype, Store};
 
 use crate::declared::Declared;
 use crate::pairing::{self, Paired};
@@ -97,6 +97,42 @@ impl<'a> Model<'a> {
     /// The name on disk of the tensor that holds a weight.
     pub fn source_name(&self, weight: &Weight) -> &str {
         &self.checkpoint.tensors[weight.source].name
+    }
+
+    /// The fault of a weight whose values are not all finite.
+    pub fn not_finite(&self, weight: &Weight) -> Error {
+        let part = weight.spec.site.expert.map(|expert| format!(" (expert {expert})")).unwrap_or_default();
+        self.fault(
+            weight,
+            format!("holds a NaN or an infinity{part}. Export the model again from a sound training checkpoint"),
+        )
+    }
+
+    /// Gives each layer of softmax attention a key scale and a value scale, which no file holds, in place of any
+    /// that it has.
+    pub fn add_kv_scales(&mut self) {
+        self.weights.retain(|weight| weight.spec.role != Role::KvScale || weight.spec.site.draft);
+        let is_output = |Weight { spec, .. }: &&Weight| {
+            (spec.role, spec.part, spec.site.draft) == (Role::AttentionOutput, Part::Weight, false)
+        };
+        for output in Vec::from_iter(self.weights.iter().filter(is_output).cloned()) {
+            let attention = output.spec.module().rsplit_once('.').map_or("", |(attention, _)| attention);
+            for leaf in ["k_scale", "v_scale"] {
+                let spec = TensorSpec {
+                    name: format!("{attention}.{leaf}"),
+                    role: Role::KvScale,
+                    shape: Vec::new(),
+                    ..output.spec.clone()
+                };
+                self.weights.push(Weight {
+                    spec,
+                    dtype: Dtype::F32,
+                    data: output.data.slice(0..0),
+                    quantized: None,
+                    ..output
+                });
+            }
+        }
     }
 
     /// A fault in a weight's stored values.

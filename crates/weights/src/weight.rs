@@ -72,6 +72,11 @@ impl Weight {
         (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
     }
 
+    /// Whether calibration is to measure it, since no file holds it.
+    pub fn is_measured(&self) -> bool {
+        self.data.len == 0 && self.values() > 0
+    }
+
     /// How many values it has.
     pub fn values(&self) -> usize {
         self.spec.shape.iter().product()
@@ -104,6 +109,7 @@ impl Weight {
             (Some(format), _) => format.name().to_owned(),
             (None, Some(Quantized { block, .. })) if block == self.matrix() => "fp8-tensor".to_owned(),
             (None, Some(Quantized { block: [rows, columns], .. })) => format!("fp8-{rows}x{columns}"),
+            (None, None) if self.is_measured() => "none".to_owned(),
             (None, None) => self.dtype.to_string().to_lowercase(),
         }
     }

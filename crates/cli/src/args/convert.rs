@@ -3,16 +3,10 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, ValueEnum};
-use narrowcast_api::{ConvertOptions, Engine, Error, Recipe, Scales, Scheme, read_recipe};
+use clap::{ArgGroup, Args};
+use narrowcast_api::{ConvertOptions, Engine, Method, Recipe, Scales, Scheme, read_recipe};
 
 use super::ResourceArgs;
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Method {
-    /// Round to nearest, ties to even
-    Rtn,
-}
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("what").args(["scheme", "recipe"]).required(true).multiple(true)))]
@@ -27,9 +21,7 @@ pub struct ConvertArgs {
     /// A TOML recipe, which can choose schemes by role and layer. Flags override it
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
-    /// How values are rounded
-    #[arg(long, default_value = "rtn", ignore_case = true)]
-    method: Method,
+
     /// FP8 scales: pow2 or float. Also requantizes an FP8 source [default: pow2 for blocks]
     #[arg(long)]
     scales: Option<Scales>,
@@ -40,6 +32,27 @@ pub struct ConvertArgs {
     #[arg(long, value_name = "ROLE")]
     keep_role: Vec<String>,
 
+    /// rtn rounds to nearest; gptq calibrates on text, and loses far less [default: rtn, or gptq with --calibration]
+    #[arg(long, help_heading = "Calibration")]
+    method: Option<Method>,
+    /// Plain text, or .jsonl or .json records with text, input_ids or messages [default: the built-in text]
+    #[arg(long, value_name = "FILE", help_heading = "Calibration")]
+    calibration: Option<PathBuf>,
+    /// Calibrate on the first N sequences, and hold a few more out [default: 128, or all]
+    #[arg(long, value_name = "N", help_heading = "Calibration")]
+    sequences: Option<usize>,
+    /// The most tokens in a sequence [default: 512 for plain text; records stay whole]
+    #[arg(long, value_name = "N", help_heading = "Calibration")]
+    length: Option<usize>,
+    /// Do not rescale channels: norms and routers stay as they are, and the source's LoRA adapters still fit
+    #[arg(long, help_heading = "Calibration")]
+    no_fold: bool,
+    /// Measure scales for an FP8 KV cache
+    #[arg(long, help_heading = "Calibration")]
+    kv_scales: bool,
+    /// Not available: every run writes all shards
+    #[arg(long, value_name = "I/N", hide = true)]
+    part: Option<String>,
     /// vllm, sglang or transformers: refuse what it would not load [default: vLLM, and as many others as possible]
     #[arg(long, help_heading = "Engine")]
     engine: Option<Engine>,
@@ -68,8 +81,7 @@ pub struct ConvertArgs {
 }
 
 impl ConvertArgs {
-    pub fn into_options(self) -> Result<ConvertOptions, Error> {
-        let Method::Rtn = self.method;
+    pub fn into_options(self) -> anyhow::Result<ConvertOptions> {
         let mut recipe = self.recipe.map_or(Ok(Recipe::default()), read_recipe)?;
         recipe.scheme = self.scheme.or(recipe.scheme);
         recipe.scales = self.scales.or(recipe.scales);
@@ -77,6 +89,22 @@ impl ConvertArgs {
         recipe.tp = self.tp.or(recipe.tp);
         recipe.ep = self.ep.or(recipe.ep);
         recipe.shard_size = self.shard_size.map(|size| size.as_u64()).or(recipe.shard_size);
+        recipe.method = self
+            .method
+            .or(self.calibration.as_ref().filter(|_| !self.kv_scales).map(|_| Method::Gptq))
+            .or(recipe.method);
+        recipe.calibration = self.calibration.or(recipe.calibration);
+        recipe.sequences = self.sequences.or(recipe.sequences);
+        recipe.length = self.length.or(recipe.length);
+        recipe.fold = self.no_fold.then_some(false).or(recipe.fold);
+        recipe.kv_scales = self.kv_scales.then_some(true).or(recipe.kv_scales);
+        if self.part.is_some() {
+            anyhow::ensure!(
+                !recipe.needs_data(),
+                "--part cannot divide a calibration: each layer needs the activations of all those before it. Run it on one machine"
+            );
+            anyhow::bail!("--part: this release writes a checkpoint on one machine. Leave it out");
+        }
         recipe.keep.extend(self.keep);
         recipe.keep_roles.extend(self.keep_role);
 

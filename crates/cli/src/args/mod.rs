@@ -65,7 +65,7 @@ struct ResourceArgs {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// A bound on resident memory [default: 384MiB to round, 1GiB to run a model, or what it needs]
+    /// A bound on resident memory [default: 384MiB to round, 1GiB to verify, 1.5GiB to calibrate, or what it needs]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// A bound on GPU memory

@@ -1,4 +1,4 @@
-use narrowcast_api::{ConvertReport, Engine, Outcome, Status, Verdict};
+use narrowcast_api::{CalibrationRecord, ConvertReport, Engine, Outcome, Status, Verdict};
 
 use super::{count, paragraphs, section, size, skipped, table};
 
@@ -11,6 +11,7 @@ pub fn convert(report: &ConvertReport) -> String {
     paragraphs([
         Some(heading(report)),
         Some(groups(report)),
+        section("Calibration", report.calibration.iter().flat_map(calibration)),
         section("Largest relative errors", worst),
         section("Fallbacks", fallbacks),
         section("Assumed", report.assumptions.clone()),
@@ -61,10 +62,44 @@ fn heading(report: &ConvertReport) -> String {
         (_, Some(0)) => text += "; every value is the source's, exactly",
         (_, changed) => text += &format!("; {} rounded", count(changed.unwrap_or(0), "value")),
     }
+    if report.outcome == Outcome::Planned && report.calibration.is_some() {
+        text += &format!(" and {} of scratch space", size(report.scratch_bytes));
+    }
+    if report.reused_layers > 0 {
+        text += &format!("\n  resumed: {} had already been calibrated", count(report.reused_layers, "layer"));
+    }
     if report.outcome == Outcome::Written && report.reused_shards > 0 {
         text += &format!("\n  resumed: {} had already been written", count(report.reused_shards, "shard"));
     }
     text
+}
+
+fn calibration(record: &CalibrationRecord) -> Vec<String> {
+    let mut data =
+        format!("{} in {}, from {}", count(record.tokens, "token"), count(record.sequences, "sequence"), record.data);
+    for (number, noun, fate) in [
+        (record.cut_records, "record", "cut"),
+        (record.plain_chats, "chat", "read as plain text"),
+        (record.folds, "fold", "made"),
+    ] {
+        if number > 0 {
+            data += &format!("; {} {fate}", count(number, noun));
+        }
+    }
+    let experts = record.expert_tokens.map(|[fewest, median, most]| {
+        format!("tokens for each expert: from {fewest} to {most}, with a median of {median}")
+    });
+    let proof = record.held_out.as_ref().map(|held| {
+        format!(
+            "on {} held out: mean KL {:.5} and top-1 {:.1}%, where plain rounding gives {:.5} and {:.1}%",
+            count(held.tokens, "token"),
+            held.mean_kl,
+            100.0 * held.top1,
+            held.rtn_mean_kl,
+            100.0 * held.rtn_top1
+        )
+    });
+    [Some(data), experts, proof].into_iter().flatten().collect()
 }
 
 fn groups(report: &ConvertReport) -> String {

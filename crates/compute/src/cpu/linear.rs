@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 
-use faer::{Accum, MatMut, MatRef};
+use faer::{Accum, MatRef};
 use rayon::prelude::*;
 
 use super::{Cpu, multiply, tiles};
@@ -18,7 +18,7 @@ thread_local! {
 
 pub(super) fn linear(cpu: &Cpu, input: View<Cpu>, products: &[Product<Cpu>], output: &mut Matrix<Cpu>) {
     let mut tasks = Vec::new();
-    let (mut below, mut done) = (MatMut::from_row_major_slice_mut(&mut output.buffer, output.rows, output.columns), 0);
+    let (mut below, mut done) = (output.faer(), 0);
     for product in products {
         assert_eq!(product.weight.columns, input.columns);
         let even_height = product.tokens.len().div_ceil(product.tokens.len().div_ceil(TILE_TOKENS));

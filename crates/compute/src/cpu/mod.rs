@@ -1,8 +1,10 @@
 //! The backend on faer and rayon. It cuts work into tiles of fixed sizes and gives each to one thread
 //! of the current pool, so the thread count changes no bit.
 
+mod algebra;
 mod attention;
 mod delta;
+mod descent;
 mod linear;
 mod logits;
 mod math;
@@ -12,12 +14,12 @@ mod route;
 use std::ops::Range;
 
 use faer::{MatMut, MatRef};
-use narrowcast_codec::{Kernels, Stored};
+use narrowcast_codec::{Format, Kernels, ScaleRule, Stored};
 use rayon::prelude::*;
 
 use crate::{
-    Attention, Backend, DeltaRule, Error, Gate, LogitSums, Matrix, Normalization, Product, Rotation, Rounding, Router,
-    Routes, View,
+    Attention, Axis, Backend, DeltaRule, Descent, Error, Gate, LogitSums, Matrix, Normalization, Product, Rotation,
+    Rounding, Router, Routes, View,
 };
 
 /// Values that are worth a task of their own.
@@ -88,6 +90,12 @@ fn multiply(into: MatMut<f32>, mode: faer::Accum, left: MatRef<f32>, right: MatR
     faer::linalg::matmul::matmul(into, mode, left, right, factor, faer::Par::Seq);
 }
 
+impl Matrix<Cpu> {
+    fn faer(&mut self) -> MatMut<'_, f32> {
+        MatMut::from_row_major_slice_mut(&mut self.buffer, self.rows, self.columns)
+    }
+}
+
 impl<'a> View<'a, Cpu> {
     #[inline(always)]
     fn row(self, row: usize) -> &'a [f32] {
@@ -101,6 +109,8 @@ impl<'a> View<'a, Cpu> {
 
 impl Backend for Cpu {
     type Buffer = Vec<f32>;
+
+    const APPETITE: usize = 2048;
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>, Error> {
         Ok(zeros(rows, columns))
@@ -221,5 +231,74 @@ impl Backend for Cpu {
             #[inline(always)]
             |row| logits::compare([logits[0].row(row), logits[1].row(row)], targets[row]),
         ))
+    }
+
+    fn place(&self, to: &mut Matrix<Self>, first: usize, from: View<Self>) -> Result<(), Error> {
+        let rows = to.buffer[first * to.columns..][..from.rows * to.columns].par_chunks_mut(to.columns);
+        rows.enumerate()
+            .with_min_len(TASK_VALUES.div_ceil(to.columns))
+            .for_each(|(row, values)| values.copy_from_slice(from.row(row)));
+        Ok(())
+    }
+
+    fn transpose(&self, from: View<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(algebra::transpose(from))
+    }
+
+    fn rescale(&self, matrix: &mut Matrix<Self>, axis: Axis, factors: &[f32]) -> Result<(), Error> {
+        pointwise::rescale(self, matrix, axis, factors);
+        Ok(())
+    }
+
+    fn squares(&self, from: View<Self>, axis: Axis) -> Result<Vec<f32>, Error> {
+        Ok(pointwise::squares(self, from, axis))
+    }
+
+    fn peak(&self, from: View<Self>) -> Result<f32, Error> {
+        let of_row = |row| from.row(row).iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
+        Ok(f32::from_bits(self.map_rows(from.rows, of_row).into_iter().max().unwrap_or(0)))
+    }
+
+    fn cross(&self, to: &mut Matrix<Self>, left: View<Self>, right: View<Self>, factor: f32) -> Result<(), Error> {
+        algebra::cross(to, [left, right], factor, false);
+        Ok(())
+    }
+
+    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>) -> Result<(), Error> {
+        algebra::cross(to, [rows; 2], 1.0, true);
+        Ok(())
+    }
+
+    fn mirror(&self, square: &mut Matrix<Self>) -> Result<(), Error> {
+        algebra::mirror(self, square);
+        Ok(())
+    }
+
+    fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<(), Error> {
+        square.buffer.iter_mut().step_by(square.columns + 1).zip(values).for_each(|(entry, value)| *entry += value);
+        Ok(())
+    }
+
+    fn factor(&self, square: &mut Matrix<Self>) -> Result<bool, Error> {
+        Ok(algebra::factor(self, square))
+    }
+
+    fn solve(&self, factor: View<Self>, columns: &mut Matrix<Self>) -> Result<(), Error> {
+        algebra::solve(factor.faer(), columns);
+        Ok(())
+    }
+
+    fn choose_scales(
+        &self,
+        weight: View<Self>,
+        importance: &[f32],
+        format: Format,
+        rule: ScaleRule,
+    ) -> Result<Matrix<Self>, Error> {
+        Ok(descent::choose_scales(self, weight, importance, format, rule))
+    }
+
+    fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(descent::descend(self, descent))
     }
 }

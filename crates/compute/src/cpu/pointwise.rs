@@ -1,9 +1,9 @@
-//! Operations on each token by itself.
+//! Operations on each row by itself.
 
 use narrowcast_codec::{Element, Format, Rows, ScaleRule, e8m0_value};
 
-use super::{Cpu, math, positions};
-use crate::{Gate, Matrix, Normalization, Rotation, Rounding, View};
+use super::{Cpu, math, positions, tiles};
+use crate::{Axis, Gate, Matrix, Normalization, Rotation, Rounding, View};
 
 pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) -> Matrix<Cpu> {
     let (weights, size) = (norm.weight.row(0), norm.weight.columns);
@@ -133,4 +133,39 @@ pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<C
             }
         }
     })
+}
+
+pub(super) fn rescale(cpu: &Cpu, matrix: &mut Matrix<Cpu>, axis: Axis, factors: &[f32]) {
+    assert_eq!(factors.len(), if axis == Axis::Rows { matrix.rows } else { matrix.columns });
+    cpu.each_row(
+        matrix,
+        #[inline(always)]
+        |row, values| match axis {
+            Axis::Rows => values.iter_mut().for_each(|value| *value *= factors[row]),
+            Axis::Columns => values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor),
+        },
+    );
+}
+
+pub(super) fn squares(cpu: &Cpu, from: View<Cpu>, axis: Axis) -> Vec<f32> {
+    if axis == Axis::Rows {
+        return cpu.map_rows(
+            from.rows,
+            #[inline(always)]
+            |row| math::dot(from.row(row), from.row(row)),
+        );
+    }
+    let (runs, mut total) = (Vec::from_iter(tiles(0..from.rows, 128)), vec![0.0; from.columns]);
+    let partial = cpu.build(
+        runs.len(),
+        from.columns,
+        #[inline(always)]
+        |run, sums| {
+            for row in runs[run].clone() {
+                sums.iter_mut().zip(from.row(row)).for_each(|(sum, value)| *sum += value * value);
+            }
+        },
+    );
+    partial.buffer.chunks(from.columns).for_each(|sums| math::add_scaled(&mut total, sums, 1.0));
+    total
 }

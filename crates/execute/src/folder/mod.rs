@@ -20,8 +20,12 @@ pub(crate) const IDENTITY: &str = ".narrowcast/run.json";
 /// What a file system or a file manager puts in any folder.
 const LITTER: [&str; 3] = [STATE, "lost+found", ".DS_Store"];
 
+pub(crate) fn state_name(name: &str) -> String {
+    format!("{STATE}/{name}")
+}
+
 pub(crate) fn receipt_name(shard: &str) -> String {
-    format!("{STATE}/{shard}.receipt")
+    state_name(&format!("{shard}.receipt"))
 }
 
 /// An output folder that no other conversion is using.
@@ -56,11 +60,6 @@ impl Folder {
         names.retain(|name| !LITTER.contains(&name.as_str()));
         names.sort();
         Ok(names)
-    }
-
-    /// A place for downloads that vanishes with the working state.
-    pub fn downloads(&self) -> PathBuf {
-        self.path.join(STATE).join("downloads")
     }
 
     /// `None` if the file is absent or is not such a document.

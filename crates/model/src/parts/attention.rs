@@ -33,6 +33,7 @@ impl<B: Backend> Layer<'_, B> {
         }
 
         let (values, sinks) = (self.project(Role::Value, input)?, self.optional_vector(Role::Sinks, Part::Weight)?);
+        self.note_cached([keys.view(), values.view()])?;
         let attention = Attention {
             queries: queries.view(),
             keys: keys.view(),

@@ -1,6 +1,6 @@
 //! DeepSeek's latent attention and its sparse indexer, up to the output projection.
 
-use narrowcast_arch::{Latent, Norm, Role};
+use narrowcast_arch::{Latent, Norm, Part, Role};
 use narrowcast_compute::{Attention, Backend, Indexer, Matrix, Rotation, View};
 
 use super::Layer;
@@ -15,7 +15,7 @@ impl<B: Backend> Layer<'_, B> {
         sequences: &[usize],
     ) -> Result<Matrix<B>, Error> {
         let (heads, plain) = (self.architecture.attention.heads, latent.plain_size);
-        let compress = |_| self.norm(Norm::QueryLatent, self.project(Role::QueryLatent, input)?.view());
+        let compress = |_| self.latent(Norm::QueryLatent, input);
         let compressed = latent.query_rank.map(compress).transpose()?;
         let query_input = compressed.as_ref().map_or(input, Matrix::view);
         let [mut keys, values] = self.expand_keys_and_values(latent, input)?;
@@ -28,6 +28,8 @@ impl<B: Backend> Layer<'_, B> {
             )?;
         }
 
+        // Engines cache the latent and the keys' rotary part as one vector, under one scale.
+        self.note_cached([keys.view().columns(plain, latent.rotary_size); 2])?;
         // The indexer has no effect until a sequence is longer than what it keeps.
         let kept = self.function.indexed_keys.filter(|kept| sequences.iter().any(|length| length > kept));
         let index = kept.map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
@@ -51,11 +53,20 @@ impl<B: Backend> Layer<'_, B> {
         Ok(self.backend.attend(sequences, &attention)?)
     }
 
+    /// What one of latent attention's two inner norms gives, for the layer's normalized input.
+    pub fn latent(&self, norm: Norm, input: View<B>) -> Result<Matrix<B>, Error> {
+        let projected =
+            self.project(if norm == Norm::QueryLatent { Role::QueryLatent } else { Role::KvLatent }, input)?;
+        let rank = self.decoder.tensors.get(self.site, Role::Norm, Part::Norm(norm)).values();
+        self.norm(norm, projected.view().columns(0, rank))
+    }
+
     /// Each head's key is its own plain part, then the rotary part that all heads share.
     fn expand_keys_and_values(&self, latent: &Latent, input: View<B>) -> Result<[Matrix<B>; 2], Error> {
         let narrowcast_arch::Attention { heads, head_size, .. } = self.architecture.attention;
         let (cached, plain) = (self.project(Role::KvLatent, input)?, latent.plain_size);
         let normed = self.norm(Norm::KvLatent, cached.view().columns(0, latent.kv_rank))?;
+        self.note_cached([normed.view(); 2])?;
         let expanded = self.project(Role::KvExpand, normed.view())?;
         let shared = cached.view().columns(latent.kv_rank, latent.rotary_size);
         let parts = (0..heads).flat_map(|head| [expanded.view().columns(head * (plain + head_size), plain), shared]);

@@ -8,63 +8,101 @@ mod latent;
 mod project;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+pub use feed_forward::{DENSE, ROUTED, SHARED};
 
 use narrowcast_arch::{Architecture, Function, Norm, Part, Role, Site};
-use narrowcast_compute::{Backend, Matrix, Normalization, View};
+use narrowcast_compute::{Backend, Matrix, Normalization, Routes, View};
 use narrowcast_weights::Weight;
 
 use crate::schedule::pack;
 use crate::{Decoder, Error};
 
+/// The largest magnitudes that have entered a layer's KV cache.
+#[derive(Debug, Default)]
+pub struct CachePeaks([AtomicU32; 2]);
+
+impl CachePeaks {
+    /// That of the keys and that of the values.
+    pub fn get(&self) -> [f32; 2] {
+        self.0.each_ref().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed)))
+    }
+}
+
 /// A decoder at one layer, or outside the layers.
-pub(crate) struct Layer<'a, B: Backend> {
+pub struct Layer<'a, B: Backend> {
     decoder: &'a Decoder<'a, B>,
     backend: &'a B,
     architecture: &'a Architecture,
     function: &'a Function,
     site: Site,
+    peaks: Option<&'a CachePeaks>,
 }
 
 impl<'a, B: Backend> Layer<'a, B> {
-    pub fn new(decoder: &'a Decoder<'a, B>, layer: Option<usize>) -> Self {
+    pub(crate) fn new(decoder: &'a Decoder<'a, B>, layer: Option<usize>) -> Self {
         let Decoder { description, backend, .. } = *decoder;
         let site = Site { layer, ..Site::default() };
-        Self { decoder, backend, architecture: description.architecture, function: &description.function, site }
+        Self {
+            decoder,
+            backend,
+            architecture: description.architecture,
+            function: &description.function,
+            site,
+            peaks: None,
+        }
     }
 
-    /// Adds the attention or Gated DeltaNet branch to the stream.
-    pub fn mix(&self, stream: &mut Matrix<B>, sequences: &[usize]) -> Result<(), Error> {
-        for batch in pack(sequences, self.decoder.schedule.mixer_tokens) {
-            let (input, sequences) =
-                (self.norm(Norm::BeforeMixer, stream.view().rows(batch.tokens.clone()))?, &batch.lengths);
-            let (heads, role) =
-                match (self.architecture.delta_net_at(self.index()), &self.architecture.attention.latent) {
-                    (Some(delta), _) => (self.delta_net(delta, input.view(), sequences)?, Role::DeltaOutput),
-                    (None, Some(latent)) => {
-                        (self.latent_attention(latent, input.view(), sequences)?, Role::AttentionOutput)
-                    }
-                    (None, None) => (self.attention(input.view(), sequences)?, Role::AttentionOutput),
-                };
-            self.join(stream, batch.tokens, self.project(role, heads.view())?, Norm::AfterMixer)?;
+    /// Notes what attention would cache.
+    pub fn watched(self, peaks: Option<&'a CachePeaks>) -> Self {
+        Self { peaks, ..self }
+    }
+
+    /// Takes sequences of these lengths through the whole layer. Gives the routes, if it has experts.
+    pub fn advance(&self, stream: &mut Matrix<B>, sequences: &[usize]) -> Result<Option<Routes>, Error> {
+        for batch in pack(sequences, self.decoder.pieces.mixer_tokens) {
+            let input = self.norm(Norm::BeforeMixer, stream.view().rows(batch.tokens.clone()))?;
+            let output = self.project(self.mixer_output(), self.mix(input.view(), &batch.lengths)?.view())?;
+            self.join(stream, batch.tokens, output, Norm::AfterMixer)?;
         }
-        Ok(())
+        self.feed_forward(stream)
+    }
+
+    /// Attention or Gated DeltaNet, from its normalized input up to its output projection.
+    pub fn mix(&self, input: View<B>, sequences: &[usize]) -> Result<Matrix<B>, Error> {
+        match (self.architecture.delta_net_at(self.index()), &self.architecture.attention.latent) {
+            (Some(delta), _) => self.delta_net(delta, input, sequences),
+            (None, Some(latent)) => self.latent_attention(latent, input, sequences),
+            (None, None) => self.attention(input, sequences),
+        }
+    }
+
+    /// The projection that follows [`Self::mix`].
+    pub fn mixer_output(&self) -> Role {
+        if self.architecture.delta_net_at(self.index()).is_some() { Role::DeltaOutput } else { Role::AttentionOutput }
+    }
+
+    /// Whether the layer has this norm.
+    pub fn has(&self, norm: Norm) -> bool {
+        self.find(Role::Norm, Part::Norm(norm)).is_some()
     }
 
     /// Adds a branch to some tokens of the stream, through `norm` if the family has that.
-    fn join(
-        &self,
-        stream: &mut Matrix<B>,
-        tokens: Range<usize>,
-        mut branch: Matrix<B>,
-        norm: Norm,
-    ) -> Result<(), Error> {
-        if self.find(Role::Norm, Part::Norm(norm)).is_some() {
-            branch = self.norm(norm, branch.view())?;
-        }
+    fn join(&self, stream: &mut Matrix<B>, tokens: Range<usize>, branch: Matrix<B>, norm: Norm) -> Result<(), Error> {
+        let branch = if self.has(norm) { self.norm(norm, branch.view())? } else { branch };
         let factors = vec![self.function.branch_scale; tokens.len()];
         Ok(self.backend.scatter_add(stream, branch.view(), &Vec::from_iter(tokens), &factors)?)
     }
 
+    fn note_cached(&self, keys_and_values: [View<B>; 2]) -> Result<(), Error> {
+        for (peak, cached) in self.peaks.iter().flat_map(|peaks| &peaks.0).zip(keys_and_values) {
+            peak.fetch_max(self.backend.peak(cached)?.to_bits(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Applies one of its norms.
     pub fn norm(&self, norm: Norm, input: View<B>) -> Result<Matrix<B>, Error> {
         // transformers fixes these, whatever the config says.
         const INNER_EPSILON: f32 = 1e-6;
@@ -105,7 +143,7 @@ impl<'a, B: Backend> Layer<'a, B> {
     }
 
     fn flat(&self, weight: &Weight, rows: Range<usize>) -> Result<Matrix<B>, Error> {
-        let values = self.backend.decode(&self.decoder.description.model.unchecked_band(weight, rows)?.stored())?;
+        let values = self.backend.decode(&self.decoder.band(weight, rows)?.stored())?;
         Ok(Matrix { rows: 1, columns: values.rows * values.columns, buffer: values.buffer })
     }
 }

@@ -24,7 +24,12 @@ impl Group {
 
 impl<B: Backend> Layer<'_, B> {
     pub(super) fn project(&self, role: Role, input: View<B>) -> Result<Matrix<B>, Error> {
-        self.project_groups(role, input, &Group::whole(input.rows))
+        self.project_in(None, role, input)
+    }
+
+    /// Applies one matrix and its bias: a routed expert's, or the layer's own.
+    pub fn project_in(&self, expert: Option<usize>, role: Role, input: View<B>) -> Result<Matrix<B>, Error> {
+        self.project_groups(role, input, &[Group { tokens: 0..input.rows, expert }])
     }
 
     /// Maps the same band of every group's matrix at once.
@@ -43,8 +48,7 @@ impl<B: Backend> Layer<'_, B> {
         let biases = groups.iter().map(bias_of).collect::<Result<Vec<_>, _>>()?;
         let mut output = self.backend.zeros(input.rows, weights[0].matrix()[0])?;
         for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
-            let bands =
-                weights.iter().map(|weight| self.decoder.description.model.unchecked_band(weight, rows.clone()));
+            let bands = weights.iter().map(|weight| self.decoder.band(weight, rows.clone()));
             let bands = bands.collect::<Result<Vec<_>, _>>()?;
             let products = groups.iter().zip(&bands).zip(&biases).map(|((group, band), bias)| Product {
                 tokens: group.tokens.clone(),

@@ -13,7 +13,7 @@ use crate::{Error, Recipe};
 const VERSION: i64 = 1;
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Reads a recipe file.
+/// Reads a recipe file. A relative path in it starts at its folder.
 pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
     let fault = |problem: String| Error::Recipe(format!("{}: {problem}", path.display()));
     let mut bytes = Vec::new();
@@ -35,7 +35,8 @@ pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
             )));
         }
     }
-    Recipe::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)
+    let recipe = Recipe::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)?;
+    Ok(Recipe { calibration: recipe.calibration.as_ref().map(|data| path.with_file_name("").join(data)), ..recipe })
 }
 
 #[derive(Deserialize)]

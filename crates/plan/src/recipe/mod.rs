@@ -3,6 +3,8 @@
 mod file;
 pub(crate) mod select;
 
+use std::path::PathBuf;
+
 pub use file::read_recipe;
 use narrowcast_arch::Role;
 use narrowcast_codec::Format;
@@ -38,6 +40,16 @@ words! {
     }
 }
 
+words! {
+    /// How values are rounded.
+    Method {
+        /// To nearest, ties to even, without data.
+        Rtn = "rtn",
+        /// So that each layer's output changes least on calibration data.
+        Gptq = "gptq",
+    }
+}
+
 impl Scheme {
     pub(crate) fn format(self, role: Role) -> Option<Format> {
         match self {
@@ -61,6 +73,24 @@ pub struct Recipe {
     /// How FP8 scales are chosen. Setting it also requantizes tensors that are already FP8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scales: Option<Scales>,
+    /// How values are rounded. Defaults to `gptq` if `calibration` is set, and otherwise to `rtn`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<Method>,
+    /// Plain text, or records in `.jsonl` or `.json`. Defaults to the built-in text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<PathBuf>,
+    /// How many sequences to calibrate on. Defaults to 128, or as many as there are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequences: Option<usize>,
+    /// The most tokens in one. By default plain text is cut every 512, and records stay whole.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub length: Option<usize>,
+    /// Whether calibration may rescale channels, which rewrites norms and routers. Defaults to true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fold: Option<bool>,
+    /// Whether to measure scales for an FP8 KV cache. Defaults to false.
+    #[serde(alias = "kv-scales", skip_serializing_if = "Option::is_none")]
+    pub kv_scales: Option<bool>,
     /// The engine that must load the result. Without one: vLLM, and as many others as possible.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<Engine>,
@@ -82,6 +112,32 @@ pub struct Recipe {
     /// Exceptions to `scheme`. Where several select a tensor, the last one decides.
     #[serde(alias = "rule")]
     pub rules: Vec<Rule>,
+}
+
+impl Recipe {
+    /// Whether weights are calibrated.
+    pub fn uses_gptq(&self) -> bool {
+        self.method.map_or(self.calibration.is_some(), |method| method == Method::Gptq)
+    }
+
+    /// Whether the conversion runs the model on data.
+    pub fn needs_data(&self) -> bool {
+        self.uses_gptq() || self.kv_scales == Some(true)
+    }
+
+    /// As a manifest records it: without a local path, and with one spelling of each default.
+    pub fn portable(&self) -> Self {
+        Self {
+            method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
+            calibration: self
+                .calibration
+                .as_ref()
+                .map(|path| path.file_name().unwrap_or_default().display().to_string().into()),
+            fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
+            kv_scales: self.kv_scales.filter(|&wanted| wanted),
+            ..self.clone()
+        }
+    }
 }
 
 /// A scheme for some roles in some layers.

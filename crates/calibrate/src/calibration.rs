@@ -1,0 +1,163 @@
+//! The state between layers: each model's streams, and the findings.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use narrowcast_arch::Role;
+use narrowcast_codec::{E4M3, Loss};
+use narrowcast_compute::Backend;
+use narrowcast_model::{Batch, CachePeaks, Decoder, Layer, Spool};
+use narrowcast_weights::Revised;
+
+use crate::layer::Pass;
+use crate::rounded::Rounded;
+use crate::setup::chunks;
+use crate::survey::{digest, survey};
+use crate::{Error, Findings, Setup, Treatment, proof};
+
+/// A calibration in progress.
+pub struct Calibration<'a, B: Backend> {
+    backend: &'a B,
+    setup: &'a Setup<'a>,
+    source: Decoder<'a, B>,
+    revised: Decoder<'a, B>,
+    /// The source's and the quantized model's. Without GPTQ, the second alone.
+    streams: Vec<Spool<'a, B>>,
+    /// Those two on the held-out tokens, and the plainly rounded model's.
+    held_out: Vec<Spool<'a, B>>,
+    /// What it has learned.
+    pub findings: Findings,
+}
+
+impl<'a, B: Backend> Calibration<'a, B> {
+    /// With the findings of an earlier run, follow with [`Self::restore`].
+    pub fn new(backend: &'a B, setup: &'a Setup<'a>, findings: Findings) -> Result<Self, Error> {
+        let spools = |sequences: &[Vec<u32>], count: usize| {
+            let shape = [sequences.iter().map(Vec::len).sum(), setup.description.architecture.hidden];
+            (0..count.min(count * shape[0])).map(|_| setup.spool(backend, shape)).collect::<Result<Vec<_>, _>>()
+        };
+        let (streams, held_out) = (spools(setup.sequences, 1 + usize::from(setup.gptq))?, spools(setup.held_out, 3)?);
+        let (source, revised) = (setup.decoder(backend), setup.decoder(backend).revised(setup.stash));
+        Ok(Self { backend, setup, source, revised, streams, held_out, findings })
+    }
+
+    /// Whether every layer is done.
+    pub fn is_finished(&self) -> bool {
+        self.findings.layers() == self.setup.description.architecture.layers
+    }
+
+    /// Whether the finished layers still have the weights that they had.
+    pub fn source_is_unchanged(setup: &Setup, findings: &Findings) -> Result<bool, Error> {
+        let digests = (0..findings.layers()).map(|layer| survey(setup, layer).map(|members| digest(&members)));
+        Ok(digests.collect::<Result<Vec<_>, _>>()? == findings.digests)
+    }
+
+    /// Gives `write` the activations that the next layer needs, a piece at a time.
+    pub fn save<E: From<Error>>(&self, mut write: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        for stream in self.streams.iter().chain(&self.held_out).filter(|_| !self.is_finished()) {
+            for rows in pieces(stream.shape[0]) {
+                write(bytemuck::cast_slice(&self.backend.download(stream.read(rows)?.view()).map_err(Error::from)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Has `read` fill the pieces that [`Self::save`] gave.
+    pub fn restore<E: From<Error>>(&mut self, mut read: impl FnMut(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
+        let is_finished = self.is_finished();
+        for stream in self.streams.iter_mut().chain(&mut self.held_out).filter(|_| !is_finished) {
+            for rows in pieces(stream.shape[0]) {
+                let mut values = vec![0.0; rows.len() * stream.shape[1]];
+                read(bytemuck::cast_slice_mut(&mut values))?;
+                stream.write(rows.start, self.backend.upload(values, stream.shape[1]).map_err(Error::from)?.view())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does the next layer, and after the last one the proof.
+    pub fn step(&mut self) -> Result<(), Error> {
+        let (backend, setup, index) = (self.backend, self.setup, self.findings.layers());
+        let members = survey(setup, index)?;
+        for (streams, sequences) in [(&mut self.streams, setup.sequences), (&mut self.held_out, setup.held_out)] {
+            streams
+                .iter_mut()
+                .filter(|_| index == 0)
+                .try_for_each(|stream| setup.embed(&self.source, sequences, stream))?;
+        }
+        let (rounding, peaks) = (Rounded::new(setup, index), CachePeaks::default());
+        let (rounded, batches) = (setup.decoder(backend).revised(&rounding), chunks::<B>(setup.sequences));
+        let loads = match <&mut [Spool<B>; 2]>::try_from(self.streams.as_mut_slice()) {
+            Ok(streams) => {
+                let (source, revised) = (self.source.layer(index), self.revised.layer(index).watched(Some(&peaks)));
+                let (sites, findings) =
+                    (setup.description.architecture.fold_sites(index), Mutex::new(&mut self.findings));
+                Pass { backend, setup, index, members: &members, sites, chunks: &batches, source, revised, findings }
+                    .run(streams)?
+            }
+            Err(_) => {
+                advance(setup, index, &rounded.layer(index).watched(Some(&peaks)), &batches, &mut self.streams[0])?
+            }
+        };
+        for (decoder, stream) in [&self.source, &self.revised, &rounded].into_iter().zip(&mut self.held_out) {
+            advance(setup, index, &decoder.layer(index), &chunks::<B>(setup.held_out), stream)?;
+        }
+        self.stash_kv_scales(index, &peaks)?;
+        self.findings.digests.push(digest(&members));
+        self.findings.loads.push(loads);
+        if self.is_finished() { self.finish() } else { Ok(()) }
+    }
+
+    fn stash_kv_scales(&self, layer: usize, peaks: &CachePeaks) -> Result<(), Error> {
+        let scales = self.setup.weights().map(|(weight, _)| weight);
+        let scales = scales.filter(|weight| {
+            weight.spec.role == Role::KvScale && weight.is_measured() && weight.spec.site.layer == Some(layer)
+        });
+        for (weight, peak) in scales.zip(peaks.get()) {
+            if !peak.is_finite() {
+                return Err(self.setup.overflow());
+            }
+            let scale = Some(peak / E4M3.largest()).filter(|scale| scale.is_normal()).unwrap_or(1.0);
+            let data = scale.to_le_bytes().to_vec();
+            self.setup.stash.put(weight, &Revised { format: None, data, scales: Vec::new(), loss: Loss::default() })?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        for (weight, treatment) in self.setup.weights().filter(|(weight, _)| weight.spec.site.draft) {
+            if self.setup.gptq && matches!(treatment, Treatment::Quantize(..)) {
+                self.findings.fall_back("rounded to nearest: text does not run a multi-token-prediction layer", weight);
+            }
+        }
+        if !self.held_out.is_empty() {
+            let proof = proof::judge(self.backend, &self.source, &self.held_out)?;
+            self.findings.proof = Some(proof).filter(|proof| proof.mean_kl.iter().all(|kl| kl.is_finite()));
+        }
+        (self.streams, self.held_out) = Default::default();
+        Ok(())
+    }
+}
+
+fn pieces(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    const ROWS: usize = 256;
+    (0..rows).step_by(ROWS).map(move |first| first..rows.min(first + ROWS))
+}
+
+/// Takes a stream through a layer as it stands. Gives each expert's load.
+fn advance<B: Backend>(
+    setup: &Setup,
+    index: usize,
+    layer: &Layer<B>,
+    chunks: &[Batch],
+    stream: &mut Spool<B>,
+) -> Result<Vec<u64>, Error> {
+    let mut loads = vec![0; setup.description.architecture.experts_at(index).map_or(0, |experts| experts.count)];
+    for Batch { tokens, lengths } in chunks {
+        let mut values = stream.read(tokens.clone())?;
+        let routes = layer.advance(&mut values, lengths)?.unwrap_or_default();
+        routes.experts.iter().for_each(|&expert| loads[expert as usize] += 1);
+        stream.write(tokens.start, values.view())?;
+    }
+    Ok(loads)
+}

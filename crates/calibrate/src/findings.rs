@@ -1,0 +1,41 @@
+//! What a calibration has learned so far, apart from the weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use narrowcast_weights::Weight;
+use serde::{Deserialize, Serialize};
+
+/// The record of the finished layers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Findings {
+    /// For each, a digest of its source.
+    pub(crate) digests: Vec<u64>,
+    /// For each, how many tokens visited each expert. Empty for a dense layer.
+    pub loads: Vec<Vec<u64>>,
+    /// The tensors that were not treated in full, by the reason.
+    pub fallbacks: BTreeMap<String, BTreeSet<String>>,
+    /// How many sets of channels were rescaled.
+    pub folds: u64,
+    /// The result on the held-out tokens, after the last layer.
+    pub proof: Option<Proof>,
+}
+
+/// Each figure is for the calibrated model, then for plain rounding.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Proof {
+    /// The mean divergence from the source.
+    pub mean_kl: [f64; 2],
+    /// The share of tokens that keep the source's first choice.
+    pub top1: [f64; 2],
+}
+
+impl Findings {
+    /// How many layers are finished.
+    pub fn layers(&self) -> usize {
+        self.loads.len()
+    }
+
+    pub(crate) fn fall_back(&mut self, reason: &str, weight: &Weight) {
+        self.fallbacks.entry(reason.to_owned()).or_default().insert(weight.spec.name.clone());
+    }
+}

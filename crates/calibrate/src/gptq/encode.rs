@@ -1,0 +1,142 @@
+//! Packs a weight's codes and scales, and measures them against the source.
+
+use std::ops::Range;
+
+use narrowcast_codec::{Element, FP8_BLOCK, Format, Loss, MX_GROUP, Rows, ScaleRule};
+use narrowcast_compute::Backend;
+use narrowcast_weights::{Band, Error, Revised, Scratch, Weight};
+use rayon::prelude::*;
+
+use super::Task;
+use crate::Setup;
+use crate::folds::Rescaling;
+
+pub(super) struct Encoder<'a> {
+    setup: &'a Setup<'a>,
+    weight: &'a Weight,
+    format: Format,
+    rule: ScaleRule,
+    rescaling: Rescaling<'a>,
+    codes: Vec<u8>,
+    scales: Vec<u8>,
+    /// That of each row so far, with the rescaling undone.
+    losses: Vec<Loss>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new<B: Backend>(setup: &'a Setup<'a>, task: &Task<'a, B>) -> Self {
+        let Task { weight, format, rule, rescaling, .. } = *task;
+        let [rows, columns] = weight.matrix();
+        let codes = Vec::with_capacity(format.code_bytes(rows, columns));
+        Self { setup, weight, format, rule, rescaling, codes, scales: Vec::new(), losses: Vec::new() }
+    }
+
+    /// Takes the next rows, with each one's scales.
+    pub fn add_rounded(&mut self, source: &Band, rows: Range<usize>, values: &[f32], scales: &[f32]) {
+        let (format, columns) = (self.format, self.weight.matrix()[1]);
+        let ([height, width], across) = (format.block(columns), scales.len() / rows.len());
+        let mut codes = vec![0; format.code_bytes(rows.len(), columns)];
+        let each_row = codes
+            .par_chunks_mut(format.code_bytes(1, columns))
+            .zip(values.par_chunks(columns))
+            .zip(scales.par_chunks(across));
+        each_row.for_each(|((codes, values), scales)| {
+            for ((codes, values), scale) in
+                codes.chunks_mut(format.code_bytes(1, width)).zip(values.chunks(width)).zip(scales)
+            {
+                pack(format, values, scale.recip(), codes);
+            }
+        });
+        let grid = scales.chunks(across).step_by(height).flatten();
+        let scales = match format {
+            Format::Mxfp4 => grid.map(|scale| (scale.to_bits() >> 23) as u8).collect(),
+            _ => grid.flat_map(|scale| scale.to_le_bytes()).collect(),
+        };
+        self.add(source, rows, [codes, scales]);
+    }
+
+    /// Rounds the whole rescaled weight to nearest.
+    pub fn nearest(mut self) -> Result<Revised, Error> {
+        let (model, columns, mut scratch) = (self.setup.description.model, self.weight.matrix()[1], Scratch::default());
+        for rows in self.weight.bands(1 << 20) {
+            let band = model.band(self.weight, rows.clone())?;
+            let mut values = band.decode(rows.clone(), self.setup.kernels, &mut scratch).to_vec();
+            rows.clone().zip(values.chunks_mut(columns)).for_each(|(row, values)| self.rescaling.apply(row, values));
+            let [mut codes, mut scales] =
+                [Format::code_bytes, Format::scale_bytes].map(|bytes| vec![0; bytes(self.format, rows.len(), columns)]);
+            let values = Rows { element: Element::F32, columns, bytes: bytemuck::cast_slice(&values) };
+            self.setup
+                .kernels
+                .encode(self.format, self.rule, values, &mut codes, &mut scales)
+                .map_err(|_| model.not_finite(self.weight))?;
+            self.add(&band, rows, [codes, scales]);
+        }
+        Ok(self.finish())
+    }
+
+    fn add(&mut self, source: &Band, rows: Range<usize>, encoded: [Vec<u8>; 2]) {
+        let (band, kernels) = (Band::encoded(self.weight, self.format, rows, encoded), self.setup.kernels);
+        let ([rows, columns], width) = (self.rescaling.inverse(), self.weight.matrix()[1]);
+        let undo = Rescaling { rows: &rows, columns: &columns };
+        let of_strip = |[first, second]: &mut [Scratch; 2], strip: Range<usize>| {
+            let (source, rounded) =
+                (source.decode(strip.clone(), kernels, first), band.decode(strip.clone(), kernels, second));
+            let mut undone = vec![0.0; width];
+            Vec::from_iter(strip.zip(source.chunks(width).zip(rounded.chunks(width))).map(
+                |(row, (source, rounded))| {
+                    undone.copy_from_slice(rounded);
+                    undo.apply(row, &mut undone);
+                    difference(source, &undone)
+                },
+            ))
+        };
+        let losses: Vec<_> =
+            Vec::from_iter(band.strips()).into_par_iter().map_init(Default::default, of_strip).collect();
+        self.losses.extend(losses.concat());
+        self.codes.extend(band.data());
+        self.scales.extend(band.scale_bytes());
+    }
+
+    /// Whether the whole and each row stay clear of the default limits of verification.
+    pub fn is_near_source(&self) -> bool {
+        let (total, limit) = (self.total(), if self.format == Format::Mxfp4 { 0.32f64 } else { 0.07 });
+        let average = total.energy / self.losses.len() as f64;
+        let is_near = |row: &Loss| row.error <= (2.0 * limit).powi(2) * row.energy.max(average);
+        total.error <= limit.powi(2) * total.energy && self.losses.iter().all(is_near)
+    }
+
+    pub fn finish(self) -> Revised {
+        Revised { format: Some(self.format), loss: self.total(), data: self.codes, scales: self.scales }
+    }
+
+    fn total(&self) -> Loss {
+        let mut total = Loss::default();
+        self.losses.iter().for_each(|row| total += *row);
+        total
+    }
+}
+
+/// The codes of values that share a scale.
+fn pack(format: Format, values: &[f32], inverse: f32, codes: &mut [u8]) {
+    let code = |format: Format, value: f32| format.codes().exact_code(format.codes().nearest(value * inverse));
+    match <&[f32; MX_GROUP]>::try_from(values) {
+        Ok(group) if format == Format::Mxfp4 => {
+            let nibbles = group.map(|value| code(Format::Mxfp4, value));
+            codes.iter_mut().zip(nibbles.as_chunks().0).for_each(|(pair, [low, high])| *pair = low | high << 4);
+        }
+        _ => codes.iter_mut().zip(values).for_each(|(slot, &value)| *slot = code(Format::Fp8Block, value)),
+    }
+}
+
+fn difference(source: &[f32], rounded: &[f32]) -> Loss {
+    let ([mut errors, mut energies], mut changed) = ([[0f32; FP8_BLOCK]; 2], 0u32);
+    for (source, rounded) in source.chunks(FP8_BLOCK).zip(rounded.chunks(FP8_BLOCK)) {
+        for (((error, energy), source), rounded) in errors.iter_mut().zip(&mut energies).zip(source).zip(rounded) {
+            *error += (source - rounded) * (source - rounded);
+            *energy += source * source;
+            changed += u32::from(source != rounded);
+        }
+    }
+    let [error, energy] = [errors, energies].map(|lanes| lanes.iter().sum::<f32>().into());
+    Loss { error, energy, changed: changed.into() }
+}

@@ -1,0 +1,96 @@
+//! Routed experts. The source routes once for both models, so that an expert sees the same tokens in each.
+
+use narrowcast_arch::Part;
+use narrowcast_compute::{Axis, Backend};
+use narrowcast_model::{Batch, ROUTED};
+
+use super::branch::{Branch, Kind};
+use super::{Inputs, Pair, Pass};
+use crate::Error;
+use crate::gptq::{Curvature, add};
+
+/// An expert's Hessian gets this many tokens' worth of the whole layer's.
+const PRIOR_TOKENS: usize = 512;
+/// With fewer tokens, an expert's calibration is mostly that prior, and damping.
+const RARE_TOKENS: usize = 64;
+
+impl<B: Backend> Pass<'_, '_, B> {
+    /// Gives each expert's load.
+    pub(super) fn add_experts(
+        &self,
+        count: usize,
+        inputs: &Inputs<B>,
+        streams: &mut Pair<B>,
+    ) -> Result<Vec<u64>, Error> {
+        let experts = self.route(count, inputs)?;
+        for member in self.members.iter().filter(|member| member.is_target() && member.weight.spec.part == Part::Weight)
+        {
+            let reason = match member.weight.spec.site.expert.map(|expert| experts[expert].tokens.len()) {
+                Some(0) => "rounded to nearest: no token chose the expert",
+                Some(..RARE_TOKENS) => "calibrated lightly: under 64 tokens chose the expert",
+                _ => continue,
+            };
+            self.findings().fall_back(reason, member.weight);
+        }
+        // A batch has no more visits than there are tokens, so it takes no more room than a dense branch.
+        let mut rest = experts.as_slice();
+        while !rest.is_empty() {
+            let totals = rest.iter().take(self.setup.needs.experts).scan(0, |total, expert| {
+                *total += expert.tokens.len();
+                Some(*total)
+            });
+            let batch;
+            (batch, rest) = rest.split_at(totals.take_while(|&total| total <= inputs.emphasis.len()).count());
+            self.add_branches(batch, inputs, streams)?;
+        }
+        Ok(experts.iter().map(|expert| expert.tokens.len() as u64).collect())
+    }
+
+    fn route(&self, count: usize, inputs: &Inputs<B>) -> Result<Vec<Branch>, Error> {
+        let unvisited = |expert| Branch {
+            kind: Kind::Network(ROUTED),
+            expert: Some(expert),
+            tokens: Vec::new(),
+            weights: Vec::new(),
+            chunks: Vec::new(),
+        };
+        let mut experts = Vec::from_iter((0..count).map(unvisited));
+        for Batch { tokens, .. } in self.chunks {
+            let routes = self.source.route(inputs.values[0].read(tokens.clone())?.view())?;
+            for (slot, (&expert, weight)) in routes.experts.iter().zip(routes.weights).enumerate() {
+                experts[expert as usize].tokens.push(tokens.start + slot / routes.chosen);
+                experts[expert as usize].weights.push(weight);
+            }
+        }
+        for Branch { tokens, chunks, .. } in &mut experts {
+            let (count, pieces) = (tokens.len(), tokens.len().div_ceil(B::APPETITE));
+            chunks.extend((0..pieces).map(|piece| Batch {
+                tokens: count * piece / pieces..count * (piece + 1) / pieces,
+                lengths: Vec::new(),
+            }));
+        }
+        Ok(experts)
+    }
+
+    /// The Hessian of an expert's input, in which each token counts by its routing weight.
+    pub(super) fn expert_curvature(&self, expert: &Branch, inputs: &Inputs<B>) -> Result<Option<Curvature<B>>, Error> {
+        let Some(layer) = inputs.site.curvature.as_ref().filter(|_| !expert.tokens.is_empty()) else { return Ok(None) };
+        let (backend, visits) = (self.backend, expert.tokens.len());
+        let typical = (expert.weights.iter().map(|weight| weight * weight).sum::<f32>() / visits as f32)
+            .sqrt()
+            .max(f32::MIN_POSITIVE);
+        let mut hessian = backend.zeros(layer.hessian.rows, layer.hessian.rows)?;
+        for Batch { tokens, .. } in &expert.chunks {
+            let mut input = self.folded_input(inputs, &expert.tokens[tokens.clone()])?;
+            backend.rescale(
+                &mut input,
+                Axis::Rows,
+                &Vec::from_iter(expert.weights[tokens.clone()].iter().map(|weight| weight / typical)),
+            )?;
+            backend.gram(&mut hessian, input.view())?;
+        }
+        backend.mirror(&mut hessian)?;
+        add(backend, &mut hessian, &layer.hessian, PRIOR_TOKENS as f32 / layer.tokens as f32)?;
+        Ok(Some(Curvature { hessian, tokens: layer.tokens.min(visits + 8 * PRIOR_TOKENS) }))
+    }
+}

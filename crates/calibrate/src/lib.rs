@@ -1,0 +1,27 @@
+//! Chooses codes and scales by what they do to a model's activations, a layer at a time.
+//!
+//! A [`Calibration`] carries the same tokens through the source and through the model as quantized so far. In each
+//! `layer`, a norm feeds one or more branches: attention, a feed-forward, each expert. The statistics of what a matrix
+//! reads give `folds` their factors and `gptq` its Hessian. The results go to a [`Stash`](narrowcast_weights::Stash).
+//! `proof` takes other tokens through the result and through plain rounding. `docs/calibrating.md` gives the method.
+
+mod calibration;
+mod findings;
+mod folds;
+mod gptq;
+mod layer;
+mod needs;
+mod proof;
+mod rounded;
+mod setup;
+mod survey;
+
+pub use calibration::Calibration;
+pub use findings::{Findings, Proof};
+pub use narrowcast_model::Error;
+pub use needs::Needs;
+pub use setup::{Setup, Treatment};
+
+pub(crate) fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}

@@ -1,0 +1,85 @@
+//! What a calibration is given.
+
+use std::path::Path;
+
+use narrowcast_codec::{Format, Kernels, ScaleRule};
+use narrowcast_compute::Backend;
+use narrowcast_model::{Batch, Decoder, Description, Pieces, Spool, Widths, pack};
+use narrowcast_weights::{Stash, Weight};
+
+use crate::{Error, Needs};
+
+/// What may become of a weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Treatment {
+    /// It is rounded to a format.
+    Quantize(Format, ScaleRule),
+    /// It keeps its float type, and a fold may rescale it.
+    Foldable,
+    /// It keeps its values.
+    Fixed,
+}
+
+/// Everything but the device.
+pub struct Setup<'a> {
+    /// The source.
+    pub description: &'a Description<'a>,
+    /// One for each of its weights.
+    pub treatments: &'a [Treatment],
+    /// The tokens to calibrate on.
+    pub sequences: &'a [Vec<u32>],
+    /// Other tokens, to judge the result on.
+    pub held_out: &'a [Vec<u32>],
+    /// Without it, weights are rounded to nearest, and the run only measures.
+    pub gptq: bool,
+    /// Whether channels may be rescaled.
+    pub fold: bool,
+    /// How the memory is divided.
+    pub needs: Needs,
+    /// For activations, if they spill.
+    pub scratch: &'a Path,
+    /// For the results.
+    pub stash: &'a Stash,
+    /// For rounding to nearest.
+    pub kernels: Kernels,
+    /// Hears that so many more bytes of the source are done.
+    pub progress: &'a (dyn Fn(u64) + Sync),
+}
+
+impl<'a> Setup<'a> {
+    pub(crate) fn weights(&self) -> impl Iterator<Item = (&'a Weight, Treatment)> + use<'a> {
+        self.description.model.weights.iter().zip(self.treatments.iter().copied())
+    }
+
+    pub(crate) fn decoder<B: Backend>(&self, backend: &'a B) -> Decoder<'a, B> {
+        let pieces = Pieces::of(B::APPETITE, &Widths::of(self.description.architecture));
+        Decoder::new(self.description, backend, pieces, None)
+    }
+
+    pub(crate) fn spool<B: Backend>(&self, backend: &'a B, shape: [usize; 2]) -> Result<Spool<'a, B>, Error> {
+        Spool::new(backend, shape, self.needs.spills.then_some(self.scratch))
+    }
+
+    /// The residual stream of some sequences before the first layer.
+    pub(crate) fn embed<B: Backend>(
+        &self,
+        decoder: &Decoder<B>,
+        sequences: &[Vec<u32>],
+        into: &mut Spool<B>,
+    ) -> Result<(), Error> {
+        let ids = sequences.concat();
+        chunks::<B>(sequences)
+            .into_iter()
+            .try_for_each(|Batch { tokens, .. }| into.write(tokens.start, decoder.embed(&ids[tokens])?.view()))
+    }
+
+    pub(crate) fn overflow(&self) -> Error {
+        let problem = "describes a model that overflows f32 on the calibration text. Check its scales and its settings";
+        narrowcast_weights::Error::config(&self.description.model.checkpoint, problem).into()
+    }
+}
+
+/// The pieces in which tokens pass. They depend on no setting, so that no setting changes a sum.
+pub(crate) fn chunks<B: Backend>(sequences: &[Vec<u32>]) -> Vec<Batch> {
+    pack(&Vec::from_iter(sequences.iter().map(Vec::len)), B::APPETITE)
+}

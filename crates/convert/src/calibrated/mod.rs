@@ -1,0 +1,205 @@
+//! A conversion that runs the model: it calibrates layer by layer, and writes each shard once its layers are done.
+
+mod data;
+mod outcome;
+mod savepoint;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use narrowcast_calibrate::{Calibration, Findings, Needs, Setup, Treatment};
+use narrowcast_compute::{Backend, Cpu};
+use narrowcast_execute::{Calibrated, CalibrationRecord, Job, Settings, Space};
+use narrowcast_model::Description;
+use narrowcast_plan::{Action, OutputShard, Plan};
+use narrowcast_weights::{Stash, Weight};
+pub(crate) use outcome::no_gain;
+
+use self::data::Data;
+use self::savepoint::Savepoint;
+use crate::Error;
+use crate::watcher::Watcher;
+
+/// The most work that a kill loses, apart from the layer in progress.
+const SAVE_INTERVAL: Duration = Duration::from_secs(300);
+const STASH: &str = "calibrated";
+
+/// Everything that can be settled from the headers and the data.
+pub(crate) struct Prepared<'a> {
+    plan: &'a Plan<'a>,
+    description: Description<'a>,
+    treatments: Vec<Treatment>,
+    data: Data,
+    pub needs: Needs,
+}
+
+impl<'a> Prepared<'a> {
+    pub fn new(plan: &'a Plan<'a>, writer_bytes: u64, memory: Option<u64>) -> Result<Self, Error> {
+        let description = Description::new(plan.model, "Use --method rtn, without --kv-scales")?;
+        let data = Data::read(plan.recipe, plan.model.checkpoint.store, description.architecture.vocab)?;
+        let treatment = |((weight, action), kept): ((&Weight, &Action), bool)| match *action {
+            Action::Encode(format, rule) => Treatment::Quantize(format, rule),
+            Action::Copy if !kept && !weight.spec.is_quantizable() => Treatment::Foldable,
+            _ => Treatment::Fixed,
+        };
+        let treatments = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?).map(treatment).collect();
+        let (sequences, held) = ([&data.sequences[..], &data.held_out], data.resident_bytes + writer_bytes as usize);
+        let needs = Needs::new::<Cpu>(&description, sequences, held, memory.map(|bytes| bytes as usize))?;
+        Ok(Self { plan, description, treatments, data, needs })
+    }
+
+    /// As far as it is known before the run.
+    pub fn record(&self) -> &CalibrationRecord {
+        &self.data.record
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let thin = outcome::thin_data(&self.data, &self.description).filter(|_| self.plan.recipe.uses_gptq());
+        self.data.warnings.iter().cloned().chain(self.description.warning()).chain(thin).collect()
+    }
+
+    pub fn layers(&self) -> usize {
+        self.description.architecture.layers
+    }
+
+    /// The source bytes of the quantized weights that run, from a layer on.
+    pub fn work_from(&self, layer: usize) -> u64 {
+        let waits = |(weight, treatment): &(&Weight, &Treatment)| {
+            matches!(treatment, Treatment::Quantize(..))
+                && weight.spec.site.layer.is_some_and(|own| (layer..self.layers()).contains(&own))
+        };
+        self.plan.model.weights.iter().zip(&self.treatments).filter(waits).map(|(weight, _)| weight.bytes()).sum()
+    }
+
+    /// Beside the output: two savepoints, and the tensors of a shard and a layer.
+    pub fn add_space(&self, space: &mut Space, output: &Path, scratch: Option<&Path>) -> Result<(), Error> {
+        let shard = self.plan.shards.iter().map(OutputShard::data_bytes).max().unwrap_or(0);
+        space
+            .add(output, 2 * self.needs.state_bytes as u64 + shard + self.plan.weight_bytes() / self.layers() as u64)?;
+        Ok(space.add(scratch.unwrap_or(output), self.needs.scratch_bytes as u64)?)
+    }
+
+    /// The source's files that the proof reads after their own shard has been written.
+    pub fn files_of_head(&self) -> Vec<&'a str> {
+        let spans =
+            self.plan.model.weights.iter().filter(|weight| weight.spec.site.layer.is_none()).flat_map(Weight::spans);
+        spans.map(|span| self.plan.model.checkpoint.shards[span.shard].file.as_str()).collect()
+    }
+
+    fn setup<'b>(
+        &'b self,
+        stash: &'b Stash,
+        scratch: &'b Path,
+        settings: Settings,
+        progress: &'b (dyn Fn(u64) + Sync),
+    ) -> Setup<'b> {
+        let Self { plan, description, treatments, data: Data { sequences, held_out, .. }, needs } = self;
+        let (gptq, fold, kernels) = (plan.recipe.uses_gptq(), plan.recipe.fold != Some(false), settings.kernels);
+        Setup {
+            description,
+            treatments,
+            sequences,
+            held_out,
+            gptq,
+            fold,
+            needs: *needs,
+            scratch,
+            stash,
+            kernels,
+            progress,
+        }
+    }
+
+    /// Finds where an earlier run stopped. Shards of two calibrations do not fit together, so without a sound
+    /// savepoint none stays.
+    pub fn resume(&self, job: &mut Job, settings: Settings) -> Result<Resumed, Error> {
+        if let Some(savepoint) = Savepoint::open(job).filter(|_| job.continues()) {
+            let stash = Stash::new(job.state(STASH), savepoint.contents.stashed.clone());
+            let is_whole = !job
+                .pending()
+                .into_iter()
+                .flat_map(|shard| self.plan.weights_of(shard))
+                .any(|weight| stash.has_lost(weight));
+            let (checkpoint, setup) =
+                (&self.plan.model.checkpoint, self.setup(&stash, Path::new(""), settings, &|_| {}));
+            let is_pinned = checkpoint.shards.iter().all(|shard| checkpoint.store.known_hash(&shard.file).is_some());
+            let findings = &savepoint.contents.findings;
+            if is_whole
+                && (is_pinned
+                    || settings.workers.install(|| Calibration::<Cpu>::source_is_unchanged(&setup, findings))?)
+            {
+                return Ok(Resumed { stash, savepoint: Some(savepoint) });
+            }
+        }
+        job.start_over();
+        Ok(Resumed { stash: Stash::new(job.state(STASH), Default::default()), savepoint: None })
+    }
+
+    /// Calibrates the remaining layers, and writes every shard.
+    pub fn run(
+        &self,
+        job: &mut Job,
+        resumed: Resumed,
+        scratch: Option<&Path>,
+        settings: Settings,
+        watcher: &Watcher,
+    ) -> Result<Calibrated, Error> {
+        let (Resumed { stash, savepoint }, own_scratch) = (resumed, job.state("scratch"));
+        let progress = |bytes| watcher.add(bytes);
+        let setup = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, &progress);
+        let findings = self.drive(&Cpu::new(settings.kernels), &setup, job, savepoint, settings, watcher)?;
+        Ok(outcome::outcome(findings, &self.data, &self.description))
+    }
+
+    fn drive<B: Backend>(
+        &self,
+        backend: &B,
+        setup: &Setup,
+        job: &mut Job,
+        savepoint: Option<Savepoint>,
+        settings: Settings,
+        watcher: &Watcher,
+    ) -> Result<Findings, Error> {
+        let findings = savepoint.as_ref().map(|savepoint| savepoint.contents.findings.clone()).unwrap_or_default();
+        let (mut calibration, mut saved) = (Calibration::new(backend, setup, findings)?, Instant::now());
+        savepoint.map_or(Ok(()), |savepoint| settings.workers.install(|| savepoint.restore(&mut calibration)))?;
+        loop {
+            let shards = job.pending()[..self.ready(job, calibration.findings.layers())].to_vec();
+            job.write(shards.len(), Some(setup.stash), watcher)?;
+            shards
+                .into_iter()
+                .flat_map(|shard| self.plan.weights_of(shard))
+                .for_each(|weight| setup.stash.discard(weight));
+            if calibration.is_finished() {
+                return Ok(calibration.findings);
+            }
+            let layer = calibration.findings.layers();
+            watcher.begin_layer(layer, self.work_from(layer));
+            settings.workers.install(|| calibration.step())?;
+            // A shard is written only once the state after it is safe.
+            if self.ready(job, layer + 1) > 0 || saved.elapsed() >= SAVE_INTERVAL {
+                settings.workers.install(|| Savepoint::write(job, &calibration, setup.stash))?;
+                saved = Instant::now();
+            }
+        }
+    }
+
+    /// How many of the pending shards, in order, need no more than the first `layers`.
+    fn ready(&self, job: &Job, layers: usize) -> usize {
+        let is_done = |weight: &Weight| layers == self.layers() || weight.spec.site.layer.unwrap_or(0) < layers;
+        job.pending().into_iter().take_while(|shard| self.plan.weights_of(shard).all(is_done)).count()
+    }
+}
+
+/// Where a calibration starts.
+pub(crate) struct Resumed {
+    stash: Stash,
+    savepoint: Option<Savepoint>,
+}
+
+impl Resumed {
+    /// How many layers an earlier run finished.
+    pub fn layers(&self) -> usize {
+        self.savepoint.as_ref().map_or(0, |savepoint| savepoint.contents.findings.layers())
+    }
+}

@@ -1,0 +1,48 @@
+//! From a calibration's findings to the manifest, the statistics file and the warnings.
+
+use narrowcast_calibrate::Findings;
+use narrowcast_execute::{Calibrated, CalibrationRecord, HeldOut};
+use narrowcast_model::Description;
+use narrowcast_plan::Fallback;
+
+use super::data::{Data, tokens_of};
+
+/// With fewer tokens than this, the middle expert's Hessian says little.
+const FEW_EXPERT_TOKENS: u64 = 256;
+
+pub(super) fn outcome(findings: Findings, data: &Data, description: &Description) -> Calibrated {
+    let (mut record, mut loads) = (data.record.clone(), findings.loads.concat());
+    loads.sort_unstable();
+    record.expert_tokens = loads.last().map(|&most| [loads[0], loads[loads.len() / 2], most]);
+    record.folds = findings.folds;
+    record.held_out = findings.proof.map(|proof| {
+        let mut held_out = HeldOut::default();
+        (held_out.sequences, held_out.tokens) = (data.held_out.len() as u64, tokens_of(&data.held_out));
+        ([held_out.mean_kl, held_out.rtn_mean_kl], [held_out.top1, held_out.rtn_top1]) = (proof.mean_kl, proof.top1);
+        held_out
+    });
+    let statistics = description.architecture.experts.as_ref().zip(description.function.routing).map(|(experts, routing)| {
+        let counts = findings.loads.iter().map(|loads| if loads.is_empty() { vec![0; experts.count] } else { loads.clone() });
+        serde_json::json!({"version": 1, "tokens": record.tokens, "experts_per_token": routing.chosen, "logical_count": Vec::from_iter(counts)})
+    });
+    let fallbacks =
+        findings.fallbacks.into_iter().map(|(reason, names)| Fallback::naming(reason, Vec::from_iter(names)));
+    Calibrated { record, fallbacks: fallbacks.collect(), statistics }
+}
+
+/// Before the run, so that a dry run gives it too.
+pub(super) fn thin_data(data: &Data, description: &Description) -> Option<String> {
+    let (experts, routing) = description.architecture.experts.as_ref().zip(description.function.routing)?;
+    let each = data.record.tokens * routing.chosen as u64 / experts.count as u64;
+    let enough = (FEW_EXPERT_TOKENS * experts.count as u64).div_ceil(routing.chosen as u64);
+    (each < FEW_EXPERT_TOKENS).then(|| {
+        format!("the data gives too few tokens for each expert: {each} on average. Give --calibration at least {enough} tokens")
+    })
+}
+
+pub(crate) fn no_gain(record: &CalibrationRecord) -> Option<String> {
+    let HeldOut { mean_kl, rtn_mean_kl, .. } = record.held_out.as_ref()?;
+    (mean_kl > rtn_mean_kl).then(|| {
+        format!("on held-out text, calibration is worse than plain rounding (mean KL {mean_kl:.6} against {rtn_mean_kl:.6}). Give it more data, or use --method rtn")
+    })
+}

@@ -1,0 +1,46 @@
+//! What a manifest says of a calibration.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What a calibration ran on, and what it gained.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct CalibrationRecord {
+    /// The data file's name without its path, or `the built-in text`.
+    pub data: String,
+    /// A SHA-256 over the token ids, those held out included.
+    pub fingerprint: String,
+    /// The sequences that it calibrated on.
+    pub sequences: u64,
+    /// Their tokens.
+    pub tokens: u64,
+    /// How many records were cut at the length.
+    pub cut_records: u64,
+    /// How many built-in chats went in as plain text, for want of a template that takes them.
+    pub plain_chats: u64,
+    /// How many sets of channels were rescaled.
+    pub folds: u64,
+    /// The fewest, the median and the most tokens that visited a routed expert.
+    pub expert_tokens: Option<[u64; 3]>,
+    /// The result on sequences that it did not calibrate on.
+    pub held_out: Option<HeldOut>,
+}
+
+/// The calibrated model and plain rounding, each against the source. Activations are not rounded.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct HeldOut {
+    /// How many sequences were held out.
+    pub sequences: u64,
+    /// Their tokens.
+    pub tokens: u64,
+    /// The calibrated model's mean KL divergence, in nats.
+    pub mean_kl: f64,
+    /// Its top-1 agreement.
+    pub top1: f64,
+    /// Plain rounding's mean KL divergence.
+    pub rtn_mean_kl: f64,
+    /// Its top-1 agreement.
+    pub rtn_top1: f64,
+}

@@ -1,0 +1,125 @@
+//! Where calibrated tensors wait, one file each, until their shard is written.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard};
+
+use narrowcast_codec::{Format, Loss};
+
+use crate::form::Form;
+use crate::{Band, Bytes, Error, Weight};
+
+/// A file starts with its format's place here, and its loss. Then come the values or codes, and the scales.
+const FORMATS: [Option<Format>; 4] = [None, Some(Format::Fp8Block), Some(Format::Fp8Channel), Some(Format::Mxfp4)];
+type Header = [f64; 4];
+
+/// Other values for some of a model's weights.
+pub trait Revision: Sync {
+    /// Rows from a multiple of 128 on. `None` if the weight is as the checkpoint has it.
+    fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error>;
+}
+
+/// A weight's new content.
+pub struct Revised {
+    /// `None` for floats of the weight's own type.
+    pub format: Option<Format>,
+    /// The values or codes.
+    pub data: Vec<u8>,
+    /// The scales, as the encoders write them.
+    pub scales: Vec<u8>,
+    /// How far it is from the source, once any rescaling of channels is undone.
+    pub loss: Loss,
+}
+
+/// A folder of revised weights.
+pub struct Stash {
+    folder: PathBuf,
+    /// Only these count: a killed run leaves others.
+    names: Mutex<BTreeSet<String>>,
+}
+
+impl Stash {
+    /// Takes the names that [`Self::sync`] gave an earlier run, or none.
+    pub fn new(folder: PathBuf, names: BTreeSet<String>) -> Self {
+        Self { folder, names: Mutex::new(names) }
+    }
+
+    /// Stores a weight of a known family, whose name is fit for a file.
+    pub fn put(&self, weight: &Weight, revised: &Revised) -> Result<(), Error> {
+        let Revised { format, data, scales, loss } = revised;
+        let place = FORMATS.iter().position(|known| known == format).expect("every format is listed");
+        let header: Header = [place as f64, loss.error, loss.energy, loss.changed as f64];
+        self.with_file(&weight.spec.name, |path| {
+            let mut file = fs::create_dir_all(&self.folder).and_then(|()| File::create(path))?;
+            [bytemuck::bytes_of(&header), data, scales].iter().try_for_each(|part| file.write_all(part))
+        })?;
+        self.names().insert(weight.spec.name.clone());
+        Ok(())
+    }
+
+    /// What a weight lost, if it is here.
+    pub fn loss(&self, weight: &Weight) -> Result<Option<Loss>, Error> {
+        self.read(weight, |_, [_, error, energy, changed]| Ok(Loss { error, energy, changed: changed as u64 }))
+    }
+
+    /// Whether a weight should be here and is not.
+    pub fn has_lost(&self, weight: &Weight) -> bool {
+        self.names().contains(&weight.spec.name) && !self.folder.join(&weight.spec.name).exists()
+    }
+
+    /// Frees a weight's room. What cannot be deleted now goes with the folder.
+    pub fn discard(&self, weight: &Weight) {
+        if self.names().contains(&weight.spec.name) {
+            fs::remove_file(self.folder.join(&weight.spec.name)).ok();
+        }
+    }
+
+    /// Waits until every file is on the disk, and gives the names of all that were ever stored.
+    pub fn sync(&self) -> Result<BTreeSet<String>, Error> {
+        let names = self.names().clone();
+        for name in names.iter().filter(|name| self.folder.join(name).exists()) {
+            self.with_file(name, |path| File::open(path)?.sync_all())?;
+        }
+        Ok(names)
+    }
+
+    fn names(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.names.lock().expect("nothing panics under this lock")
+    }
+
+    fn with_file<T>(&self, name: &str, work: impl FnOnce(&PathBuf) -> io::Result<T>) -> Result<T, Error> {
+        let path = self.folder.join(name);
+        work(&path).map_err(|cause| Error::Stash { path, cause })
+    }
+
+    fn read<T>(&self, weight: &Weight, rest: impl FnOnce(&File, Header) -> io::Result<T>) -> Result<Option<T>, Error> {
+        if !self.names().contains(&weight.spec.name) {
+            return Ok(None);
+        }
+        self.with_file(&weight.spec.name, |path| {
+            let (file, mut header) = (File::open(path)?, Header::default());
+            file.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0)?;
+            rest(&file, header).map(Some)
+        })
+    }
+}
+
+impl Revision for Stash {
+    fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error> {
+        self.read(weight, |file, [place, ..]| {
+            let format = FORMATS.get(place as usize).ok_or(io::ErrorKind::InvalidData)?;
+            let form = format.map_or(Form::of(weight), |format| Form::encoded(weight, format));
+            let part = |skipped: usize, range: Range<usize>| {
+                let mut bytes = vec![0; range.len()];
+                file.read_exact_at(&mut bytes, (size_of::<Header>() + skipped + range.start) as u64)
+                    .map(|()| Bytes::Made(bytes))
+            };
+            let scales = part(form.data_of(&(0..form.matrix[0])).end, form.scales_of(&rows))?;
+            Ok(Band::new(form, rows.clone(), part(0, form.data_of(&rows))?, scales))
+        })
+    }
+}
