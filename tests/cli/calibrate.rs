@@ -105,7 +105,10 @@ fn experts_without_tokens_and_draft_layers_are_rounded_and_named() {
 
     let statistics = read_json(work.path("out/narrowcast-statistics.json"));
     let loads: Vec<Vec<u64>> = serde_json::from_value(statistics["logical_count"].clone()).unwrap();
-    assert_eq!([loads[0].iter().sum(), loads[1].iter().sum()], [0, statistics["experts_per_token"].as_u64().unwrap()]);
+    assert_eq!(
+        [loads[0].iter().sum::<u64>(), loads[1].iter().sum()],
+        [0, statistics["experts_per_token"].as_u64().unwrap()]
+    );
     assert_eq!(3 * loads[1].iter().filter(|&&load| load == 0).count(), unvisited.len());
     let run = work.run(&format!("convert source folded {CALIBRATE}")).succeeds();
     assert!(run.stderr.contains("too few tokens for each expert") && run.stderr.contains("none is held out"));
@@ -137,7 +140,7 @@ fn weights_on_the_grid_come_back_as_they_were() {
 
 #[test]
 fn kv_scales_cover_what_is_cached() {
-    let source = Model::lively("llama");
+    let source = Model::lively("llama31");
     let work = prepared(&source);
     work.write("data.jsonl", json!({"input_ids": [9]}).to_string());
     let plain = work.converted("--scheme fp8-channel");

@@ -115,6 +115,9 @@ fn faults_fail_the_default_gate_and_are_located() {
         model.tensor(&name("self_attn.o_proj", "_packed")).data.iter_mut().for_each(|pair| *pair = pair.rotate_left(4));
     });
     assert_blames(&report, &name("self_attn.o_proj", ""), 1);
+    // One row that is lost, which the whole tensor's error hides.
+    let report = damaged(&work, &mxfp4, |model| model.tensor(&name("mlp.up_proj", "_packed")).data[128..256].fill(0));
+    assert!(report["failures"][0]["message"].as_str().unwrap().contains("in row 1"), "{:#}", report["failures"]);
 }
 
 #[test]

@@ -48,8 +48,11 @@ pub(crate) fn factors(needs: &[f32], squares: &[f32], channels: &[usize], count:
             sums[channel] = (sums[channel].0 + logarithm - mean, sums[channel].1 + 1.0);
         }
     }
-    let factor =
-        |(sum, columns): (f32, f32)| (sum / columns.max(1.0)).exp2().clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR);
+    let factor = |(sum, columns): (f32, f32)| {
+        (sum / columns.max(1.0))
+            .exp2()
+            .clamp(crate::knob("CLAMP", LARGEST_FACTOR).recip(), crate::knob("CLAMP", LARGEST_FACTOR))
+    };
     sums.into_iter().map(factor).collect()
 }
 

@@ -33,6 +33,7 @@ impl Minifloat {
     }
 
     /// The largest finite value.
+    #[inline(always)]
     pub const fn largest(self) -> f32 {
         self.value(self.largest_code)
     }

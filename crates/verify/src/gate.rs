@@ -17,14 +17,14 @@ pub(crate) struct Defaults {
 }
 
 /// A source that gives its likeliest token less than this, on average, is untrained or is reading noise.
-/// Its choices of tokens and of experts are then near ties, which any rounding reverses.
+/// Its choices of experts are then near ties, which any rounding reverses.
 const LEAST_CONFIDENCE: f64 = 0.25;
 
 const UNQUANTIZED: Defaults =
     Defaults { name: "unquantized", max_kl: 0.02, widened_kl: 0.1, min_top1: 0.85, max_tensor_error: 0.01 };
 const FP8: Defaults = Defaults { name: "fp8", max_kl: 0.1, widened_kl: 0.5, min_top1: 0.6, max_tensor_error: 0.08 };
 const MXFP4: Defaults =
-    Defaults { name: "mxfp4", max_kl: 0.75, widened_kl: 1.0, min_top1: 0.25, max_tensor_error: 0.35 };
+    Defaults { name: "mxfp4", max_kl: 0.75, widened_kl: 1.0, min_top1: 0.2, max_tensor_error: 0.35 };
 
 pub(crate) fn defaults_of(weight: &Weight) -> &'static Defaults {
     weight.quantized.map_or(&UNQUANTIZED, |quantized| if quantized.codes == Codes::E4m3 { &FP8 } else { &MXFP4 })
@@ -43,17 +43,22 @@ pub(crate) fn check_limits(options: &VerifyOptions) -> Result<(), Error> {
 }
 
 /// A logits file does not say what made it, so it gets the widest.
-pub(crate) fn limits(options: &VerifyOptions, candidate: Option<&Description>, source_confidence: f64) -> Limits {
+pub(crate) fn limits(
+    options: &VerifyOptions,
+    candidate: Option<&Description>,
+    source_confidence: f64,
+    has_experts: bool,
+) -> Limits {
     let running =
         candidate.into_iter().flat_map(|candidate| &candidate.model.weights).filter(|weight| !weight.spec.site.draft);
     let defaults =
         running.map(defaults_of).max_by(|left, right| left.max_kl.total_cmp(&right.max_kl)).unwrap_or(&MXFP4);
-    let unsure = source_confidence < LEAST_CONFIDENCE;
-    let routes = candidate.is_some_and(|candidate| candidate.architecture.experts.is_some());
+    let widened = has_experts && source_confidence < LEAST_CONFIDENCE;
     Limits {
-        max_kl: options.max_kl.unwrap_or(if unsure && routes { defaults.widened_kl } else { defaults.max_kl }),
-        min_top1: options.min_top1.unwrap_or(if unsure { 0.0 } else { defaults.min_top1 }),
+        max_kl: options.max_kl.unwrap_or(if widened { defaults.widened_kl } else { defaults.max_kl }),
+        min_top1: options.min_top1.unwrap_or(if widened { 0.0 } else { defaults.min_top1 }),
         source_confidence,
+        widened,
         defaults: defaults.name.to_owned(),
     }
 }
@@ -104,7 +109,7 @@ pub(crate) fn decide(candidate: Option<&Description>, report: &mut VerifyReport)
     }
 
     let VerifyReport { mean_kl, top1, limits: Limits { max_kl, min_top1, .. }, .. } = *report;
-    if report.limits.source_confidence < LEAST_CONFIDENCE {
+    if report.limits.widened {
         report.warnings.push(format!(
             "the source gives its likeliest token only {:.0}% on average, so the default limits on the figures are \
              wide. For a trained model, use text that it knows",

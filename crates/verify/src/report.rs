@@ -104,8 +104,10 @@ pub struct Limits {
     pub min_top1: f64,
     /// Whose defaults apply: `unquantized`, `fp8` or `mxfp4`.
     pub defaults: String,
-    /// The mean probability of the source's likeliest token. Under 0.25, the defaults are wider.
+    /// The mean probability of the source's likeliest token.
     pub source_confidence: f64,
+    /// Whether the defaults are the wider ones, for a mixture of experts with a confidence under 0.25.
+    pub widened: bool,
 }
 
 /// The tokens of a run.

@@ -149,13 +149,14 @@ fn compare<B: Backend>(
     let description = candidate.map(|decoder| decoder.description);
     let (tensors, failures, warnings) = comparison.map(Comparison::finish).unwrap_or_default();
     let ([mean_kl, kl_standard_error], [source_perplexity, perplexity]) = (tokens.mean(), tokens.perplexities());
+    let has_experts = decoders.iter().any(|decoder| decoder.description.architecture.experts.is_some());
     Ok(VerifyReport {
         version: 1,
         source: options.source.display().to_string(),
         candidate: options.candidate.display().to_string(),
         passed: false,
         failures,
-        limits: gate::limits(options, description, tokens.source_confidence()),
+        limits: gate::limits(options, description, tokens.source_confidence(), has_experts),
         text: session.text_report(),
         mean_kl,
         kl_standard_error,

@@ -102,6 +102,20 @@ impl<'a> Encoder<'a> {
         let (total, limit) = (self.total(), if self.format == Format::Mxfp4 { 0.32f64 } else { 0.07 });
         let average = total.energy / self.losses.len() as f64;
         let is_near = |row: &Loss| row.error <= (2.0 * limit).powi(2) * row.energy.max(average);
+        if std::env::var("DBG").is_ok() {
+            for (n, row) in self.losses.iter().enumerate().filter(|(_, row)| !is_near(row)) {
+                eprintln!(
+                    "{} {} row {n} {} {}",
+                    self.weight.spec.name,
+                    total.relative_error(),
+                    row.relative_error(),
+                    row.energy / average
+                );
+            }
+            if total.relative_error() > limit {
+                eprintln!("{} {}", self.weight.spec.name, total.relative_error());
+            }
+        }
         total.error <= limit.powi(2) * total.energy && self.losses.iter().all(is_near)
     }
 

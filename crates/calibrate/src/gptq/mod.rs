@@ -128,8 +128,35 @@ impl<'a, B: Backend> Solver<'a, B> {
     /// The rounded values, `[out, in]`, and their scales, `[out, group]`.
     fn round(&self, task: &Task<B>, target: Matrix<B>, system: &System<B>) -> Result<[Vec<f32>; 2], Error> {
         let (backend, width) = (self.backend, task.format.block(target.rows)[1]);
-        let scales = backend.choose_scales(target.view(), &system.importance, task.format, task.rule)?;
+        let mut scales = backend.choose_scales(target.view(), &system.importance, task.format, task.rule)?;
         let ordered = backend.gather(target.view(), &system.order)?;
+        if crate::knob("AGAIN", 0.0) > 0.0 {
+            let mut q = backend.descend(&Descent {
+                target: ordered.view(),
+                hessian: system.hessian.view(),
+                factor: system.factor.view(),
+                format: task.format,
+                scales: scales.view(),
+                groups: &Vec::from_iter(system.order.iter().map(|input| input / width)),
+                sweeps: 0,
+            })?;
+            let mut e = backend.splice(&[q.view()])?;
+            add(backend, &mut e, &ordered, -1.0)?;
+            let mut pull = backend.zeros(e.rows, e.columns)?;
+            backend.cross(&mut pull, backend.transpose(system.factor.view())?.view(), e.view(), 1.0)?;
+            backend.rescale(
+                &mut pull,
+                Axis::Rows,
+                &crate::folds::reciprocals(&backend.download(system.factor.view().diagonal())?),
+            )?;
+            add(backend, &mut q, &pull, -1.0)?;
+            scales = backend.choose_scales(
+                backend.gather(q.view(), &system.places)?.view(),
+                &system.importance,
+                task.format,
+                task.rule,
+            )?;
+        } //AGAIN
         drop(target);
         let rounded = backend.descend(&Descent {
             target: ordered.view(),

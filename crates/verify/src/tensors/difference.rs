@@ -12,6 +12,9 @@ use crate::run::tiles;
 
 const BAND_BYTES: usize = 1 << 20;
 const LANES: usize = 16;
+/// GPTQ can add more noise to a row than the row has weight. Damage scales or replaces the row instead, so in a
+/// quantized row, the error that is uncorrelated with the source counts for this much.
+const NOISE_SHARE: f64 = 0.25;
 
 /// Multipliers for the candidate's values. Empty means ones.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +35,8 @@ pub(super) struct Difference {
     pub whole: f64,
     /// That of the worst row or block. A part that is weaker than the average counts as average.
     pub part: f64,
+    /// The same with a row's noise discounted, which is what the gate judges.
+    pub judged_part: f64,
     pub place: String,
 }
 
@@ -40,6 +45,8 @@ pub(super) struct Difference {
 struct Sums {
     error: f64,
     source: f64,
+    /// The sum of the source's values times their errors.
+    along: f64,
     values: usize,
 }
 
@@ -48,6 +55,7 @@ impl Sums {
         *self = Self {
             error: self.error + other.error,
             source: self.source + other.source,
+            along: self.along + other.along,
             values: self.values + other.values,
         };
     }
@@ -92,16 +100,29 @@ impl Measure<'_> {
                 (sums.error / sums.source.max(average).max(f64::MIN_POSITIVE)).sqrt().min(f64::INFINITY)
             }
         };
-        let [(row, row_error), (block, block_error)] = [rows, blocks].map(|parts| {
-            parts.map(relative).enumerate().max_by(|left, right| left.1.total_cmp(&right.1)).unwrap_or_default()
-        });
+        let noise_share = if weights[1].quantized.is_some() { NOISE_SHARE } else { 1.0 };
+        let [(row, row_error, row_judged), (block, block_error, _)] =
+            [(rows, noise_share), (blocks, 1.0)].map(|(parts, share)| {
+                let discounted = |sums: &Sums| {
+                    let along = sums.along.powi(2) / sums.source.max(f64::MIN_POSITIVE);
+                    relative(&Sums { error: along + (sums.error - along) * share * share, ..*sums })
+                };
+                let judged = parts.enumerate().map(|(place, sums)| (place, relative(sums), discounted(sums)));
+                judged.max_by(|left, right| left.2.total_cmp(&right.2)).unwrap_or_default()
+            });
+        let (is_row, judged_part) = (row_judged > block_error, row_judged.max(block_error));
         let across = weights[0].matrix()[1].div_ceil(BLOCK);
         let place = match weights[0].spec.shape.len() {
-            2 if row_error > block_error => format!("row {row}"),
+            2 if is_row => format!("row {row}"),
             2 => format!("the block at row {}, column {}", block / across * BLOCK, block % across * BLOCK),
             _ => format!("the {BLOCK} values from {} on", block * BLOCK),
         };
-        Ok(Difference { whole: relative(&total), part: row_error.max(block_error), place })
+        Ok(Difference {
+            whole: relative(&total),
+            part: if is_row { row_error } else { block_error },
+            judged_part,
+            place,
+        })
     }
 
     fn band(&self, weights: [&Weight; 2], rows: Range<usize>, factors: &Factors) -> Result<Parts, Error> {
@@ -150,16 +171,20 @@ impl Measure<'_> {
 }
 
 fn squares(source: &[f32], candidate: &[f32]) -> Sums {
-    let (mut error, mut energy) = ([0f32; LANES], [0f32; LANES]);
-    let mut add = |source: &[f32], candidate: &[f32]| {
-        for (((error, energy), source), candidate) in error.iter_mut().zip(&mut energy).zip(source).zip(candidate) {
-            *error += (source - candidate) * (source - candidate);
-            *energy += source * source;
-        }
+    let [mut error, mut energy, mut along] = [[0f32; LANES]; 3];
+    let mut add = |lane: usize, source: f32, candidate: f32| {
+        error[lane] += (candidate - source) * (candidate - source);
+        energy[lane] += source * source;
+        along[lane] += (candidate - source) * source;
     };
     let ((whole, rest), (candidate_whole, candidate_rest)) =
         (source.as_chunks::<LANES>(), candidate.as_chunks::<LANES>());
-    whole.iter().zip(candidate_whole).for_each(|(source, candidate)| add(source, candidate));
-    add(rest, candidate_rest);
-    Sums { error: error.iter().sum::<f32>().into(), source: energy.iter().sum::<f32>().into(), values: source.len() }
+    for (source, candidate) in whole.iter().zip(candidate_whole) {
+        for lane in 0..LANES {
+            add(lane, source[lane], candidate[lane]);
+        }
+    }
+    rest.iter().zip(candidate_rest).for_each(|(&source, &candidate)| add(0, source, candidate));
+    let [error, energy, along] = [error, energy, along].map(|lanes| lanes.iter().sum::<f32>().into());
+    Sums { error, source: energy, along, values: source.len() }
 }

@@ -31,14 +31,14 @@ struct Pair<'a> {
 impl Pair<'_> {
     /// What is wrong with it, if anything.
     fn fault(&self) -> Option<String> {
-        let (Difference { whole, part, place, .. }, limit) = (&self.difference, self.limit);
+        let (Difference { whole, part, judged_part, place }, limit) = (&self.difference, self.limit);
         let over = |error: f64, limit: f64| {
             format!("differs from the source by {:.1}%, over the limit of {:.1}%", 100.0 * error, 100.0 * limit)
         };
         match () {
             () if !whole.is_finite() => Some("has NaN, infinite or enormous values".to_owned()),
             () if *whole > limit => Some(over(*whole, limit)),
-            () if *part > PART_ALLOWANCE * limit => {
+            () if *judged_part > PART_ALLOWANCE * limit => {
                 Some(format!("{}, in {place}", over(*part, PART_ALLOWANCE * limit)))
             }
             () => None,

@@ -1,0 +1,60 @@
+"""Calibrates MXFP4 beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import NARROWCAST, Command, measure
+
+# The peer times itself, to leave its imports and the loading of the model out.
+PEER = """
+import sys, time
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from transformers import AutoModelForCausalLM, AutoTokenizer
+source, out, text = sys.argv[1:]
+tokenizer, model = AutoTokenizer.from_pretrained(source), AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+ids = tokenizer(open(text).read(), add_special_tokens=False).input_ids
+rows = [{"input_ids": ids[at : at + 512], "attention_mask": [1] * 512} for at in range(0, 32 * 512, 512)]
+start = time.perf_counter()
+recipe = GPTQModifier(targets="Linear", scheme="MXFP4A16", ignore=["lm_head", "re:.*[.]gate$"])
+oneshot(model, processor=tokenizer, dataset=Dataset.from_list(rows), recipe=recipe, num_calibration_samples=32)
+model.save_pretrained(out, save_compressed=True)
+print(f"seconds={time.perf_counter() - start}")
+"""
+
+
+def mean_kl(source: str, candidate: Path, text: Path) -> str:
+    command: Command = [NARROWCAST, "verify", source, candidate, "--text", text, "--sequences", "8", "--json"]
+    return f"{json.loads(subprocess.run(command, capture_output=True).stdout)['mean_kl']:.3f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", type=Path, help="plain text of over 34 x 512 tokens")
+    parser.add_argument("texts", type=Path, nargs="+", help="to judge on, up to 8 x 512 tokens of each")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--no-peer", action="store_true")
+    args = parser.parse_args()
+    print("| run | seconds | peak MiB |", *(f"{text.name} |" for text in args.texts))
+    print("|---|" + "--:|" * (2 + len(args.texts)))
+    for name in ["plain rounding", "narrowcast", *([] if args.no_peer else ["llm-compressor"])]:
+        with tempfile.TemporaryDirectory() as temporary:
+            out = Path(temporary, "out")
+            plain: Command = [NARROWCAST, "convert", args.model, out, "--scheme", "mxfp4"]
+            commands: dict[str, Command] = {
+                "plain rounding": plain,
+                "narrowcast": [*plain, "--calibration", args.calibration, "--sequences", "32"],
+                "llm-compressor": [sys.executable, "-c", PEER, args.model, out, args.calibration],
+            }
+            seconds, mebibytes = measure(commands[name])
+            figures = (f"{mean_kl(args.model, out, text)} |" for text in args.texts)
+            print(f"| {name} | {seconds:.1f} | {mebibytes:.0f} |", *figures, flush=True)
+
+
+if __name__ == "__main__":
+    main()
