@@ -7,6 +7,8 @@ mod examples;
 mod families;
 mod folds;
 mod formats;
+#[cfg(target_os = "linux")]
+mod gpu;
 mod hub;
 mod logits;
 mod messy_input;

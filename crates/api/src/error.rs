@@ -49,6 +49,16 @@ impl Error {
         Self { kind, cause: error.into() }
     }
 
+    pub(crate) fn examining(error: narrowcast_doctor::Error) -> Self {
+        use narrowcast_doctor::Error::*;
+        match error {
+            Job(error) => Self::converting(error.into()),
+            Convert(error) => Self::converting(error),
+            Verify(error) => Self::verifying(error),
+            Scratch(_) => Self { kind: ErrorKind::Output, cause: error.into() },
+        }
+    }
+
     /// Which kind of failure it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind
@@ -58,6 +68,7 @@ impl Error {
 fn of_job(error: &narrowcast_job::Error) -> ErrorKind {
     match error {
         narrowcast_job::Error::Options(_) => ErrorKind::Options,
+        narrowcast_job::Error::Device(_) => ErrorKind::Device,
         narrowcast_job::Error::Hub(_) => ErrorKind::Download,
         narrowcast_job::Error::Folder(_) => ErrorKind::Source,
     }
@@ -75,7 +86,7 @@ fn of_run(error: &narrowcast_model::Error) -> ErrorKind {
     match error {
         narrowcast_model::Error::Weights(error) => of_input(error),
         narrowcast_model::Error::Device(_) => ErrorKind::Device,
-        narrowcast_model::Error::Memory { .. } => ErrorKind::Options,
+        narrowcast_model::Error::Memory(_) => ErrorKind::Options,
         narrowcast_model::Error::Scratch { .. } => ErrorKind::Output,
     }
 }

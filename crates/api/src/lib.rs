@@ -10,8 +10,9 @@ pub use narrowcast_convert::{
     ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RoleSummary,
     SkippedFile,
 };
+pub use narrowcast_doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport};
 pub use narrowcast_execute::{CalibrationRecord, FileRecord, HeldOut, Manifest, SourceRecord, TensorRecord};
-pub use narrowcast_job::{Device, Resources};
+pub use narrowcast_job::{Device, DeviceReport, Resources};
 pub use narrowcast_plan::{Engine, Fallback, Method, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict};
 pub use narrowcast_verify::{
     Check, ExportReport, Failure, Histogram, LayerReport, Limits, LogitsOptions, Percentiles, ReferenceOptions,
@@ -68,6 +69,11 @@ pub fn logits_with_progress(options: &LogitsOptions, progress: impl Fn(Stage) + 
 /// Describes a folder or a Hub id from its config and headers.
 pub fn inspect(model: impl AsRef<Path>) -> Result<InspectReport, Error> {
     narrowcast_convert::inspect(model.as_ref()).map_err(Error::converting)
+}
+
+/// Describes this machine, and checks or times its device. A failed check is a report that has not `passed`.
+pub fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
+    narrowcast_doctor::doctor(options).map_err(Error::examining)
 }
 
 /// Reads a TOML recipe.

@@ -1,11 +1,10 @@
 //! The state between layers: each model's streams, and the findings.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
 use narrowcast_arch::Role;
 use narrowcast_codec::{E4M3, Loss};
-use narrowcast_compute::Backend;
+use narrowcast_compute::{Backend, tiles};
 use narrowcast_model::{Batch, CachePeaks, Decoder, Layer, Spool};
 use narrowcast_weights::Revised;
 
@@ -14,6 +13,8 @@ use crate::rounded::Rounded;
 use crate::setup::chunks;
 use crate::survey::{digest, survey};
 use crate::{Error, Findings, Setup, Treatment, proof};
+
+const SAVED_ROWS: usize = 256;
 
 /// A calibration in progress.
 pub struct Calibration<'a, B: Backend> {
@@ -55,7 +56,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
     /// Gives `write` the activations that the next layer needs, a piece at a time.
     pub fn save<E: From<Error>>(&self, mut write: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
         for stream in self.streams.iter().chain(&self.held_out).filter(|_| !self.is_finished()) {
-            for rows in pieces(stream.shape[0]) {
+            for rows in tiles(0..stream.shape[0], SAVED_ROWS) {
                 write(bytemuck::cast_slice(&self.backend.download(stream.read(rows)?.view()).map_err(Error::from)?))?;
             }
         }
@@ -66,7 +67,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
     pub fn restore<E: From<Error>>(&mut self, mut read: impl FnMut(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
         let is_finished = self.is_finished();
         for stream in self.streams.iter_mut().chain(&mut self.held_out).filter(|_| !is_finished) {
-            for rows in pieces(stream.shape[0]) {
+            for rows in tiles(0..stream.shape[0], SAVED_ROWS) {
                 let mut values = vec![0.0; rows.len() * stream.shape[1]];
                 read(bytemuck::cast_slice_mut(&mut values))?;
                 stream.write(rows.start, self.backend.upload(values, stream.shape[1]).map_err(Error::from)?.view())?;
@@ -92,8 +93,18 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 let (source, revised) = (self.source.layer(index), self.revised.layer(index).watched(Some(&peaks)));
                 let (sites, findings) =
                     (setup.description.architecture.fold_sites(index), Mutex::new(&mut self.findings));
-                Pass { backend, setup, index, members: &members, sites, chunks: &batches, source, revised, findings }
-                    .run(streams)?
+                let pass = Pass {
+                    backend,
+                    setup,
+                    index,
+                    members: &members,
+                    sites,
+                    chunks: &batches,
+                    source,
+                    revised,
+                    findings,
+                };
+                self.source.ahead(index, || pass.run(streams))?
             }
             Err(_) => {
                 advance(setup, index, &rounded.layer(index).watched(Some(&peaks)), &batches, &mut self.streams[0])?
@@ -137,11 +148,6 @@ impl<'a, B: Backend> Calibration<'a, B> {
         (self.streams, self.held_out) = Default::default();
         Ok(())
     }
-}
-
-fn pieces(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    const ROWS: usize = 256;
-    (0..rows).step_by(ROWS).map(move |first| first..rows.min(first + ROWS))
 }
 
 /// Takes a stream through a layer as it stands. Gives each expert's load.

@@ -37,9 +37,8 @@ pub(crate) fn reciprocals(factors: &[f32]) -> Vec<f32> {
 ///
 /// For each column of the readers, `needs` is the variance of its input and `squares` the sum of squares of its weights.
 pub(crate) fn factors(needs: &[f32], squares: &[f32], channels: &[usize], count: usize) -> Vec<f32> {
-    let (a, b) = (crate::knob("NEED", 0.125), crate::knob("RMS", 0.25));
     let logarithms =
-        Vec::from_iter(needs.iter().zip(squares).map(|(need, squares)| need.log2() * a - squares.log2() * b));
+        Vec::from_iter(needs.iter().zip(squares).map(|(need, squares)| need.log2() / 8.0 - squares.log2() / 4.0));
     let mut sums = vec![(0.0, 0.0); count];
     for (group, channels) in logarithms.chunks(MX_GROUP).zip(channels.chunks(MX_GROUP)) {
         let live = || group.iter().zip(channels).filter(|(logarithm, _)| logarithm.is_finite());
@@ -48,11 +47,8 @@ pub(crate) fn factors(needs: &[f32], squares: &[f32], channels: &[usize], count:
             sums[channel] = (sums[channel].0 + logarithm - mean, sums[channel].1 + 1.0);
         }
     }
-    let factor = |(sum, columns): (f32, f32)| {
-        (sum / columns.max(1.0))
-            .exp2()
-            .clamp(crate::knob("CLAMP", LARGEST_FACTOR).recip(), crate::knob("CLAMP", LARGEST_FACTOR))
-    };
+    let factor =
+        |(sum, columns): (f32, f32)| (sum / columns.max(1.0)).exp2().clamp(LARGEST_FACTOR.recip(), LARGEST_FACTOR);
     sums.into_iter().map(factor).collect()
 }
 

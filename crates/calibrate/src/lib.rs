@@ -21,7 +21,3 @@ pub use findings::{Findings, Proof};
 pub use narrowcast_model::Error;
 pub use needs::Needs;
 pub use setup::{Setup, Treatment};
-
-pub(crate) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}

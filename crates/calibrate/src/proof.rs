@@ -1,6 +1,6 @@
 //! The figures on the held-out tokens.
 
-use narrowcast_compute::{Backend, LogitSums};
+use narrowcast_compute::{Backend, LogitSums, tiles};
 use narrowcast_model::{Decoder, HEAD_TILE, Spool};
 
 use crate::{Error, Proof};
@@ -9,10 +9,10 @@ use crate::{Error, Proof};
 pub(crate) fn judge<B: Backend>(backend: &B, decoder: &Decoder<B>, streams: &[Spool<B>]) -> Result<Proof, Error> {
     let (tokens, vocab) = (streams[0].shape[0], decoder.description.architecture.vocab);
     let mut proof = Proof { mean_kl: [0.0; 2], top1: [0.0; 2] };
-    for rows in (0..tokens).step_by(HEAD_TILE[0]).map(|first| first..tokens.min(first + HEAD_TILE[0])) {
+    for rows in tiles(0..tokens, HEAD_TILE[0]) {
         let states = streams.iter().map(|stream| decoder.finish(stream.read(rows.clone())?.view()));
         let (states, mut sums) = (states.collect::<Result<Vec<_>, _>>()?, [const { Vec::<LogitSums>::new() }; 2]);
-        for tile in (0..vocab).step_by(HEAD_TILE[1]).map(|first| first..vocab.min(first + HEAD_TILE[1])) {
+        for tile in tiles(0..vocab, HEAD_TILE[1]) {
             let source = decoder.logits(states[0].view(), tile.clone())?;
             for (sums, states) in sums.iter_mut().zip(&states[1..]) {
                 let candidate = decoder.logits(states.view(), tile.clone())?;

@@ -58,6 +58,14 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             })?;
             print(&report, json, render::verify::export, &report.warnings)?;
         }
+        Command::Doctor(args) => {
+            let report = Bar::during(quiet, |_| narrowcast_api::doctor(&(*args).into()))?;
+            print(&report, json, render::doctor, &report.warnings)?;
+            if let Some(check) = report.checks.iter().find(|check| !check.passed) {
+                alert("failed", &format!("the GPU differs from the CPU in `{}`. Use --device cpu", check.name));
+                return Ok(ExitCode::from(EXIT_FAILED));
+            }
+        }
         Command::Inspect { model } => print(&narrowcast_api::inspect(model)?, json, render::inspect, &[])?,
     }
     Ok(ExitCode::SUCCESS)

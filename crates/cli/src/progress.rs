@@ -23,7 +23,7 @@ impl Bar {
     /// Shows a bar until `work` is over.
     pub fn during<T>(quiet: bool, work: impl FnOnce(&Self) -> T) -> T {
         let target = if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
-        let bar = ProgressBar::with_draw_target(None, target).with_message("reading headers and checking the inputs");
+        let bar = ProgressBar::with_draw_target(None, target).with_message("reading and checking");
         bar.set_style(ProgressStyle::with_template("{spinner} {msg}").expect("a valid template"));
         bar.enable_steady_tick(Duration::from_millis(200));
         let shown = Self { bar, logged: (!quiet && !io::stderr().is_terminal()).then(|| Mutex::new(Instant::now())) };

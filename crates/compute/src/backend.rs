@@ -3,8 +3,8 @@
 use narrowcast_codec::{Format, ScaleRule, Stored};
 
 use crate::{
-    Attention, Axis, DeltaRule, Descent, Gate, LogitSums, Matrix, Normalization, Product, Rotation, Rounding, Router,
-    Routes, View,
+    Attention, Axis, DeltaRule, Descent, Gate, LogitSums, Matrix, Normalization, Product, Room, Rotation, Rounding,
+    Router, Routes, View,
 };
 
 /// The device failed.
@@ -18,9 +18,17 @@ type Result<T> = std::result::Result<T, Error>;
 pub trait Backend: Sized + Sync {
     /// Values in the device's memory.
     type Buffer: Send + Sync;
+    /// A weight there, as it is stored.
+    type Staged: Send + Sync;
 
     /// How many tokens, or rows of a weight, keep it busy.
     const APPETITE: usize;
+
+    /// `None` if its matrices are in the host's memory.
+    fn room(&self) -> Option<Room>;
+
+    /// Sends a whole weight ahead of its use. `None` if there is no room for it, or nothing to gain.
+    fn stage(&self, stored: &Stored) -> Result<Option<Self::Staged>>;
 
     /// A matrix of zeros.
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>>;
@@ -127,4 +135,7 @@ pub trait Backend: Sized + Sync {
 
     /// Rounds a weight. The values that it gives are off their grid by f32's rounding.
     fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>>;
+
+    /// The nearest codes of a weight that is `[out, in]`, under scales that are `[out, group]`.
+    fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>>;
 }

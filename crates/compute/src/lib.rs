@@ -6,14 +6,16 @@
 //! number of threads.
 
 mod backend;
+mod bound;
 mod cpu;
 mod matrix;
 mod operands;
 
 pub use backend::{Backend, Error};
+pub use bound::{Bound, Least, Room, Shortage};
 pub use cpu::Cpu;
-pub use matrix::{Matrix, View};
+pub use matrix::{Matrix, View, positions, tiles};
 pub use operands::{
-    Attention, Axis, DeltaRule, Descent, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding, Router,
-    Routes,
+    Attention, Axis, DeltaRule, Descent, Factor, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding,
+    Router, Routes,
 };

@@ -61,3 +61,13 @@ impl<B: Backend> View<'_, B> {
         Self { offset: self.offset + first, columns: count, ..self }
     }
 }
+
+/// Each token's position in its sequence.
+pub fn positions(sequences: &[usize]) -> Vec<usize> {
+    sequences.iter().flat_map(|&length| 0..length).collect()
+}
+
+/// Consecutive pieces of at most `size`.
+pub fn tiles(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}

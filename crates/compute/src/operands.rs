@@ -11,11 +11,19 @@ pub struct Product<'a, B: Backend> {
     /// The rows of the input and of the output.
     pub tokens: Range<usize>,
     /// Some rows of an `[out, in]` matrix.
-    pub weight: Stored<'a>,
+    pub weight: Factor<'a, B>,
     /// The column of the output that the first of those rows gives.
     pub column: usize,
     /// One row, with a value for each row of the whole matrix.
     pub bias: Option<View<'a, B>>,
+}
+
+/// Where a product's weight is.
+pub enum Factor<'a, B: Backend> {
+    /// On the host.
+    Stored(Stored<'a>),
+    /// These rows of one that is on the device.
+    Staged(&'a B::Staged, Range<usize>),
 }
 
 /// What there is one number for.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use narrowcast_execute::{Budget, Calibrated, Job, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
-use narrowcast_job::{Resources, Source};
+use narrowcast_job::{Compute, Device, Resources, Source};
 use narrowcast_plan::{OutputShard, Plan, Recipe};
 use narrowcast_weights::{Model, Weight};
 use sha2::{Digest, Sha256};
@@ -65,8 +65,11 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
     let budget = Budget::new(&plan, workers.current_num_threads(), resources.memory.filter(|_| !recipe.needs_data()))?;
     let settings = Settings { workers: &workers, kernels, budget, overwrite: options.overwrite };
     check_apart(output, source.protected_paths(&model.checkpoint))?;
-    let prepare = || workers.install(|| Prepared::new(&plan, budget.peak, resources.memory));
-    let prepared = recipe.needs_data().then(prepare).transpose()?;
+    // Plain rounding runs on the CPU, but a GPU that is asked for is checked all the same.
+    let choose = || workers.install(|| Compute::choose(resources, kernels));
+    let compute = (recipe.needs_data() || matches!(resources.device, Device::Cuda(_))).then(choose).transpose()?;
+    let prepare = |compute| workers.install(|| Prepared::new(&plan, budget.peak, compute));
+    let prepared = compute.filter(|_| recipe.needs_data()).map(prepare).transpose()?;
     let (mut report, mut space) = (ConvertReport::planned(&plan, output, settings), Space::default());
     if let Some(prepared) = &prepared {
         prepared.add_space(&mut space, output, resources.scratch.as_deref())?;

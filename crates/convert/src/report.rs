@@ -4,6 +4,7 @@ use std::path::Path;
 
 use narrowcast_checkpoint::Checkpoint;
 use narrowcast_execute::{CalibrationRecord, Manifest, Settings, TensorRecord};
+use narrowcast_job::DeviceReport;
 use narrowcast_plan::{Fallback, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -58,6 +59,8 @@ pub struct ConvertReport {
     pub reused_layers: u64,
     /// The data that the model is run on, if any, and the gain.
     pub calibration: Option<CalibrationRecord>,
+    /// Where the model is run, if it is.
+    pub device: Option<DeviceReport>,
     /// The output's weights by role and format.
     pub roles: Vec<RoleSummary>,
     /// The tensors with the largest relative error.
@@ -148,6 +151,7 @@ impl ConvertReport {
             reused_shards: 0,
             reused_layers: 0,
             calibration: None,
+            device: None,
             scratch_bytes: 0,
             roles: tally::by_role(stored),
             worst_tensors: Vec::new(),
@@ -166,7 +170,7 @@ impl ConvertReport {
     pub(crate) fn add_calibration(&mut self, prepared: &Prepared) {
         (self.memory_bytes, self.scratch_bytes) =
             (prepared.needs.peak_bytes as u64, prepared.needs.scratch_bytes as u64);
-        self.calibration = Some(prepared.record().clone());
+        (self.calibration, self.device) = (Some(prepared.record().clone()), Some(prepared.compute.report.clone()));
         self.warnings.extend(prepared.warnings());
     }
 

@@ -1,8 +1,10 @@
-//! What every job starts from: a [`Source`] of files, and the [`Resources`] that it may use.
+//! What every job starts from: a [`Source`] of files, the [`Resources`] that it may use, and its [`Compute`].
 
+mod device;
 mod resources;
 mod source;
 
+pub use device::{Chosen, Compute, DeviceReport};
 pub use resources::{Device, Resources};
 pub use source::Source;
 
@@ -12,6 +14,9 @@ pub enum Error {
     /// An option is wrong.
     #[error("{0}")]
     Options(String),
+    /// The GPU that was asked for cannot be used.
+    #[error("--device cuda: {0}")]
+    Device(String),
     /// The Hub could not deliver.
     #[error(transparent)]
     Hub(#[from] narrowcast_hub::Error),

@@ -14,7 +14,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The best that the job can use.
+    /// The first GPU if it passes a quick self-test, and otherwise the CPU.
     #[default]
     Auto,
     /// The CPU.
@@ -61,9 +61,7 @@ impl Resources {
     /// Checks every setting, and gives the workers and their kernels.
     pub fn resolve(&self) -> Result<(rayon::ThreadPool, Kernels), Error> {
         let wrong = |problem: String| Err(Error::Options(problem));
-        if let Device::Cuda(_) = self.device {
-            return wrong("--device cuda: this release has no CUDA backend. Use --device cpu".into());
-        }
+
         if self.device_memory == Some(0) {
             return wrong("--device-memory is 0. Give a size such as 40GiB".into());
         }

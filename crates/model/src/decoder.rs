@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use narrowcast_arch::{Architecture, Function, Norm, Role};
 use narrowcast_codec::Kernels;
-use narrowcast_compute::{Backend, Matrix, Product, Routes, View};
+use narrowcast_compute::{Backend, Factor, Matrix, Product, Routes, View};
 use narrowcast_weights::{Band, Model, Revision, Scratch, Weight};
 use rayon::prelude::*;
 
 use crate::parts::Layer;
+use crate::staging::Staging;
 use crate::tensors::Tensors;
 use crate::{Activations, Error, Pieces};
 
@@ -66,6 +67,7 @@ pub struct Decoder<'a, B: Backend> {
     pub(crate) pieces: Pieces,
     revision: Option<&'a dyn Revision>,
     pub(crate) tensors: Tensors<'a>,
+    pub(crate) staging: Staging<B>,
     pub(crate) activations: Option<Activations>,
 }
 
@@ -77,7 +79,15 @@ impl<'a, B: Backend> Decoder<'a, B> {
         pieces: Pieces,
         activations: Option<Activations>,
     ) -> Self {
-        Self { description, backend, pieces, revision: None, tensors: Tensors::new(description.model), activations }
+        Self {
+            description,
+            backend,
+            pieces,
+            revision: None,
+            staging: Staging::default(),
+            tensors: Tensors::new(description.model),
+            activations,
+        }
     }
 
     /// Runs the layers with other values for some of their weights.
@@ -136,7 +146,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
         let head = self.tensors.outside(self.description.head().spec.role);
         let mut logits = self.backend.zeros(hidden.rows, vocabulary.len())?;
         let band = self.description.model.unchecked_band(head, vocabulary)?;
-        let product = Product { tokens: 0..hidden.rows, weight: band.stored(), column: 0, bias: None };
+        let product = Product { tokens: 0..hidden.rows, weight: Factor::Stored(band.stored()), column: 0, bias: None };
         self.backend.linear(hidden, &[product], &mut logits)?;
         Ok(logits)
     }

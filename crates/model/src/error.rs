@@ -10,20 +10,9 @@ pub enum Error {
     /// The device failed.
     #[error(transparent)]
     Device(#[from] narrowcast_compute::Error),
-    /// The memory bound is too low.
-    #[error(
-        "--memory is {} MiB, and sequences of {longest} tokens need {} MiB. Raise it, or lower --length or --threads",
-        given >> 20,
-        needed.div_ceil(1 << 20)
-    )]
-    Memory {
-        /// The bound, in bytes.
-        given: usize,
-        /// The least that works.
-        needed: usize,
-        /// The longest sequence.
-        longest: usize,
-    },
+    /// A memory bound is too low.
+    #[error(transparent)]
+    Memory(#[from] narrowcast_compute::Shortage),
     /// Activations cannot be kept on disk.
     #[error("cannot keep activations in {}: {cause}. Name another folder with --scratch, or raise --memory", folder.display())]
     Scratch {

@@ -11,6 +11,7 @@ mod error;
 mod parts;
 mod schedule;
 mod spool;
+mod staging;
 mod streams;
 mod tensors;
 
@@ -20,4 +21,5 @@ pub use error::Error;
 pub use parts::{CachePeaks, DENSE, Layer, ROUTED, SHARED};
 pub use schedule::{Batch, Demand, HEAD_TILE, Pieces, Schedule, Widths, pack};
 pub use spool::Spool;
+pub use staging::STAGED_BYTES;
 pub use streams::Streams;

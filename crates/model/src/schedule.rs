@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use narrowcast_arch::Architecture;
 
-use crate::Error;
+use narrowcast_compute::{Bound, Least};
+
+use crate::{Error, STAGED_BYTES};
 
 const MIB: usize = 1 << 20;
 const DEFAULT_MEMORY: usize = 1024 * MIB;
@@ -14,10 +16,8 @@ const BASE_BYTES: usize = 96 * MIB;
 const THREAD_BYTES: usize = 8 * MIB;
 /// How much of the weights one product maps.
 pub(crate) const MAPPED_BYTES: usize = 32 * MIB;
-/// Beyond this, larger batches read the experts less often but gain nothing that shows.
-const MOST_BATCH_TOKENS: usize = 16_384;
-/// A product needs about this many tokens to hide the decoding of its weights.
-const EFFICIENT_TOKENS: usize = 2048;
+/// Beyond so many times a backend's appetite, larger batches read the experts less often but gain nothing that shows.
+const MOST_BATCH: usize = 8;
 const LEAST_TOKENS: usize = 64;
 /// The tokens and the part of the vocabulary whose logits exist at once.
 pub const HEAD_TILE: [usize; 2] = [1024, 2048];
@@ -52,7 +52,7 @@ pub struct Schedule {
     pub batches: Vec<Batch>,
     /// Whether activations wait on disk between layers.
     pub spills: bool,
-    /// The most memory that the run needs.
+    /// The most of the host's memory that the run needs.
     pub peak_bytes: usize,
     /// How a decoder cuts a batch further.
     pub pieces: Pieces,
@@ -145,7 +145,7 @@ impl Widths {
 
 impl Schedule {
     /// Without a bound, it takes 1 GiB, or more if the longest sequence needs that.
-    pub fn new(demand: &Demand, bound: Option<usize>) -> Result<Self, Error> {
+    pub fn new(demand: &Demand, bound: Bound) -> Result<Self, Error> {
         let Demand { architecture, models, lengths, threads, held_bytes } = *demand;
         let widths = architecture.map_or(Widths::NO_MODEL, Widths::of);
         let Widths { hidden, experts, .. } = widths;
@@ -156,21 +156,22 @@ impl Schedule {
         let batch_token = 4 * ((models + 1) * hidden + 2 * experts);
         let head = 4 * HEAD_TILE[0].min(tokens) * (3 * HEAD_TILE[1] + models * hidden);
         let least_work = (longest * widths.mixer).max(LEAST_TOKENS * widths.dense.max(widths.expert)).max(head);
-        let needed = fixed + longest * batch_token + least_work;
-        let given = bound.unwrap_or(DEFAULT_MEMORY.max(needed + needed / 4));
-        let mut spare = given.checked_sub(needed).ok_or(Error::Memory { given, needed, longest })?;
+        let transfers = models * STAGED_BYTES + 4 * hidden * longest.max(MOST_BATCH * bound.appetite).min(tokens);
+        let least = Least { fixed, matrices: longest * batch_token + least_work, transfers, longest };
+        let mut spare = bound.spare(&least, |needed| DEFAULT_MEMORY.max(needed + needed / 4))?;
 
-        let wanted_work = EFFICIENT_TOKENS * widths.mixer.max(widths.dense).max(2 * widths.expert);
+        let wanted_work = bound.appetite * widths.mixer.max(widths.dense).max(2 * widths.expert);
         let work = least_work + wanted_work.saturating_sub(least_work).min(spare / 2);
         spare -= work - least_work;
         let streams = 4 * models * hidden * tokens;
         let spills = lengths.len() > 1 && streams > spare / 2;
         let resident = if spills || lengths.len() == 1 { 0 } else { streams };
-        let batch_tokens = (longest + (spare - resident) / batch_token).min(MOST_BATCH_TOKENS.max(longest)).min(tokens);
+        let batch_tokens =
+            (longest + (spare - resident) / batch_token).min(longest.max(MOST_BATCH * bound.appetite)).min(tokens);
         Ok(Self {
             batches: pack(lengths, batch_tokens),
             spills,
-            peak_bytes: fixed + work + resident + batch_tokens * batch_token,
+            peak_bytes: bound.resident(&least, work + resident + batch_tokens * batch_token - least.matrices),
             pieces: Pieces {
                 dense_tokens: work / widths.dense,
                 expert_tokens: work / widths.expert,

@@ -4,14 +4,14 @@ use std::path::Path;
 use std::time::Instant;
 
 use narrowcast_checkpoint::Dtype;
-use narrowcast_compute::{Backend, Cpu};
-use narrowcast_job::{Resources, Source};
+use narrowcast_compute::{Backend, tiles};
+use narrowcast_job::{Resources, Source, on_backend};
 use narrowcast_model::{Activations, Decoder, Description, HEAD_TILE};
 use narrowcast_text::Reader;
 use narrowcast_weights::{Model, Scratch};
 
 use crate::files::{LogitsFile, Output, Reference, Shaped};
-use crate::run::{Run, tiles};
+use crate::run::Run;
 use crate::session::{Session, Setup, describe, shards_in_order};
 use crate::{Error, ExportReport, LogitsOptions, ReferenceOptions, Stage, TextOptions};
 
@@ -57,7 +57,14 @@ impl Export<'_> {
             let setup =
                 Setup { models: vec![&description], vocab, reader: &reader, text, resources, kernels, progress };
             let session = Session::new(text.read(&reader)?, setup)?;
-            let write = || self.write(&Cpu::new(kernels), &session, &description, &source.recorded_name);
+            let write = || {
+                on_backend!(session.compute, |backend| self.write(
+                    backend,
+                    &session,
+                    &description,
+                    &source.recorded_name
+                ))
+            };
             Ok(ExportReport {
                 version: 1,
                 model: self.model.display().to_string(),
@@ -65,6 +72,7 @@ impl Export<'_> {
                 bytes: source.fetching(shards_in_order(&description), write)?,
                 text: session.text_report(),
                 warnings: session.sample.warnings.clone(),
+                device: session.compute.report.clone(),
                 memory_bytes: session.schedule.peak_bytes as u64,
                 spilled: session.schedule.spills,
                 seconds: started.elapsed().as_secs_f64(),
@@ -128,7 +136,7 @@ impl Export<'_> {
             run.layer(layer)?;
         }
         run.finish(|tokens, states| {
-            for columns in tiles(width, HEAD_TILE[1]) {
+            for columns in tiles(0..width, HEAD_TILE[1]) {
                 let values = match self.content {
                     Content::Logits { .. } => {
                         backend.download(decoder.logits(states[0].view(), columns.clone())?.view())?

@@ -1,5 +1,6 @@
 //! What the jobs found. In JSON, a figure that is not finite is null.
 
+use narrowcast_job::DeviceReport;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -55,6 +56,8 @@ pub struct VerifyReport {
     pub unavailable: Vec<String>,
     /// What the user should know.
     pub warnings: Vec<String>,
+    /// Where the models ran.
+    pub device: DeviceReport,
     /// The most memory that the run was planned to take.
     pub memory_bytes: u64,
     /// Whether activations waited in the scratch folder.
@@ -263,6 +266,8 @@ pub struct ExportReport {
     pub text: TextReport,
     /// What the user should know.
     pub warnings: Vec<String>,
+    /// Where the models ran.
+    pub device: DeviceReport,
     /// The most memory that the run was planned to take.
     pub memory_bytes: u64,
     /// Whether activations waited in the scratch folder.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_compute::{Backend, Matrix, Routes};
+use narrowcast_compute::{Backend, Matrix, Routes, tiles};
 use narrowcast_model::{Decoder, HEAD_TILE, Streams};
 
 use crate::session::Session;
@@ -37,6 +37,14 @@ impl<'a, B: Backend> Run<'a, B> {
 
     /// With two models, gives how far apart they are afterwards.
     pub fn layer(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
+        match Vec::from_iter(self.models.iter().map(|(decoder, _)| *decoder))[..] {
+            [source, candidate] => source.ahead(layer, || candidate.ahead(layer, || self.pass(layer))),
+            [only] => only.ahead(layer, || self.pass(layer)),
+            _ => Ok(None),
+        }
+    }
+
+    fn pass(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
         let (mut distance, mut rerouted) = (0.0, None);
         for (number, batch) in self.session.schedule.batches.iter().enumerate() {
             self.step(format!("layer {layer}"));
@@ -75,7 +83,7 @@ impl<'a, B: Backend> Run<'a, B> {
             self.step("logits".into());
             let streams =
                 self.models.iter_mut().map(|(_, streams)| streams.take(number)).collect::<Result<Vec<_>, _>>()?;
-            for rows in tiles(batch.tokens.len(), HEAD_TILE[0]) {
+            for rows in tiles(0..batch.tokens.len(), HEAD_TILE[0]) {
                 let states = self
                     .models
                     .iter()
@@ -95,11 +103,6 @@ impl<'a, B: Backend> Run<'a, B> {
         (self.session.progress)(Stage { name, done: self.steps, total: total as u64 });
         self.steps += 1;
     }
-}
-
-/// Consecutive pieces of `0..count`.
-pub(crate) fn tiles(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..count).step_by(size).map(move |first| first..count.min(first + size))
 }
 
 fn changed(source: &Routes, candidate: &Routes) -> usize {

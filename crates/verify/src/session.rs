@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use narrowcast_codec::Kernels;
-use narrowcast_job::Resources;
+use narrowcast_job::{Compute, Resources};
 use narrowcast_model::{Demand, Description, Schedule};
 use narrowcast_text::{Reader, Sample, Selection};
 
@@ -27,6 +27,7 @@ pub(crate) struct Session<'a> {
     pub ids: Vec<u32>,
     pub places: Vec<Place>,
     pub schedule: Schedule,
+    pub compute: Compute,
     pub kernels: Kernels,
     pub scratch: PathBuf,
     pub progress: &'a (dyn Fn(Stage) + Sync),
@@ -79,9 +80,11 @@ impl<'a> Session<'a> {
             threads: rayon::current_num_threads(),
             held_bytes: tables + BYTES_PER_TOKEN * ids.len() + reader.resident_bytes(),
         };
-        let schedule = Schedule::new(&demand, resources.memory.map(|bytes| bytes as usize))?;
+        let compute = Compute::choose(resources, kernels)?;
+        let schedule = Schedule::new(&demand, compute.bound())?;
+        sample.warnings.extend(compute.warning.clone());
         let scratch = resources.scratch.clone().unwrap_or_else(std::env::temp_dir);
-        Ok(Self { sample, ids, places, schedule, kernels, scratch, progress })
+        Ok(Self { sample, ids, places, schedule, compute, kernels, scratch, progress })
     }
 
     /// The id that follows a token in its sequence.

@@ -6,7 +6,7 @@ use std::path::Path;
 use narrowcast_checkpoint::TensorFile;
 use narrowcast_compute::{Backend, Matrix};
 use narrowcast_job::Source;
-use narrowcast_model::{Decoder, Description};
+use narrowcast_model::{Activations, Decoder, Description};
 use narrowcast_text::{Reader, Sample};
 
 use crate::files::{Saved, head_digest};
@@ -120,11 +120,29 @@ pub(crate) fn choose_tokens(files: &[&Saved], text: &TextOptions, reader: &Reade
 
 /// A side that can give logits.
 pub(crate) enum Side<'a, B: Backend> {
-    Model(Decoder<'a, B>),
+    Model(Box<Decoder<'a, B>>),
     File(&'a Saved),
 }
 
 impl<'a, B: Backend> Side<'a, B> {
+    pub fn new(
+        backend: &'a B,
+        session: &Session,
+        input: &'a Input,
+        description: Option<&'a Description<'a>>,
+        rounds: bool,
+    ) -> Self {
+        match description {
+            Some(description) => Self::Model(Box::new(Decoder::new(
+                description,
+                backend,
+                session.schedule.pieces,
+                rounds.then(|| Activations::of(description.model)),
+            ))),
+            None => Self::File(input.saved().expect("what is no checkpoint is a file")),
+        }
+    }
+
     pub fn decoder(&self) -> Option<&Decoder<'a, B>> {
         if let Self::Model(decoder) = self { Some(decoder) } else { None }
     }

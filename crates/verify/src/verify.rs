@@ -4,14 +4,15 @@ use std::time::Instant;
 
 use narrowcast_checkpoint::Store;
 use narrowcast_codec::Kernels;
-use narrowcast_compute::{Backend, Cpu, LogitSums, Matrix};
-use narrowcast_model::{Activations, Decoder, Description, HEAD_TILE};
+use narrowcast_compute::{Backend, LogitSums, Matrix, tiles};
+use narrowcast_job::on_backend;
+use narrowcast_model::{Description, HEAD_TILE};
 use narrowcast_text::Reader;
 use narrowcast_weights::Model;
 
 use crate::figures::{self, Tokens};
 use crate::files::Saved;
-use crate::run::{Run, tiles};
+use crate::run::Run;
 use crate::session::{Session, Setup, describe, shards_in_order};
 use crate::side::{Input, Side, choose_tokens};
 use crate::tensors::{self, Comparison};
@@ -46,14 +47,6 @@ fn open_and_compare(
     let (models, text, resources) = (descriptions.into_iter().flatten().collect(), &options.text, &options.resources);
     let session = Session::new(sample, Setup { models, vocab, reader, text, resources, kernels, progress })?;
 
-    let backend = Cpu::new(kernels);
-    let sides = [0, 1].map(|side| match (descriptions[side], inputs[side].saved()) {
-        (Some(description), _) => {
-            let activations = (side == 1 && options.activations).then(|| Activations::of(description.model));
-            Side::Model(Decoder::new(description, &backend, session.schedule.pieces, activations))
-        }
-        (None, saved) => Side::File(saved.expect("what is no checkpoint is a file")),
-    });
     let fetching = |side: usize, work: &dyn Fn() -> Result<VerifyReport, Error>| match inputs[side]
         .source()
         .zip(descriptions[side])
@@ -64,7 +57,12 @@ fn open_and_compare(
     let mut report = fetching(0, &|| {
         fetching(1, &|| {
             inputs[0].saved().map_or(Ok(()), |saved| saved.check_head(descriptions[1], &session))?;
-            compare(options, &backend, &session, &sides, vocab, reader)
+            on_backend!(session.compute, |backend| {
+                let sides = [0, 1].map(|side| {
+                    Side::new(backend, &session, &inputs[side], descriptions[side], side == 1 && options.activations)
+                });
+                compare(options, backend, &session, &sides, vocab, reader)
+            })
         })
     })?;
     if let [Some(source), Some(candidate)] = descriptions {
@@ -173,6 +171,7 @@ fn compare<B: Backend>(
         unused_tensors: candidate.map(figures::unused).unwrap_or_default(),
         activations: description.filter(|_| options.activations).map(figures::rounded_inputs),
         warnings: [session.sample.warnings.clone(), warnings].concat(),
+        device: session.compute.report.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,
         spilled: session.schedule.spills,
         seconds: 0.0,
@@ -190,7 +189,7 @@ fn compare_tokens<B: Backend>(
     let mut computed = computed.into_iter();
     let states = both(sides.each_ref().map(|side| side.states(backend, session, tokens.clone(), &mut computed)))?;
     let mut sums: Vec<LogitSums> = Vec::new();
-    for tile in tiles(vocabulary.len(), HEAD_TILE[1]) {
+    for tile in tiles(vocabulary, HEAD_TILE[1]) {
         let logits = |side: usize| {
             sides[side].logits(
                 backend,

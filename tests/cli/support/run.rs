@@ -31,7 +31,7 @@ pub fn files_of(folder: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
         .collect()
 }
 
-/// A working folder. Commands run in it, and never reach a real Hub or cache.
+/// A working folder. Commands run in it, and never reach a real Hub, cache or GPU.
 pub struct Work {
     folder: TempDir,
     pub environment: Vec<(&'static str, String)>,
@@ -39,7 +39,10 @@ pub struct Work {
 
 impl Work {
     pub fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), environment: vec![("HF_HUB_OFFLINE", "1".into())] }
+        Self {
+            folder: TempDir::new().unwrap(),
+            environment: vec![("HF_HUB_OFFLINE", "1".into()), ("CUDA_VISIBLE_DEVICES", String::new())],
+        }
     }
 
     /// With the model saved as `source`.

@@ -1,8 +1,8 @@
-//! Packs a weight's codes and scales, and measures them against the source.
+//! Collects a weight's codes and scales, and measures them against the source.
 
 use std::ops::Range;
 
-use narrowcast_codec::{Element, FP8_BLOCK, Format, Loss, MX_GROUP, Rows, ScaleRule};
+use narrowcast_codec::{Element, FP8_BLOCK, Format, Loss, Rows, ScaleRule};
 use narrowcast_compute::Backend;
 use narrowcast_weights::{Band, Error, Revised, Scratch, Weight};
 use rayon::prelude::*;
@@ -32,23 +32,9 @@ impl<'a> Encoder<'a> {
     }
 
     /// Takes the next rows, with each one's scales.
-    pub fn add_rounded(&mut self, source: &Band, rows: Range<usize>, values: &[f32], scales: &[f32]) {
-        let (format, columns) = (self.format, self.weight.matrix()[1]);
-        let ([height, width], across) = (format.block(columns), scales.len() / rows.len());
-        let mut codes = vec![0; format.code_bytes(rows.len(), columns)];
-        let each_row = codes
-            .par_chunks_mut(format.code_bytes(1, columns))
-            .zip(values.par_chunks(columns))
-            .zip(scales.par_chunks(across));
-        each_row.for_each(|((codes, values), scales)| {
-            for ((codes, values), scale) in
-                codes.chunks_mut(format.code_bytes(1, width)).zip(values.chunks(width)).zip(scales)
-            {
-                pack(format, values, scale.recip(), codes);
-            }
-        });
-        let grid = scales.chunks(across).step_by(height).flatten();
-        let scales = match format {
+    pub fn add_rounded(&mut self, source: &Band, rows: Range<usize>, codes: Vec<u8>, scales: &[f32]) {
+        let grid = scales.chunks(scales.len() / rows.len()).step_by(self.format.block(1)[0]).flatten();
+        let scales = match self.format {
             Format::Mxfp4 => grid.map(|scale| (scale.to_bits() >> 23) as u8).collect(),
             _ => grid.flat_map(|scale| scale.to_le_bytes()).collect(),
         };
@@ -102,20 +88,6 @@ impl<'a> Encoder<'a> {
         let (total, limit) = (self.total(), if self.format == Format::Mxfp4 { 0.32f64 } else { 0.07 });
         let average = total.energy / self.losses.len() as f64;
         let is_near = |row: &Loss| row.error <= (2.0 * limit).powi(2) * row.energy.max(average);
-        if std::env::var("DBG").is_ok() {
-            for (n, row) in self.losses.iter().enumerate().filter(|(_, row)| !is_near(row)) {
-                eprintln!(
-                    "{} {} row {n} {} {}",
-                    self.weight.spec.name,
-                    total.relative_error(),
-                    row.relative_error(),
-                    row.energy / average
-                );
-            }
-            if total.relative_error() > limit {
-                eprintln!("{} {}", self.weight.spec.name, total.relative_error());
-            }
-        }
         total.error <= limit.powi(2) * total.energy && self.losses.iter().all(is_near)
     }
 
@@ -127,18 +99,6 @@ impl<'a> Encoder<'a> {
         let mut total = Loss::default();
         self.losses.iter().for_each(|row| total += *row);
         total
-    }
-}
-
-/// The codes of values that share a scale.
-fn pack(format: Format, values: &[f32], inverse: f32, codes: &mut [u8]) {
-    let code = |format: Format, value: f32| format.codes().exact_code(format.codes().nearest(value * inverse));
-    match <&[f32; MX_GROUP]>::try_from(values) {
-        Ok(group) if format == Format::Mxfp4 => {
-            let nibbles = group.map(|value| code(Format::Mxfp4, value));
-            codes.iter_mut().zip(nibbles.as_chunks().0).for_each(|(pair, [low, high])| *pair = low | high << 4);
-        }
-        _ => codes.iter_mut().zip(values).for_each(|(slot, &value)| *slot = code(Format::Fp8Block, value)),
     }
 }
 

@@ -67,8 +67,8 @@ impl<'a, B: Backend> Solver<'a, B> {
                 for rows in task.weight.bands(B::APPETITE * task.weight.data.len / task.weight.matrix()[0]) {
                     let band = self.setup.description.model.band(task.weight, rows.clone())?;
                     let target = self.target(task, &band, rows.clone(), curvature, system)?;
-                    let [values, scales] = self.round(task, target, system)?;
-                    encoder.add_rounded(&band, rows, &values, &scales);
+                    let (codes, scales) = self.round(task, target, system)?;
+                    encoder.add_rounded(&band, rows, codes, &scales);
                 }
                 if encoder.is_near_source() {
                     self.setup.stash.put(task.weight, &encoder.finish())?;
@@ -115,48 +115,22 @@ impl<'a, B: Backend> Solver<'a, B> {
             }
         };
         // A row stays recognizably its source's, so that a verifier can tell it from a damaged one.
-        let furthest = if task.format == Format::Mxfp4 { crate::knob("CAP", 0.15) } else { 0.04 } / self.current.0;
+        let furthest = if task.format == Format::Mxfp4 { 0.15 } else { 0.04 } / self.current.0;
         let (sizes, shifts) =
             (backend.squares(target.view(), Axis::Columns)?, backend.squares(shift.view(), Axis::Columns)?);
-        let aim = crate::knob("AIM", AIM);
-        let shares = sizes.iter().zip(shifts).map(|(size, shift)| aim.min(furthest * (size / shift).sqrt()));
+
+        let shares = sizes.iter().zip(shifts).map(|(size, shift)| AIM.min(furthest * (size / shift).sqrt()));
         backend.rescale(&mut shift, Axis::Columns, &Vec::from_iter(shares))?;
         add(backend, &mut target, &shift, 1.0)?;
         Ok(target)
     }
 
-    /// The rounded values, `[out, in]`, and their scales, `[out, group]`.
-    fn round(&self, task: &Task<B>, target: Matrix<B>, system: &System<B>) -> Result<[Vec<f32>; 2], Error> {
+    /// The codes, and their scales, `[out, group]`.
+    fn round(&self, task: &Task<B>, target: Matrix<B>, system: &System<B>) -> Result<(Vec<u8>, Vec<f32>), Error> {
         let (backend, width) = (self.backend, task.format.block(target.rows)[1]);
-        let mut scales = backend.choose_scales(target.view(), &system.importance, task.format, task.rule)?;
+        let scales = backend.choose_scales(target.view(), &system.importance, task.format, task.rule)?;
         let ordered = backend.gather(target.view(), &system.order)?;
-        if crate::knob("AGAIN", 0.0) > 0.0 {
-            let mut q = backend.descend(&Descent {
-                target: ordered.view(),
-                hessian: system.hessian.view(),
-                factor: system.factor.view(),
-                format: task.format,
-                scales: scales.view(),
-                groups: &Vec::from_iter(system.order.iter().map(|input| input / width)),
-                sweeps: 0,
-            })?;
-            let mut e = backend.splice(&[q.view()])?;
-            add(backend, &mut e, &ordered, -1.0)?;
-            let mut pull = backend.zeros(e.rows, e.columns)?;
-            backend.cross(&mut pull, backend.transpose(system.factor.view())?.view(), e.view(), 1.0)?;
-            backend.rescale(
-                &mut pull,
-                Axis::Rows,
-                &crate::folds::reciprocals(&backend.download(system.factor.view().diagonal())?),
-            )?;
-            add(backend, &mut q, &pull, -1.0)?;
-            scales = backend.choose_scales(
-                backend.gather(q.view(), &system.places)?.view(),
-                &system.importance,
-                task.format,
-                task.rule,
-            )?;
-        } //AGAIN
+
         drop(target);
         let rounded = backend.descend(&Descent {
             target: ordered.view(),
@@ -165,11 +139,12 @@ impl<'a, B: Backend> Solver<'a, B> {
             format: task.format,
             scales: scales.view(),
             groups: &Vec::from_iter(system.order.iter().map(|input| input / width)),
-            sweeps: crate::knob("SWEEPS", SWEEPS as f32) as usize,
+            sweeps: SWEEPS,
         })?;
         drop(ordered);
-        let upright = |matrix: Matrix<B>| backend.download(backend.transpose(matrix.view())?.view());
-        Ok([upright(backend.gather(rounded.view(), &system.places)?)?, upright(scales)?])
+        let values = backend.transpose(backend.gather(rounded.view(), &system.places)?.view())?;
+        let scales = backend.transpose(scales.view())?;
+        Ok((backend.encode(values.view(), scales.view(), task.format)?, backend.download(scales.view())?))
     }
 }
 

@@ -7,6 +7,10 @@ use crate::Error;
 /// The damping of each attempt, in multiples of the first.
 pub(super) const DAMPINGS: [f32; 3] = [1.0, 10.0, 100.0];
 
+/// What damping adds to a diagonal entry: shares of itself, and of the median one.
+const OWN_SHARE: f32 = 0.02;
+const MEDIAN_SHARE: f32 = 0.01;
+
 /// The second moments of what some matrices read.
 pub(crate) struct Curvature<B: Backend> {
     /// Whole and undamped.
@@ -39,11 +43,9 @@ impl<B: Backend> System<B> {
         let live = &order[order.partition_point(|&input| diagonal[input] <= 0.0)..];
         let Some(median) = live.get(live.len() / 2).map(|&input| diagonal[input]) else { return Ok(None) };
         // Few tokens show correlations that other text does not have.
-        let share =
-            crate::knob("DAMP", 0.02) + crate::knob("KAPPA", 0.5) * order.len() as f32 / curvature.tokens as f32;
-        let damping = Vec::from_iter(
-            order.iter().map(|&input| strength * (share * diagonal[input] + crate::knob("MEDIAN", 0.01) * median)),
-        );
+        let share = OWN_SHARE + 0.5 * order.len() as f32 / curvature.tokens as f32;
+        let damping =
+            Vec::from_iter(order.iter().map(|&input| strength * (share * diagonal[input] + MEDIAN_SHARE * median)));
 
         let turned = backend.transpose(backend.gather(curvature.hessian.view(), &order)?.view())?;
         let mut hessian = backend.gather(turned.view(), &order)?;

@@ -2,7 +2,7 @@
 
 use narrowcast_arch::{Norm, Part, Role};
 use narrowcast_compute::{Axis, Backend, Matrix, View};
-use narrowcast_model::{Batch, Layer, Spool};
+use narrowcast_model::{Batch, DENSE, Layer, Spool};
 use rayon::prelude::*;
 
 use super::site::{OutputFold, Site};
@@ -182,9 +182,9 @@ impl<'a, B: Backend> Pass<'a, '_, B> {
         let bias =
             self.source.project_in(branch.expert, projection.weight.spec.role, backend.zeros(1, width)?.view())?;
         // A branch that alone adds straight to the stream can also make up for the stream's own error.
-        let corrects_stream = (branch.kind == Kind::Mixer || branch.kind == Kind::Network(narrowcast_model::DENSE))
+        let corrects_stream = (branch.kind == Kind::Mixer || branch.kind == Kind::Network(DENSE))
             && !self.source.has(branch.closing_norm());
-        let share = crate::knob("RESIDUAL", 1.0) / self.setup.description.function.branch_scale;
+        let share = self.setup.description.function.branch_scale.recip();
         for Batch { tokens, .. } in &branch.chunks {
             let (mut inputs, mut outputs) = (activated.read(tokens.clone())?, wanted.read(tokens.clone())?);
             let each_row = View { rows: outputs.rows, stride: 0, ..bias.view() };

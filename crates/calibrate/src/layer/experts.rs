@@ -91,6 +91,7 @@ impl<B: Backend> Pass<'_, '_, B> {
         }
         backend.mirror(&mut hessian)?;
         add(backend, &mut hessian, &layer.hessian, PRIOR_TOKENS as f32 / layer.tokens as f32)?;
+        // The prior rests on all of the layer's tokens, so it calls for less damping than its weight alone would.
         Ok(Some(Curvature { hessian, tokens: layer.tokens.min(visits + 8 * PRIOR_TOKENS) }))
     }
 }

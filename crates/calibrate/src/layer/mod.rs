@@ -94,8 +94,8 @@ impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
         }
         let mut sorted = sizes.clone();
         let median = *sorted.select_nth_unstable_by(sizes.len() / 2, f32::total_cmp).1;
-        let power = crate::knob("EMPHASIS", 0.5);
-        let emphasis = sizes.iter().map(|size| (median / size).powf(power).min(2.0)).collect();
+
+        let emphasis = sizes.iter().map(|size| (median / size).sqrt().min(2.0)).collect();
         Ok(Inputs { values, site: self.settle(norm, moments)?, emphasis })
     }
 

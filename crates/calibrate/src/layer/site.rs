@@ -84,39 +84,7 @@ impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
                 // What the other channels do not tell of each.
                 let needs = folds::reciprocals(&backend.download(inverse.view().diagonal())?);
                 settled.factors = folds::factors(&needs, &squares_of(&readers), &site.channels, size);
-                if crate::knob("GROUP", 0.0) > 0.0 {
-                    let mut costs = vec![[0f32; 4]; size / 32];
-                    for reader in readers.iter().filter(|r| r.is_target()) {
-                        let w = backend.decode(
-                            &self.setup.description.model.band(reader.weight, 0..reader.weight.matrix()[0])?.stored(),
-                        )?;
-                        for k in 0..4 {
-                            let f = Vec::from_iter(settled.factors.iter().map(|f| f * (k as f32 / 4.0).exp2()));
-                            let mut t = backend.transpose(w.view())?;
-                            backend.rescale(&mut t, Axis::Rows, &f)?;
-                            let imp = Vec::from_iter(needs.iter().zip(&f).map(|(n, f)| n / f / f));
-                            let s = backend.download(
-                                backend
-                                    .choose_scales(
-                                        t.view(),
-                                        &imp,
-                                        Format::Mxfp4,
-                                        narrowcast_codec::ScaleRule::PowerOfTwo,
-                                    )?
-                                    .view(),
-                            )?;
-                            for (at, v) in backend.download(t.view())?.into_iter().enumerate() {
-                                let (r, c) = (at / t.columns, at % t.columns);
-                                let sc = s[r / 32 * t.columns + c];
-                                costs[r / 32][k] += imp[r] * (narrowcast_codec::E2M1.nearest(v / sc) * sc - v).powi(2);
-                            }
-                        }
-                    }
-                    for (j, f) in settled.factors.iter_mut().enumerate() {
-                        let k = (0..4).min_by(|a, b| costs[j / 32][*a].total_cmp(&costs[j / 32][*b])).unwrap();
-                        *f *= (k as f32 / 4.0).exp2();
-                    }
-                } //GROUP
+
                 folds::divide_norm(
                     self.setup,
                     writer.weight,
@@ -144,9 +112,7 @@ impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
         let Some(site) = self.sites.iter().find(|site| site.readers == [spec.role]) else {
             return Ok(OutputFold::default());
         };
-        if crate::knob(if spec.role == Role::AttentionOutput { "VO" } else { "UPDOWN" }, 1.0) == 0.0 {
-            return Ok(OutputFold::default());
-        }
+
         let (role, part) = match site.writer {
             Writer::Norm(norm) => (Role::Norm, Part::Norm(norm)),
             Writer::Rows(role) => (role, Part::Weight),

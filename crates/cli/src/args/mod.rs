@@ -1,6 +1,7 @@
 //! The flags, and their translation into options.
 
 mod convert;
+mod doctor;
 mod verify;
 
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use clap::{Args, Parser, Subcommand};
 use narrowcast_api::{Device, Resources};
 
 use self::convert::ConvertArgs;
+use self::doctor::DoctorArgs;
 use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
 
 /// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
@@ -54,12 +56,15 @@ pub enum Command {
         /// A folder, or a Hub id: org/name[@revision]. No weights are downloaded
         model: PathBuf,
     },
+    /// Show this machine's CPU and GPUs. With --device cuda, check every operation against the CPU; exits 1 if one fails
+    #[command(after_help = "Example:\n  narrowcast doctor --device cuda --bench qwen3-30b-a3b")]
+    Doctor(Box<DoctorArgs>),
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
 struct ResourceArgs {
-    /// auto, cpu or cuda[:N]. This release computes on the CPU
+    /// Where a model runs: cpu, cuda[:N], or auto for a GPU that passes a self-test
     #[arg(long, default_value = "auto")]
     device: Device,
     /// Worker threads [default: one for each core]
@@ -68,7 +73,7 @@ struct ResourceArgs {
     /// A bound on resident memory [default: 384MiB to round, 1GiB to verify, 1.5GiB to calibrate, or what it needs]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
-    /// A bound on GPU memory
+    /// A bound on GPU memory [default: what is free]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<ByteSize>,
     /// For activations that outgrow --memory, and --drop-downloads [default: inside a conversion's OUT, or $TMPDIR]

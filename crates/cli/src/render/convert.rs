@@ -1,6 +1,6 @@
 use narrowcast_api::{CalibrationRecord, ConvertReport, Engine, Outcome, Status, Verdict};
 
-use super::{count, paragraphs, section, size, skipped, table};
+use super::{count, device, paragraphs, section, size, skipped, table};
 
 pub fn convert(report: &ConvertReport) -> String {
     let worst =
@@ -11,7 +11,7 @@ pub fn convert(report: &ConvertReport) -> String {
     paragraphs([
         Some(heading(report)),
         Some(groups(report)),
-        section("Calibration", report.calibration.iter().flat_map(calibration)),
+        section("Calibration", report.calibration.iter().flat_map(calibration).chain(report.device.iter().map(device))),
         section("Largest relative errors", worst),
         section("Fallbacks", fallbacks),
         section("Assumed", report.assumptions.clone()),

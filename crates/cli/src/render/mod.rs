@@ -1,14 +1,16 @@
 //! Reports as text for people.
 
 mod convert;
+mod doctor;
 mod inspect;
 pub mod verify;
 
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 pub use convert::{convert, warnings};
+pub use doctor::doctor;
 pub use inspect::inspect;
-use narrowcast_api::SkippedFile;
+use narrowcast_api::{DeviceReport, SkippedFile};
 
 const LISTED_FILES: usize = 8;
 
@@ -27,6 +29,10 @@ pub fn printable(text: &str) -> String {
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
+}
+
+fn device(report: &DeviceReport) -> String {
+    format!("on {}, because {}", report.name, report.reason)
 }
 
 fn count(number: u64, noun: &str) -> String {

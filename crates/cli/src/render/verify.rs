@@ -1,6 +1,6 @@
 use narrowcast_api::{ExportReport, LayerReport, TextReport, TokenReport, VerifyReport};
 
-use super::{count, paragraphs, section, size, table};
+use super::{count, device, paragraphs, section, size, table};
 
 const LISTED_FAILURES: usize = 8;
 const LISTED_TOKENS: usize = 5;
@@ -25,10 +25,11 @@ pub fn verify(report: &VerifyReport) -> String {
     });
     paragraphs([
         Some(format!(
-            "{} against {}, in {:.1} s\n  {}",
+            "{} against {}, in {:.1} s {}\n  {}",
             report.candidate,
             report.source,
             report.seconds,
+            device(&report.device),
             text(&report.text)
         )),
         section("Figures", figures),

@@ -143,3 +143,32 @@ fn round_block(
         }
     }
 }
+
+pub(super) fn encode(cpu: &Cpu, values: View<Cpu>, scales: View<Cpu>, format: Format) -> Vec<u8> {
+    let (width, mut codes) = (format.block(values.columns)[1], vec![0; format.code_bytes(values.rows, values.columns)]);
+    codes.par_chunks_mut(format.code_bytes(1, values.columns)).enumerate().for_each(|(row, codes)| {
+        cpu.simd.dispatch(
+            #[inline(always)]
+            || {
+                let groups = codes.chunks_mut(format.code_bytes(1, width)).zip(values.row(row).chunks(width));
+                for ((codes, values), scale) in groups.zip(scales.row(row)) {
+                    pack(format, values, scale.recip(), codes);
+                }
+            },
+        );
+    });
+    codes
+}
+
+/// The codes of values that share a scale.
+#[inline(always)]
+fn pack(format: Format, values: &[f32], inverse: f32, codes: &mut [u8]) {
+    let mut nibbles = [0; MX_GROUP];
+    let slots = if format == Format::Mxfp4 { &mut nibbles } else { &mut *codes };
+    for (slot, value) in slots.iter_mut().zip(values) {
+        *slot = format.codes().exact_code(format.codes().nearest(value * inverse));
+    }
+    if format == Format::Mxfp4 {
+        codes.iter_mut().zip(nibbles.as_chunks().0).for_each(|(pair, [low, high])| *pair = low | high << 4);
+    }
+}

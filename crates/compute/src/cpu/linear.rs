@@ -7,7 +7,7 @@ use faer::{Accum, MatRef};
 use rayon::prelude::*;
 
 use super::{Cpu, multiply, tiles};
-use crate::{Matrix, Product, View};
+use crate::{Factor, Matrix, Product, View};
 
 const TILE_TOKENS: usize = 1024;
 const TILE_OUTPUTS: usize = 256;
@@ -20,26 +20,30 @@ pub(super) fn linear(cpu: &Cpu, input: View<Cpu>, products: &[Product<Cpu>], out
     let mut tasks = Vec::new();
     let (mut below, mut done) = (output.faer(), 0);
     for product in products {
-        assert_eq!(product.weight.columns, input.columns);
+        let weight = match &product.weight {
+            Factor::Stored(stored) => stored,
+            Factor::Staged(never, _) => match **never {},
+        };
+        assert_eq!(weight.columns, input.columns);
         let even_height = product.tokens.len().div_ceil(product.tokens.len().div_ceil(TILE_TOKENS));
         for tokens in tiles(product.tokens.clone(), even_height) {
             let (stripe, rest) = below.split_at_row_mut(tokens.start - done).1.split_at_row_mut(tokens.len());
             (below, done) = (rest, tokens.end);
             let mut right = stripe.split_at_col_mut(product.column).1;
-            for outputs in tiles(product.weight.rows.clone(), TILE_OUTPUTS) {
+            for outputs in tiles(weight.rows.clone(), TILE_OUTPUTS) {
                 let tile;
                 (tile, right) = right.split_at_col_mut(outputs.len());
-                tasks.push((product, input.rows(tokens.clone()), outputs, tile));
+                tasks.push((weight, product.bias, input.rows(tokens.clone()), outputs, tile));
             }
         }
     }
-    tasks.into_par_iter().with_max_len(1).for_each(|(product, input, outputs, mut tile)| {
+    tasks.into_par_iter().with_max_len(1).for_each(|(weight, bias, input, outputs, mut tile)| {
         DECODED.with_borrow_mut(|decoded| {
             let values = outputs.len() * input.columns;
             decoded.resize(values.max(decoded.len()), 0.0);
-            product.weight.decode(cpu.kernels, outputs.clone(), &mut decoded[..values]);
+            weight.decode(cpu.kernels, outputs.clone(), &mut decoded[..values]);
             let weight = MatRef::from_row_major_slice(&decoded[..values], outputs.len(), input.columns);
-            let mode = product.bias.map_or(Accum::Replace, |bias| {
+            let mode = bias.map_or(Accum::Replace, |bias| {
                 tile.copy_from(
                     View { rows: input.rows, stride: 0, ..bias.columns(outputs.start, outputs.len()) }.faer(),
                 );

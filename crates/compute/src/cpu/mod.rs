@@ -11,15 +11,15 @@ mod math;
 mod pointwise;
 mod route;
 
-use std::ops::Range;
+use std::convert::Infallible;
 
 use faer::{MatMut, MatRef};
 use narrowcast_codec::{Format, Kernels, ScaleRule, Stored};
 use rayon::prelude::*;
 
 use crate::{
-    Attention, Axis, Backend, DeltaRule, Descent, Error, Gate, LogitSums, Matrix, Normalization, Product, Rotation,
-    Rounding, Router, Routes, View,
+    Attention, Axis, Backend, DeltaRule, Descent, Error, Gate, LogitSums, Matrix, Normalization, Product, Room,
+    Rotation, Rounding, Router, Routes, View, positions, tiles,
 };
 
 /// Values that are worth a task of their own.
@@ -76,16 +76,6 @@ fn zeros(rows: usize, columns: usize) -> Matrix<Cpu> {
     Matrix { buffer: vec![0.0; rows * columns], rows, columns }
 }
 
-/// Each token's position in its sequence.
-fn positions(sequences: &[usize]) -> Vec<usize> {
-    sequences.iter().flat_map(|&length| 0..length).collect()
-}
-
-/// Consecutive pieces of at most `size`.
-fn tiles(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
-}
-
 fn multiply(into: MatMut<f32>, mode: faer::Accum, left: MatRef<f32>, right: MatRef<f32>, factor: f32) {
     faer::linalg::matmul::matmul(into, mode, left, right, factor, faer::Par::Seq);
 }
@@ -110,7 +100,17 @@ impl<'a> View<'a, Cpu> {
 impl Backend for Cpu {
     type Buffer = Vec<f32>;
 
+    type Staged = Infallible;
+
     const APPETITE: usize = 2048;
+
+    fn room(&self) -> Option<Room> {
+        None
+    }
+
+    fn stage(&self, _: &Stored) -> Result<Option<Infallible>, Error> {
+        Ok(None)
+    }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>, Error> {
         Ok(zeros(rows, columns))
@@ -300,5 +300,9 @@ impl Backend for Cpu {
 
     fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>, Error> {
         Ok(descent::descend(self, descent))
+    }
+
+    fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>, Error> {
+        Ok(descent::encode(self, values, scales, format))
     }
 }

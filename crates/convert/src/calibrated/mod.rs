@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use narrowcast_calibrate::{Calibration, Findings, Needs, Setup, Treatment};
 use narrowcast_compute::{Backend, Cpu};
 use narrowcast_execute::{Calibrated, CalibrationRecord, Job, Settings, Space};
+use narrowcast_job::{Compute, on_backend};
 use narrowcast_model::Description;
 use narrowcast_plan::{Action, OutputShard, Plan};
 use narrowcast_weights::{Stash, Weight};
@@ -31,10 +32,11 @@ pub(crate) struct Prepared<'a> {
     treatments: Vec<Treatment>,
     data: Data,
     pub needs: Needs,
+    pub compute: Compute,
 }
 
 impl<'a> Prepared<'a> {
-    pub fn new(plan: &'a Plan<'a>, writer_bytes: u64, memory: Option<u64>) -> Result<Self, Error> {
+    pub fn new(plan: &'a Plan<'a>, writer_bytes: u64, compute: Compute) -> Result<Self, Error> {
         let description = Description::new(plan.model, "Use --method rtn, without --kv-scales")?;
         let data = Data::read(plan.recipe, plan.model.checkpoint.store, description.architecture.vocab)?;
         let treatment = |((weight, action), kept): ((&Weight, &Action), bool)| match *action {
@@ -44,8 +46,8 @@ impl<'a> Prepared<'a> {
         };
         let treatments = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?).map(treatment).collect();
         let (sequences, held) = ([&data.sequences[..], &data.held_out], data.resident_bytes + writer_bytes as usize);
-        let needs = Needs::new::<Cpu>(&description, sequences, held, memory.map(|bytes| bytes as usize))?;
-        Ok(Self { plan, description, treatments, data, needs })
+        let needs = Needs::new(&description, sequences, held, compute.bound())?;
+        Ok(Self { plan, description, treatments, data, needs, compute })
     }
 
     /// As far as it is known before the run.
@@ -55,7 +57,14 @@ impl<'a> Prepared<'a> {
 
     pub fn warnings(&self) -> Vec<String> {
         let thin = outcome::thin_data(&self.data, &self.description).filter(|_| self.plan.recipe.uses_gptq());
-        self.data.warnings.iter().cloned().chain(self.description.warning()).chain(thin).collect()
+        self.data
+            .warnings
+            .iter()
+            .cloned()
+            .chain(self.description.warning())
+            .chain(thin)
+            .chain(self.compute.warning.clone())
+            .collect()
     }
 
     pub fn layers(&self) -> usize {
@@ -93,7 +102,7 @@ impl<'a> Prepared<'a> {
         settings: Settings,
         progress: &'b (dyn Fn(u64) + Sync),
     ) -> Setup<'b> {
-        let Self { plan, description, treatments, data: Data { sequences, held_out, .. }, needs } = self;
+        let Self { plan, description, treatments, data: Data { sequences, held_out, .. }, needs, .. } = self;
         let (gptq, fold, kernels) = (plan.recipe.uses_gptq(), plan.recipe.fold != Some(false), settings.kernels);
         Setup {
             description,
@@ -147,7 +156,8 @@ impl<'a> Prepared<'a> {
         let (Resumed { stash, savepoint }, own_scratch) = (resumed, job.state("scratch"));
         let progress = |bytes| watcher.add(bytes);
         let setup = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, &progress);
-        let findings = self.drive(&Cpu::new(settings.kernels), &setup, job, savepoint, settings, watcher)?;
+        let findings =
+            on_backend!(self.compute, |backend| self.drive(backend, &setup, job, savepoint, settings, watcher))?;
         Ok(outcome::outcome(findings, &self.data, &self.description))
     }
 

@@ -1,7 +1,7 @@
 //! The feed-forward branch: dense, or routed once and then taken expert by expert.
 
 use narrowcast_arch::{Gating, Norm, Part, Role, Routing};
-use narrowcast_compute::{Backend, Gate, Matrix, Router, Routes, View};
+use narrowcast_compute::{Backend, Gate, Matrix, Router, Routes, View, tiles};
 
 use super::Layer;
 use super::project::Group;
@@ -43,7 +43,7 @@ impl<B: Backend> Layer<'_, B> {
 
     fn add_unrouted(&self, roles: [Role; 3], input: View<B>, stream: &mut Matrix<B>) -> Result<(), Error> {
         let height = input.rows.div_ceil(input.rows.div_ceil(self.decoder.pieces.dense_tokens));
-        for tokens in (0..input.rows).step_by(height).map(|first| first..input.rows.min(first + height)) {
+        for tokens in tiles(0..input.rows, height) {
             let input = input.rows(tokens.clone());
             let mut output = self.network(roles, input, &Group::whole(input.rows))?;
             if let Some(logits) = self.shared_logits(input)? {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use narrowcast_arch::{Part, Role, Site};
-use narrowcast_compute::{Backend, Matrix, Product, View};
+use narrowcast_compute::{Backend, Factor, Matrix, Product, View};
 
 use super::Layer;
 use crate::Error;
@@ -47,16 +47,23 @@ impl<B: Backend> Layer<'_, B> {
         };
         let biases = groups.iter().map(bias_of).collect::<Result<Vec<_>, _>>()?;
         let mut output = self.backend.zeros(input.rows, weights[0].matrix()[0])?;
-        for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
-            let bands = weights.iter().map(|weight| self.decoder.band(weight, rows.clone()));
-            let bands = bands.collect::<Result<Vec<_>, _>>()?;
-            let products = groups.iter().zip(&bands).zip(&biases).map(|((group, band), bias)| Product {
+        let mut multiply = |column: usize, factors: Vec<Factor<B>>| {
+            let products = groups.iter().zip(factors).zip(&biases).map(|((group, weight), bias)| Product {
                 tokens: group.tokens.clone(),
-                weight: band.stored(),
-                column: rows.start,
+                weight,
+                column,
                 bias: bias.as_ref().map(Matrix::view),
             });
-            self.backend.linear(input, &Vec::from_iter(products), &mut output)?;
+            self.backend.linear(input, &Vec::from_iter(products), &mut output)
+        };
+        if let Some(staged) = weights.iter().map(|weight| self.decoder.staged(weight)).collect::<Option<Vec<_>>>() {
+            multiply(0, staged.iter().map(|staged| Factor::Staged(&**staged, 0..weights[0].matrix()[0])).collect())?;
+            return Ok(output);
+        }
+        for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
+            let bands =
+                weights.iter().map(|weight| self.decoder.band(weight, rows.clone())).collect::<Result<Vec<_>, _>>()?;
+            multiply(rows.start, bands.iter().map(|band| Factor::Stored(band.stored())).collect())?;
         }
         Ok(output)
     }

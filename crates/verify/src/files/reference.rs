@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use narrowcast_checkpoint::{Tensor, TensorFile};
 use narrowcast_codec::{Encoding, Kernels, Stored};
-use narrowcast_compute::{Backend, Matrix, Product, View};
+use narrowcast_compute::{Backend, Factor, Matrix, Product, View};
 use narrowcast_model::Description;
 use narrowcast_weights::{Scratch, element_of};
 use rayon::prelude::*;
@@ -93,7 +93,11 @@ impl Reference {
         let mut logits = backend.zeros(states.rows, vocabulary.len())?;
         let weight =
             Stored { encoding: Encoding::Plain(element), rows: vocabulary, columns: self.hidden, bytes: &bytes };
-        backend.linear(states, &[Product { tokens: 0..states.rows, weight, column: 0, bias: None }], &mut logits)?;
+        backend.linear(
+            states,
+            &[Product { tokens: 0..states.rows, weight: Factor::Stored(weight), column: 0, bias: None }],
+            &mut logits,
+        )?;
         Ok(Some(logits))
     }
 }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use narrowcast_codec::{FP8_BLOCK as BLOCK, Kernels};
+use narrowcast_compute::tiles;
 use narrowcast_model::Description;
 use narrowcast_weights::{Scratch, Weight, element_of};
 use rayon::prelude::*;
 
 use crate::Error;
-use crate::run::tiles;
 
 const BAND_BYTES: usize = 1 << 20;
 const LANES: usize = 16;
@@ -161,7 +161,7 @@ impl Measure<'_> {
             [0, 1].map(|side| self.models[side].model.unchecked_band(weights[side], rows.clone()));
         let (source, candidate, columns) = (source?, candidate?, weights[0].matrix()[1]);
         let [mut source_scratch, mut scratch]: [Scratch; 2] = Default::default();
-        for strip in tiles(rows.len(), 32).map(|strip| rows.start + strip.start..rows.start + strip.end) {
+        for strip in tiles(rows, 32) {
             let source = source.decode(strip.clone(), self.kernels, &mut source_scratch).chunks(columns);
             let candidate = candidate.decode(strip.clone(), self.kernels, &mut scratch).chunks(columns);
             strip.zip(source.zip(candidate)).for_each(|(row, (source, candidate))| visit(row, source, candidate));

@@ -1,0 +1,6 @@
+#include "common.cuh"
+#include "codec.cuh"
+#include "descent.cuh"
+#include "matrix.cuh"
+#include "mixers.cuh"
+#include "tokens.cuh"

@@ -1,0 +1,76 @@
+// Attention between its two products, and Gated DeltaNet. In a tile of scores, query `q` is the key `q + lead`.
+
+// A warp for each query of each head: a row of `scores` becomes its weights. `hidden` marks the indexer's choice.
+WARP_KERNEL(softmax, View scores; i64 queries, lead, window; const float *sinks; const u32 *hidden; double cap;) {
+    const i64 row = index / LANES, own = row % p->queries + p->lead;
+    float *scores = &AT(p->scores, row, 0), sink = p->sinks ? p->sinks[row / p->queries] : -INFINITE, mass = 0.0f;
+    u32 highest = ordered(sink);
+    FOR_LANE(key, p->scores.columns) {
+        int is_seen = key <= own && own - key < p->window && !(p->hidden && p->hidden[row % p->queries * p->scores.columns + key]);
+        scores[key] = is_seen ? soft_cap(scores[key], (float)p->cap) : -INFINITE;
+        highest = larger(highest, ordered(scores[key]));
+    }
+    float peak = unordered(warp_largest(highest));
+    FOR_LANE(key, p->scores.columns) mass += expf(scores[key] - peak);
+    mass = warp_sum(mass) + expf(sink - peak);
+    FOR_LANE(key, p->scores.columns) scores[key] = expf(scores[key] - peak) / mass;
+}
+
+// `scores` has each indexer head's queries in turn.
+KERNEL(rank_keys, u32 *ranks; View scores, weights;) {
+    ELEMENT_OF(p->scores);
+    float rank = 0.0f;
+    for (i64 head = 0; head < p->weights.columns; head++)
+        rank += AT(p->weights, row, head) * fmaxf(AT(p->scores, head * p->weights.rows + row, column), 0.0f);
+    p->ranks[index] = ordered(rank);
+}
+
+// A warp for each query. Ranks become 1 where the key is not among the best `kept`, and 0 elsewhere.
+WARP_KERNEL(hide_keys, u32 *ranks; i64 keys, lead, kept;) {
+    u32 *ranks = p->ranks + index / LANES * p->keys;
+    const i64 seen = index / LANES + p->lead + 1;
+    // A key's merit is its rank and then how early it is, so no two are equal. This finds that of the last one kept.
+#define MERIT(key) ((unsigned long long)ranks[key] << 24 | (0xFFFFFF - (key)))
+    unsigned long long least = 0;
+    for (int bit = 55; bit >= 0 && seen > p->kept; bit--) {
+        float above = 0.0f;
+        FOR_LANE(key, seen) above += MERIT(key) >= (least | 1ull << bit);
+        if (warp_sum(above) >= p->kept) least |= 1ull << bit;
+    }
+    FOR_LANE(key, p->keys) ranks[key] = key >= seen || MERIT(key) < least;
+}
+
+// The last of a channel's taps is for the current token.
+KERNEL(convolve, View to, from; const u32 *positions; const float *taps; i64 count_of_taps;) {
+    ELEMENT_OF(p->to);
+    float sum = 0.0f;
+    for (i64 delay = 0; delay < p->count_of_taps && delay <= p->positions[row]; delay++)
+        sum += AT(p->from, row - delay, column) * p->taps[(column + 1) * p->count_of_taps - 1 - delay];
+    AT(p->to, row, column) = sum * sigmoid(sum);
+}
+
+// A thread for each output column of each sequence. Its memory is a column of `state`, which starts as zeros.
+KERNEL(delta_rule, View to, channels, gates; const float *decay, *step_bias; float *state; const u32 *starts;
+       i64 heads, key_heads, key_size;) {
+    ELEMENT_OF(p->to);
+    const i64 head = column / (p->to.columns / p->heads), keys_start = p->key_heads * p->key_size;
+    float *memory = p->state + index;
+    for (i64 token = p->starts[row]; token < p->starts[row + 1]; token++) {
+        const float *query = &AT(p->channels, token, head * p->key_heads / p->heads * p->key_size), *key = query + keys_start;
+        float key_squares = 0.0f, query_squares = 0.0f, recalled = 0.0f, output = 0.0f;
+        for (i64 at = 0; at < p->key_size; at++) {
+            key_squares += key[at] * key[at];
+            query_squares += query[at] * query[at];
+            recalled += memory[at * p->count] * key[at];
+        }
+        float step = AT(p->gates, token, p->heads + head) + p->step_bias[head], key_factor = 1.0f / sqrtf(key_squares + 1e-6f);
+        float kept = expf(-expf(p->decay[head]) * (fmaxf(step, 0.0f) + log1pf(expf(-fabsf(step)))));
+        float surprise = AT(p->channels, token, 2 * keys_start + column) - kept * key_factor * recalled;
+        float update = sigmoid(AT(p->gates, token, head)) * key_factor * surprise;
+        for (i64 at = 0; at < p->key_size; at++) {
+            memory[at * p->count] = kept * memory[at * p->count] + key[at] * update;
+            output += query[at] * memory[at * p->count];
+        }
+        AT(p->to, token, column) = output / sqrtf((query_squares + 1e-6f) * p->key_size);
+    }
+}

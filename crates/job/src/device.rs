@@ -1,0 +1,101 @@
+//! Chooses where the arithmetic runs, and says why.
+
+use narrowcast_codec::Kernels;
+use narrowcast_compute::{Bound, Cpu};
+use narrowcast_cuda::{Depth, Gpu, Installation, compare};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::{Device, Error, Resources};
+
+/// The backend that was chosen.
+pub enum Chosen {
+    /// This machine's cores.
+    Cpu(Cpu),
+    /// An NVIDIA GPU.
+    Gpu(Gpu),
+}
+
+/// Evaluates an expression with the backend of a [`Compute`], whichever type that has.
+#[macro_export]
+macro_rules! on_backend {
+    ($compute:expr, |$backend:ident| $work:expr) => {
+        match &$compute.chosen {
+            $crate::Chosen::Cpu($backend) => $work,
+            $crate::Chosen::Gpu($backend) => $work,
+        }
+    };
+}
+
+/// Where a model was run.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct DeviceReport {
+    /// `cpu`, or `cuda:N` and the GPU's name.
+    pub name: String,
+    /// Why that one.
+    pub reason: String,
+}
+
+/// A job's device.
+pub struct Compute {
+    /// Its backend.
+    pub chosen: Chosen,
+    /// For the job's report.
+    pub report: DeviceReport,
+    /// Set if the machine has a GPU that could not be used.
+    pub warning: Option<String>,
+    memory: Option<u64>,
+}
+
+impl Compute {
+    /// A GPU is taken only once it has passed a quick test against the CPU.
+    pub fn choose(resources: &Resources, kernels: Kernels) -> Result<Self, Error> {
+        let (cpu, memory) = (Cpu::new(kernels), resources.memory);
+        let on_cpu = |reason: String, warning| Self {
+            chosen: Chosen::Cpu(cpu),
+            report: DeviceReport { name: "cpu".into(), reason },
+            warning,
+            memory,
+        };
+        let index = match resources.device {
+            Device::Cpu => return Ok(on_cpu("it was asked for".into(), None)),
+            Device::Cuda(index) => index,
+            Device::Auto => 0,
+        };
+        let installation = Installation::survey();
+        match tested(&installation, index, resources, &cpu) {
+            Ok(gpu) => {
+                let report = DeviceReport {
+                    name: format!("cuda:{index} ({})", gpu.name),
+                    reason: "it passed its self-test".into(),
+                };
+                Ok(Self { chosen: Chosen::Gpu(gpu), report, warning: None, memory })
+            }
+            Err(problem) if resources.device == Device::Auto => {
+                let warning =
+                    (!installation.cards.is_empty()).then(|| format!("the GPU is not used, because {problem}"));
+                Ok(on_cpu(problem.split(". ").next().unwrap_or_default().to_owned(), warning))
+            }
+            Err(problem) => Err(Error::Device(problem)),
+        }
+    }
+
+    /// What the run's sizes must fit.
+    pub fn bound(&self) -> Bound {
+        on_backend!(self, |backend| Bound::new(backend, self.memory))
+    }
+}
+
+fn tested(installation: &Installation, index: usize, resources: &Resources, cpu: &Cpu) -> Result<Gpu, String> {
+    let mut gpu =
+        Gpu::open(installation, index, resources.device_memory.map(|bytes| bytes as usize)).map_err(|error| error.0)?;
+    let comparisons = compare(&mut gpu, cpu, Depth::Quick).map_err(|error| error.0)?;
+    match comparisons.iter().find(|found| found.error > found.limit) {
+        None => Ok(gpu),
+        Some(found) => Err(format!(
+            "{} failed its self-test: `{}` is off by {:.1e}. See `narrowcast doctor --device cuda:{index}`, and unset NVIDIA_TF32_OVERRIDE if it is set",
+            gpu.name, found.name, found.error
+        )),
+    }
+}

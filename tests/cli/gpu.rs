@@ -1,0 +1,94 @@
+//! The GPU path of the real binary, on libraries that run the kernels' own source on the host.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::json;
+
+use crate::support::{
+    Model, Work, files_of, forward_cases, forward_fixture, largest_difference, read_tensors, repository,
+};
+
+static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("emulator");
+    let fresh = tempfile::Builder::new().make_in(env!("CARGO_TARGET_TMPDIR"), |_| Ok(())).unwrap().into_temp_path();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-o"]).arg(&fresh);
+    assert!(compiler.arg(repository("crates/cuda/emulator/emulator.c")).arg("-lm").status().unwrap().success());
+    std::fs::create_dir_all(&folder).unwrap();
+    fresh.persist(folder.join("libcuda.so")).unwrap();
+    for library in ["libcublas.so", "libcusolver.so"] {
+        // An earlier run's link serves.
+        std::os::unix::fs::symlink("libcuda.so", folder.join(library)).ok();
+    }
+    folder
+});
+
+fn emulated(mut work: Work) -> Work {
+    work.environment.push(("LD_LIBRARY_PATH", EMULATOR.display().to_string()));
+    work
+}
+
+#[test]
+fn doctor_holds_every_operation_and_whole_jobs_against_the_cpu() {
+    let run = emulated(Work::new()).run("doctor --device cuda --json --bench smollm2-135m --sequences 1 --length 8");
+    assert_eq!(run.code, Some(0), "{run:#?}");
+    let report = run.json();
+    assert!(report["checks"].as_array().unwrap().len() > 35 && report["gpus"][0]["name"] == "Emulated GPU");
+    assert!(report["bench"]["seconds"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn every_family_gives_transformers_logits() {
+    for case in forward_cases() {
+        let (work, expected) = (emulated(Work::with(&Model::lively(&case))), read_tensors(forward_fixture(&case)));
+        work.write("ids.jsonl", json!({"input_ids": expected["input_ids.0"].ids()}).to_string());
+        let found = work.logits("source --text ids.jsonl --device cuda");
+        assert!(largest_difference(&found["logits.0"], &expected["logits.0"]) < 2e-4, "{case}");
+    }
+}
+
+#[test]
+fn a_calibration_verifies_and_no_bound_changes_its_bytes() {
+    let work = emulated(Work::with(&Model::lively("deepseek_v3")));
+    work.write_ids("data.jsonl", &[40; 4]);
+    let flags = "--scheme mxfp4-fp8 --calibration data.jsonl --kv-scales";
+    assert!(work.convert(&format!("source out {flags}"))["device"]["name"].as_str().unwrap().starts_with("cuda:0"));
+    work.convert(&format!("source tight {flags} --device cuda --device-memory 2GiB --threads 1"));
+    assert!(files_of(work.path("out")) == files_of(work.path("tight")));
+    assert_eq!(work.verify("source out --text data.jsonl --activations --device cuda")["passed"], true);
+}
+
+#[test]
+fn an_unfit_gpu_is_passed_over_or_refused_with_the_remedy() {
+    let command = "logits source --text ids.jsonl --out l.safetensors --json";
+    for (setting, flags, words) in [
+        (("EMULATED_TF32", "1"), "", "self-test"),
+        (("EMULATED_CAPABILITY", "7"), "", "8.0 or later"),
+        (("EMULATED_MEMORY", "900"), "", "900 MiB free"),
+        (("EMULATED_MEMORY", "9000"), "--device-memory 1GiB", "--device-memory"),
+    ] {
+        let mut work = emulated(Work::with(&Model::lively("llama")));
+        work.environment.push((setting.0, setting.1.into()));
+        work.write_ids("ids.jsonl", &[3]);
+        let report = work.run(&format!("{command} {flags}")).json();
+        assert!(
+            report["device"]["name"] == "cpu" && report["warnings"][0].as_str().unwrap().contains(words),
+            "{report}"
+        );
+        work.run(&format!("{command} {flags} --device cuda")).fails_with(&[words]);
+        let verdict = if words == "self-test" { 1 } else { 2 };
+        assert_eq!(work.run(&format!("doctor {flags} --device cuda")).code, Some(verdict));
+    }
+    emulated(Work::new()).run("doctor --device cuda:3").fails_with(&["no GPU 3"]);
+}
+
+#[test]
+fn without_a_gpu_the_cpu_serves_and_cuda_is_refused() {
+    let work = Work::with(&Model::lively("llama"));
+    assert_eq!(work.run("doctor --json").json()["device"]["name"], "cpu");
+    work.run("doctor --device cuda").fails_with(&["--device cuda", "driver"]);
+    work.run("doctor --bench gpt-5").fails_with(&["qwen3-30b-a3b"]);
+    work.refuses("--scheme mxfp4 --device cuda", &["driver"]);
+}
