@@ -12,6 +12,7 @@ fn the_schemas_are_current() {
     let written = || SchemaSettings::default().for_serialize().into_generator();
     let schemas = [
         ("convert-report", written().into_root_schema_for::<ConvertReport>()),
+        ("capacity-report", written().into_root_schema_for::<narrowcast::CapacityReport>()),
         ("doctor-report", written().into_root_schema_for::<narrowcast::DoctorReport>()),
         ("export-report", written().into_root_schema_for::<ExportReport>()),
         ("verify-report", written().into_root_schema_for::<VerifyReport>()),

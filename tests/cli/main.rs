@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod calibrate;
+mod capacity;
 mod engines;
 mod examples;
 mod families;

@@ -49,6 +49,15 @@ impl Error {
         Self { kind, cause: error.into() }
     }
 
+    pub(crate) fn sizing(error: narrowcast_capacity::Error) -> Self {
+        use narrowcast_capacity::Error::*;
+        Self::converting(match error {
+            Job(error) => error.into(),
+            Source(error) => error.into(),
+            Plan(error) => error.into(),
+        })
+    }
+
     pub(crate) fn examining(error: narrowcast_doctor::Error) -> Self {
         use narrowcast_doctor::Error::*;
         match error {

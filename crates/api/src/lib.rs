@@ -6,6 +6,9 @@ mod error;
 use std::path::Path;
 
 pub use error::{Error, ErrorKind};
+pub use narrowcast_capacity::{
+    CacheSize, CapacityOptions, CapacityReport, DecodeBounds, GroupSize, KvDtype, SchemeSize, Setup,
+};
 pub use narrowcast_convert::{
     ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RoleSummary,
     SkippedFile,
@@ -69,6 +72,11 @@ pub fn logits_with_progress(options: &LogitsOptions, progress: impl Fn(Stage) + 
 /// Describes a folder or a Hub id from its config and headers.
 pub fn inspect(model: impl AsRef<Path>) -> Result<InspectReport, Error> {
     narrowcast_convert::inspect(model.as_ref()).map_err(Error::converting)
+}
+
+/// Says what a model takes and which GPUs hold it. A setup that does not fit is a report that says so, not an error.
+pub fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
+    narrowcast_capacity::capacity(options).map_err(Error::sizing)
 }
 
 /// Describes this machine, and checks or times its device. A failed check is a report that has not `passed`.

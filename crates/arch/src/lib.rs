@@ -13,11 +13,12 @@ mod guess;
 mod inventory;
 mod part;
 mod role;
+mod tower;
 
 pub use architecture::{Architecture, Attention, DeltaNet, Experts, Family, Latent};
 pub use config::{Config, Error};
 pub use folds::{FoldSite, Writer};
-pub use function::{Function, Gating, Rotary, Routing};
+pub use function::{Function, Gating, Reach, Rotary, Routing};
 pub use guess::{guess_role, tower};
 pub use inventory::{Site, TensorSpec};
 pub use part::{Norm, Part};

@@ -1,6 +1,6 @@
 //! The files that travel with the weights: tokenizer, chat template, licence, model code and the like.
 
-use crate::{CONFIG, MANIFEST, STATISTICS};
+use crate::{CAPACITY, CONFIG, MANIFEST, STATISTICS};
 
 /// A file of the source that is left out of the output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,8 @@ const OTHER_WEIGHTS: [&str; 12] = [
     ".msgpack",
     ".index.json",
 ];
-const QUANTIZATION_RECORDS: [&str; 7] = [
+const QUANTIZATION_RECORDS: [&str; 8] = [
+    CAPACITY,
     MANIFEST,
     STATISTICS,
     "hf_quant_config.json",

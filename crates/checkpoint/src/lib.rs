@@ -30,3 +30,5 @@ pub const INDEX: &str = "model.safetensors.index.json";
 pub const MANIFEST: &str = "narrowcast.json";
 /// The loads of experts that a calibration leaves there.
 pub const STATISTICS: &str = "narrowcast-statistics.json";
+/// The capacity report that a conversion leaves there.
+pub const CAPACITY: &str = "narrowcast-capacity.json";

@@ -58,6 +58,16 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             })?;
             print(&report, json, render::verify::export, &report.warnings)?;
         }
+        Command::Capacity(mut args) => {
+            let page = args.html.take().map(html::Destination::new).transpose()?;
+            let report = narrowcast_api::capacity(&(*args).into())?;
+            print(&report, json, render::capacity::capacity, &report.warnings)?;
+            page.map_or(Ok(()), |page| page.write(&html::capacity(&report)))?;
+            if let Some(setup) = report.setup.filter(|setup| !setup.fits) {
+                alert("failed", &setup.reason);
+                return Ok(ExitCode::from(EXIT_FAILED));
+            }
+        }
         Command::Doctor(args) => {
             let report = Bar::during(quiet, |_| narrowcast_api::doctor(&(*args).into()))?;
             print(&report, json, render::doctor, &report.warnings)?;

@@ -92,7 +92,10 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
         if let Err(Error::Source(error)) = &calibrated {
             job.discard_if_hopeless(error);
         }
-        report.add_results(job.finish(calibrated?)?);
+        let calibrated = calibrated?;
+        let capacity =
+            (!job.is_finished()).then(|| workers.install(|| narrowcast_capacity::of_conversion(&plan))).flatten();
+        report.add_results(job.finish(calibrated, capacity.map(|report| serde_json::json!(report)))?);
     }
     report.seconds = started.elapsed().as_secs_f64();
     Ok(report)

@@ -5,7 +5,7 @@ mod convert;
 mod error;
 mod inspect;
 mod report;
-mod serve;
+
 mod tally;
 mod watcher;
 

@@ -5,12 +5,12 @@ use std::path::Path;
 use narrowcast_checkpoint::Checkpoint;
 use narrowcast_execute::{CalibrationRecord, Manifest, Settings, TensorRecord};
 use narrowcast_job::DeviceReport;
-use narrowcast_plan::{Fallback, Plan, Recipe, Verdict};
+use narrowcast_plan::{Fallback, Launch, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::calibrated::{Prepared, no_gain};
-use crate::{RoleSummary, serve, tally};
+use crate::{RoleSummary, tally};
 
 const WORST_TENSORS: usize = 5;
 
@@ -132,9 +132,22 @@ impl ConvertReport {
                 .iter()
                 .map(move |&index| (&plan.model.weights[index], item.storage(plan.actions[index]), share))
         });
-        let engine = |verdict: &Verdict| EngineReport {
-            verdict: verdict.clone(),
-            command: serve::command(plan, verdict, output),
+        let (outline, fp8_cache) = (plan.outline(), plan.recipe.kv_scales == Some(true));
+        let engine = |verdict: &Verdict| {
+            let launch = |folder| Launch {
+                engine: verdict.engine,
+                folder,
+                parallel: plan.parallel,
+                pp: 1,
+                fp8_cache,
+                context: None,
+                memory_fraction: None,
+            };
+            let command = output
+                .to_str()
+                .filter(|_| verdict.status.is_usable())
+                .and_then(|folder| outline.command(&launch(folder), &verdict.flags));
+            EngineReport { verdict: verdict.clone(), command }
         };
         Self {
             version: 1,

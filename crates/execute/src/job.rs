@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use narrowcast_checkpoint::{CONFIG, INDEX, MANIFEST, STATISTICS, json};
+use narrowcast_checkpoint::{CAPACITY, CONFIG, INDEX, MANIFEST, STATISTICS, json};
 use narrowcast_codec::Kernels;
 use narrowcast_plan::{Fallback, OutputShard, Plan};
 use narrowcast_weights::Stash;
@@ -250,7 +250,11 @@ impl<'a> Job<'a> {
     }
 
     /// Once every shard is written, writes everything else.
-    pub fn finish(self, calibrated: Option<Calibrated>) -> Result<Manifest, Error> {
+    pub fn finish(
+        self,
+        calibrated: Option<Calibrated>,
+        capacity: Option<serde_json::Value>,
+    ) -> Result<Manifest, Error> {
         let Self { plan, folder, identity: Identity { version, program, source, recipe, .. }, found, .. } = self;
         let receipts = match found {
             Found::Finished(manifest) => return Ok(*manifest),
@@ -276,6 +280,7 @@ impl<'a> Job<'a> {
         if let Some(statistics) = calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
             files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
         }
+        files.extend(capacity.map(|report| folder.write_json(CAPACITY, &report)).transpose()?);
         files.push(folder.write_json(INDEX, &plan.index())?);
 
         let config = json::render(&plan.config.clone().into());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{Checkpoint, Error as StoreError, Store, list_folder};
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as StoreError, Store, list_folder};
 use narrowcast_hub::{Prefetcher, Repo, RepoId, Settings, cached_snapshot};
 
 use crate::Error;
@@ -53,6 +53,24 @@ impl Source {
         })
     }
 
+    /// A config file of any name, as a folder that holds nothing else.
+    pub fn config(file: &Path) -> Result<Self, Error> {
+        let size = file.metadata().map_err(|cause| StoreError::Read { file: file.display().to_string(), cause })?.len();
+        let (given, sizes) = (file.display().to_string(), BTreeMap::from([(CONFIG.to_owned(), size)]));
+        Ok(Self {
+            given,
+            recorded_name: String::new(),
+            root: file.to_owned(),
+            sizes,
+            hashes: BTreeMap::new(),
+            hub: None,
+        })
+    }
+
+    fn is_config(&self) -> bool {
+        self.hub.is_none() && self.sizes.len() == 1 && self.root.is_file()
+    }
+
     fn folder(root: &Path, given: String, recorded_name: String) -> Result<Self, Error> {
         let sizes = list_folder(root)?;
         Ok(Self { given, recorded_name, root: root.to_owned(), sizes, hashes: BTreeMap::new(), hub: None })
@@ -93,7 +111,10 @@ impl Store for Source {
     }
 
     fn path(&self, file: &str) -> Result<PathBuf, StoreError> {
-        self.hub.as_ref().map_or_else(|| Ok(self.root.join(file)), |hub| hub.path(file).map_err(fetch_error))
+        self.hub.as_ref().map_or_else(
+            || Ok(if self.is_config() { self.root.clone() } else { self.root.join(file) }),
+            |hub| hub.path(file).map_err(fetch_error),
+        )
     }
 
     fn read_start(&self, file: &str, len: usize) -> Result<Vec<u8>, StoreError> {
@@ -102,6 +123,10 @@ impl Store for Source {
             Some(path) => narrowcast_checkpoint::read_start(&path, len),
             None => hub.repo.read_start(file, len).map_err(fetch_error),
         }
+    }
+
+    fn describe(&self, file: &str) -> String {
+        if self.is_config() { self.given.clone() } else { format!("{}/{file}", self.given.trim_end_matches('/')) }
     }
 
     fn known_hash(&self, file: &str) -> Option<&str> {

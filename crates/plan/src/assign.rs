@@ -31,6 +31,15 @@ impl Action {
         }
     }
 
+    /// What a weight takes in the output, scales included.
+    pub fn bytes(self, weight: &Weight) -> u64 {
+        let [rows, columns] = weight.matrix();
+        match self.format() {
+            Some(format) => (format.code_bytes(rows, columns) + format.scale_bytes(rows, columns)) as u64,
+            None => (weight.values() * if self == Self::Decode { 16 } else { weight.dtype.bitsize() } / 8) as u64,
+        }
+    }
+
     fn new(weight: &Weight, format: Option<Format>, scales: Option<Scales>) -> Self {
         let Some(format) = format else {
             return if weight.quantized.is_some() { Self::Decode } else { Self::Copy };

@@ -7,20 +7,25 @@
 mod assign;
 mod engine;
 mod error;
+mod launch;
 mod layout;
 mod notes;
+mod outline;
 mod plan;
 mod profile;
 mod recipe;
 mod remarks;
 mod spelling;
+pub mod toml_file;
 mod words;
 
 pub use assign::Action;
-pub use engine::{Engine, Parallel, Status, Verdict};
+pub use engine::{Engine, Parallel, Status, VOCAB_PADDING, Verdict};
 pub use error::Error;
+pub use launch::Launch;
 pub use layout::{Item, OutputShard, OutputTensor};
 pub use notes::{Fallback, Notes};
+pub use outline::{Judgement, Outline};
 pub use plan::Plan;
 pub use recipe::{Method, Recipe, Rule, Scales, Scheme, read_recipe};
 pub use spelling::Spelling;

@@ -9,7 +9,9 @@ use crate::assign::{assign, kept};
 use crate::engine::{Case, ENGINES};
 use crate::layout::lay_out;
 use crate::profile::Profile;
-use crate::{Action, Engine, Error, Notes, OutputShard, Parallel, Recipe, Scheme, Spelling, Status, Verdict, remarks};
+use crate::{
+    Action, Engine, Error, Notes, Outline, OutputShard, Parallel, Recipe, Scheme, Spelling, Status, Verdict, remarks,
+};
 
 const DEFAULT_SHARD_SIZE: u64 = 2_000_000_000;
 
@@ -68,6 +70,11 @@ impl<'a> Plan<'a> {
         kept(self.model, self.recipe)
     }
 
+    /// What engines judge it by.
+    pub fn outline(&self) -> Outline<'a> {
+        Outline::new(self.model, self.actions.clone(), self.spelling)
+    }
+
     /// The size of all the output's tensors.
     pub fn weight_bytes(&self) -> u64 {
         self.shards.iter().map(OutputShard::data_bytes).sum()
@@ -114,6 +121,22 @@ fn check_method(recipe: &Recipe, actions: &[Action], spelling: Spelling) -> Resu
     Err(Error::Recipe(problem.into()))
 }
 
+/// One that the recipe's engine loads, and as many others as possible.
+pub(crate) fn best_spelling(profile: &Profile, recipe: &Recipe, parallel: Parallel) -> Spelling {
+    let required = recipe.engine.unwrap_or(Engine::Vllm);
+    let case = |engine, spelling| Case { engine, spelling, profile };
+    let merit = |&spelling: &Spelling| {
+        let own = case(required, spelling).status(parallel);
+        let takers = ENGINES.map(|engine| case(engine, spelling).loads_without_flags(parallel));
+        let named_engine_is_content = recipe.engine.is_some() && own == Status::Loads;
+        // Where no spelling passes, the refusal should be about the one that comes closest.
+        let has_a_route = case(required, spelling).status(Parallel::ONE).is_usable();
+        (own.is_usable(), has_a_route, named_engine_is_content, takers.iter().filter(|&&takes| takes).count(), takers)
+    };
+    // `max_by_key` takes the last of equals.
+    Spelling::candidates(profile).into_iter().rev().max_by_key(merit).expect("there is always a candidate")
+}
+
 fn decide(
     model: &Model,
     recipe: &Recipe,
@@ -125,21 +148,8 @@ fn decide(
     if parallel.ep > 1 && profile.experts == 0 {
         return Err(Error::Recipe(format!("--ep {} divides experts, and this model has none. Use --tp", parallel.ep)));
     }
-    let required = recipe.engine.unwrap_or(Engine::Vllm);
-    let case = |engine, spelling| Case { engine, spelling, profile: &profile };
-    let merit = |&spelling: &Spelling| {
-        let own = case(required, spelling).status(parallel);
-        let takers = ENGINES.map(|engine| case(engine, spelling).loads_without_flags(parallel));
-        let named_engine_is_content = recipe.engine.is_some() && own == Status::Loads;
-        // Where no spelling passes, the refusal should be about the one that comes closest.
-        let has_a_route = case(required, spelling).status(Parallel { tp: 1, ep: 1 }).is_usable();
-        (own.is_usable(), has_a_route, named_engine_is_content, takers.iter().filter(|&&takes| takes).count(), takers)
-    };
-    // `max_by_key` takes the last of equals.
-    let spelling =
-        Spelling::candidates(&profile).into_iter().rev().max_by_key(merit).expect("there is always a candidate");
-
-    let verdict = case(required, spelling).verdict(parallel);
+    let (required, spelling) = (recipe.engine.unwrap_or(Engine::Vllm), best_spelling(&profile, recipe, parallel));
+    let verdict = Case { engine: required, spelling, profile: &profile }.verdict(parallel);
     if verdict.status.is_usable() {
         return Ok((actions, spelling));
     }

@@ -6,6 +6,7 @@
 //! values for some of them, as calibration does.
 
 mod band;
+mod bare;
 mod declared;
 mod error;
 mod form;

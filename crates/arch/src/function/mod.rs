@@ -2,10 +2,12 @@
 //! the [`Architecture`]: a setting that cannot be run does not stop a conversion.
 
 mod fields;
+mod reach;
 mod rotary;
 mod routing;
 mod windows;
 
+pub use reach::Reach;
 pub use rotary::Rotary;
 pub use routing::Routing;
 
@@ -85,7 +87,7 @@ impl Function {
             score_scale: (score_factor / (key_size as f64).sqrt()) as f32,
             score_cap: None,
             windows: windows::read(model, fields)?,
-            indexed_keys: (family == Family::DeepSeekV32).then(|| fields.size_or("index_topk", 2048)).transpose()?,
+            indexed_keys: indexed_keys(family, fields)?,
             rotary,
             window_rotary,
             gating: gating(family, fields)?,
@@ -140,6 +142,10 @@ impl Function {
         ];
         parts.into_iter().filter(|(_, differs)| *differs).map(|(part, _)| part).collect()
     }
+}
+
+fn indexed_keys(family: Family, fields: &Fields) -> Result<Option<usize>, Error> {
+    (family == Family::DeepSeekV32).then(|| fields.size_or("index_topk", 2048)).transpose()
 }
 
 fn gating(family: Family, fields: &Fields) -> Result<Gating, Error> {

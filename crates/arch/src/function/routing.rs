@@ -18,7 +18,7 @@ pub struct Routing {
     pub scale: f32,
 }
 
-pub(super) fn read(family: Family, experts: &Experts, fields: &Fields) -> Result<Routing, Error> {
+pub(super) fn chosen(family: Family, fields: &Fields) -> Result<usize, Error> {
     let default_chosen = match family {
         Family::Mixtral | Family::GraniteMoe => 2,
         Family::GptOss => 4,
@@ -29,6 +29,11 @@ pub(super) fn read(family: Family, experts: &Experts, fields: &Fields) -> Result
     if fields.size_or("experts_per_token", chosen)? != chosen && family != Family::GptOss {
         return Err(Error::new("experts_per_token", "contradicts `num_experts_per_tok`"));
     }
+    Ok(chosen)
+}
+
+pub(super) fn read(family: Family, experts: &Experts, fields: &Fields) -> Result<Routing, Error> {
+    let chosen = chosen(family, fields)?;
     let mut routing = Routing { chosen, sigmoid: false, groups: [1, 1], renormalize: true, scale: 1.0 };
     if family.is_deepseek() {
         fields.word("scoring_func", &["sigmoid"])?;

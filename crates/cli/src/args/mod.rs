@@ -1,5 +1,6 @@
 //! The flags, and their translation into options.
 
+mod capacity;
 mod convert;
 mod doctor;
 mod verify;
@@ -10,6 +11,7 @@ use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
 use narrowcast_api::{Device, Resources};
 
+use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
 use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
@@ -50,6 +52,11 @@ pub enum Command {
         after_help = "Example:\n  narrowcast logits HuggingFaceTB/SmolLM2-135M-Instruct --sequences 2 --out logits.safetensors"
     )]
     Logits(Box<LogitsArgs>),
+    /// Say what a model takes, and how to split it over which GPUs. Exits 1 if the setup does not fit
+    #[command(
+        after_help = "Example:\n  narrowcast capacity Qwen/Qwen3-235B-A22B --scheme fp8-block --gpu h100 --context 32k"
+    )]
+    Capacity(Box<CapacityArgs>),
     /// Show a checkpoint's family, roles, dtypes, spelling and sizes
     #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
     Inspect {

@@ -1,5 +1,6 @@
 //! Reports as self-contained pages. Templates escape every value, and a page can load and run nothing.
 
+mod capacity;
 mod plot;
 mod verify;
 
@@ -8,6 +9,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, bail};
+pub use capacity::capacity;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment};
 pub use verify::verify;

@@ -1,5 +1,6 @@
 //! Reports as text for people.
 
+pub mod capacity;
 mod convert;
 mod doctor;
 mod inspect;
@@ -41,8 +42,15 @@ fn count(number: u64, noun: &str) -> String {
 
 /// A header that starts with `>` is aligned right.
 fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    grid(header.map(str::to_owned).into(), rows.into_iter().map(Vec::from).collect())
+}
+
+fn grid(header: Vec<String>, rows: Vec<Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.map(|title| title.trim_start_matches('>'))).add_rows(rows);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.iter().map(|title| title.trim_start_matches('>')))
+        .add_rows(rows);
     for (column, title) in table.column_iter_mut().zip(header) {
         column.set_padding((2, 0));
         if title.starts_with('>') {

@@ -5,12 +5,14 @@
 mod routes;
 mod shapes;
 
+use narrowcast_arch::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use shapes::VOCAB_PADDING;
 
 use crate::profile::Profile;
 use crate::words::words;
-use crate::{Error, Recipe, Spelling};
+use crate::{Error, Judgement, Recipe, Spelling};
 
 /// Sizes up to this are listed in a verdict.
 const MAX_LISTED_RANKS: usize = 64;
@@ -59,9 +61,21 @@ pub struct Parallel {
     pub tp: usize,
     /// Groups of experts.
     pub ep: usize,
+    /// Groups with their own attention and requests.
+    pub dp: usize,
 }
 
 impl Parallel {
+    /// One rank.
+    pub const ONE: Self = Self { tp: 1, ep: 1, dp: 1 };
+
+    /// How many ranks divide a tensor that is not a routed expert's.
+    pub fn ways(self, engine: Engine, role: Role, has_experts: bool) -> usize {
+        // SGLang's groups in a mixture of experts have only their attention and their embedding to themselves.
+        let is_common = matches!(role, Role::Head | Role::MlpGate | Role::MlpUp | Role::MlpDown) || role.is_shared();
+        if engine == Engine::Sglang && has_experts && is_common { self.tp } else { self.tp / self.dp }
+    }
+
     pub(crate) fn of(recipe: &Recipe) -> Result<Self, Error> {
         let ep = recipe.ep.unwrap_or(1);
         let tp = recipe.tp.unwrap_or(ep);
@@ -70,7 +84,7 @@ impl Parallel {
                 "--tp {tp} is the number of ranks, and must be a positive multiple of --ep {ep}"
             )));
         }
-        Ok(Self { tp, ep })
+        Ok(Self { tp, ep, dp: 1 })
     }
 }
 
@@ -138,25 +152,31 @@ impl Case<'_> {
         self.findings(parallel).iter().all(harmless)
     }
 
-    pub fn verdict(self, parallel: Parallel) -> Verdict {
+    pub fn judge(self, parallel: Parallel) -> Judgement {
         let mut findings = self.findings(parallel);
-        let status = self.status(parallel);
+        let status = findings.first().map_or(Status::Loads, |finding| finding.status);
         findings.retain(|finding| finding.status.is_usable() == status.is_usable());
+        let flags = findings.iter().filter_map(|finding| finding.flag).map(str::to_owned).collect();
+        Judgement { status, flags, reasons: findings.into_iter().map(|finding| finding.reason).collect() }
+    }
+
+    pub fn verdict(self, parallel: Parallel) -> Verdict {
+        let Judgement { status, reasons, flags } = self.judge(parallel);
         let most = if self.engine == Engine::Transformers { 1 } else { MAX_LISTED_RANKS };
         let usable = |parallel| self.status(parallel).is_usable();
-        let tp: Vec<_> = (1..=most).filter(|&tp| usable(Parallel { tp, ep: 1 })).collect();
+        let tp: Vec<_> = (1..=most).filter(|&tp| usable(Parallel { tp, ..Parallel::ONE })).collect();
         Verdict {
             engine: self.engine,
             status,
-            flags: findings.iter().filter_map(|finding| finding.flag).map(str::to_owned).collect(),
-            reasons: findings.into_iter().map(|finding| finding.reason).collect(),
+            flags,
+            reasons,
             tp_by_fallback: tp
                 .iter()
                 .copied()
-                .filter(|&tp| self.shape_finding(Parallel { tp, ep: 1 }).is_some())
+                .filter(|&tp| self.shape_finding(Parallel { tp, ..Parallel::ONE }).is_some())
                 .collect(),
             tp,
-            ep: (2..=most.min(self.profile.experts)).filter(|&ep| usable(Parallel { tp: ep, ep })).collect(),
+            ep: (2..=most.min(self.profile.experts)).filter(|&ep| usable(Parallel { tp: ep, ep, dp: 1 })).collect(),
         }
     }
 }

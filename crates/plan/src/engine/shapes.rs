@@ -9,7 +9,7 @@ use crate::Spelling;
 use crate::profile::Linear;
 
 /// Both engines pad the vocabulary to this before they divide it.
-const VOCAB_PADDING: usize = 64;
+pub const VOCAB_PADDING: usize = 64;
 /// The finest block that the engines repeat scales onto, for an expert whose slice cuts a block.
 const FINEST_BLOCK: usize = 32;
 
@@ -32,7 +32,8 @@ impl Case<'_> {
         fallback
     }
 
-    fn check_counts(self, Parallel { tp, ep }: Parallel) -> Result<(), String> {
+    fn check_counts(self, Parallel { tp: ranks, ep, dp }: Parallel) -> Result<(), String> {
+        let tp = ranks / dp;
         let divides = |ways: usize, count: usize, what: &str| match count % ways {
             0 => Ok(()),
             _ => Err(format!("{count} {what} do not divide among {ways} ranks")),
@@ -59,8 +60,8 @@ impl Case<'_> {
         }
         match self.engine {
             _ if ep == 1 => Ok(()),
-            Engine::Vllm if ep != tp => {
-                Err(format!("it spreads experts over all {tp} ranks or over none, never {ep} ways"))
+            Engine::Vllm if ep != ranks => {
+                Err(format!("it spreads experts over all {ranks} ranks or over none, never {ep} ways"))
             }
             Engine::Vllm if ep <= self.profile.experts && !gpt_oss => Ok(()),
             Engine::Sglang if gpt_oss && self.spelling == Spelling::Plain => {
@@ -79,15 +80,16 @@ impl Case<'_> {
             return Some(Finding::new(Refused, reason));
         }
         let as_expert = role.is_routed() || (role.is_shared() && self.shared_expert_is_routed(parallel));
+        let ranks = parallel.ways(self.engine, role, self.profile.experts > 0);
         let (side, unit, ways) = match (role.split()?, self.profile.heads) {
             (Split::Whole, _) => (rows, "rows", 1),
             (Split::Rows, _) if as_expert => return None,
             (Split::Columns, _) if as_expert => return self.expert_finding(linear, parallel.tp / parallel.ep),
             (Split::Rows, Some([_, kv_heads])) if matches!(role, Role::Key | Role::Value) => {
-                (rows, "rows", parallel.tp.min(kv_heads))
+                (rows, "rows", ranks.min(kv_heads))
             }
-            (Split::Rows, _) => (rows, "rows", parallel.tp),
-            (Split::Columns, _) => (columns, "columns", parallel.tp),
+            (Split::Rows, _) => (rows, "rows", ranks),
+            (Split::Columns, _) => (columns, "columns", ranks),
         };
         if side % ways != 0 {
             return Some(Finding::new(

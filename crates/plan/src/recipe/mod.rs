@@ -1,18 +1,16 @@
 //! What the user asks for.
 
-mod file;
 pub(crate) mod select;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-pub use file::read_recipe;
 use narrowcast_arch::Role;
 use narrowcast_codec::Format;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Engine;
 use crate::words::words;
+use crate::{Engine, Error, toml_file};
 
 words! {
     /// What to quantize, and to what.
@@ -101,13 +99,18 @@ pub struct Recipe {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ep: Option<usize>,
     /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
-    #[serde(alias = "shard-size", deserialize_with = "file::byte_size", skip_serializing_if = "Option::is_none")]
+    #[serde(alias = "shard-size", deserialize_with = "toml_file::byte_size", skip_serializing_if = "Option::is_none")]
     pub shard_size: Option<u64>,
     /// Patterns of tensors or modules to leave unquantized.
-    #[serde(deserialize_with = "file::one_or_many")]
+    #[serde(deserialize_with = "toml_file::one_or_many")]
     pub keep: Vec<String>,
     /// Roles to leave unquantized.
-    #[serde(alias = "keep-roles", alias = "keep_role", alias = "keep-role", deserialize_with = "file::one_or_many")]
+    #[serde(
+        alias = "keep-roles",
+        alias = "keep_role",
+        alias = "keep-role",
+        deserialize_with = "toml_file::one_or_many"
+    )]
     pub keep_roles: Vec<String>,
     /// Exceptions to `scheme`. Where several select a tensor, the last one decides.
     #[serde(alias = "rule")]
@@ -148,10 +151,10 @@ pub struct Rule {
     /// The scheme of the selected tensors.
     pub scheme: Scheme,
     /// The roles that it selects; all if empty.
-    #[serde(default, alias = "role", deserialize_with = "file::one_or_many")]
+    #[serde(default, alias = "role", deserialize_with = "toml_file::one_or_many")]
     pub roles: Vec<String>,
     /// The layers that it selects, each as `3`, `0-2` (inclusive), `58-` or `-1` (the last); all if empty.
-    #[serde(default, alias = "layer", deserialize_with = "file::one_or_many")]
+    #[serde(default, alias = "layer", deserialize_with = "toml_file::one_or_many")]
     pub layers: Vec<String>,
 }
 
@@ -160,4 +163,10 @@ impl Rule {
     pub fn new(scheme: Scheme) -> Self {
         Self { scheme, roles: Vec::new(), layers: Vec::new() }
     }
+}
+
+/// Reads a recipe file. A relative path in it starts at its folder.
+pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
+    let recipe: Recipe = toml_file::read(path, "recipe (docs/recipes.md has the keys)")?;
+    Ok(Recipe { calibration: recipe.calibration.as_ref().map(|data| path.with_file_name("").join(data)), ..recipe })
 }

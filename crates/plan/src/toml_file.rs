@@ -1,42 +1,43 @@
-//! Recipes as TOML files.
+//! The TOML files that users write.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use bytesize::ByteSize;
-use serde::de::Error as _;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
-use crate::{Error, Recipe};
+use crate::Error;
 
 const VERSION: i64 = 1;
 const MAX_BYTES: u64 = 1 << 20;
 
-/// Reads a recipe file. A relative path in it starts at its folder.
-pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
+/// Reads a file that may have a `version`. `kind` says in a message what it should be.
+pub fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, Error> {
     let fault = |problem: String| Error::Recipe(format!("{}: {problem}", path.display()));
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))? as u64 > MAX_BYTES {
-        return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Pass a TOML recipe")));
+        return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Pass a TOML {kind}")));
     }
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    parse(&encoding_rs::UTF_8.decode(&bytes).0, kind).map_err(fault)
+}
+
+/// [`read`], for text.
+pub fn parse<T: DeserializeOwned>(text: &str, kind: &str) -> Result<T, String> {
     let invalid = |mut error: toml::de::Error| {
-        error.set_input(Some(&text));
-        fault(format!("is not a valid recipe (docs/recipes.md has the keys). {}", error.to_string().trim_end()))
+        error.set_input(Some(text));
+        format!("is not a valid {kind}. {}", error.to_string().trim_end())
     };
-    let mut table = toml::de::DeTable::parse(&text).map_err(invalid)?;
+    let mut table = toml::de::DeTable::parse(text).map_err(invalid)?;
     if let Some(version) = table.get_mut().remove("version") {
         let written = &text[version.span()];
         if written.trim_matches(['"', '\'']).parse() != Ok(VERSION as f64) {
-            return Err(fault(format!(
-                "has version {written}, and this release reads version {VERSION}. Upgrade narrowcast"
-            )));
+            return Err(format!("has version {written}, and this release reads version {VERSION}. Upgrade narrowcast"));
         }
     }
-    let recipe = Recipe::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)?;
-    Ok(Recipe { calibration: recipe.calibration.as_ref().map(|data| path.with_file_name("").join(data)), ..recipe })
+    T::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)
 }
 
 #[derive(Deserialize)]
@@ -55,7 +56,8 @@ impl Scalar {
     }
 }
 
-pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+/// A list of strings, for which one value may stand.
+pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a string, a whole number, or a list of them")]
     enum OneOrMany {
@@ -68,7 +70,8 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<
     })
 }
 
-pub(super) fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+/// A number of bytes, with or without a unit.
+pub fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
     let text = Scalar::deserialize(deserializer)?.into_text();
     let size = text
         .trim()

@@ -1,0 +1,87 @@
+//! The flags of `capacity`.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::Args;
+use narrowcast_api::{CapacityOptions, Engine, KvDtype, Scheme};
+
+#[derive(Args)]
+pub struct CapacityArgs {
+    /// A checkpoint, a bare config.json, or a Hub id. No weights are read or downloaded
+    model: PathBuf,
+    /// fp8-block, mxfp4, mxfp4-fp8, fp8-channel or bf16 [default: as the model is stored]
+    #[arg(long)]
+    scheme: Option<Scheme>,
+    /// vllm or sglang [default: vllm]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// Write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// The tokens of a request, such as 32768 or 128k [default: the model's limit]
+    #[arg(long, value_name = "N", value_parser = tokens, help_heading = "Load")]
+    context: Option<usize>,
+    /// How many such requests must fit at once [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Load")]
+    requests: Option<usize>,
+    /// The KV cache's type: bf16 or fp8
+    #[arg(long, value_name = "TYPE", default_value = "bf16", help_heading = "Load")]
+    kv_dtype: KvDtype,
+    /// A100, A100-40GB, H100, H200, B200, L40S, RTX4090, RTX5090, MI300X, or a TOML file [default: each of those]
+    #[arg(long, value_name = "NAME", help_heading = "Hardware")]
+    gpu: Option<String>,
+    /// One GPU's memory, for a GPU of your own
+    #[arg(long, value_name = "SIZE", help_heading = "Hardware")]
+    gpu_memory: Option<ByteSize>,
+    /// How many GPUs there are [default: the fewest that fit]
+    #[arg(long, value_name = "N", help_heading = "Hardware")]
+    gpus: Option<usize>,
+    /// What each GPU needs beside weights and cache [default: 2GiB + 4% in vLLM, 1.5GiB in SGLang]
+    #[arg(long, value_name = "SIZE", help_heading = "Hardware")]
+    overhead: Option<ByteSize>,
+    /// The share of each GPU that the engine may use [default: the engine's own]
+    #[arg(long, value_name = "X", help_heading = "Hardware")]
+    memory_fraction: Option<f64>,
+    /// The ranks of a pipeline stage [default: the best split is searched]
+    #[arg(long, value_name = "N", help_heading = "Split")]
+    tp: Option<usize>,
+    /// Those ranks divide the experts N ways
+    #[arg(long, value_name = "N", help_heading = "Split")]
+    ep: Option<usize>,
+    /// They form N groups, each with its own attention and requests
+    #[arg(long, value_name = "N", help_heading = "Split")]
+    dp: Option<usize>,
+    /// Pipeline stages
+    #[arg(long, value_name = "N", help_heading = "Split")]
+    pp: Option<usize>,
+}
+
+/// As contexts are spoken of, `k` is 1,024 and `m` its square.
+fn tokens(text: &str) -> Result<usize, String> {
+    let lower = text.trim().to_lowercase().replace('_', "");
+    let units = [("k", 1024.0), ("m", 1_048_576.0)]
+        .into_iter()
+        .find_map(|(unit, size)| Some((lower.strip_suffix(unit)?, size)));
+    let (number, size) = units.unwrap_or((&lower, 1.0));
+    let count = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|number| number * size)
+        .filter(|count| *count >= 0.0 && count.fract() == 0.0);
+    count.map(|count| count as usize).ok_or_else(|| "expected a number of tokens, such as 32768, 128k or 1m".to_owned())
+}
+
+impl From<CapacityArgs> for CapacityOptions {
+    fn from(args: CapacityArgs) -> Self {
+        let mut options = Self::new(args.model);
+        (options.scheme, options.engine, options.kv_dtype) = (args.scheme, args.engine, args.kv_dtype);
+        (options.context, options.requests) = (args.context, args.requests);
+        (options.gpu, options.gpus, options.memory_fraction) = (args.gpu, args.gpus, args.memory_fraction);
+        [options.gpu_memory, options.overhead] =
+            [args.gpu_memory, args.overhead].map(|size| size.map(|size| size.as_u64()));
+        (options.tp, options.ep, options.dp, options.pp) = (args.tp, args.ep, args.dp, args.pp);
+        options
+    }
+}
