@@ -112,7 +112,7 @@ fn parallel_sizes_are_checked_beforehand() {
     // Shared experts and dense layers have no fallback, whatever the routed experts do.
     Work::with(&Model::of("deepseek_v3")).refuses("--scheme fp8-block --ep 2", &["shared_experts", "64 rows"]);
     let dense = Work::with(&Model::of("llama"));
-    dense.refuses("--scheme fp8-block --tp 4", &["mlp.gate_proj", "--tp 1, 2", "--scheme fp8-channel"]);
+    dense.refuses("--scheme fp8-block --tp 4", &["mlp.up_proj", "--tp 1, 2", "--scheme fp8-channel"]);
     dense.refuses("--scheme fp8-block --ep 2", &["has none"]);
 
     Work::with(&Model::of("gemma3")).refuses("--scheme mxfp4 --tp 4", &["vision tower"]);

@@ -16,6 +16,7 @@ mod messy_input;
 mod output;
 mod quantized_sources;
 mod recipes;
+mod repack;
 mod support;
 mod text;
 mod verify;

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import forward
+import layout_vectors
 import oracle
 import tiny
 import torch
@@ -64,6 +65,7 @@ def main() -> None:
             file = ROOT / "tests/fixtures/forward" / f"{case}.safetensors"
             save_file(forward.logits(case, Path(temporary)), file, {"model": model})
     save_file(vectors(), ROOT / "formats/vectors/codecs.safetensors")
+    layout_vectors.main()
 
 
 if __name__ == "__main__":

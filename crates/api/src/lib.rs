@@ -10,13 +10,15 @@ pub use narrowcast_capacity::{
     CacheSize, CapacityOptions, CapacityReport, DecodeBounds, GroupSize, KvDtype, SchemeSize, Setup,
 };
 pub use narrowcast_convert::{
-    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RoleSummary,
-    SkippedFile,
+    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RepackOptions,
+    RoleSummary, SkippedFile,
 };
 pub use narrowcast_doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport};
 pub use narrowcast_execute::{CalibrationRecord, FileRecord, HeldOut, Manifest, SourceRecord, TensorRecord};
 pub use narrowcast_job::{Device, DeviceReport, Resources};
-pub use narrowcast_plan::{Engine, Fallback, Method, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict};
+pub use narrowcast_plan::{
+    Balance, Engine, Fallback, Layout, Method, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict,
+};
 pub use narrowcast_verify::{
     Check, ExportReport, Failure, Histogram, LayerReport, Limits, LogitsOptions, Percentiles, ReferenceOptions,
     RoundedInputs, Stage, TensorReport, TensorsReport, TextOptions, TextReport, TokenReport, UnusedTensors,
@@ -34,6 +36,19 @@ pub fn convert_with_progress(
     progress: impl Fn(Progress) + Sync,
 ) -> Result<ConvertReport, Error> {
     narrowcast_convert::convert(options, &progress).map_err(Error::converting)
+}
+
+/// Changes how a checkpoint's routed experts are stored, and no value.
+pub fn repack(options: &RepackOptions) -> Result<ConvertReport, Error> {
+    repack_with_progress(options, |_| {})
+}
+
+/// [`repack`], with a function that is called often and from several threads.
+pub fn repack_with_progress(
+    options: &RepackOptions,
+    progress: impl Fn(Progress) + Sync,
+) -> Result<ConvertReport, Error> {
+    narrowcast_convert::repack(options, &progress).map_err(Error::converting)
 }
 
 /// Judges a candidate against its source. A missed limit is a report that has not `passed`, not an error.

@@ -108,13 +108,13 @@ impl<'a> Ranks<'a> {
             (Role::Vision, _) if in_tower(&[".out_proj.", ".fc2."]) => [rows, columns.div_ceil(ways)],
             _ => [rows, columns],
         };
-        if matches!(spec.part, Part::ChoiceBias | Part::Decay) {
+        if matches!(spec.part, Part::ChoiceBias | Part::Decay) || spec.name.contains(".indexer.k_norm.") {
             return [4 * shape[0] as u64, 0];
         }
-        let [loaded, widened] =
-            stored(placement.gpu, shape, format.filter(|_| spec.role != Role::IndexerKey), FP8_BLOCK);
-        // Decoding attends to the latent itself, through a BF16 copy of this matrix.
-        [loaded, widened + if spec.role == Role::KvExpand { 2 * (shape[0] * shape[1]) as u64 } else { 0 }]
+        let [loaded, widened] = stored(placement.gpu, shape, format, FP8_BLOCK);
+        // Engines run these two from a BF16 copy.
+        let is_decoded = spec.role == Role::KvExpand || (spec.role == Role::IndexerKey && format.is_some());
+        [loaded, widened + if is_decoded { 2 * (shape[0] * shape[1]) as u64 } else { 0 }]
     }
 
     fn expert_bytes(

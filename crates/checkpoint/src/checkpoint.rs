@@ -2,20 +2,23 @@
 
 use std::ops::Range;
 
+use narrowcast_codec::Element;
 use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use crate::shards::{self, Index};
 use crate::store::{read_json, refuse_lfs_pointer};
-use crate::{CONFIG, Error, INDEX, Mapped, Skipped, Store, companions, header, is_read_by_loaders};
+use crate::{
+    Assembly, CONFIG, Error, GROUPED, INDEX, Mapped, Skipped, Store, companions, grouped, header, is_read_by_loaders,
+};
 
 const LFS_POINTER_SIZES: Range<u64> = 100..200;
 
 /// A run of bytes in a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// An index into [`Checkpoint::shards`].
+    /// An index into [`Checkpoint::shards`], and past their end into its assemblies.
     pub shard: usize,
     /// From the start of the file.
     pub offset: u64,
@@ -28,6 +31,16 @@ impl Span {
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.end <= self.len);
         Self { shard: self.shard, offset: self.offset + range.start as u64, len: range.len() }
+    }
+}
+
+/// The codec's name for an unquantized type.
+pub fn element_of(dtype: Dtype) -> Option<Element> {
+    match dtype {
+        Dtype::BF16 => Some(Element::Bf16),
+        Dtype::F16 => Some(Element::F16),
+        Dtype::F32 => Some(Element::F32),
+        _ => None,
     }
 }
 
@@ -67,13 +80,21 @@ pub struct Checkpoint<'a> {
     pub companions: Vec<String>,
     /// The files to leave out.
     pub skipped: Vec<Skipped>,
+    /// The name of its layout, if that is a grouped one. `tensors` then has the experts one by one.
+    pub layout: Option<String>,
+    /// Those tensors that no file holds in one piece.
+    pub assemblies: Vec<Assembly>,
 }
 
 impl<'a> Checkpoint<'a> {
     /// Reads the config and the headers, and no tensor data.
     pub fn open(store: &'a dyn Store) -> Result<Self, Error> {
         if !store.files().contains_key(CONFIG) {
-            return Err(shards::not_a_checkpoint(store));
+            return if store.files().contains_key(GROUPED) {
+                grouped::open(store)
+            } else {
+                Err(shards::not_a_checkpoint(store))
+            };
         }
         let config = read_json(store, CONFIG)?;
         let (mut files, index) = shards::find(store)?;
@@ -87,9 +108,23 @@ impl<'a> Checkpoint<'a> {
         let mut tensors = reconcile(store, &files, &index, tensors)?;
         adopt_draft_layers(store, &config, &mut files, &mut tensors)?;
 
+        Self::of_parts(store, config, files, tensors)
+    }
+
+    pub(crate) fn of_parts(
+        store: &'a dyn Store,
+        config: Map<String, Value>,
+        files: Vec<String>,
+        tensors: Vec<Tensor>,
+    ) -> Result<Self, Error> {
+        let tensors = if tensors.is_sorted_by(|left, right| left.name < right.name) {
+            tensors
+        } else {
+            reconcile(store, &files, &Index::default(), tensors)?
+        };
         let (mut companions, mut skipped) = (Vec::new(), Vec::new());
         for (file, size) in store.files() {
-            if file == CONFIG || file == INDEX || files.contains(file) {
+            if [CONFIG, INDEX, GROUPED].contains(&file.as_str()) || files.contains(file) {
                 continue;
             }
             if let Some(reason) = companions::reason_to_skip(file) {
@@ -102,18 +137,31 @@ impl<'a> Checkpoint<'a> {
             companions.push(file.clone());
         }
         let shards = files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect();
-        Ok(Self { store, config, shards, tensors, companions, skipped })
+        Ok(Self { store, config, shards, tensors, companions, skipped, layout: None, assemblies: Vec::new() })
     }
 
     /// Brings a span into memory.
     pub fn map(&self, span: Span) -> Result<Mapped, Error> {
+        if let Some(assembly) = self.assembly(span) {
+            return assembly.read(self, span.offset as usize..span.offset as usize + span.len).map(Mapped::assembled);
+        }
         let path = self.store.path(&self.shards[span.shard].file)?;
         Mapped::new(&path, span.offset, span.len).map_err(Error::reading(&path))
     }
 
     /// The file that holds a span, as messages should name it.
     pub fn describe(&self, span: Span) -> String {
-        self.store.describe(&self.shards[span.shard].file)
+        self.store.describe(&self.shards[self.shards_of(span)[0]].file)
+    }
+
+    /// The files that a span's bytes are in.
+    pub fn shards_of(&self, span: Span) -> Vec<usize> {
+        self.assembly(span)
+            .map_or_else(|| vec![span.shard], |assembly| assembly.tiles.iter().map(|tile| tile.span.shard).collect())
+    }
+
+    fn assembly(&self, span: Span) -> Option<&Assembly> {
+        self.assemblies.get(span.shard.checked_sub(self.shards.len())?)
     }
 }
 
@@ -129,13 +177,15 @@ fn reconcile(
     index: &Index,
     mut tensors: Vec<Tensor>,
 ) -> Result<Vec<Tensor>, Error> {
+    let file = |tensor: &Tensor| files.get(tensor.span.shard).map_or(GROUPED, String::as_str);
     tensors.sort_by(|left, right| left.name.cmp(&right.name));
     if let Some([first, second]) = tensors.windows(2).find(|pair| pair[0].name == pair[1].name) {
         let problem = format!(
             "repeats tensor {}, which is also in {}; loaders differ on which they take. Save the model again",
-            first.name, files[first.span.shard]
+            first.name,
+            file(first)
         );
-        return Err(Error::invalid(store.describe(&files[second.span.shard]), problem));
+        return Err(Error::invalid(store.describe(file(second)), problem));
     }
     if let Some((name, file)) = index.weight_map.iter().find(|(name, _)| position(&tensors, name).is_err()) {
         let problem = format!("lacks tensor {name}, which {INDEX} places there. Download both from one revision");

@@ -1,6 +1,6 @@
 //! The files that travel with the weights: tokenizer, chat template, licence, model code and the like.
 
-use crate::{CAPACITY, CONFIG, MANIFEST, STATISTICS};
+use crate::{CAPACITY, CONFIG, GROUPED, MANIFEST, PLACEMENT, STATISTICS};
 
 /// A file of the source that is left out of the output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,9 @@ const OTHER_WEIGHTS: [&str; 12] = [
     ".msgpack",
     ".index.json",
 ];
-const QUANTIZATION_RECORDS: [&str; 8] = [
+const QUANTIZATION_RECORDS: [&str; 10] = [
+    GROUPED,
+    PLACEMENT,
     CAPACITY,
     MANIFEST,
     STATISTICS,

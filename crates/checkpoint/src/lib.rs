@@ -3,9 +3,11 @@
 //! A [`Store`] is where the files are. [`Checkpoint::open`] reads the config and every header, and
 //! validates them before any tensor data is touched. Nothing here knows what a tensor means.
 
+mod assembly;
 mod checkpoint;
 mod companions;
 mod error;
+mod grouped;
 mod header;
 pub mod json;
 mod map;
@@ -13,9 +15,11 @@ mod shards;
 mod store;
 mod tensor_file;
 
-pub use checkpoint::{Checkpoint, Shard, Span, Tensor};
+pub use assembly::Assembly;
+pub use checkpoint::{Checkpoint, Shard, Span, Tensor, element_of};
 pub use companions::{Skipped, is_read_by_loaders};
 pub use error::Error;
+pub use grouped::{Grouped, GroupedLayer, Stack};
 pub use header::{encode_header, encode_header_with};
 pub use map::Mapped;
 pub use safetensors::Dtype;
@@ -32,3 +36,7 @@ pub const MANIFEST: &str = "narrowcast.json";
 pub const STATISTICS: &str = "narrowcast-statistics.json";
 /// The capacity report that a conversion leaves there.
 pub const CAPACITY: &str = "narrowcast-capacity.json";
+/// The descriptor of a grouped layout, which has no config and no index.
+pub const GROUPED: &str = "narrowcast-grouped.json";
+/// The map of experts that SGLang takes at launch.
+pub const PLACEMENT: &str = "expert-placement.json";

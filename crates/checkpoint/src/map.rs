@@ -6,11 +6,10 @@ use std::io;
 use std::ops::Deref;
 use std::path::Path;
 
-use memmap2::{Mmap, MmapOptions};
+use memmap2::MmapOptions;
 
 /// Bytes of a file, in memory until dropped.
-#[derive(Debug)]
-pub struct Mapped(Mmap);
+pub struct Mapped(Box<dyn AsRef<[u8]> + Send + Sync>);
 
 impl Mapped {
     pub(crate) fn new(path: &Path, offset: u64, len: usize) -> io::Result<Self> {
@@ -19,7 +18,11 @@ impl Mapped {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk since its header was read"));
         }
         // SAFETY: the span lies inside the file, and `Store` requires that files do not change while in use.
-        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(&file) }.map(Self)
+        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(&file) }.map(|pages| Self(Box::new(pages)))
+    }
+
+    pub(crate) fn assembled(bytes: Vec<u8>) -> Self {
+        Self(Box::new(bytes))
     }
 }
 
@@ -27,6 +30,6 @@ impl Deref for Mapped {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        (*self.0).as_ref()
     }
 }

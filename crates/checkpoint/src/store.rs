@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use walkdir::WalkDir;
 
-use crate::{CONFIG, Error, json};
+use crate::{CONFIG, Error, GROUPED, json};
 
 const MAX_FILES: usize = 100_000;
 const MAX_WHOLE_BYTES: u64 = 256 << 20;
@@ -83,7 +83,7 @@ pub fn list_folder(root: &Path) -> Result<BTreeMap<String, u64>, Error> {
         return Err(Error::invalid(name, format!("is a file, not a folder. {advice}")));
     }
     // Without a config this is no checkpoint, and its top level is enough to say what it is.
-    let depth = if root.join(CONFIG).exists() { usize::MAX } else { 1 };
+    let depth = if [CONFIG, GROUPED].iter().any(|file| root.join(file).exists()) { usize::MAX } else { 1 };
     let walk = WalkDir::new(root).min_depth(1).max_depth(depth).follow_links(true).into_iter();
     let hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
     let mut files = BTreeMap::new();

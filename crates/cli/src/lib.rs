@@ -34,6 +34,12 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
                 Bar::during(quiet, |bar| narrowcast_api::convert_with_progress(&options, |done| bar.show_bytes(done)))?;
             print(&report, json, render::convert, &render::warnings(&report))?;
         }
+        Command::Repack(args) => {
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_api::repack_with_progress(&(*args).into(), |done| bar.show_bytes(done))
+            })?;
+            print(&report, json, render::convert, &render::warnings(&report))?;
+        }
         Command::Verify(mut args) => {
             let (page, options) = (args.html.take().map(html::Destination::new).transpose()?, (*args).into());
             let report = Bar::during(quiet, |bar| {

@@ -13,6 +13,7 @@ mod loss;
 mod minifloat;
 mod scalar;
 mod scale;
+mod scale_grid;
 mod simd;
 mod stored;
 
@@ -21,4 +22,5 @@ pub use kernels::{Kernels, NonFinite};
 pub use loss::Loss;
 pub use minifloat::{E2M1, E4M3, Minifloat};
 pub use scale::{ScaleRule, e8m0_value};
+pub use scale_grid::{ScaleGrid, write_scale};
 pub use stored::{Encoding, Stored, transpose};

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use narrowcast_checkpoint::{STATISTICS, Store};
 use narrowcast_execute::{Budget, Calibrated, Job, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
 use narrowcast_job::{Compute, Device, Resources, Source};
-use narrowcast_plan::{OutputShard, Plan, Recipe};
-use narrowcast_weights::{Model, Weight};
+use narrowcast_plan::{Plan, Recipe};
+use narrowcast_weights::Model;
 use sha2::{Digest, Sha256};
 
 use crate::calibrated::Prepared;
@@ -53,6 +54,20 @@ impl ConvertOptions {
 
 /// Converts a checkpoint. `progress` is called often, from several threads.
 pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -> Result<ConvertReport, Error> {
+    run(options, Kind::Convert, progress)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    Convert,
+    Repack,
+}
+
+pub(crate) fn run(
+    options: &ConvertOptions,
+    kind: Kind,
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<ConvertReport, Error> {
     let (started, ConvertOptions { recipe, resources, output, .. }) = (Instant::now(), options);
     let (workers, kernels) = resources.resolve()?;
     let source = Source::open(&options.source)?;
@@ -60,11 +75,16 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
     if recipe.kv_scales == Some(true) {
         model.add_kv_scales();
     }
-    let plan = Plan::new(&model, recipe)?;
+    // A repack leaves the loads as true as they were.
+    if kind == Kind::Repack && source.files().contains_key(STATISTICS) {
+        model.checkpoint.skipped.retain(|skipped| skipped.file != STATISTICS);
+        model.checkpoint.companions.push(STATISTICS.to_owned());
+    }
+    let plan = if kind == Kind::Repack { Plan::repack(&mut model, recipe)? } else { Plan::new(&model, recipe)? };
     // Beside a calibration, writing takes its default share.
     let budget = Budget::new(&plan, workers.current_num_threads(), resources.memory.filter(|_| !recipe.needs_data()))?;
     let settings = Settings { workers: &workers, kernels, budget, overwrite: options.overwrite };
-    check_apart(output, source.protected_paths(&model.checkpoint))?;
+    check_apart(output, source.protected_paths(&plan.model.checkpoint))?;
     // Plain rounding runs on the CPU, but a GPU that is asked for is checked all the same.
     let choose = || workers.install(|| Compute::choose(resources, kernels));
     let compute = (recipe.needs_data() || matches!(resources.device, Device::Cuda(_))).then(choose).transpose()?;
@@ -81,7 +101,7 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
     } else {
         let mut job = Job::prepare(&plan, source.recorded_name.clone(), report.calibration.clone(), output, settings)?;
         report.outcome = if job.is_finished() { Outcome::UpToDate } else { Outcome::Written };
-        let run = Run { plan: &plan, source: &source, options, settings, progress };
+        let run = Run { source: &source, options, settings, progress };
         let calibrated = match job.is_finished() {
             true => {
                 report.reused_shards = report.shards;
@@ -93,8 +113,9 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
             job.discard_if_hopeless(error);
         }
         let calibrated = calibrated?;
-        let capacity =
-            (!job.is_finished()).then(|| workers.install(|| narrowcast_capacity::of_conversion(&plan))).flatten();
+        let capacity = (!job.is_finished() && kind == Kind::Convert && plan.grouped.is_none())
+            .then(|| workers.install(|| narrowcast_capacity::of_conversion(&plan)))
+            .flatten();
         report.add_results(job.finish(calibrated, capacity.map(|report| serde_json::json!(report)))?);
     }
     report.seconds = started.elapsed().as_secs_f64();
@@ -102,7 +123,6 @@ pub fn convert(options: &ConvertOptions, progress: &(dyn Fn(Progress) + Sync)) -
 }
 
 struct Run<'a> {
-    plan: &'a Plan<'a>,
     source: &'a Source,
     options: &'a ConvertOptions,
     settings: Settings<'a>,
@@ -118,7 +138,7 @@ impl Run<'_> {
         mut space: Space,
         report: &mut ConvertReport,
     ) -> Result<Option<Calibrated>, Error> {
-        let Self { plan, source, options, settings, progress } = *self;
+        let Self { source, options, settings, progress } = *self;
         let resumed = prepared.map(|prepared| prepared.resume(job, settings)).transpose()?;
         report.reused_shards = report.shards - job.pending().len() as u64;
         report.reused_layers = resumed.as_ref().map_or(0, |resumed| resumed.layers() as u64);
@@ -143,12 +163,8 @@ impl Run<'_> {
         })?;
         job.begin()?;
 
-        let source_bytes = |shard: &OutputShard| plan.weights_of(shard).map(Weight::bytes).sum::<u64>();
         let (layer, layers) = (report.reused_layers, prepared.map_or(0, |prepared| prepared.layers() as u64));
-        let total_bytes = prepared.map_or_else(
-            || job.pending().into_iter().map(source_bytes).sum(),
-            |prepared| prepared.work_from(layer as usize),
-        );
+        let total_bytes = prepared.map_or_else(|| job.source_bytes(), |prepared| prepared.work_from(layer as usize));
         let start = Progress { done_bytes: 0, total_bytes, download_bytes, layer, layers };
         let watcher = Watcher::new(source, prepared.map(Prepared::files_of_head).unwrap_or_default(), start, progress);
         let work = || match prepared.zip(resumed) {

@@ -32,6 +32,8 @@ pub struct InspectReport {
     pub experts: u64,
     /// Whether they are stored in 3-D stacks, rather than one by one.
     pub stacked_experts: bool,
+    /// `per-expert`, `stacked`, `grouped` or `grouped-sm100`, if there are experts.
+    pub layout: Option<String>,
     /// Files of weights.
     pub shards: u64,
     /// Stored tensors, scales included.
@@ -91,6 +93,9 @@ pub fn inspect(model: &Path) -> Result<InspectReport, Error> {
         mtp_layers: layers(true),
         experts: BTreeSet::from_iter(sites().filter_map(|site| site.expert)).len() as u64,
         stacked_experts: opened.stacked_experts,
+        layout: checkpoint.layout.clone().or(sites()
+            .any(|site| site.expert.is_some())
+            .then(|| if opened.stacked_experts { "stacked" } else { "per-expert" }.to_owned())),
         shards: checkpoint.shards.len() as u64,
         tensors: checkpoint.tensors.len() as u64,
         parameters: weights.iter().map(|weight| weight.values() as u64).sum(),

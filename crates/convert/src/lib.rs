@@ -1,9 +1,10 @@
-//! The `convert` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
+//! The `convert`, `repack` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
 
 mod calibrated;
 mod convert;
 mod error;
 mod inspect;
+mod repack;
 mod report;
 
 mod tally;
@@ -12,6 +13,7 @@ mod watcher;
 pub use convert::{ConvertOptions, convert};
 pub use error::Error;
 pub use inspect::{DtypeSummary, InspectReport, inspect};
+pub use repack::{RepackOptions, repack};
 pub use report::{ConvertReport, EngineReport, Outcome, SkippedFile};
 pub use tally::RoleSummary;
 pub use watcher::Progress;

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use narrowcast_checkpoint::Checkpoint;
+use narrowcast_checkpoint::{Checkpoint, PLACEMENT};
 use narrowcast_execute::{CalibrationRecord, Manifest, Settings, TensorRecord};
 use narrowcast_job::DeviceReport;
-use narrowcast_plan::{Fallback, Launch, Plan, Recipe, Verdict};
+use narrowcast_plan::{Balance, Engine, Fallback, Launch, Placement, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -59,6 +59,8 @@ pub struct ConvertReport {
     pub reused_layers: u64,
     /// The data that the model is run on, if any, and the gain.
     pub calibration: Option<CalibrationRecord>,
+    /// How evenly the experts load the ranks, if they were placed.
+    pub balance: Option<Balance>,
     /// Where the model is run, if it is.
     pub device: Option<DeviceReport>,
     /// The output's weights by role and format.
@@ -143,10 +145,12 @@ impl ConvertReport {
                 context: None,
                 memory_fraction: None,
             };
-            let command = output
-                .to_str()
-                .filter(|_| verdict.status.is_usable())
-                .and_then(|folder| outline.command(&launch(folder), &verdict.flags));
+            let command = output.to_str().filter(|_| verdict.status.is_usable()).and_then(|folder| {
+                outline.command(
+                    &launch(folder),
+                    &[verdict.flags.clone(), placement_flags(plan, verdict.engine, output)].concat(),
+                )
+            });
             EngineReport { verdict: verdict.clone(), command }
         };
         Self {
@@ -165,6 +169,7 @@ impl ConvertReport {
             reused_layers: 0,
             calibration: None,
             device: None,
+            balance: plan.placement.as_ref().and_then(|placement| placement.balance.clone()),
             scratch_bytes: 0,
             roles: tally::by_role(stored),
             worst_tensors: Vec::new(),
@@ -197,4 +202,12 @@ impl ConvertReport {
         changed.truncate(WORST_TENSORS);
         self.worst_tensors = changed;
     }
+}
+
+fn placement_flags(plan: &Plan, engine: Engine, output: &Path) -> Vec<String> {
+    let (map, redundant) = (output.join(PLACEMENT).display().to_string(), plan.recipe.redundant.unwrap_or(0));
+    let quoted = shlex::try_quote(&map)
+        .ok()
+        .filter(|_| engine == Engine::Sglang && plan.placement.as_ref().and_then(Placement::map).is_some());
+    Vec::from_iter(quoted.map(|map| format!("--init-expert-location {map} --ep-num-redundant-experts {redundant}")))
 }

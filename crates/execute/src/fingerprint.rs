@@ -16,7 +16,11 @@ const SAMPLE_BYTES: usize = 128;
 pub(crate) fn of_source(checkpoint: &Checkpoint) -> Result<String, Error> {
     let store = checkpoint.store;
     let mut by_shard = vec![Vec::new(); checkpoint.shards.len()];
-    checkpoint.tensors.iter().for_each(|tensor| by_shard[tensor.span.shard].push(tensor));
+    checkpoint
+        .tensors
+        .iter()
+        .filter(|tensor| tensor.span.shard < checkpoint.shards.len())
+        .for_each(|tensor| by_shard[tensor.span.shard].push(tensor));
     let shards =
         checkpoint.shards.par_iter().zip(by_shard).map(|(shard, tensors)| match store.known_hash(&shard.file) {
             Some(hash) => Ok(hash.to_owned()),

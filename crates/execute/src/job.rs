@@ -7,14 +7,15 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use narrowcast_checkpoint::{CAPACITY, CONFIG, INDEX, MANIFEST, STATISTICS, json};
+use narrowcast_checkpoint::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, json};
 use narrowcast_codec::Kernels;
-use narrowcast_plan::{Fallback, OutputShard, Plan};
+use narrowcast_plan::{Fallback, OutputShard, Placement, Plan};
 use narrowcast_weights::Stash;
 use sha2::{Digest, Sha256};
 
 use crate::folder::{Folder, IDENTITY, receipt_name, state_name};
 use crate::manifest::{PROGRAM, VERSION};
+use crate::piece::pieces;
 use crate::receipt::{Identity, Receipt};
 use crate::resume::{Found, Survey, source_stamp};
 use crate::shard::Owner;
@@ -75,7 +76,9 @@ impl<'a> Job<'a> {
     ) -> Result<Self, Error> {
         let fingerprint = settings.workers.install(|| fingerprint::of_source(&plan.model.checkpoint))?;
         let source = SourceRecord { name: source_name, fingerprint };
+        let balance = plan.placement.as_ref().and_then(|placement| placement.balance.clone());
         let identity = Identity {
+            balance,
             version: VERSION,
             program: PROGRAM.to_owned(),
             source,
@@ -127,6 +130,16 @@ impl<'a> Job<'a> {
         uses.into_iter()
             .map(|(source, turns)| (self.plan.model.checkpoint.shards[source].file.as_str(), turns))
             .collect()
+    }
+
+    /// How much of the source the pending shards read.
+    pub fn source_bytes(&self) -> u64 {
+        self.pending()
+            .into_iter()
+            .flat_map(|shard| &shard.items)
+            .flat_map(|item| pieces(self.plan, item))
+            .map(|piece| piece.source_bytes())
+            .sum()
     }
 
     /// By how much the folder will grow.
@@ -255,7 +268,8 @@ impl<'a> Job<'a> {
         calibrated: Option<Calibrated>,
         capacity: Option<serde_json::Value>,
     ) -> Result<Manifest, Error> {
-        let Self { plan, folder, identity: Identity { version, program, source, recipe, .. }, found, .. } = self;
+        let Self { plan, folder, identity: Identity { version, program, source, recipe, balance, .. }, found, .. } =
+            self;
         let receipts = match found {
             Found::Finished(manifest) => return Ok(*manifest),
             Found::Unfinished { receipts, .. } => {
@@ -281,11 +295,17 @@ impl<'a> Job<'a> {
             files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
         }
         files.extend(capacity.map(|report| folder.write_json(CAPACITY, &report)).transpose()?);
-        files.push(folder.write_json(INDEX, &plan.index())?);
-
-        let config = json::render(&plan.config.clone().into());
+        if let Some(map) = plan.placement.as_ref().and_then(Placement::map) {
+            files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
+        }
+        files.extend(plan.grouped.is_none().then(|| folder.write_json(INDEX, &plan.index())).transpose()?);
+        // With this file, the folder opens.
+        let (key, config) = match &plan.grouped {
+            Some(grouped) => (GROUPED, json::render(&serde_json::json!(grouped))),
+            None => (CONFIG, json::render(&plan.config.clone().into())),
+        };
         let sha256 = hex::encode(Sha256::digest(&config));
-        files.push(FileRecord { name: CONFIG.to_owned(), bytes: config.len() as u64, sha256, source_digest: None });
+        files.push(FileRecord { name: key.to_owned(), bytes: config.len() as u64, sha256, source_digest: None });
         let manifest = Manifest {
             version,
             program,
@@ -300,13 +320,14 @@ impl<'a> Job<'a> {
                 .chain(calibrated.iter().flat_map(|run| &run.fallbacks))
                 .cloned()
                 .collect(),
+            balance,
             calibration: calibrated.map(|calibrated| calibrated.record),
             assumptions: plan.notes.assumptions.clone(),
             files,
             tensors,
         };
         folder.write_json(MANIFEST, &manifest)?;
-        folder.write(CONFIG, &config)?;
+        folder.write(key, &config)?;
         folder.clear_state()?;
         Ok(manifest)
     }

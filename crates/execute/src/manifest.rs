@@ -1,6 +1,6 @@
 //! `narrowcast.json`, the record of a finished conversion. `formats/manifest.md` specifies it.
 
-use narrowcast_plan::{Fallback, Recipe, Verdict};
+use narrowcast_plan::{Balance, Fallback, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,9 @@ pub struct Manifest {
     /// The data that the model was run on, if any, and the gain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<CalibrationRecord>,
+    /// How evenly the experts load the ranks, if they were placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub balance: Option<Balance>,
     /// Every file of the checkpoint but this one.
     pub files: Vec<FileRecord>,
     /// Every tensor but the scales.

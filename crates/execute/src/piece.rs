@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{Dtype, Mapped};
-use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, e8m0_value, transpose};
-use narrowcast_plan::{Action, Item, Plan};
+use narrowcast_codec::{Element, FP8_BLOCK, Format, Kernels, Loss, NonFinite, transpose, write_scale};
+use narrowcast_plan::{Action, Cut, Item, Plan};
 use narrowcast_weights::{Band, Bytes, Error, Revision, Scratch, Stash, Weight, element_of};
 use twox_hash::XxHash3_64;
 
@@ -21,9 +21,12 @@ thread_local! {
 pub(crate) struct Piece<'a> {
     plan: &'a Plan<'a>,
     pub item: &'a Item,
-    weight: &'a Weight,
+    pub weight: &'a Weight,
     action: Action,
-    /// Rows, or bytes for a plain copy.
+    cut: Option<&'a Cut>,
+    /// Whether its bytes pass as they are.
+    is_raw: bool,
+    /// Rows, or bytes if it is raw.
     range: Range<usize>,
     /// Whether its item ends with it.
     pub is_last: bool,
@@ -37,95 +40,109 @@ pub(crate) struct Produced {
 }
 
 pub(crate) fn pieces<'a>(plan: &'a Plan<'a>, item: &'a Item) -> impl Iterator<Item = Piece<'a>> {
-    item.weights.iter().flat_map(move |index| {
-        let (weight, action) = (&plan.model.weights[*index], plan.actions[*index]);
+    item.weights.iter().enumerate().flat_map(move |(place, &index)| {
+        let (weight, action, cut) = (&plan.model.weights[index], plan.actions[index], item.cuts.get(place));
+        let is_raw = action == Action::Copy && cut.is_none() && weight.transposed == item.transposed;
         let [rows, columns] = weight.matrix();
-        let (len, step) = match action {
-            Action::Copy => (weight.data.len, 2 * PIECE_VALUES),
-            _ if weight.transposed || item.transposed => (rows, rows),
-            _ => (rows, (PIECE_VALUES / columns).max(1).next_multiple_of(FP8_BLOCK)),
+        let all = if is_raw { 0..weight.data.len } else { cut.map_or(0..rows, |cut| cut.rows.clone()) };
+        let step = match () {
+            () if is_raw => 2 * PIECE_VALUES,
+            () if weight.transposed || item.transposed => rows,
+            () => (PIECE_VALUES / columns).max(1).next_multiple_of(FP8_BLOCK),
         };
-        (0..len.max(1)).step_by(step).map(move |start| {
-            let range = start..len.min(start + step);
-            let is_last = range.end == len && Some(index) == item.weights.last();
-            Piece { plan, item, weight, action, range, is_last }
+        (all.start..all.end.max(1)).step_by(step).map(move |start| {
+            let range = start..all.end.min(start + step);
+            let is_last = range.end == all.end && place + 1 == item.weights.len();
+            Piece { plan, item, weight, action, cut, is_raw, range, is_last }
         })
     })
 }
 
 impl Piece<'_> {
     pub fn source_bytes(&self) -> u64 {
-        match self.action {
-            Action::Copy => self.range.len() as u64,
-            _ => {
-                let up_to = |row: usize| {
-                    (u128::from(self.weight.bytes()) * row as u128 / self.weight.matrix()[0] as u128) as u64
-                };
-                up_to(self.range.end) - up_to(self.range.start)
-            }
-        }
+        let up_to =
+            |row: usize| (u128::from(self.weight.bytes()) * row as u128 / self.weight.matrix()[0] as u128) as u64;
+        if self.is_raw { self.range.len() as u64 } else { up_to(self.range.end) - up_to(self.range.start) }
     }
 
     /// The most that it holds from being started until it is written.
     pub fn memory(&self) -> u64 {
-        let values = (self.range.len() * self.weight.matrix()[1]) as u64;
-        self.source_bytes() + if self.action == Action::Copy { 0 } else { 2 * values }
+        if self.is_raw {
+            return self.source_bytes();
+        }
+        let mapped = if self.weight.transposed { self.weight.bytes() } else { self.source_bytes() };
+        mapped + self.source_bytes().max(2 * (self.range.len() * self.weight.matrix()[1]) as u64)
     }
 
     /// What a worker keeps afterwards: one strip of decoded rows, and its BF16 form.
     pub fn scratch(&self) -> u64 {
-        let in_place = self.action == Action::Copy || (self.weight.quantized.is_none() && !self.weight.transposed);
+        let in_place = self.is_raw || (self.weight.quantized.is_none() && !self.weight.transposed);
         if in_place { 0 } else { (FP8_BLOCK * self.weight.matrix()[1] * 6) as u64 }
     }
 
     /// Reads the piece's source, and only digests it.
     pub fn source_digest(&self) -> Result<u64, Error> {
-        match self.action {
-            Action::Copy => Ok(digest(&self.map_plain()?, &[])),
-            _ => self.band().map(|band| digest(band.data(), band.scale_bytes())),
+        if self.is_raw {
+            Ok(digest(&self.map_raw()?, &[]))
+        } else {
+            self.band().map(|band| digest(band.data(), band.scale_bytes()))
         }
     }
 
     /// `buffer` is reused for the result.
-    pub fn produce(&self, stash: Option<&Stash>, kernels: Kernels, mut buffer: Vec<u8>) -> Result<Produced, Error> {
-        if let Some(produced) = stash.map_or(Ok(None), |stash| self.stashed(stash))? {
-            return Ok(produced);
-        }
+    pub fn produce(&self, stash: Option<&Stash>, kernels: Kernels, buffer: Vec<u8>) -> Result<Produced, Error> {
+        let stashed = stash.map_or(Ok(None), |stash| self.stashed(stash))?;
+        let produced = stashed.map_or_else(|| self.convert(kernels, buffer), Ok)?;
+        Ok(match self.cut {
+            Some(cut) => self.take_columns(cut, produced),
+            None => produced,
+        })
+    }
+
+    fn convert(&self, kernels: Kernels, mut buffer: Vec<u8>) -> Result<Produced, Error> {
         let non_finite = |NonFinite| self.plan.model.not_finite(self.weight);
-        if self.action == Action::Copy {
-            let data = self.map_plain()?;
+        let check = |data: &[u8]| {
             element_of(self.weight.dtype)
-                .map_or(Ok(()), |element| kernels.check_finite(element, &data))
-                .map_err(non_finite)?;
-            let source_digest = digest(&data, &[]);
-            return Ok(Produced {
+                .map_or(Ok(()), |element| kernels.check_finite(element, data))
+                .map_err(non_finite)
+        };
+        let (mut scales, mut loss) = (Vec::new(), Loss::default());
+        if self.is_raw {
+            let data = self.map_raw()?;
+            return check(&data).map(|()| Produced {
+                source_digest: digest(&data, &[]),
                 values: Bytes::Mapped(data),
-                scales: Vec::new(),
-                loss: Loss::default(),
-                source_digest,
+                scales,
+                loss,
             });
         }
-
         let band = self.band()?;
         let source_digest = digest(band.data(), band.scale_bytes());
-        let mut scales = Vec::new();
-        let loss = match self.action {
-            Action::Encode(format, rule) => SCRATCH.with_borrow_mut(|(scratch, _)| {
-                band.encode((format, rule), kernels, scratch, [&mut buffer, &mut scales])
-            }),
+        let values = match self.action {
+            Action::Encode(format, rule) => {
+                let encode = |(scratch, _): &mut (Scratch, _)| {
+                    band.encode((format, rule), kernels, scratch, [&mut buffer, &mut scales])
+                };
+                loss = SCRATCH.with_borrow_mut(encode).map_err(non_finite)?;
+                Bytes::Made(buffer)
+            }
             Action::CopyCodes(format) => {
                 if format != Format::Mxfp4 {
                     kernels.check_e4m3(band.data()).map_err(non_finite)?;
                 }
-                let scales = self.respell_scales(&band)?;
-                return Ok(Produced { values: band.into_data(), scales, loss: Loss::default(), source_digest });
+                scales = self.respell_scales(&band)?;
+                band.into_data()
             }
-            Action::Decode | Action::Copy => self.decode(&band, kernels, &mut buffer),
+            Action::Decode => {
+                loss = self.decode(&band, kernels, &mut buffer).map_err(non_finite)?;
+                Bytes::Made(buffer)
+            }
+            Action::Copy => check(band.data()).map(|()| self.turn(band, buffer))?,
         };
-        Ok(Produced { loss: loss.map_err(non_finite)?, values: Bytes::Made(buffer), scales, source_digest })
+        Ok(Produced { values, scales, loss, source_digest })
     }
 
-    fn map_plain(&self) -> Result<Mapped, Error> {
+    fn map_raw(&self) -> Result<Mapped, Error> {
         Ok(self.plan.model.checkpoint.map(self.weight.data.slice(self.range.clone()))?)
     }
 
@@ -135,22 +152,68 @@ impl Piece<'_> {
 
     /// The piece as calibration left it, if it did. The weight's loss comes with its first piece.
     fn stashed(&self, stash: &Stash) -> Result<Option<Produced>, Error> {
-        let Some(loss) = stash.loss(self.weight)? else { return Ok(None) };
-        let is_whole = self.action == Action::Copy;
-        let rows = if is_whole { 0..self.weight.matrix()[0] } else { self.range.clone() };
+        let Some(mut loss) = stash.loss(self.weight)? else { return Ok(None) };
+        let rows = if self.is_raw { 0..self.weight.matrix()[0] } else { self.range.clone() };
         let band = stash.band(self.weight, rows)?.expect("it has a loss");
         let (scales, source_digest) = (band.scale_bytes().to_vec(), self.source_digest()?);
-        let values = if is_whole && !self.weight.is_measured() {
+        let values = if self.is_raw && !self.weight.is_measured() {
             Bytes::Made(band.data()[self.range.clone()].to_vec())
         } else {
             band.into_data()
         };
-        Ok(Some(Produced {
-            values,
-            scales,
-            loss: if self.range.start == 0 { loss } else { Loss::default() },
-            source_digest,
-        }))
+        match self.range.start {
+            0 => {}
+            start if self.cut.is_some_and(|cut| cut.rows.start == start) => loss.changed = 0,
+            _ => loss = Loss::default(),
+        }
+        Ok(Some(Produced { values, scales, loss, source_digest }))
+    }
+
+    /// Floats, with their axes in the item's order.
+    fn turn(&self, band: Band, mut buffer: Vec<u8>) -> Bytes {
+        let (element, [rows, columns]) =
+            (element_of(self.weight.dtype).expect("an expert holds floats"), self.weight.matrix());
+        if self.weight.transposed == self.item.transposed {
+            return band.into_data();
+        }
+        buffer.resize(self.range.len() * columns * element.size(), 0);
+        if self.weight.transposed {
+            transpose(
+                element,
+                &band.data()[self.range.start * element.size()..],
+                rows,
+                [columns, self.range.len()],
+                &mut buffer,
+                columns,
+            );
+        } else {
+            transpose(element, band.data(), columns, [rows, columns], &mut buffer, rows);
+        }
+        Bytes::Made(buffer)
+    }
+
+    fn take_columns(&self, cut: &Cut, mut produced: Produced) -> Produced {
+        let (columns, format) = (self.weight.matrix()[1], self.action.format());
+        // Each row has `across` units of some size, and keeps those in `kept`.
+        let take = |bytes: &[u8], rows: usize, across: usize, kept: Range<usize>| {
+            let row_bytes = bytes.len() / rows;
+            Vec::from_iter(
+                bytes.chunks(row_bytes).map(|row| &row[kept.start * row_bytes / across..kept.end * row_bytes / across]),
+            )
+            .concat()
+        };
+        if cut.is_zero {
+            produced.values = Bytes::Made(vec![0; produced.values.len() / columns * cut.columns.len()]);
+        } else if cut.columns.len() < columns {
+            produced.values = Bytes::Made(take(&produced.values, self.range.len(), columns, cut.columns.clone()));
+            if let Some(format) = format {
+                let ([down, across], width) = (format.scale_shape(self.range.len(), columns), format.block(columns)[1]);
+                produced.scales =
+                    take(&produced.scales, down, across, cut.columns.start / width..cut.columns.end.div_ceil(width));
+            }
+        }
+        produced.loss.changed *= u64::from(!cut.repeats);
+        produced
     }
 
     fn decode(&self, band: &Band, kernels: Kernels, output: &mut Vec<u8>) -> Result<Loss, NonFinite> {
@@ -174,18 +237,17 @@ impl Piece<'_> {
         })
     }
 
-    /// The same values, in the output's dtype.
+    /// The same values, in the output's type. Packed exponents are made from F32, once the item is whole.
     fn respell_scales(&self, band: &Band) -> Result<Vec<u8>, Error> {
-        if self.item.scales.as_ref().is_some_and(|scales| scales.dtype == Dtype::F32) {
-            return Ok(band.scales().iter().flat_map(|scale| scale.to_le_bytes()).collect());
+        let dtype =
+            self.item.scales.as_ref().map(|scales| if scales.dtype == Dtype::I32 { Dtype::F32 } else { scales.dtype });
+        if dtype == self.weight.quantized.map(|stored| stored.scale_dtype) {
+            return Ok(band.scale_bytes().to_vec());
         }
-        let exponent = |&scale: &f32| Some((scale.to_bits() >> 23) as u8).filter(|&byte| e8m0_value(byte) == scale);
-        let problem = "has FP4 codes with scales that are not powers of two, so it is not MXFP4. Decode it with --scheme bf16 first";
-        band.scales()
-            .iter()
-            .map(exponent)
-            .collect::<Option<_>>()
-            .ok_or_else(|| self.plan.model.fault(self.weight, problem))
+        let (element, mut bytes) = (dtype.and_then(element_of), Vec::new());
+        let problem = "has scales that the output's type does not hold, such as FP4's that are not powers of two. Decode it with --scheme bf16 first";
+        let is_exact = band.scales().iter().all(|&scale| write_scale(element, scale, &mut bytes));
+        if is_exact { Ok(bytes) } else { Err(self.plan.model.fault(self.weight, problem)) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What an unfinished conversion remembers.
 
-use narrowcast_plan::Recipe;
+use narrowcast_plan::{Balance, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -14,12 +14,13 @@ pub(crate) struct Identity {
     pub source: SourceRecord,
     pub recipe: Recipe,
     pub calibration: Option<CalibrationRecord>,
+    pub balance: Option<Balance>,
 }
 
 impl Identity {
     pub fn of(manifest: &Manifest) -> Self {
-        let Manifest { version, program, source, recipe, calibration, .. } = manifest.clone();
-        Self { version, program, source, recipe, calibration }
+        let Manifest { version, program, source, recipe, calibration, balance, .. } = manifest.clone();
+        Self { version, program, source, recipe, calibration, balance }
     }
 
     /// What makes `self`, the earlier conversion, another one than `now`.
@@ -38,6 +39,9 @@ impl Identity {
             [self, now].map(|identity| identity.calibration.as_ref().map(|record| &record.fingerprint));
         if then != tokens {
             return Some("the calibration data differs".into());
+        }
+        if self.balance != now.balance {
+            return Some("the loads differ".into());
         }
         // Two versions may lay out the same recipe differently, so their shards are never mixed.
         (!finished && self.program != now.program).then(|| format!("the program differs (it was {})", self.program))

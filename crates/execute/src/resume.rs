@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use narrowcast_checkpoint::{CAPACITY, CONFIG, INDEX, MANIFEST, STATISTICS, is_read_by_loaders};
+use narrowcast_checkpoint::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, is_read_by_loaders};
 use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
 
@@ -48,7 +48,7 @@ impl Survey<'_> {
         let ours: BTreeSet<&str> = planned
             .chain(recorded)
             .map(String::as_str)
-            .chain([CAPACITY, CONFIG, INDEX, MANIFEST])
+            .chain([CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT])
             .chain(self.identity.calibration.as_ref().map(|_| STATISTICS))
             .collect();
         let strays: Vec<_> =

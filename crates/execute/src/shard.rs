@@ -96,14 +96,15 @@ impl Owner<'_> {
                     return Ok(upcoming.peek().is_none().then_some((tensors, digests)));
                 };
                 let produced = receiver.recv().expect("a worker answers unless it panics")?;
-                scales.reserve_exact(piece.item.scales.as_ref().map_or(0, |all| all.bytes() - scales.len()));
+                scales.reserve_exact(piece.item.scales.as_ref().map_or(0, |all| all.bytes().saturating_sub(scales.len())));
                 scales.extend(produced.scales);
                 loss += produced.loss;
                 digests.push(produced.source_digest);
 
                 let mut ready = Ready { values: produced.values, scales: Vec::new() };
                 if piece.is_last {
-                    ready.scales = take(&mut scales);
+                    let problem = "or another of its layer has FP8 scales that are not powers of two, which grouped-sm100 needs. Use convert --scales pow2";
+ready.scales = piece.item.trailer(take(&mut scales)).ok_or_else(|| self.plan.model.fault(piece.weight, problem))?;
                     tensors.push(self.record(shard, piece.item, take(&mut loss)));
                 }
                 hasher.update(&*ready.values);

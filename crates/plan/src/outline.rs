@@ -4,7 +4,7 @@ use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 
 use crate::assign::assign;
-use crate::engine::Case;
+use crate::engine::{Case, Stacks};
 use crate::plan::best_spelling;
 use crate::profile::Profile;
 use crate::{Action, Engine, Error, Notes, Parallel, Recipe, Spelling, Status, Verdict};
@@ -54,7 +54,9 @@ impl<'a> Outline<'a> {
             Some(_) if actions.contains(&Action::CopyCodes(Format::Mxfp4)) => Spelling::SglangMxfp4Experts,
             Some(_) => Spelling::Fp8,
         };
-        Self::new(model, actions, spelling)
+        let mut outline = Self::new(model, actions, spelling);
+        outline.profile.stacks = Stacks::stored(model);
+        outline
     }
 
     /// For one split.

@@ -2,18 +2,19 @@
 
 use std::collections::HashSet;
 
+use narrowcast_checkpoint::Grouped;
 use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
 
 use crate::assign::{assign, kept};
-use crate::engine::{Case, ENGINES};
-use crate::layout::lay_out;
+use crate::engine::{Case, ENGINES, Stacks};
+use crate::layout::Writing;
 use crate::profile::Profile;
+use crate::repack::check_layout;
 use crate::{
-    Action, Engine, Error, Notes, Outline, OutputShard, Parallel, Recipe, Scheme, Spelling, Status, Verdict, remarks,
+    Action, Engine, Error, Notes, Outline, OutputShard, Parallel, Placement, Recipe, Scheme, Spelling, Status, Verdict,
+    remarks,
 };
-
-const DEFAULT_SHARD_SIZE: u64 = 2_000_000_000;
 
 /// Everything about an output but its values.
 pub struct Plan<'a> {
@@ -33,6 +34,10 @@ pub struct Plan<'a> {
     pub config: Map<String, Value>,
     /// The output's weights.
     pub shards: Vec<OutputShard>,
+    /// The descriptor that stands for the config and the index, in a grouped layout.
+    pub grouped: Option<Grouped>,
+    /// Which experts each rank holds, if the recipe has a layout or loads.
+    pub placement: Option<Placement>,
     /// What the report must mention.
     pub notes: Notes,
 }
@@ -41,28 +46,20 @@ impl<'a> Plan<'a> {
     /// Plans a conversion, or refuses it and names a way that works.
     pub fn new(model: &'a Model<'a>, recipe: &'a Recipe) -> Result<Self, Error> {
         let parallel = Parallel::of(recipe)?;
-        if recipe.shard_size == Some(0) {
-            return Err(Error::Recipe("the shard size is 0. Give a size such as 2GB".into()));
-        }
         let mut notes = Notes::default();
-        let (actions, spelling) = decide(model, recipe, parallel, &mut notes).map_err(|error| match error {
-            Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, parallel))),
+        // A grouped layout is no engine's, so its ranks are not held to their rules.
+        let judged = if recipe.is_grouped() { Parallel::ONE } else { parallel };
+        let (actions, spelling) = decide(model, recipe, judged, &mut notes).map_err(|error| match error {
+            Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, judged))),
             error => error,
         })?;
         check_method(recipe, &actions, spelling)?;
-        let profile = Profile::new(model, &actions);
+        let profile = Profile { stacks: Stacks::asked(model, recipe), ..Profile::new(model, &actions) };
         remarks::add(model, recipe, &actions, &mut notes);
-        Ok(Self {
-            verdicts: ENGINES.map(|engine| Case { engine, spelling, profile: &profile }.verdict(parallel)).into(),
-            config: spelling.config(model, &profile, &actions, &mut notes),
-            shards: lay_out(model, &actions, spelling, recipe.shard_size.unwrap_or(DEFAULT_SHARD_SIZE))?,
-            model,
-            recipe,
-            actions,
-            spelling,
-            parallel,
-            notes,
-        })
+        let verdicts = ENGINES.map(|engine| Case { engine, spelling, profile: &profile }.verdict(parallel)).into();
+        let config = spelling.config(model, &profile, &actions, &mut notes);
+        Decided { stacks: profile.stacks, actions, spelling, verdicts, config, notes }
+            .into_plan(model, recipe, parallel)
     }
 
     /// For each weight, whether the recipe's `keep` or `keep_roles` selects it.
@@ -90,7 +87,7 @@ impl<'a> Plan<'a> {
         let mut seen = HashSet::new();
         self.weights_of(shard)
             .flat_map(Weight::spans)
-            .map(|span| span.shard)
+            .flat_map(|span| self.model.checkpoint.shards_of(span))
             .filter(|&source| seen.insert(source))
             .collect()
     }
@@ -104,6 +101,52 @@ impl<'a> Plan<'a> {
         }
         weight_map.sort_keys();
         json!({"metadata": {"total_size": self.weight_bytes()}, "weight_map": weight_map})
+    }
+}
+
+/// All of a plan but its files.
+pub(crate) struct Decided {
+    pub actions: Vec<Action>,
+    pub spelling: Spelling,
+    pub stacks: Option<Stacks>,
+    pub verdicts: Vec<Verdict>,
+    pub config: Map<String, Value>,
+    pub notes: Notes,
+}
+
+impl Decided {
+    pub fn into_plan<'a>(
+        self,
+        model: &'a Model<'a>,
+        recipe: &'a Recipe,
+        parallel: Parallel,
+    ) -> Result<Plan<'a>, Error> {
+        let Self { actions, spelling, stacks, mut verdicts, config, mut notes } = self;
+        check_layout(model, recipe)?;
+        let placement = Placement::new(model, recipe, parallel, &mut notes)?;
+        let writing = Writing {
+            model,
+            actions: &actions,
+            spelling,
+            stacks,
+            is_repack: recipe.scheme.is_none() && recipe.rules.is_empty(),
+        };
+        let (shards, grouped) = writing.lay_out(recipe, placement.as_ref(), parallel)?;
+        if grouped.is_some() {
+            let judged = verdicts
+                .iter()
+                .find(|verdict| verdict.engine == recipe.engine.unwrap_or(Engine::Vllm) && !verdict.status.is_usable());
+            notes.warnings.extend(judged.map(|verdict| {
+                format!("{} would not take this model on these ranks: {}", verdict.engine, verdict.reasons[0])
+            }));
+            notes.warnings.extend(
+                (recipe.layout == Some(crate::Layout::GroupedSm100))
+                    .then(|| "grouped-sm100 is experimental: no Blackwell GPU has read it".to_owned()),
+            );
+            verdicts = ENGINES.map(Verdict::on_grouped).into();
+        }
+        let grouped = grouped.map(|grouped| Grouped { config: config.clone(), ..grouped });
+        Ok(Plan { model, recipe, actions, spelling, parallel, verdicts, config, shards, grouped, placement, notes })
     }
 }
 
@@ -144,15 +187,16 @@ fn decide(
     notes: &mut Notes,
 ) -> Result<(Vec<Action>, Spelling), Error> {
     let actions = assign(model, recipe, notes)?;
-    let profile = Profile::new(model, &actions);
+    let profile = Profile { stacks: Stacks::asked(model, recipe), ..Profile::new(model, &actions) };
     if parallel.ep > 1 && profile.experts == 0 {
         return Err(Error::Recipe(format!("--ep {} divides experts, and this model has none. Use --tp", parallel.ep)));
     }
     let (required, spelling) = (recipe.engine.unwrap_or(Engine::Vllm), best_spelling(&profile, recipe, parallel));
     let verdict = Case { engine: required, spelling, profile: &profile }.verdict(parallel);
-    if verdict.status.is_usable() {
-        return Ok((actions, spelling));
-    }
+    if verdict.status.is_usable() { Ok((actions, spelling)) } else { Err(refusal(&verdict)) }
+}
+
+pub(crate) fn refusal(verdict: &Verdict) -> Error {
     let sizes = |flag: &str, sizes: &[usize]| match sizes {
         [] => String::new(),
         _ => {
@@ -162,14 +206,14 @@ fn decide(
     let outcome =
         if verdict.status == Status::Misreads { "would load this and answer wrongly" } else { "would not load this" };
     let (reason, tp, ep) = (&verdict.reasons[0], sizes("--tp", &verdict.tp), sizes("--ep", &verdict.ep));
-    Err(Error::Refused(format!("{required} {outcome}: {reason}{tp}{ep}")))
+    Error::Refused(format!("{} {outcome}: {reason}{tp}{ep}", verdict.engine))
 }
 
 /// A sentence that names the plain schemes that pass where the recipe did not.
 fn alternatives(model: &Model, recipe: &Recipe, parallel: Parallel) -> String {
     let has_experts = model.weights.iter().any(|weight| weight.spec.role.is_routed());
     let works = |&scheme: &Scheme| {
-        let plain = Recipe { scheme: Some(scheme), engine: recipe.engine, ..Recipe::default() };
+        let plain = Recipe { scheme: Some(scheme), engine: recipe.engine, layout: recipe.layout, ..Recipe::default() };
         (has_experts || scheme != Scheme::Mxfp4Fp8) && decide(model, &plain, parallel, &mut Notes::default()).is_ok()
     };
     let schemes = [Scheme::Fp8Block, Scheme::Fp8Channel, Scheme::Mxfp4Fp8, Scheme::Mxfp4];

@@ -5,6 +5,7 @@ use narrowcast_codec::Format;
 use narrowcast_weights::Model;
 
 use crate::Action;
+use crate::engine::Stacks;
 
 /// A linear layer of the output. The first of a layer's experts stands for them all.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +25,7 @@ pub(crate) struct Profile<'a> {
     pub heads: Option<[usize; 2]>,
     /// Routed experts in a layer; 0 for a dense model.
     pub experts: usize,
+    pub stacks: Option<Stacks>,
 }
 
 impl<'a> Profile<'a> {
@@ -42,7 +44,7 @@ impl<'a> Profile<'a> {
         };
         let last_expert = model.weights.iter().filter_map(|weight| weight.spec.site.expert).max();
         let experts = last_expert.map_or(0, |last| last.saturating_add(1));
-        Self { architecture: model.architecture.as_ref(), linears: linears.collect(), heads, experts }
+        Self { architecture: model.architecture.as_ref(), linears: linears.collect(), heads, experts, stacks: None }
     }
 
     pub fn family(&self) -> Option<Family> {

@@ -107,9 +107,11 @@ impl<'a> Session<'a> {
 /// A model's shards, in the order that a run first needs them.
 pub(crate) fn shards_in_order(description: &Description) -> Vec<String> {
     let (checkpoint, mut files) = (&description.model.checkpoint, Vec::new());
-    for span in description.model.weights.iter().flat_map(|weight| weight.spans()) {
-        if !files.contains(&span.shard) {
-            files.push(span.shard);
+    for shard in
+        description.model.weights.iter().flat_map(|weight| weight.spans()).flat_map(|span| checkpoint.shards_of(span))
+    {
+        if !files.contains(&shard) {
+            files.push(shard);
         }
     }
     files.into_iter().map(|shard| checkpoint.shards[shard].file.clone()).collect()

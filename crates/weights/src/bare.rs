@@ -1,6 +1,6 @@
 //! The model that a config implies, for sizing. It has no values to read.
 
-use narrowcast_arch::{Architecture, Config, Family, Part};
+use narrowcast_arch::{Architecture, Config, Family, Part, Role};
 use narrowcast_checkpoint::{CONFIG, Checkpoint, Dtype, Span, Store, Tensor, read_json};
 
 use crate::{Error, Model, Weight};
@@ -9,12 +9,21 @@ use crate::{Error, Model, Weight};
 const MOST_VALUES: u128 = 1 << 50;
 
 impl<'a> Model<'a> {
-    /// Every tensor is BF16, apart from the routers' F32 buffer.
+    /// Every tensor is BF16, apart from those that are published as F32: the routers' buffer, and V3.2's norms.
     pub fn from_config(store: &'a dyn Store) -> Result<Self, Error> {
         let span = |len| Span { shard: 0, offset: 0, len };
         let tensors = vec![Tensor { name: String::new(), dtype: Dtype::BF16, shape: Vec::new(), span: span(0) }];
-        let (shards, companions, skipped) = Default::default();
-        let checkpoint = Checkpoint { store, config: read_json(store, CONFIG)?, shards, tensors, companions, skipped };
+        let (shards, companions, skipped, layout, assemblies) = Default::default();
+        let checkpoint = Checkpoint {
+            store,
+            config: read_json(store, CONFIG)?,
+            shards,
+            tensors,
+            companions,
+            skipped,
+            layout,
+            assemblies,
+        };
         let (config, fault) = (Config(&checkpoint.config), |problem: String| Error::config(&checkpoint, problem));
         let unknown = || {
             fault("is of no known family, so its tensors cannot be derived. Name the checkpoint or its Hub id".into())
@@ -30,7 +39,9 @@ impl<'a> Model<'a> {
             return Err(fault(format!("describes over {MOST_VALUES} parameters, the limit. Correct its sizes")));
         }
         let weights = specs.into_iter().map(|spec| {
-            let dtype = if spec.part == Part::ChoiceBias { Dtype::F32 } else { Dtype::BF16 };
+            let is_wide = spec.part == Part::ChoiceBias
+                || (spec.role == Role::Norm && architecture.family == Family::DeepSeekV32);
+            let dtype = if is_wide { Dtype::F32 } else { Dtype::BF16 };
             let data = span(spec.shape.iter().product::<usize>() * dtype.bitsize() / 8);
             let transposed = architecture.family == Family::GptOss && spec.site.expert.is_some();
             Weight { spec, source: 0, dtype, data, transposed, quantized: None }

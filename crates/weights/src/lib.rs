@@ -14,11 +14,13 @@ mod model;
 mod names;
 mod pairing;
 mod stash;
+mod verbatim;
 mod weight;
 
 pub use band::{Band, Scratch};
 pub use error::Error;
 pub use form::Bytes;
 pub use model::{Dropped, Model};
+pub use narrowcast_checkpoint::element_of;
 pub use stash::{Revised, Revision, Stash};
-pub use weight::{Codes, Quantized, Weight, element_of};
+pub use weight::{Codes, Quantized, Weight};

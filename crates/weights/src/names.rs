@@ -45,8 +45,8 @@ pub(crate) fn unstack(family: Family, stack: Paired, out: &mut Vec<Paired>) -> R
     let (block, leaf) = stack.name.rsplit_once(".experts.").unwrap_or_default();
     let parts: &[&str] = match (family, leaf) {
         (Family::GptOss, "gate_up_proj") => &["gate_up_proj"],
-        (Family::Mixtral, "gate_up_proj") => &["w1", "w3"],
-        (Family::Mixtral, "down_proj") => &["w2"],
+        (Family::Mixtral, "gate_up_proj" | "w13") => &["w1", "w3"],
+        (Family::Mixtral, "down_proj" | "w2") => &["w2"],
         (_, "gate_up_proj") => &["gate_proj", "up_proj"],
         (_, "down_proj") => &["down_proj"],
         _ => {

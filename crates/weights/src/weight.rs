@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use narrowcast_arch::TensorSpec;
 use narrowcast_checkpoint::{Dtype, Span};
-use narrowcast_codec::{Element, FP8_BLOCK, Format};
+use narrowcast_codec::{FP8_BLOCK, Format};
 
 /// The element format of a quantized tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,16 +43,6 @@ pub struct Weight {
     pub transposed: bool,
     /// Its scales, if the data is codes.
     pub quantized: Option<Quantized>,
-}
-
-/// The codec's name for an unquantized type.
-pub fn element_of(dtype: Dtype) -> Option<Element> {
-    match dtype {
-        Dtype::BF16 => Some(Element::Bf16),
-        Dtype::F16 => Some(Element::F16),
-        Dtype::F32 => Some(Element::F32),
-        _ => None,
-    }
 }
 
 impl Weight {

@@ -4,8 +4,8 @@ use super::{Holding, MIB, Pool};
 use crate::cache::Keeps;
 
 const BLOCK_TOKENS: usize = 64;
-/// With prefix caching, which is the default.
-const STATE_BLOCKS: usize = 2;
+/// With prefix caching, which is the default: the running state, its cached copy, and a checkpoint of the prefill.
+const STATE_BLOCKS: usize = 3;
 
 pub(super) fn holding(pool: &Pool, context: usize) -> Holding {
     let kinds = pool.cache.kinds();

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use narrowcast_api::{ConvertOptions, Engine, Method, Recipe, Scales, Scheme, read_recipe};
+use narrowcast_api::{ConvertOptions, Engine, Layout, Method, Recipe, Scales, Scheme, read_recipe};
 
 use super::ResourceArgs;
+use super::repack::PlacementArgs;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("what").args(["scheme", "recipe"]).required(true).multiple(true)))]
@@ -63,6 +64,9 @@ pub struct ConvertArgs {
     #[arg(long, value_name = "N", help_heading = "Engine")]
     ep: Option<usize>,
 
+    /// How experts are stored: per-expert, stacked, grouped or grouped-sm100 [default: as every engine loads them]
+    #[arg(long, help_heading = "Output")]
+    layout: Option<Layout>,
     /// The most tensor bytes in one file [default: 2GB]
     #[arg(long, value_name = "SIZE", help_heading = "Output")]
     shard_size: Option<ByteSize>,
@@ -76,6 +80,8 @@ pub struct ConvertArgs {
     #[arg(long, help_heading = "Output")]
     drop_downloads: bool,
 
+    #[command(flatten)]
+    placement: PlacementArgs,
     #[command(flatten)]
     resources: ResourceArgs,
 }
@@ -105,6 +111,10 @@ impl ConvertArgs {
             );
             anyhow::bail!("--part: this release writes a checkpoint on one machine. Leave it out");
         }
+        recipe.layout = self.layout.or(recipe.layout);
+        recipe.loads = self.placement.loads.or(recipe.loads);
+        recipe.redundant = self.placement.redundant.or(recipe.redundant);
+        recipe.nodes = self.placement.nodes.or(recipe.nodes);
         recipe.keep.extend(self.keep);
         recipe.keep_roles.extend(self.keep_role);
 

@@ -3,6 +3,7 @@
 mod capacity;
 mod convert;
 mod doctor;
+mod repack;
 mod verify;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use narrowcast_api::{Device, Resources};
 use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
+use self::repack::RepackArgs;
 use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
 
 /// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
@@ -57,6 +59,11 @@ pub enum Command {
         after_help = "Example:\n  narrowcast capacity Qwen/Qwen3-235B-A22B --scheme fp8-block --gpu h100 --context 32k"
     )]
     Capacity(Box<CapacityArgs>),
+    /// Store a checkpoint's experts in another layout, losslessly, and place them on ranks
+    #[command(
+        after_help = "Example:\n  narrowcast repack ./model-fp8 ./model-ep8 --layout grouped --ep 8 --loads loads.json --redundant 8"
+    )]
+    Repack(Box<RepackArgs>),
     /// Show a checkpoint's family, roles, dtypes, spelling and sizes
     #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
     Inspect {

@@ -139,8 +139,12 @@ pub fn tables(report: &CapacityReport) -> Vec<(String, Table)> {
         }
         false => [split(setup), "-".into(), "-".into()],
     };
-    let splits = report.splits.iter().map(|setup| {
-        let reason = if setup.status == Status::Loads { String::new() } else { format!(": {}", setup.reason) };
+    let splits = report.splits.iter().enumerate().map(|(row, setup)| {
+        let reason = match report.splits[..row].iter().find(|earlier| earlier.reason == setup.reason) {
+            _ if setup.status == Status::Loads => String::new(),
+            Some(earlier) => format!(", as {}", split(earlier)),
+            None => format!(": {}", setup.reason),
+        };
         figures(setup).into_iter().chain([format!("{}{reason}", verdict(setup))]).collect()
     });
     let fewest = report

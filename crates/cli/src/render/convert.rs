@@ -1,4 +1,4 @@
-use narrowcast_api::{CalibrationRecord, ConvertReport, Engine, Outcome, Status, Verdict};
+use narrowcast_api::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, Status, Verdict};
 
 use super::{count, device, paragraphs, section, size, skipped, table};
 
@@ -12,6 +12,7 @@ pub fn convert(report: &ConvertReport) -> String {
         Some(heading(report)),
         Some(groups(report)),
         section("Calibration", report.calibration.iter().flat_map(calibration).chain(report.device.iter().map(device))),
+        section("The busiest rank's load over the mean", report.balance.iter().flat_map(balance)),
         section("Largest relative errors", worst),
         section("Fallbacks", fallbacks),
         section("Assumed", report.assumptions.clone()),
@@ -57,6 +58,7 @@ fn heading(report: &ConvertReport) -> String {
         100.0 * report.quantized_share,
         report.family.as_deref().unwrap_or("unknown"),
     );
+    text.extend(report.recipe.layout.map(|layout| format!(", layout {layout}")));
     match (report.outcome, report.changed_values) {
         (Outcome::Planned, _) => text += &format!("; at most {} of memory", size(report.memory_bytes)),
         (_, Some(0)) => text += "; every value is the source's, exactly",
@@ -100,6 +102,11 @@ fn calibration(record: &CalibrationRecord) -> Vec<String> {
         )
     });
     [Some(data), experts, proof].into_iter().flatten().collect()
+}
+
+fn balance(balance: &Balance) -> [String; 2] {
+    [("in order", balance.before), ("as placed", balance.after)]
+        .map(|(name, [mean, worst])| format!("{name:11}{mean:.3} in a mean layer, {worst:.3} in the worst"))
 }
 
 fn groups(report: &ConvertReport) -> String {

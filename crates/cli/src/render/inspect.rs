@@ -12,11 +12,8 @@ pub fn inspect(report: &InspectReport) -> String {
         layers += &format!(", and {} for multi-token prediction", report.mtp_layers);
     }
     if report.experts > 0 {
-        layers += &format!(
-            "; {}, stored {}",
-            count(report.experts, "expert"),
-            if report.stacked_experts { "stacked" } else { "one by one" }
-        );
+        layers +=
+            &format!("; {}, stored {}", count(report.experts, "expert"), report.layout.as_deref().unwrap_or_default());
     }
     let heading = format!(
         "{}\n  family    {family}\n  layers    {layers}\n  spelling  {}\n  size      {}; {} in {} and {}",

@@ -29,7 +29,8 @@ pub fn printable(text: &str) -> String {
 }
 
 pub fn size(bytes: u64) -> String {
-    ByteSize(bytes).display().si().to_string()
+    let size = ByteSize(bytes).display().si();
+    if bytes < 1_000_000_000_000 { size.to_string() } else { format!("{size:.2}") }
 }
 
 fn device(report: &DeviceReport) -> String {

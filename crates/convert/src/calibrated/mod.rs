@@ -82,7 +82,9 @@ impl<'a> Prepared<'a> {
 
     /// Beside the output: two savepoints, and the tensors of a shard and a layer.
     pub fn add_space(&self, space: &mut Space, output: &Path, scratch: Option<&Path>) -> Result<(), Error> {
-        let shard = self.plan.shards.iter().map(OutputShard::data_bytes).max().unwrap_or(0);
+        // No rank's file can be written before the last layer.
+        let sizes = self.plan.shards.iter().map(OutputShard::data_bytes);
+        let shard = if self.plan.grouped.is_some() { sizes.sum() } else { sizes.max().unwrap_or(0) };
         space
             .add(output, 2 * self.needs.state_bytes as u64 + shard + self.plan.weight_bytes() / self.layers() as u64)?;
         Ok(space.add(scratch.unwrap_or(output), self.needs.scratch_bytes as u64)?)

@@ -6,7 +6,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{CONFIG, MANIFEST};
+use narrowcast_checkpoint::{CONFIG, GROUPED, MANIFEST};
 pub use place::{Space, check_apart};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -105,11 +105,12 @@ impl Folder {
 
     /// Removes files, the config first, so that the folder stops loading before it stops being whole.
     pub fn remove<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
-        for name in [CONFIG].into_iter().chain(names).chain([MANIFEST]) {
+        for name in [CONFIG, GROUPED].into_iter().chain(names).chain([MANIFEST]) {
             let path = self.inside(name)?;
             match fs::remove_file(&path) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(Error::writing(&path)(error)),
-                _ => {}
+                // A subfolder goes with its last file.
+                _ => _ = path.parent().filter(|_| name.contains('/')).map(fs::remove_dir),
             }
         }
         sync_folder(&self.path).map_err(Error::writing(&self.path))

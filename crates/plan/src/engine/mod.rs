@@ -4,16 +4,19 @@
 
 mod routes;
 mod shapes;
+mod stacks;
 
 use narrowcast_arch::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use shapes::VOCAB_PADDING;
+pub(crate) use stacks::Stacks;
 
 use crate::profile::Profile;
 use crate::words::words;
 use crate::{Error, Judgement, Recipe, Spelling};
 
+const MOST_RANKS: usize = 4096;
 /// Sizes up to this are listed in a verdict.
 const MAX_LISTED_RANKS: usize = 64;
 
@@ -79,6 +82,9 @@ impl Parallel {
     pub(crate) fn of(recipe: &Recipe) -> Result<Self, Error> {
         let ep = recipe.ep.unwrap_or(1);
         let tp = recipe.tp.unwrap_or(ep);
+        if tp > MOST_RANKS {
+            return Err(Error::Recipe(format!("{tp} ranks are over the limit of {MOST_RANKS}. Lower --tp or --ep")));
+        }
         if tp == 0 || ep == 0 || !tp.is_multiple_of(ep) {
             return Err(Error::Recipe(format!(
                 "--tp {tp} is the number of ranks, and must be a positive multiple of --ep {ep}"
@@ -108,6 +114,16 @@ pub struct Verdict {
     pub ep: Vec<usize>,
 }
 
+impl Verdict {
+    /// That of every engine on a grouped layout.
+    pub(crate) fn on_grouped(engine: Engine) -> Self {
+        let (flags, tp, tp_by_fallback, ep) = Default::default();
+        let reasons =
+            vec!["a grouped layout is for engine and kernel authors; repack --layout per-expert leads back".into()];
+        Self { engine, status: Status::Refused, reasons, flags, tp, tp_by_fallback, ep }
+    }
+}
+
 /// One rule that applies.
 #[derive(Clone, Debug)]
 pub(crate) struct Finding {
@@ -134,6 +150,7 @@ impl Case<'_> {
     /// Every rule that applies, the gravest first. An engine that stops never gets to answer wrongly.
     pub fn findings(self, parallel: Parallel) -> Vec<Finding> {
         let mut findings = self.route_findings(parallel);
+        findings.extend(self.stack_finding());
         findings.extend(self.shape_finding(parallel));
         let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat, Status::Loads];
         findings.sort_by_key(|finding| order.iter().position(|&status| status == finding.status));

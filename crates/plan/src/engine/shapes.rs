@@ -25,7 +25,10 @@ impl Case<'_> {
         let mut fallback = None;
         for linear in self.profile.linears.iter().filter(|linear| !linear.site.draft) {
             match self.linear_finding(linear, parallel) {
-                Some(finding) if !finding.status.is_usable() => return Some(finding),
+                Some(finding) if finding.status == Refused => return Some(finding),
+                Some(finding) if finding.status == Misreads => {
+                    fallback = fallback.filter(|earlier: &Finding| earlier.status == Misreads).or(Some(finding))
+                }
                 finding => fallback = fallback.or(finding),
             }
         }

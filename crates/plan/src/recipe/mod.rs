@@ -48,6 +48,26 @@ words! {
     }
 }
 
+words! {
+    /// How routed experts are stored.
+    Layout {
+        /// One tensor for each matrix of each expert, as most models are published.
+        PerExpert = "per-expert",
+        /// Two 3-D tensors for each layer, under the names that one engine loads.
+        Stacked = "stacked",
+        /// A file for each rank, for engine and kernel authors. No Hugging Face loader reads it.
+        Grouped = "grouped",
+        /// The same with Blackwell's scale layouts. Experimental: no Blackwell GPU has read it.
+        GroupedSm100 = "grouped-sm100",
+    }
+}
+
+impl Layout {
+    pub(crate) fn is_grouped(self) -> bool {
+        matches!(self, Self::Grouped | Self::GroupedSm100)
+    }
+}
+
 impl Scheme {
     pub(crate) fn format(self, role: Role) -> Option<Format> {
         match self {
@@ -98,6 +118,18 @@ pub struct Recipe {
     /// How many ways those ranks divide the experts among them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ep: Option<usize>,
+    /// How routed experts are stored. Defaults to the form that every engine loads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Layout>,
+    /// A calibration's statistics, or JSON with `logical_count`, to balance the ranks by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loads: Option<PathBuf>,
+    /// Further slots in each layer, for copies of hot experts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redundant: Option<usize>,
+    /// The nodes that the ranks are on. Defaults to one for each 8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<usize>,
     /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
     #[serde(alias = "shard-size", deserialize_with = "toml_file::byte_size", skip_serializing_if = "Option::is_none")]
     pub shard_size: Option<u64>,
@@ -123,6 +155,11 @@ impl Recipe {
         self.method.map_or(self.calibration.is_some(), |method| method == Method::Gptq)
     }
 
+    /// Whether each rank gets a file of its own.
+    pub fn is_grouped(&self) -> bool {
+        self.layout.is_some_and(Layout::is_grouped)
+    }
+
     /// Whether the conversion runs the model on data.
     pub fn needs_data(&self) -> bool {
         self.uses_gptq() || self.kv_scales == Some(true)
@@ -130,12 +167,11 @@ impl Recipe {
 
     /// As a manifest records it: without a local path, and with one spelling of each default.
     pub fn portable(&self) -> Self {
+        let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string().into();
         Self {
+            loads: self.loads.as_ref().map(name),
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
-            calibration: self
-                .calibration
-                .as_ref()
-                .map(|path| path.file_name().unwrap_or_default().display().to_string().into()),
+            calibration: self.calibration.as_ref().map(name),
             fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
             kv_scales: self.kv_scales.filter(|&wanted| wanted),
             ..self.clone()
@@ -168,5 +204,7 @@ impl Rule {
 /// Reads a recipe file. A relative path in it starts at its folder.
 pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
     let recipe: Recipe = toml_file::read(path, "recipe (docs/recipes.md has the keys)")?;
-    Ok(Recipe { calibration: recipe.calibration.as_ref().map(|data| path.with_file_name("").join(data)), ..recipe })
+    let [calibration, loads] =
+        [&recipe.calibration, &recipe.loads].map(|file| file.as_ref().map(|file| path.with_file_name("").join(file)));
+    Ok(Recipe { calibration, loads, ..recipe })
 }

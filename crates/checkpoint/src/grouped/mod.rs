@@ -1,0 +1,125 @@
+//! The grouped layouts' descriptor, and the tensors that it implies. `formats/layouts.md` specifies them.
+
+mod open;
+
+use std::ops::Range;
+
+use narrowcast_codec::{Format, ScaleGrid};
+pub(crate) use open::open;
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// What stands in a grouped folder for the config and the index.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Grouped {
+    /// The version of this format.
+    pub version: u32,
+    /// `grouped` or `grouped-sm100`.
+    pub layout: String,
+    /// Routed experts in a layer.
+    pub experts: usize,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// A whole expert's width.
+    pub width: usize,
+    /// The files of all other tensors.
+    pub common: Vec<String>,
+    /// Each rank's file.
+    pub ranks: Vec<String>,
+    /// The layers that have experts.
+    pub layers: Vec<GroupedLayer>,
+    /// The model's `config.json`.
+    pub config: Map<String, Value>,
+}
+
+/// One layer's experts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupedLayer {
+    /// The layer's number.
+    pub layer: usize,
+    /// What its tensors' names start with.
+    pub module: String,
+    /// An expert's matrices in the ordinary checkpoint: gate, up and down, or gpt-oss's two.
+    pub matrices: Vec<String>,
+    /// `fp8-block`, `fp8-channel` or `mxfp4`, unless it is unquantized.
+    pub format: Option<String>,
+    /// The type of its scales in the ordinary checkpoint.
+    pub scale_dtype: Option<Dtype>,
+    /// For each group of ranks, the expert in each of its slots.
+    pub slots: Vec<Vec<usize>>,
+    /// For each rank of a group, where its part of the width starts and ends.
+    pub slices: Vec<[usize; 2]>,
+}
+
+/// `w13` or `w2` on one rank.
+pub struct Stack {
+    /// Its name, before `_weight`.
+    pub name: String,
+    /// Which of the layer's `matrices` each slot has, one below the other.
+    pub matrices: Range<usize>,
+    /// The rows and columns that it takes of each.
+    pub cut: [Range<usize>; 2],
+    /// The shape that each has whole.
+    pub whole: [usize; 2],
+    /// The order of a slot's scales, if it has any.
+    pub grid: Option<ScaleGrid>,
+}
+
+impl Grouped {
+    /// The version that is written.
+    pub const VERSION: u32 = 1;
+    /// The `layout` with Blackwell's scales.
+    pub const BLACKWELL: &str = "grouped-sm100";
+
+    /// A rank's two stacks in a layer, and the experts in their slots.
+    pub fn stacks<'a>(&self, layer: &'a GroupedLayer, rank: usize) -> ([Stack; 2], &'a [usize]) {
+        let ([start, end], down) = (layer.slices[rank % layer.slices.len()], layer.matrices.len() - 1);
+        // gpt-oss's one matrix has a gate row and an up row for each unit of width.
+        let rows = 2 / down;
+        let stack = |leaf: &str, matrices: Range<usize>, cut: [Range<usize>; 2], whole| {
+            let (parts, matrix, blackwell) =
+                (matrices.len(), cut.clone().map(|range| range.len()), self.layout == Self::BLACKWELL);
+            let grid = layer.format().map(|format| ScaleGrid { format, parts, matrix, blackwell });
+            Stack { name: format!("{}.{leaf}", layer.module), matrices, cut, whole, grid }
+        };
+        let stacks = [
+            stack("w13", 0..down, [rows * start..rows * end, 0..self.hidden], [rows * self.width, self.hidden]),
+            stack("w2", down..down + 1, [0..self.hidden, start..end], [self.hidden, self.width]),
+        ];
+        (stacks, &layer.slots[rank / layer.slices.len()])
+    }
+}
+
+impl GroupedLayer {
+    fn format(&self) -> Option<Format> {
+        [Format::Fp8Block, Format::Fp8Channel, Format::Mxfp4]
+            .into_iter()
+            .find(|format| self.format.as_deref() == Some(format.name()))
+    }
+}
+
+impl Stack {
+    /// The rows of a slot.
+    pub fn rows(&self) -> usize {
+        self.matrices.len() * self.cut[0].len()
+    }
+
+    /// The name and shape of its values or codes, and the type of codes.
+    pub fn values(&self, slots: usize) -> (String, Option<Dtype>, Vec<usize>) {
+        let columns = self.grid.map_or(self.cut[1].len(), |grid| grid.format.code_bytes(1, self.cut[1].len()));
+        let dtype = self.grid.map(|grid| if grid.format == Format::Mxfp4 { Dtype::U8 } else { Dtype::F8_E4M3 });
+        (format!("{}_weight", self.name), dtype, vec![slots, self.rows(), columns])
+    }
+
+    /// The name, type and shape of its scales.
+    pub fn scales(&self, slots: usize) -> Option<(String, Dtype, Vec<usize>)> {
+        let grid = self.grid?;
+        let (ending, dtype) = match grid.format {
+            Format::Fp8Block => ("_inv", if grid.blackwell { Dtype::I32 } else { Dtype::F32 }),
+            Format::Fp8Channel => ("", Dtype::F32),
+            Format::Mxfp4 => ("", Dtype::U8),
+        };
+        Some((format!("{}_weight_scale{ending}", self.name), dtype, [&[slots], &grid.shape()[..]].concat()))
+    }
+}

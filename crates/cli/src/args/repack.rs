@@ -1,0 +1,70 @@
+//! The flags of `repack`, and those of a placement, which `convert` shares.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::Args;
+use narrowcast_api::{Engine, Layout, RepackOptions};
+
+#[derive(Args)]
+pub struct RepackArgs {
+    /// A folder or a Hub id, in any layout
+    checkpoint: PathBuf,
+    /// The folder to write
+    out: PathBuf,
+    /// grouped (a file for each rank), grouped-sm100 (experimental), stacked (3-D experts) or per-expert
+    #[arg(long)]
+    layout: Layout,
+    /// Whose names a stack gets, and who must load it: vllm, sglang or transformers [default: vllm]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// The number of ranks [default: --ep]
+    #[arg(long, value_name = "N")]
+    tp: Option<usize>,
+    /// They divide the experts N ways, and slice each expert tp / ep ways [default: 1]
+    #[arg(long, value_name = "N")]
+    ep: Option<usize>,
+    /// The most tensor bytes in one file, apart from a rank's [default: 2GB]
+    #[arg(long, value_name = "SIZE", help_heading = "Output")]
+    shard_size: Option<ByteSize>,
+    /// Plan and report, but write nothing
+    #[arg(long, help_heading = "Output")]
+    dry_run: bool,
+    /// Replace another checkpoint in OUT
+    #[arg(long, help_heading = "Output")]
+    overwrite: bool,
+    #[command(flatten)]
+    placement: PlacementArgs,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N", help_heading = "Resources")]
+    threads: Option<usize>,
+    /// A bound on resident memory [default: 384MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    memory: Option<ByteSize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+pub struct PlacementArgs {
+    /// Balance the ranks by these loads: a calibration's statistics, or JSON with logical_count
+    #[arg(long, value_name = "FILE")]
+    pub loads: Option<PathBuf>,
+    /// Add N slots to each layer, for copies of hot experts
+    #[arg(long, value_name = "N")]
+    pub redundant: Option<usize>,
+    /// The nodes that the ranks are on [default: one for each 8 ranks]
+    #[arg(long, value_name = "N")]
+    pub nodes: Option<usize>,
+}
+
+impl From<RepackArgs> for RepackOptions {
+    fn from(args: RepackArgs) -> Self {
+        let mut options = Self::new(args.checkpoint, args.out, args.layout);
+        (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
+        PlacementArgs { loads: options.loads, redundant: options.redundant, nodes: options.nodes } = args.placement;
+        (options.dry_run, options.overwrite, options.resources.threads) = (args.dry_run, args.overwrite, args.threads);
+        [options.shard_size, options.resources.memory] =
+            [args.shard_size, args.memory].map(|size| size.map(|size| size.as_u64()));
+        options
+    }
+}
