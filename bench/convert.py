@@ -1,4 +1,4 @@
-"""Times conversion beside `cp -r` plus `sync` and beside llm-compressor, and measures peak memory.
+"""Times conversion and repacking beside `cp -r` plus `sync` and beside llm-compressor, and measures peak memory.
 
 The contenders take turns in each round. Before each, the source is read through the page cache and the
 disk is left to settle; each ends with its output on disk. Medians are reported.
@@ -52,6 +52,8 @@ def main() -> None:
         contenders: dict[str, Command] = {"cp -r, sync": ["sh", "-c", 'cp -rL "$0" "$1" && sync', source, out]}
         for scheme in ("fp8-block", "mxfp4", "mxfp4-fp8"):
             contenders[f"narrowcast {scheme}"] = [NARROWCAST, "convert", source, out, "--scheme", scheme]
+        for layout in (["grouped", "--ep", "8"], ["grouped", "--tp", "4"], ["stacked"]):
+            contenders[f"repack {' '.join(layout)}"] = [NARROWCAST, "repack", source, out, "--layout", *layout]
         peers: dict[str, Command] = {
             f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
             for scheme, name in PEER_SCHEMES.items()

@@ -163,6 +163,26 @@ fn kv_scales_cover_what_is_cached() {
     assert_eq!(out.config["quantization_config"]["kv_cache_scheme"]["num_bits"], 8);
 }
 
+/// Each engine's own loader was run on each name.
+#[test]
+fn kv_scales_get_a_name_that_the_engine_reads_or_a_warning() {
+    for (family, flags, name, read_by) in [
+        ("mixtral", "", "k_scale", [true, false]),
+        ("mixtral", "--engine sglang", "attn.k_scale", [true, true]),
+        ("qwen3_next", "", "k_proj.k_scale", [true, true]),
+        ("deepseek_v3", "", "k_proj.k_scale", [false, true]),
+        ("qwen3", "", "k_scale", [true, false]),
+    ] {
+        let work = prepared(&Model::lively(family));
+        let report =
+            work.convert(&format!("source out --scheme fp8-channel --kv-scales --calibration data.jsonl {flags}"));
+        assert!(work.load("out").tensors.contains_key(&format!("model.layers.1.self_attn.{name}")), "{family}");
+        let engines = [0, 1].map(|engine| &report["engines"][engine]);
+        assert_eq!(engines.map(|engine| engine["command"].as_str().unwrap().contains("fp8_e4m3")), read_by, "{family}");
+        assert_eq!(engines.map(|engine| engine["status"] == "loads"), read_by, "{family}");
+    }
+}
+
 #[test]
 fn threads_memory_and_kernels_change_no_byte() {
     let work = prepared(&Model::lively("qwen3_next"));

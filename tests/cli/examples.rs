@@ -8,6 +8,28 @@ use crate::support::{Model, Work, files_of, repository};
 #[expect(dead_code, reason = "its main reads the process's arguments")]
 mod library_example;
 
+#[path = "../../examples/gate.rs"]
+#[expect(dead_code, reason = "its main reads the process's arguments")]
+mod gate_example;
+
+#[test]
+fn the_gate_example_passes_a_sound_folder_and_stops_a_damaged_one() {
+    let work = Work::with(&Model::lively("llama"));
+    work.write_ids("ids.jsonl", &[40]);
+    work.converted("--scheme fp8-block");
+    let objections =
+        || gate_example::objections(&work.path("source"), &work.path("out"), Some(&work.path("ids.jsonl"))).unwrap();
+    assert!(objections().is_empty());
+    work.write("out/config.json", "{}");
+    assert!(objections()[0].contains("config.json"));
+}
+
+#[test]
+fn completions_know_every_command() {
+    let script = Work::new().run("completions bash").succeeds().stdout;
+    assert!(["batch", "finish", "--drop-downloads"].iter().all(|word| script.contains(word)));
+}
+
 #[test]
 fn every_recipe_converts_a_deepseek() {
     let work = Work::with(&Model::of("deepseek_v3").with_mtp());

@@ -13,6 +13,9 @@ fn the_schemas_are_current() {
     let schemas = [
         ("convert-report", written().into_root_schema_for::<ConvertReport>()),
         ("capacity-report", written().into_root_schema_for::<narrowcast::CapacityReport>()),
+        ("batch-report", written().into_root_schema_for::<narrowcast::BatchReport>()),
+        ("check-report", written().into_root_schema_for::<narrowcast::CheckReport>()),
+        ("finish-report", written().into_root_schema_for::<narrowcast::FinishReport>()),
         ("doctor-report", written().into_root_schema_for::<narrowcast::DoctorReport>()),
         ("export-report", written().into_root_schema_for::<ExportReport>()),
         ("verify-report", written().into_root_schema_for::<VerifyReport>()),
@@ -50,4 +53,23 @@ fn version_1_logits_and_references_open_whole() {
             .verify(&format!("'{}' source", repository(&format!("tests/fixtures/v1/{file}.safetensors")).display()));
         assert!(report["mean_kl"].as_f64().unwrap() < 1e-6 && report["text"]["tokens"] == 5, "{file}");
     }
+}
+
+#[test]
+fn version_1_releases_statistics_and_layouts_open_whole() {
+    let work = Work::new();
+    files_of(repository("tests/fixtures/v1")).iter().for_each(|(name, content)| work.write(name, content));
+    let source = format!("'{}'", repository("formats/vectors/layouts/per-expert").display());
+    work.run("batch jobs.toml --dry-run").succeeds();
+    work.run("check out").succeeds();
+    for layout in ["grouped", "grouped-sm100"] {
+        work.run(&format!("check {layout}")).succeeds();
+        work.run(&format!("repack {layout} back --layout per-expert --overwrite")).succeeds();
+        assert!(work.load("back") == Model::load(&repository("formats/vectors/layouts/per-expert")));
+    }
+    let placed =
+        work.run(&format!("repack {source} placed --layout grouped --ep 2 --loads statistics.json --json")).json();
+    assert!(placed["balance"]["before"][0].as_f64().unwrap() > 1.0);
+    let manifest: Manifest = serde_json::from_slice(&fs::read(work.path("verified-manifest.json")).unwrap()).unwrap();
+    assert!(manifest.calibration.is_some() && manifest.verification.is_some_and(|found| found.passed));
 }

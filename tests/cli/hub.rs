@@ -25,7 +25,13 @@ fn serve(work: &mut Work, answer: impl Fn(&Seen, usize) -> Answer + Send + Sync 
 
 fn assert_same_as_local(work: &Work) {
     let [mut local, mut out] = ["local", "out"].map(|name| files_of(work.path(name)));
-    assert!(local.remove("narrowcast.json").is_some() && out.remove("narrowcast.json").is_some() && local == out);
+    // These name the source.
+    assert!(
+        ["narrowcast.json", "README.md"]
+            .iter()
+            .all(|name| local.remove(*name).is_some() && out.remove(*name).is_some())
+    );
+    assert!(local == out);
 }
 
 fn is_shard_download(seen: &Seen) -> bool {

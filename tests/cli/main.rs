@@ -1,8 +1,11 @@
 //! End-to-end tests of the binary. They need no network, GPU or Python.
 
 mod bad_input;
+mod batch;
 mod calibrate;
 mod capacity;
+mod card;
+mod check;
 mod engines;
 mod examples;
 mod families;
@@ -14,6 +17,7 @@ mod hub;
 mod logits;
 mod messy_input;
 mod output;
+mod parts;
 mod quantized_sources;
 mod recipes;
 mod repack;

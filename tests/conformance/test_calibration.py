@@ -27,7 +27,7 @@ def divergence(source, candidate):
 
 def test_a_little_of_the_built_in_text_helps_a_trained_model(convert):
     source = snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
-    text = transformers.AutoTokenizer.from_pretrained(source)(transformers.PreTrainedModel.generate.__doc__)
+    text = transformers.AutoTokenizer.from_pretrained(source)(transformers.GenerationMixin.generate.__doc__)
     ids = torch.tensor([text.input_ids[:512]])
     plain = convert(source, "--scheme", "mxfp4")[0]
     calibrated = convert(source, "--scheme", "mxfp4", "--method", "gptq", "--sequences", "12")[0]

@@ -58,6 +58,20 @@ impl Error {
         })
     }
 
+    pub(crate) fn checking(error: narrowcast_check::Error) -> Self {
+        match error {
+            narrowcast_check::Error::Job(error) => Self::converting(error.into()),
+            narrowcast_check::Error::Source(error) => Self::converting(error.into()),
+            narrowcast_check::Error::Plan(error) => Self::converting(error.into()),
+        }
+    }
+
+    pub(crate) fn batching(error: narrowcast_batch::Error) -> Self {
+        let kind =
+            if matches!(error, narrowcast_batch::Error::Invalid(_)) { ErrorKind::Options } else { ErrorKind::Output };
+        Self { kind, cause: error.into() }
+    }
+
     pub(crate) fn examining(error: narrowcast_doctor::Error) -> Self {
         use narrowcast_doctor::Error::*;
         match error {

@@ -6,15 +6,19 @@ mod error;
 use std::path::Path;
 
 pub use error::{Error, ErrorKind};
+pub use narrowcast_batch::{BatchOptions, BatchReport, BatchStage, JobReport, JobStatus};
 pub use narrowcast_capacity::{
     CacheSize, CapacityOptions, CapacityReport, DecodeBounds, GroupSize, KvDtype, SchemeSize, Setup,
 };
+pub use narrowcast_check::{CheckOptions, CheckReport, Problem, ProblemKind};
 pub use narrowcast_convert::{
-    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, Progress, RepackOptions,
-    RoleSummary, SkippedFile,
+    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, PartReport, Progress,
+    RepackOptions, RoleSummary, SkippedFile,
 };
 pub use narrowcast_doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport};
-pub use narrowcast_execute::{CalibrationRecord, FileRecord, HeldOut, Manifest, SourceRecord, TensorRecord};
+pub use narrowcast_execute::{
+    CalibrationRecord, FileRecord, FinishReport, HeldOut, Manifest, Part, SourceRecord, TensorRecord, Verification,
+};
 pub use narrowcast_job::{Device, DeviceReport, Resources};
 pub use narrowcast_plan::{
     Balance, Engine, Fallback, Layout, Method, Recipe, Rule, Scales, Scheme, Status, UnknownWord, Verdict,
@@ -36,6 +40,27 @@ pub fn convert_with_progress(
     progress: impl Fn(Progress) + Sync,
 ) -> Result<ConvertReport, Error> {
     narrowcast_convert::convert(options, &progress).map_err(Error::converting)
+}
+
+/// Completes a folder that was converted in parts. It refuses missing, mismatched or damaged ones.
+pub fn finish(output: impl AsRef<Path>) -> Result<FinishReport, Error> {
+    narrowcast_execute::finish(output.as_ref()).map_err(|error| Error::converting(error.into()))
+}
+
+/// Holds a folder against its manifest, and any checkpoint against an engine's rules. A problem is a report that has
+/// not `passed`, not an error.
+pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
+    narrowcast_check::check(options).map_err(Error::checking)
+}
+
+/// Converts, verifies and reports every job of a job file. A job that fails is in the report, and is not an error.
+pub fn batch(options: &BatchOptions) -> Result<BatchReport, Error> {
+    batch_with_progress(options, |_| {})
+}
+
+/// [`batch`], with a function that is called often and from several threads.
+pub fn batch_with_progress(options: &BatchOptions, progress: impl Fn(BatchStage) + Sync) -> Result<BatchReport, Error> {
+    narrowcast_batch::batch(options, &progress).map_err(Error::batching)
 }
 
 /// Changes how a checkpoint's routed experts are stored, and no value.

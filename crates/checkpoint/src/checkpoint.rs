@@ -10,7 +10,8 @@ use serde_json::{Map, Value};
 use crate::shards::{self, Index};
 use crate::store::{read_json, refuse_lfs_pointer};
 use crate::{
-    Assembly, CONFIG, Error, GROUPED, INDEX, Mapped, Skipped, Store, companions, grouped, header, is_read_by_loaders,
+    Assembly, CARD, CONFIG, Error, GROUPED, INDEX, Mapped, Skipped, Store, companions, grouped, header,
+    is_read_by_loaders,
 };
 
 const LFS_POINTER_SIZES: Range<u64> = 100..200;
@@ -138,6 +139,17 @@ impl<'a> Checkpoint<'a> {
         }
         let shards = files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect();
         Ok(Self { store, config, shards, tensors, companions, skipped, layout: None, assemblies: Vec::new() })
+    }
+
+    /// What a companion is called in an output, which has a model card of its own.
+    pub fn name_in_output(&self, file: &str) -> String {
+        let mut names =
+            ["README.source.md".to_owned()].into_iter().chain((2..).map(|number| format!("README.source-{number}.md")));
+        let moved = file.eq_ignore_ascii_case(CARD).then(|| names.find(|name| !self.companions.contains(name)));
+        moved
+            .flatten()
+            .filter(|_| file == CARD || !self.companions.iter().any(|other| other == CARD))
+            .unwrap_or_else(|| file.to_owned())
     }
 
     /// Brings a span into memory.

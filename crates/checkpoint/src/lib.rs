@@ -40,3 +40,7 @@ pub const CAPACITY: &str = "narrowcast-capacity.json";
 pub const GROUPED: &str = "narrowcast-grouped.json";
 /// The map of experts that SGLang takes at launch.
 pub const PLACEMENT: &str = "expert-placement.json";
+/// The model card.
+pub const CARD: &str = "README.md";
+/// What a batch leaves in a folder that failed its gate.
+pub const FAILED: &str = "FAILED-VERIFICATION.txt";

@@ -8,8 +8,9 @@ mod render;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use console::style;
+use narrowcast_api::JobStatus;
 use serde::Serialize;
 
 use crate::args::{Cli, Command};
@@ -82,17 +83,56 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
                 return Ok(ExitCode::from(EXIT_FAILED));
             }
         }
+        Command::Batch(args) => {
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_api::batch_with_progress(&(*args).into(), |stage| bar.show_job(stage))
+            })?;
+            let warnings = report
+                .jobs
+                .iter()
+                .flat_map(|job| job.warnings.iter().map(|warning| format!("{}: {warning}", job.name)));
+            print(&report, json, render::release::batch, &Vec::from_iter(warnings))?;
+            let mut code = 0;
+            for (job, message) in report.jobs.iter().filter_map(|job| Some((job, job.message.as_ref()?))) {
+                let (label, own) =
+                    if job.status == JobStatus::Failed { ("failed", EXIT_FAILED) } else { ("error", EXIT_ERROR) };
+                alert(label, &format!("{}: {message}", job.name));
+                code = code.max(own);
+            }
+            return Ok(ExitCode::from(code));
+        }
+        Command::Check(args) => {
+            let report = Bar::during(quiet, |_| narrowcast_api::check(&(*args).into()))?;
+            print(&report, json, render::release::check, &report.warnings)?;
+            if let Some(first) = report.problems.first() {
+                alert("failed", &first.message);
+                return Ok(ExitCode::from(EXIT_FAILED));
+            }
+        }
+        Command::Finish { out } => {
+            print(&Bar::during(quiet, |_| narrowcast_api::finish(out))?, json, render::release::finish, &[])?
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "narrowcast", &mut script);
+            emit(&String::from_utf8(script)?)?;
+        }
         Command::Inspect { model } => print(&narrowcast_api::inspect(model)?, json, render::inspect, &[])?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// A closed pipe is no error, and does not hide a failed check.
 fn print<T: Serialize>(report: &T, json: bool, render: fn(&T) -> String, warnings: &[String]) -> anyhow::Result<()> {
     let text = if json { serde_json::to_string_pretty(report)? } else { render::printable(&render(report)) };
-    let printed = writeln!(io::stdout(), "{text}");
+    let printed = emit(&text);
     warnings.iter().for_each(|warning| alert("warning", warning));
-    Ok(printed.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
+    Ok(printed?)
+}
+
+/// A closed pipe is no error, and does not hide a failed check.
+fn emit(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
 fn alert(label: &str, message: &str) {

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use narrowcast_api::{Progress, Stage};
+use narrowcast_api::{BatchStage, Progress, Stage};
 
 use crate::render::size;
 
@@ -51,6 +51,14 @@ impl Bar {
 
     pub fn show_stage(&self, stage: Stage) {
         self.show_steps(stage.name, [stage.done, stage.total]);
+    }
+
+    pub fn show_job(&self, stage: BatchStage) {
+        let name = crate::render::printable(&format!("{}: {}", stage.job, stage.step));
+        if self.bar.message() != name {
+            self.bar.unset_length();
+        }
+        self.show_steps(name, [stage.done, stage.total]);
     }
 
     fn show_steps(&self, name: String, [done, total]: [u64; 2]) {

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use narrowcast_checkpoint::{STATISTICS, Store};
-use narrowcast_execute::{Budget, Calibrated, Job, Settings, Space, check_apart};
+use narrowcast_execute::{Budget, Calibrated, Extras, Job, Part, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
 use narrowcast_job::{Compute, Device, Resources, Source};
-use narrowcast_plan::{Plan, Recipe};
+use narrowcast_plan::{Plan, Recipe, kv_scale_name};
 use narrowcast_weights::Model;
 use sha2::{Digest, Sha256};
 
 use crate::calibrated::Prepared;
+use crate::report::engine_reports;
 use crate::watcher::Watcher;
 use crate::{ConvertReport, Error, Outcome, Progress};
 
@@ -32,6 +33,8 @@ pub struct ConvertOptions {
     pub overwrite: bool,
     /// Download shards outside the cache, and delete each once it has been converted.
     pub drop_downloads: bool,
+    /// Write only a share of the shards, and leave the folder for `finish` to complete.
+    pub part: Option<Part>,
     /// Limits on what the job uses.
     pub resources: Resources,
 }
@@ -47,6 +50,7 @@ impl ConvertOptions {
             dry_run: false,
             overwrite: false,
             drop_downloads: false,
+            part: None,
             resources: Resources::default(),
         }
     }
@@ -69,11 +73,12 @@ pub(crate) fn run(
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<ConvertReport, Error> {
     let (started, ConvertOptions { recipe, resources, output, .. }) = (Instant::now(), options);
+    check_part(options)?;
     let (workers, kernels) = resources.resolve()?;
     let source = Source::open(&options.source)?;
     let mut model = workers.install(|| Model::open(&source))?;
     if recipe.kv_scales == Some(true) {
-        model.add_kv_scales();
+        model.add_kv_scales(kv_scale_name(model.family(), recipe.engine));
     }
     // A repack leaves the loads as true as they were.
     if kind == Kind::Repack && source.files().contains_key(STATISTICS) {
@@ -83,7 +88,7 @@ pub(crate) fn run(
     let plan = if kind == Kind::Repack { Plan::repack(&mut model, recipe)? } else { Plan::new(&model, recipe)? };
     // Beside a calibration, writing takes its default share.
     let budget = Budget::new(&plan, workers.current_num_threads(), resources.memory.filter(|_| !recipe.needs_data()))?;
-    let settings = Settings { workers: &workers, kernels, budget, overwrite: options.overwrite };
+    let settings = Settings { workers: &workers, kernels, budget, overwrite: options.overwrite, part: options.part };
     check_apart(output, source.protected_paths(&plan.model.checkpoint))?;
     // Plain rounding runs on the CPU, but a GPU that is asked for is checked all the same.
     let choose = || workers.install(|| Compute::choose(resources, kernels));
@@ -96,15 +101,23 @@ pub(crate) fn run(
         report.add_calibration(prepared);
     }
     if options.dry_run {
-        space.add(output, plan.weight_bytes())?;
+        space.add(output, settings.shards(&plan).iter().map(|shard| shard.data_bytes()).sum())?;
         report.warnings.extend(space.check("Free some first").err().map(|shortage| shortage.to_string()));
     } else {
         let mut job = Job::prepare(&plan, source.recorded_name.clone(), report.calibration.clone(), output, settings)?;
-        report.outcome = if job.is_finished() { Outcome::UpToDate } else { Outcome::Written };
+        report.outcome = match options.part {
+            _ if job.is_finished() => Outcome::UpToDate,
+            Some(_) => Outcome::PartWritten,
+            None => Outcome::Written,
+        };
+        let commands =
+            Vec::from_iter(engine_reports(&plan, Path::new(".")).into_iter().filter_map(|engine| engine.command));
+        let card =
+            job.writes_extras().then(|| narrowcast_card::card(&plan, &source.recorded_name, &commands)).transpose()?;
         let run = Run { source: &source, options, settings, progress };
         let calibrated = match job.is_finished() {
             true => {
-                report.reused_shards = report.shards;
+                report.reused_shards = settings.shards(&plan).len() as u64;
                 Ok(None)
             }
             false => run.write(&mut job, prepared.as_ref(), space, &mut report),
@@ -113,13 +126,29 @@ pub(crate) fn run(
             job.discard_if_hopeless(error);
         }
         let calibrated = calibrated?;
-        let capacity = (!job.is_finished() && kind == Kind::Convert && plan.grouped.is_none())
-            .then(|| workers.install(|| narrowcast_capacity::of_conversion(&plan)))
-            .flatten();
-        report.add_results(job.finish(calibrated, capacity.map(|report| serde_json::json!(report)))?);
+        let extras = card.map(|card| {
+            report.warnings.extend(card.warning);
+            let is_sized = kind == Kind::Convert && plan.grouped.is_none();
+            let capacity = is_sized.then(|| workers.install(|| narrowcast_capacity::of_conversion(&plan))).flatten();
+            Extras { calibrated, capacity: capacity.map(|report| serde_json::json!(report)), card: card.text }
+        });
+        report.add_results(job.finish(extras)?);
     }
     report.seconds = started.elapsed().as_secs_f64();
     Ok(report)
+}
+
+fn check_part(options: &ConvertOptions) -> Result<(), narrowcast_job::Error> {
+    let problem = match options.part {
+        Some(_) if options.recipe.needs_data() => {
+            "--part cannot divide a calibration: each layer needs the activations of all those before it. Run it on one machine"
+        }
+        Some(_) if options.overwrite => {
+            "--part cannot go with --overwrite: parts would clear each other's work. Start from an empty folder"
+        }
+        _ => return Ok(()),
+    };
+    Err(narrowcast_job::Error::Options(problem.into()))
 }
 
 struct Run<'a> {
@@ -140,11 +169,16 @@ impl Run<'_> {
     ) -> Result<Option<Calibrated>, Error> {
         let Self { source, options, settings, progress } = *self;
         let resumed = prepared.map(|prepared| prepared.resume(job, settings)).transpose()?;
-        report.reused_shards = report.shards - job.pending().len() as u64;
+        report.reused_shards =
+            report.part.as_ref().map_or(report.shards, |part| part.shards.len() as u64) - job.pending().len() as u64;
         report.reused_layers = resumed.as_ref().map_or(0, |resumed| resumed.layers() as u64);
         let scratch = options.resources.scratch.as_deref();
         let private_folder = (options.drop_downloads && source.hub.is_some()).then(|| {
-            scratch.map_or_else(|| job.state("downloads"), |scratch| scratch.join(scratch_name(&options.output)))
+            let part = options.part.map(|part| format!("-{}-of-{}", part.index(), part.count())).unwrap_or_default();
+            scratch.map_or_else(
+                || job.state(&format!("downloads{part}")),
+                |scratch| scratch.join(scratch_name(&options.output) + &part),
+            )
         });
         let files: Vec<_> = job.sources().into_iter().map(|(file, _)| file.to_owned()).collect();
         let download_bytes = files.iter().map(|file| source.missing_bytes(file)).sum();

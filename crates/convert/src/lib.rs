@@ -14,6 +14,6 @@ pub use convert::{ConvertOptions, convert};
 pub use error::Error;
 pub use inspect::{DtypeSummary, InspectReport, inspect};
 pub use repack::{RepackOptions, repack};
-pub use report::{ConvertReport, EngineReport, Outcome, SkippedFile};
+pub use report::{ConvertReport, EngineReport, Outcome, PartReport, SkippedFile};
 pub use tally::RoleSummary;
 pub use watcher::Progress;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use narrowcast_checkpoint::{Checkpoint, PLACEMENT};
-use narrowcast_execute::{CalibrationRecord, Manifest, Settings, TensorRecord};
+use narrowcast_execute::{CalibrationRecord, Ended, Part, Settings, TensorRecord};
 use narrowcast_job::DeviceReport;
 use narrowcast_plan::{Balance, Engine, Fallback, Launch, Placement, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
@@ -25,6 +25,8 @@ pub enum Outcome {
     Written,
     /// The folder already held this conversion, whole.
     UpToDate,
+    /// One part was written. The folder loads once `finish` has joined them all.
+    PartWritten,
 }
 
 /// What a conversion did, or would do.
@@ -53,7 +55,9 @@ pub struct ConvertReport {
     pub quantized_share: f64,
     /// Files of weights in the output.
     pub shards: u64,
-    /// Those that an earlier run had already written.
+    /// This run's share of them, if it is one part of several.
+    pub part: Option<PartReport>,
+    /// Those of this run that an earlier one had already written.
     pub reused_shards: u64,
     /// The layers that an earlier run had already calibrated.
     pub reused_layers: u64,
@@ -87,6 +91,17 @@ pub struct ConvertReport {
     pub scratch_bytes: u64,
     /// Wall-clock time.
     pub seconds: f64,
+}
+
+/// One run's share of a conversion.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct PartReport {
+    /// Which part it is.
+    #[serde(flatten)]
+    pub part: Part,
+    /// The files that it writes.
+    pub shards: Vec<String>,
 }
 
 /// An engine's verdict, and how to start it.
@@ -134,25 +149,15 @@ impl ConvertReport {
                 .iter()
                 .map(move |&index| (&plan.model.weights[index], item.storage(plan.actions[index]), share))
         });
-        let (outline, fp8_cache) = (plan.outline(), plan.recipe.kv_scales == Some(true));
-        let engine = |verdict: &Verdict| {
-            let launch = |folder| Launch {
-                engine: verdict.engine,
-                folder,
-                parallel: plan.parallel,
-                pp: 1,
-                fp8_cache,
-                context: None,
-                memory_fraction: None,
-            };
-            let command = output.to_str().filter(|_| verdict.status.is_usable()).and_then(|folder| {
-                outline.command(
-                    &launch(folder),
-                    &[verdict.flags.clone(), placement_flags(plan, verdict.engine, output)].concat(),
-                )
-            });
-            EngineReport { verdict: verdict.clone(), command }
-        };
+        let own = settings.shards(plan);
+        let part =
+            settings.part.map(|part| PartReport { part, shards: own.iter().map(|shard| shard.file.clone()).collect() });
+        let idle = own.is_empty().then(|| {
+            format!(
+                "this part has none of the {} shards. Use fewer parts, or a smaller --shard-size",
+                plan.shards.len()
+            )
+        });
         Self {
             version: 1,
             outcome: Outcome::Planned,
@@ -174,10 +179,11 @@ impl ConvertReport {
             roles: tally::by_role(stored),
             worst_tensors: Vec::new(),
             changed_values: None,
-            engines: plan.verdicts.iter().map(engine).collect(),
+            engines: engine_reports(plan, output),
+            part,
             fallbacks: plan.notes.fallbacks.clone(),
             assumptions: plan.notes.assumptions.clone(),
-            warnings: plan.notes.warnings.clone(),
+            warnings: plan.notes.warnings.iter().cloned().chain(idle).collect(),
             skipped_files: SkippedFile::all(checkpoint),
             kernels: settings.kernels.name().to_owned(),
             memory_bytes: settings.budget.peak,
@@ -192,16 +198,41 @@ impl ConvertReport {
         self.warnings.extend(prepared.warnings());
     }
 
-    pub(crate) fn add_results(&mut self, manifest: Manifest) {
-        self.warnings.extend(manifest.calibration.as_ref().and_then(no_gain));
-        (self.fallbacks, self.calibration) = (manifest.fallbacks, manifest.calibration);
-        let mut changed = manifest.tensors;
+    pub(crate) fn add_results(&mut self, ended: Ended) {
+        let mut changed = match ended {
+            Ended::Part(tensors) => tensors,
+            Ended::Whole(manifest) => {
+                self.warnings.extend(manifest.calibration.as_ref().and_then(no_gain));
+                let failures = manifest.verification.iter().flat_map(|verification| verification.failures.first());
+                self.warnings.extend(failures.map(|failure| format!("{} FAILED verification: {failure}", self.output)));
+                (self.fallbacks, self.calibration) = (manifest.fallbacks, manifest.calibration);
+                manifest.tensors
+            }
+        };
         changed.retain(|tensor| tensor.changed_values > 0);
         self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());
         changed.sort_by(|left, right| right.relative_error.total_cmp(&left.relative_error));
         changed.truncate(WORST_TENSORS);
         self.worst_tensors = changed;
     }
+}
+
+/// Each engine's verdict, with the command that serves `folder`.
+pub(crate) fn engine_reports(plan: &Plan, folder: &Path) -> Vec<EngineReport> {
+    let outline = plan.outline();
+    let report = |verdict: &Verdict| {
+        let (engine, parallel) = (verdict.engine, plan.parallel);
+        let fp8_cache = plan.recipe.kv_scales == Some(true) && outline.has_kv_scales_for(engine);
+        let flags = [verdict.flags.clone(), placement_flags(plan, engine, folder)].concat();
+        let command = folder.to_str().filter(|_| verdict.status.is_usable()).and_then(|folder| {
+            outline.command(
+                &Launch { engine, folder, parallel, pp: 1, fp8_cache, context: None, memory_fraction: None },
+                &flags,
+            )
+        });
+        EngineReport { verdict: verdict.clone(), command }
+    };
+    plan.verdicts.iter().map(report).collect()
 }
 
 fn placement_flags(plan: &Plan, engine: Engine, output: &Path) -> Vec<String> {

@@ -7,20 +7,19 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use narrowcast_checkpoint::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, json};
 use narrowcast_codec::Kernels;
-use narrowcast_plan::{Fallback, OutputShard, Placement, Plan};
+use narrowcast_plan::{OutputShard, Plan};
 use narrowcast_weights::Stash;
-use sha2::{Digest, Sha256};
 
+use crate::closing::Closing;
 use crate::folder::{Folder, IDENTITY, receipt_name, state_name};
 use crate::manifest::{PROGRAM, VERSION};
+use crate::parts::Note;
 use crate::piece::pieces;
 use crate::receipt::{Identity, Receipt};
 use crate::resume::{Found, Survey, source_stamp};
 use crate::shard::Owner;
-use crate::sink::read_chunks;
-use crate::{Budget, CalibrationRecord, Error, FileRecord, Manifest, SourceRecord, fingerprint};
+use crate::{Budget, CalibrationRecord, Error, Extras, Manifest, Part, SourceRecord, TensorRecord, fingerprint};
 
 /// A generous size for one tensor's entries in a header, the index, a receipt and the manifest.
 const RECORD_BYTES: u64 = 1024;
@@ -44,21 +43,22 @@ pub struct Settings<'a> {
     pub budget: Budget,
     /// Whether other content in the folder may be replaced.
     pub overwrite: bool,
+    /// The share of the shards that this run writes, if not all.
+    pub part: Option<Part>,
 }
 
-/// What a calibration adds to the output.
-pub struct Calibrated {
-    /// For the manifest.
-    pub record: CalibrationRecord,
-    /// Its own departures from the recipe.
-    pub fallbacks: Vec<Fallback>,
-    /// The statistics file.
-    pub statistics: Option<serde_json::Value>,
+impl Settings<'_> {
+    /// The shards of a plan that this run writes.
+    pub fn shards<'p>(&self, plan: &'p Plan) -> &'p [OutputShard] {
+        self.part.map_or(&plan.shards, |part| &plan.shards[part.share(&plan.shards)])
+    }
 }
 
 /// A plan and the folder that it has claimed.
 pub struct Job<'a> {
     plan: &'a Plan<'a>,
+    /// Those of the plan that this run is to write.
+    shards: &'a [OutputShard],
     settings: Settings<'a>,
     folder: Folder,
     identity: Identity,
@@ -85,10 +85,20 @@ impl<'a> Job<'a> {
             recipe: plan.recipe.portable(),
             calibration,
         };
-        let folder = Folder::claim(output)?;
-        let survey = Survey { plan, folder: &folder, identity: &identity, overwrite: settings.overwrite };
+        let (mut folder, shards) = (Folder::claim(output, settings.part)?, settings.shards(plan));
+        let survey = Survey {
+            plan,
+            shards,
+            is_part: settings.part.is_some(),
+            folder: &folder,
+            identity: &identity,
+            overwrite: settings.overwrite,
+        };
         let found = settings.workers.install(|| survey.run())?;
-        Ok(Self { plan, settings, folder, identity, found })
+        if settings.part.is_some() && !matches!(found, Found::Finished(_)) {
+            folder.lock_part()?;
+        }
+        Ok(Self { plan, shards, settings, folder, identity, found })
     }
 
     /// Whether the folder already holds this conversion, whole.
@@ -112,7 +122,7 @@ impl<'a> Job<'a> {
     /// The shards that have no receipt.
     pub fn pending(&self) -> Vec<&'a OutputShard> {
         let Found::Unfinished { receipts, .. } = &self.found else { return Vec::new() };
-        self.plan.shards.iter().zip(receipts).filter(|(_, receipt)| receipt.is_none()).map(|(shard, _)| shard).collect()
+        self.shards.iter().zip(receipts).filter(|(_, receipt)| receipt.is_none()).map(|(shard, _)| shard).collect()
     }
 
     /// The source files that the pending shards read, in order of first use. With each comes the
@@ -172,8 +182,10 @@ impl<'a> Job<'a> {
     /// Clears away what cannot stay, and records what is being converted.
     pub fn begin(&self) -> Result<(), Error> {
         let Found::Unfinished { receipts, obsolete, continues } = &self.found else { return Ok(()) };
-        if !continues {
-            self.folder.clear_state()?;
+        match self.settings.part {
+            Some(part) => self.folder.remove_file(&part.note_name())?,
+            None if !continues => self.folder.clear_state()?,
+            None => {}
         }
         self.folder.write_json(IDENTITY, &self.identity)?;
         for receipt in receipts.iter().flatten().filter(|_| !continues) {
@@ -186,7 +198,7 @@ impl<'a> Job<'a> {
     /// Writes the first `count` pending shards. A weight that is in the stash comes from there. Call [`Self::begin`] first.
     pub fn write(&mut self, count: usize, stash: Option<&Stash>, observer: &dyn Observer) -> Result<(), Error> {
         for receipt in self.write_shards(count, stash, observer)? {
-            let place = self.plan.shards.iter().position(|shard| shard.file == receipt.file.name);
+            let place = self.shards.iter().position(|shard| shard.file == receipt.file.name);
             if let (Found::Unfinished { receipts, .. }, Some(place)) = (&mut self.found, place) {
                 receipts[place] = Some(receipt);
             }
@@ -249,86 +261,50 @@ impl<'a> Job<'a> {
             return Err(Error::folder(source, "changed while it was being read. Let it settle, then convert it again"));
         }
         receipt.stamp = Some(before + &fingerprint::stamp(&self.folder.path.join(&shard.file)));
+        receipt.conversion = self.identity.digest();
         self.folder.write_json(&receipt_name(&shard.file), &receipt)?;
         Ok(Some(receipt))
     }
 
     /// A source with a bad tensor must change before it converts, and then nothing here could be resumed.
     pub fn discard_if_hopeless(&self, error: &narrowcast_weights::Error) {
-        if matches!(error, narrowcast_weights::Error::Tensor { .. }) {
-            let shards = self.plan.shards.iter().map(|shard| shard.file.as_str());
+        if matches!(error, narrowcast_weights::Error::Tensor { .. }) && self.settings.part.is_none() {
+            let shards = self.shards.iter().map(|shard| shard.file.as_str());
             // The error that brought us here is the one to report.
             self.folder.remove(shards).and_then(|()| self.folder.clear_state()).ok();
         }
     }
 
-    /// Once every shard is written, writes everything else.
-    pub fn finish(
-        self,
-        calibrated: Option<Calibrated>,
-        capacity: Option<serde_json::Value>,
-    ) -> Result<Manifest, Error> {
-        let Self { plan, folder, identity: Identity { version, program, source, recipe, balance, .. }, found, .. } =
-            self;
+    /// Whether it falls to this run to write the files beside the shards.
+    pub fn writes_extras(&self) -> bool {
+        !self.is_finished() && self.settings.part.is_none_or(|part| part.index() == 0)
+    }
+
+    /// Once its shards are written, completes the folder or, for a part, leaves its note.
+    ///
+    /// `extras` are needed if it [`Self::writes_extras`].
+    pub fn finish(self, extras: Option<Extras>) -> Result<Ended, Error> {
+        let Self { plan, folder, identity, found, settings, .. } = self;
         let receipts = match found {
-            Found::Finished(manifest) => return Ok(*manifest),
+            Found::Finished(manifest) => return Ok(Ended::Whole(manifest)),
             Found::Unfinished { receipts, .. } => {
-                receipts.into_iter().map(|receipt| receipt.expect("every shard is written"))
+                Vec::from_iter(receipts.into_iter().map(|receipt| receipt.expect("every shard is written")))
             }
         };
-        let (mut files, mut tensors) = (Vec::new(), Vec::new());
-        for receipt in receipts {
-            files.push(receipt.file);
-            tensors.extend(receipt.tensors);
-        }
-        let checkpoint = &plan.model.checkpoint;
-        for name in &checkpoint.companions {
-            let (path, mut sink) = (checkpoint.store.path(name)?, folder.create(name)?);
-            read_chunks(
-                &path,
-                |cause| narrowcast_checkpoint::Error::reading(&path)(cause).into(),
-                |chunk| sink.write(chunk),
-            )?;
-            files.push(sink.finish()?);
-        }
-        if let Some(statistics) = calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
-            files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
-        }
-        files.extend(capacity.map(|report| folder.write_json(CAPACITY, &report)).transpose()?);
-        if let Some(map) = plan.placement.as_ref().and_then(Placement::map) {
-            files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
-        }
-        files.extend(plan.grouped.is_none().then(|| folder.write_json(INDEX, &plan.index())).transpose()?);
-        // With this file, the folder opens.
-        let (key, config) = match &plan.grouped {
-            Some(grouped) => (GROUPED, json::render(&serde_json::json!(grouped))),
-            None => (CONFIG, json::render(&plan.config.clone().into())),
+        let closing = extras.map(|extras| Closing::prepare(plan, &folder, &identity, extras)).transpose()?;
+        let Some(part) = settings.part else {
+            return Ok(Ended::Whole(Box::new(closing.expect("a whole run has extras").close(&folder, receipts)?)));
         };
-        let sha256 = hex::encode(Sha256::digest(&config));
-        files.push(FileRecord { name: key.to_owned(), bytes: config.len() as u64, sha256, source_digest: None });
-        let manifest = Manifest {
-            version,
-            program,
-            source,
-            recipe,
-            spelling: plan.spelling.name().to_owned(),
-            engines: plan.verdicts.clone(),
-            fallbacks: plan
-                .notes
-                .fallbacks
-                .iter()
-                .chain(calibrated.iter().flat_map(|run| &run.fallbacks))
-                .cloned()
-                .collect(),
-            balance,
-            calibration: calibrated.map(|calibrated| calibrated.record),
-            assumptions: plan.notes.assumptions.clone(),
-            files,
-            tensors,
-        };
-        folder.write_json(MANIFEST, &manifest)?;
-        folder.write(key, &config)?;
-        folder.clear_state()?;
-        Ok(manifest)
+        let note = Note { identity, receipts, closing };
+        folder.write_json(&part.note_name(), &note)?;
+        Ok(Ended::Part(note.receipts.into_iter().flat_map(|receipt| receipt.tensors).collect()))
     }
+}
+
+/// What a job has left in its folder.
+pub enum Ended {
+    /// A checkpoint.
+    Whole(Box<Manifest>),
+    /// A part's tensors.
+    Part(Vec<TensorRecord>),
 }

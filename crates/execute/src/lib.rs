@@ -6,20 +6,28 @@
 
 mod budget;
 mod calibration;
+mod closing;
 mod error;
 mod fingerprint;
 mod folder;
 mod job;
 mod manifest;
+mod parts;
 mod piece;
 mod receipt;
 mod resume;
 mod shard;
 mod sink;
+mod verification;
 
 pub use budget::Budget;
 pub use calibration::{CalibrationRecord, HeldOut};
+pub use closing::{Calibrated, Extras};
 pub use error::Error;
-pub use folder::{Space, check_apart};
-pub use job::{Calibrated, Job, Observer, Settings};
-pub use manifest::{FileRecord, Manifest, SourceRecord, TensorRecord};
+pub use fingerprint::stamp;
+pub use folder::{Space, check_apart, foreign_entry};
+pub use job::{Ended, Job, Observer, Settings};
+pub use manifest::{FileRecord, Manifest, PROGRAM, SourceRecord, TensorRecord, VERSION as MANIFEST_VERSION};
+pub use parts::{FinishReport, Part, finish};
+pub use sink::hash_file;
+pub use verification::{Verification, read_manifest, record_verification};

@@ -4,10 +4,12 @@ use narrowcast_plan::{Balance, Fallback, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::CalibrationRecord;
+use crate::{CalibrationRecord, Verification};
 
-pub(crate) const VERSION: u32 = 1;
-pub(crate) const PROGRAM: &str = concat!("narrowcast ", env!("CARGO_PKG_VERSION"));
+/// The version of the manifests that this release writes.
+pub const VERSION: u32 = 1;
+/// This release's name.
+pub const PROGRAM: &str = concat!("narrowcast ", env!("CARGO_PKG_VERSION"));
 
 /// The record that a finished conversion leaves beside its weights.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -35,6 +37,9 @@ pub struct Manifest {
     /// How evenly the experts load the ranks, if they were placed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub balance: Option<Balance>,
+    /// How it fared at its gate, if a batch made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verification: Option<Verification>,
     /// Every file of the checkpoint but this one.
     pub files: Vec<FileRecord>,
     /// Every tensor but the scales.

@@ -3,6 +3,7 @@
 use narrowcast_plan::{Balance, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 use crate::{CalibrationRecord, FileRecord, Manifest, SourceRecord, TensorRecord};
 
@@ -21,6 +22,13 @@ impl Identity {
     pub fn of(manifest: &Manifest) -> Self {
         let Manifest { version, program, source, recipe, calibration, balance, .. } = manifest.clone();
         Self { version, program, source, recipe, calibration, balance }
+    }
+
+    /// Tells one conversion from another.
+    pub fn digest(&self) -> String {
+        let Self { program, source, recipe, calibration, balance, .. } = self;
+        let data = calibration.as_ref().map(|record| &record.fingerprint);
+        hex::encode(Sha256::digest(json!([program, source.fingerprint, recipe, data, balance]).to_string()))
     }
 
     /// What makes `self`, the earlier conversion, another one than `now`.
@@ -55,4 +63,6 @@ pub(crate) struct Receipt {
     pub tensors: Vec<TensorRecord>,
     /// The sizes and times of the shard and of its source files. While they stand, neither is read again.
     pub stamp: Option<String>,
+    /// The digest of its identity, since parts that start at once cannot all see each other's.
+    pub conversion: String,
 }

@@ -67,7 +67,7 @@ impl Owner<'_> {
         let Some((tensors, digests)) = contents else { return Ok(None) };
         let mut file = sink.finish()?;
         file.source_digest = Some(join_digests(&digests));
-        Ok(Some(Receipt { file, tensors, stamp: None }))
+        Ok(Some(Receipt { file, tensors, stamp: None, conversion: String::new() }))
     }
 
     /// `None` if the shard was abandoned, or the writer has stopped.

@@ -111,7 +111,8 @@ pub(crate) fn read_chunks<E>(
     Ok(())
 }
 
-pub(crate) fn hash_file(path: &Path) -> io::Result<String> {
+/// Its SHA-256, as `sha256sum` prints it.
+pub fn hash_file(path: &Path) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let update = |chunk: &[u8]| {
         hasher.update(chunk);

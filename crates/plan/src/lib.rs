@@ -5,6 +5,7 @@
 //! the shards. Every refusal that can be foreseen happens here, and no tensor data is read.
 
 mod assign;
+mod audit;
 mod engine;
 mod error;
 mod launch;
@@ -22,7 +23,7 @@ pub mod toml_file;
 mod words;
 
 pub use assign::Action;
-pub use engine::{Engine, Parallel, Status, VOCAB_PADDING, Verdict};
+pub use engine::{ENGINES, Engine, Parallel, Status, VOCAB_PADDING, Verdict, kv_scale_name, verdict_on_grouped};
 pub use error::Error;
 pub use launch::Launch;
 pub use layout::{Cut, Item, OutputShard, OutputTensor};
@@ -30,6 +31,6 @@ pub use notes::{Fallback, Notes};
 pub use outline::{Judgement, Outline};
 pub use placement::{Balance, Placement};
 pub use plan::Plan;
-pub use recipe::{Layout, Method, Recipe, Rule, Scales, Scheme, read_recipe};
+pub use recipe::{Layout, Method, Recipe, Rule, Scales, Scheme, anchor_recipe, read_recipe};
 pub use spelling::Spelling;
 pub use words::UnknownWord;

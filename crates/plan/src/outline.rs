@@ -64,6 +64,12 @@ impl<'a> Outline<'a> {
         Case { engine, spelling: self.spelling, profile: &self.profile }.judge(parallel)
     }
 
+    /// Whether the engine would find scales for an FP8 KV cache.
+    pub fn has_kv_scales_for(&self, engine: Engine) -> bool {
+        self.profile.kv_scales.is_some()
+            && Case { engine, spelling: self.spelling, profile: &self.profile }.kv_scale_finding().is_none()
+    }
+
     /// For one split, with the other sizes that load.
     pub fn verdict(&self, engine: Engine, parallel: Parallel) -> Verdict {
         Case { engine, spelling: self.spelling, profile: &self.profile }.verdict(parallel)

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use narrowcast_checkpoint::Grouped;
+use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
 
@@ -70,6 +71,12 @@ impl<'a> Plan<'a> {
     /// What engines judge it by.
     pub fn outline(&self) -> Outline<'a> {
         Outline::new(self.model, self.actions.clone(), self.spelling)
+    }
+
+    /// The quantized formats in the output.
+    pub fn formats(&self) -> Vec<Format> {
+        let used = |format: &Format| self.actions.iter().any(|action| action.format() == Some(*format));
+        [Format::Mxfp4, Format::Fp8Block, Format::Fp8Channel].into_iter().filter(used).collect()
     }
 
     /// The size of all the output's tensors.
@@ -143,7 +150,7 @@ impl Decided {
                 (recipe.layout == Some(crate::Layout::GroupedSm100))
                     .then(|| "grouped-sm100 is experimental: no Blackwell GPU has read it".to_owned()),
             );
-            verdicts = ENGINES.map(Verdict::on_grouped).into();
+            verdicts = ENGINES.map(crate::verdict_on_grouped).into();
         }
         let grouped = grouped.map(|grouped| Grouped { config: config.clone(), ..grouped });
         Ok(Plan { model, recipe, actions, spelling, parallel, verdicts, config, shards, grouped, placement, notes })

@@ -2,10 +2,10 @@
 
 use narrowcast_arch::{Architecture, Family, Role, Site};
 use narrowcast_codec::Format;
-use narrowcast_weights::Model;
+use narrowcast_weights::{KvScaleName, Model};
 
-use crate::Action;
-use crate::engine::Stacks;
+use crate::engine::{Finding, Stacks};
+use crate::{Action, Engine};
 
 /// A linear layer of the output. The first of a layer's experts stands for them all.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,9 @@ pub(crate) struct Profile<'a> {
     /// Routed experts in a layer; 0 for a dense model.
     pub experts: usize,
     pub stacks: Option<Stacks>,
+    pub kv_scales: Option<KvScaleName>,
+    /// What an audit found in a stored checkpoint.
+    pub audit: Vec<(Engine, Finding)>,
 }
 
 impl<'a> Profile<'a> {
@@ -44,7 +47,15 @@ impl<'a> Profile<'a> {
         };
         let last_expert = model.weights.iter().filter_map(|weight| weight.spec.site.expert).max();
         let experts = last_expert.map_or(0, |last| last.saturating_add(1));
-        Self { architecture: model.architecture.as_ref(), linears: linears.collect(), heads, experts, stacks: None }
+        Self {
+            architecture: model.architecture.as_ref(),
+            linears: linears.collect(),
+            heads,
+            experts,
+            stacks: None,
+            kv_scales: model.kv_scale_name(),
+            audit: Vec::new(),
+        }
     }
 
     pub fn family(&self) -> Option<Family> {

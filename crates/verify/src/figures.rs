@@ -147,11 +147,11 @@ pub(crate) fn rounded_inputs(candidate: &Description) -> Vec<RoundedInputs> {
     counts.into_iter().map(|(rounding, tensors)| RoundedInputs { rounding, tensors }).collect()
 }
 
-pub(crate) fn unavailable(has_both_models: bool, has_candidate_model: bool) -> Vec<String> {
+pub(crate) fn unavailable(has_both_models: bool, ran_both: bool, has_candidate_model: bool) -> Vec<String> {
     let figures = [
         (has_both_models, "the comparison of each tensor, so damage where the text does not reach goes unseen"),
         (has_both_models, "the comparison of the configs and the tokenizers"),
-        (has_both_models, "the error after each layer, and how often routing changed"),
+        (ran_both, "the error after each layer, and how often routing changed"),
         (has_candidate_model, "the tensors that the text never used"),
     ];
     figures.into_iter().filter(|(available, _)| !available).map(|(_, figure)| figure.to_owned()).collect()

@@ -24,4 +24,4 @@ pub use report::{
     Check, ExportReport, Failure, Histogram, LayerReport, Limits, Percentiles, RoundedInputs, TensorReport,
     TensorsReport, TextReport, TokenReport, UnusedTensors, VerifyReport,
 };
-pub use verify::verify;
+pub use verify::{check_verifiable, verify, verify_reusing};

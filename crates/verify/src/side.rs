@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use narrowcast_checkpoint::TensorFile;
+use narrowcast_codec::Kernels;
 use narrowcast_compute::{Backend, Matrix};
 use narrowcast_job::Source;
 use narrowcast_model::{Activations, Decoder, Description};
@@ -48,7 +49,7 @@ impl Saved {
         }
     }
 
-    fn content(&self) -> (&TensorFile, &[Vec<u32>]) {
+    pub fn content(&self) -> (&TensorFile, &[Vec<u32>]) {
         match self {
             Self::Logits(logits) => (&logits.file, &logits.ids),
             Self::Reference(reference) => (&reference.file, &reference.ids),
@@ -56,14 +57,14 @@ impl Saved {
     }
 
     /// Refuses a reference that has no head and can borrow none.
-    pub fn check_head(&self, candidate: Option<&Description>, session: &Session) -> Result<(), Error> {
+    pub fn check_head(&self, candidate: Option<&Description>, kernels: Kernels) -> Result<(), Error> {
         let Self::Reference(reference) = self else { return Ok(()) };
         let lack = match candidate {
             _ if reference.head.is_some() => return Ok(()),
             None => "a logits file has none to lend",
             Some(candidate)
                 if candidate.architecture.hidden == reference.hidden
-                    && head_digest(candidate, session.kernels)? == reference.head_digest =>
+                    && head_digest(candidate, kernels)? == reference.head_digest =>
             {
                 return Ok(());
             }

@@ -1,11 +1,12 @@
 //! The verification from end to end.
 
+use std::path::Path;
 use std::time::Instant;
 
 use narrowcast_checkpoint::Store;
 use narrowcast_codec::Kernels;
 use narrowcast_compute::{Backend, LogitSums, Matrix, tiles};
-use narrowcast_job::on_backend;
+use narrowcast_job::{Source, on_backend};
 use narrowcast_model::{Description, HEAD_TILE};
 use narrowcast_text::Reader;
 use narrowcast_weights::Model;
@@ -20,16 +21,26 @@ use crate::{Error, Stage, VerifyOptions, VerifyReport, gate};
 
 /// Compares a candidate with its source. A missed limit is a report that has not `passed`, not an error.
 pub fn verify(options: &VerifyOptions, progress: &(dyn Fn(Stage) + Sync)) -> Result<VerifyReport, Error> {
+    verify_reusing(options, None, progress)
+}
+
+/// [`verify`] of two checkpoints, with the source's logits from a reference that was saved with the same text.
+pub fn verify_reusing(
+    options: &VerifyOptions,
+    reference: Option<&Path>,
+    progress: &(dyn Fn(Stage) + Sync),
+) -> Result<VerifyReport, Error> {
     let started = Instant::now();
     gate::check_limits(options)?;
     let (workers, kernels) = options.resources.resolve()?;
-    let mut report = workers.install(|| open_and_compare(options, kernels, progress))?;
+    let mut report = workers.install(|| open_and_compare(options, reference, kernels, progress))?;
     report.seconds = started.elapsed().as_secs_f64();
     Ok(report)
 }
 
 fn open_and_compare(
     options: &VerifyOptions,
+    reference: Option<&Path>,
     kernels: Kernels,
     progress: &(dyn Fn(Stage) + Sync),
 ) -> Result<VerifyReport, Error> {
@@ -43,8 +54,20 @@ fn open_and_compare(
     let borrows_tokenizer =
         models[0].is_none() || (readers[0].tokenizer_bytes().is_none() && readers[1].tokenizer_bytes().is_some());
     let reader = &readers[usize::from(borrows_tokenizer)];
-    let sample = choose_tokens(&Vec::from_iter(inputs.iter().filter_map(Input::saved)), &options.text, reader)?;
-    let (models, text, resources) = (descriptions.into_iter().flatten().collect(), &options.text, &options.resources);
+    let mut sample = choose_tokens(&Vec::from_iter(inputs.iter().filter_map(Input::saved)), &options.text, reader)?;
+    // One that cannot borrow the candidate's head is of no use, and the source runs after all.
+    let reference = reference.map(Input::open).transpose()?;
+    let reference =
+        reference.filter(|input| input.saved().is_some_and(|saved| saved.check_head(descriptions[1], kernels).is_ok()));
+    if let Some(saved) = reference.as_ref().and_then(Input::saved) {
+        // A chat template may have written today's date into the text.
+        sample.sequences = saved.content().1.to_vec();
+    }
+    let (given, running) = match &reference {
+        Some(reference) => ([reference, &inputs[1]], [None, descriptions[1]]),
+        None => (inputs.each_ref(), descriptions),
+    };
+    let (models, text, resources) = (running.into_iter().flatten().collect(), &options.text, &options.resources);
     let session = Session::new(sample, Setup { models, vocab, reader, text, resources, kernels, progress })?;
 
     let fetching = |side: usize, work: &dyn Fn() -> Result<VerifyReport, Error>| match inputs[side]
@@ -56,12 +79,12 @@ fn open_and_compare(
     };
     let mut report = fetching(0, &|| {
         fetching(1, &|| {
-            inputs[0].saved().map_or(Ok(()), |saved| saved.check_head(descriptions[1], &session))?;
+            inputs[0].saved().map_or(Ok(()), |saved| saved.check_head(descriptions[1], kernels))?;
             on_backend!(session.compute, |backend| {
                 let sides = [0, 1].map(|side| {
-                    Side::new(backend, &session, &inputs[side], descriptions[side], side == 1 && options.activations)
+                    Side::new(backend, &session, given[side], running[side], side == 1 && options.activations)
                 });
-                compare(options, backend, &session, &sides, vocab, reader)
+                compare(options, backend, &session, &sides, descriptions, vocab, reader)
             })
         })
     })?;
@@ -112,16 +135,15 @@ fn compare<B: Backend>(
     backend: &B,
     session: &Session,
     sides: &[Side<B>; 2],
+    descriptions: [Option<&Description>; 2],
     vocab: usize,
     reader: &Reader,
 ) -> Result<VerifyReport, Error> {
     let decoders: Vec<_> = sides.iter().filter_map(Side::decoder).collect();
-    let mut comparison = match decoders[..] {
-        [source, candidate] => Some(Comparison::new(
-            [source.description, candidate.description],
-            options.max_tensor_error,
-            session.kernels,
-        )),
+    let mut comparison = match descriptions {
+        [Some(source), Some(candidate)] => {
+            Some(Comparison::new([source, candidate], options.max_tensor_error, session.kernels))
+        }
         _ => None,
     };
     let (mut run, mut layers) = (Run::start(backend, session, &decoders)?, Vec::new());
@@ -166,7 +188,7 @@ fn compare<B: Backend>(
         routing_changed: figures::routing_changed(&layers),
         layers,
         worst_tokens: tokens.worst(reader),
-        unavailable: figures::unavailable(tensors.is_some(), candidate.is_some()),
+        unavailable: figures::unavailable(tensors.is_some(), decoders.len() == 2, candidate.is_some()),
         tensors,
         unused_tensors: candidate.map(figures::unused).unwrap_or_default(),
         activations: description.filter(|_| options.activations).map(figures::rounded_inputs),
@@ -204,4 +226,19 @@ fn compare_tokens<B: Backend>(
         LogitSums::extend(&mut sums, found, tile.start);
     }
     Ok(sums)
+}
+
+/// Refuses what [`verify`] would refuse of its source, text and limits, and reads no tensor.
+pub fn check_verifiable(options: &VerifyOptions) -> Result<(), Error> {
+    gate::check_limits(options)?;
+    let (workers, kernels) = options.resources.resolve()?;
+    workers.install(|| {
+        let source = Source::open(&options.source)?;
+        let model = Model::open(&source)?;
+        let (description, reader) = (describe(&model)?, Reader::new(Some(&source)));
+        let (text, resources, vocab) = (&options.text, &options.resources, description.architecture.vocab);
+        let setup =
+            Setup { models: vec![&description], vocab, reader: &reader, text, resources, kernels, progress: &|_| {} };
+        Session::new(text.read(&reader)?, setup).map(drop)
+    })
 }

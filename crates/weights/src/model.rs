@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use narrowcast_arch::{Architecture, Config, Family, Part, Role, Site, TensorSpec, guess_role};
-use narrowcast_checkpoint::{Checkpoint, Dtype, Store};
+use narrowcast_checkpoint::{Checkpoint, Store};
 
 use crate::declared::Declared;
 use crate::pairing::{self, Paired};
@@ -39,7 +39,17 @@ pub struct Model<'a> {
 impl<'a> Model<'a> {
     /// Reads the config and the headers, and no tensor data.
     pub fn open(store: &'a dyn Store) -> Result<Self, Error> {
-        let checkpoint = Checkpoint::open(store)?;
+        Self::of(Checkpoint::open(store)?)
+    }
+
+    /// Refuses a checkpoint that may be sound, but is quantized in a way that cannot be read.
+    pub fn check_format(checkpoint: &Checkpoint) -> Result<(), Error> {
+        Declared::read(Config(&checkpoint.config)).map_err(|problem| Error::config(checkpoint, problem))?;
+        pairing::refuse_foreign(checkpoint)
+    }
+
+    /// [`Self::open`], for files that are already open.
+    pub fn of(checkpoint: Checkpoint<'a>) -> Result<Self, Error> {
         let config = Config(&checkpoint.config);
         let architecture = Architecture::from_config(config).map_err(|error| Error::config(&checkpoint, error))?;
         let declared = Declared::read(config).map_err(|problem| Error::config(&checkpoint, problem))?;
@@ -106,33 +116,6 @@ impl<'a> Model<'a> {
             weight,
             format!("holds a NaN or an infinity{part}. Export the model again from a sound training checkpoint"),
         )
-    }
-
-    /// Gives each layer of softmax attention a key scale and a value scale, which no file holds, in place of any
-    /// that it has.
-    pub fn add_kv_scales(&mut self) {
-        self.weights.retain(|weight| weight.spec.role != Role::KvScale || weight.spec.site.draft);
-        let is_output = |Weight { spec, .. }: &&Weight| {
-            (spec.role, spec.part, spec.site.draft) == (Role::AttentionOutput, Part::Weight, false)
-        };
-        for output in Vec::from_iter(self.weights.iter().filter(is_output).cloned()) {
-            let attention = output.spec.module().rsplit_once('.').map_or("", |(attention, _)| attention);
-            for leaf in ["k_scale", "v_scale"] {
-                let spec = TensorSpec {
-                    name: format!("{attention}.{leaf}"),
-                    role: Role::KvScale,
-                    shape: Vec::new(),
-                    ..output.spec.clone()
-                };
-                self.weights.push(Weight {
-                    spec,
-                    dtype: Dtype::F32,
-                    data: output.data.slice(0..0),
-                    quantized: None,
-                    ..output
-                });
-            }
-        }
     }
 
     /// A fault in a weight's stored values.

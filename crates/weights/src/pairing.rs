@@ -23,17 +23,21 @@ pub(crate) struct Paired {
     pub quantized: Option<Quantized>,
 }
 
+pub(crate) fn refuse_foreign(checkpoint: &Checkpoint) -> Result<(), Error> {
+    let foreign = checkpoint.tensors.iter().find(|tensor| FOREIGN.iter().any(|ending| tensor.name.ends_with(ending)));
+    let problem = "belongs to a quantized format other than FP8 and MXFP4. Start from the original model";
+    foreign.map_or(Ok(()), |tensor| Err(Error::tensor(checkpoint, tensor, problem)))
+}
+
 pub(crate) fn pair(checkpoint: &Checkpoint, declared: &Declared) -> Result<Vec<Paired>, Error> {
+    refuse_foreign(checkpoint)?;
     let tensors = &checkpoint.tensors;
     let find = |name: &String| tensors.binary_search_by(|tensor| tensor.name.cmp(name)).ok();
     let mut is_scale = vec![false; tensors.len()];
     let mut all = Vec::with_capacity(tensors.len());
     for (source, tensor) in tensors.iter().enumerate() {
         let fault = |problem: String| Error::tensor(checkpoint, tensor, problem);
-        if FOREIGN.iter().any(|ending| tensor.name.ends_with(ending)) {
-            let problem = "belongs to a quantized format other than FP8 and MXFP4. Start from the original model";
-            return Err(fault(problem.to_owned()));
-        }
+
         // A weight's name sorts before its scale's, apart from `.scale`, which no rule below takes for codes.
         if is_scale[source] {
             continue;

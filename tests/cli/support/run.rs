@@ -24,6 +24,15 @@ pub fn edit_json(path: impl AsRef<Path>, edit: impl FnOnce(&mut Value)) {
     fs::write(path, document.to_string()).unwrap();
 }
 
+/// In the middle of a file, leaving its size and its time as they were.
+pub fn flip_a_bit(path: impl AsRef<Path>) {
+    let (mut bytes, modified) = (fs::read(&path).unwrap(), path.as_ref().metadata().unwrap().modified().unwrap());
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    fs::File::open(path).unwrap().set_modified(modified).unwrap();
+}
+
 pub fn files_of(folder: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
     let files = walkdir::WalkDir::new(&folder).into_iter().flatten().filter(|entry| entry.path().is_file());
     files

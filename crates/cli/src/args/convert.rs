@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use narrowcast_api::{ConvertOptions, Engine, Layout, Method, Recipe, Scales, Scheme, read_recipe};
+use narrowcast_api::{ConvertOptions, Engine, Layout, Method, Part, Recipe, Scales, Scheme, read_recipe};
 
 use super::ResourceArgs;
 use super::repack::PlacementArgs;
@@ -51,9 +51,7 @@ pub struct ConvertArgs {
     /// Measure scales for an FP8 KV cache
     #[arg(long, help_heading = "Calibration")]
     kv_scales: bool,
-    /// Not available: every run writes all shards
-    #[arg(long, value_name = "I/N", hide = true)]
-    part: Option<String>,
+
     /// vllm, sglang or transformers: refuse what it would not load [default: vLLM, and as many others as possible]
     #[arg(long, help_heading = "Engine")]
     engine: Option<Engine>,
@@ -70,6 +68,12 @@ pub struct ConvertArgs {
     /// The most tensor bytes in one file [default: 2GB]
     #[arg(long, value_name = "SIZE", help_heading = "Output")]
     shard_size: Option<ByteSize>,
+    /// Write only the I-th of N shares of the shards, from 0. `finish` then completes the folder
+    #[arg(long, value_name = "I/N", help_heading = "Output")]
+    part: Option<Part>,
+    /// The source's Hub id, for the model card [default: SOURCE's id, or its folder's name]
+    #[arg(long, value_name = "ID", help_heading = "Output")]
+    base_model: Option<String>,
     /// Plan and report, but write nothing and download no weights
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
@@ -104,13 +108,7 @@ impl ConvertArgs {
         recipe.length = self.length.or(recipe.length);
         recipe.fold = self.no_fold.then_some(false).or(recipe.fold);
         recipe.kv_scales = self.kv_scales.then_some(true).or(recipe.kv_scales);
-        if self.part.is_some() {
-            anyhow::ensure!(
-                !recipe.needs_data(),
-                "--part cannot divide a calibration: each layer needs the activations of all those before it. Run it on one machine"
-            );
-            anyhow::bail!("--part: this release writes a checkpoint on one machine. Leave it out");
-        }
+        recipe.base_model = self.base_model.or(recipe.base_model);
         recipe.layout = self.layout.or(recipe.layout);
         recipe.loads = self.placement.loads.or(recipe.loads);
         recipe.redundant = self.placement.redundant.or(recipe.redundant);
@@ -119,6 +117,7 @@ impl ConvertArgs {
         recipe.keep_roles.extend(self.keep_role);
 
         let mut options = ConvertOptions::new(self.source, self.out, recipe);
+        options.part = self.part;
         options.dry_run = self.dry_run;
         options.overwrite = self.overwrite;
         options.drop_downloads = self.drop_downloads;

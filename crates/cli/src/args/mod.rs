@@ -3,6 +3,7 @@
 mod capacity;
 mod convert;
 mod doctor;
+mod release;
 mod repack;
 mod verify;
 
@@ -15,6 +16,7 @@ use narrowcast_api::{Device, Resources};
 use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
+use self::release::{BatchArgs, CheckArgs};
 use self::repack::RepackArgs;
 use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
 
@@ -64,6 +66,28 @@ pub enum Command {
         after_help = "Example:\n  narrowcast repack ./model-fp8 ./model-ep8 --layout grouped --ep 8 --loads loads.json --redundant 8"
     )]
     Repack(Box<RepackArgs>),
+    /// Convert, verify and report every source with every recipe. Exits 1 if a job misses its gate
+    #[command(after_help = r#"Example:
+  narrowcast batch release.toml
+
+  # release.toml
+  output = "release"
+  sources = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+  [recipes.fp8]
+  scheme = "fp8-channel"
+  verify.max_kl = 0.02"#)]
+    Batch(Box<BatchArgs>),
+    /// Hold a folder against its manifest, and any checkpoint against an engine's rules. Exits 1 if it fails
+    #[command(after_help = "Example:\n  narrowcast check ./model-fp8 --engine sglang --tp 8")]
+    Check(Box<CheckArgs>),
+    /// Complete a folder that was converted in parts
+    #[command(
+        after_help = "Example:\n  narrowcast convert ./model out --scheme fp8-block --part 0/2\n  narrowcast convert ./model out --scheme fp8-block --part 1/2\n  narrowcast finish out"
+    )]
+    Finish {
+        /// The folder that every part wrote to
+        out: PathBuf,
+    },
     /// Show a checkpoint's family, roles, dtypes, spelling and sizes
     #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
     Inspect {
@@ -73,6 +97,12 @@ pub enum Command {
     /// Show this machine's CPU and GPUs. With --device cuda, check every operation against the CPU; exits 1 if one fails
     #[command(after_help = "Example:\n  narrowcast doctor --device cuda --bench qwen3-30b-a3b")]
     Doctor(Box<DoctorArgs>),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(narrowcast completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]

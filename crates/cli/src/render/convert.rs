@@ -1,8 +1,20 @@
-use narrowcast_api::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, Status, Verdict};
+use narrowcast_api::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
 
 use super::{count, device, paragraphs, section, size, skipped, table};
 
 pub fn convert(report: &ConvertReport) -> String {
+    if let Some(PartReport { part, shards, .. }) =
+        report.part.as_ref().filter(|_| report.outcome == Outcome::PartWritten)
+    {
+        return format!(
+            "Wrote part {part} of {} in {:.1} s: {} of {}, {} from an earlier run\n  The folder loads once every part has run, and then `narrowcast finish`",
+            report.output,
+            report.seconds,
+            shards.len(),
+            count(report.shards, "shard"),
+            report.reused_shards
+        );
+    }
     let worst =
         report.worst_tensors.iter().map(|tensor| format!("{:5.2}%  {}", 100.0 * tensor.relative_error, tensor.name));
     let fallbacks = report.fallbacks.iter().map(|fallback| {
@@ -123,7 +135,7 @@ fn groups(report: &ConvertReport) -> String {
     table(["role", "format", ">tensors", ">size"], cells)
 }
 
-fn verdict(verdict: &Verdict) -> Vec<String> {
+pub(super) fn verdict(verdict: &Verdict) -> Vec<String> {
     let status = match verdict.status {
         Status::Loads => "loads",
         Status::Caveat => "loads, with a caveat",

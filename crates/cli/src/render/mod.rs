@@ -4,6 +4,7 @@ pub mod capacity;
 mod convert;
 mod doctor;
 mod inspect;
+pub mod release;
 pub mod verify;
 
 use bytesize::ByteSize;

@@ -2,10 +2,12 @@
 //!
 //! `routes` has the rules on spellings and families, and `shapes` those on blocks and ranks.
 
+mod kv_scales;
 mod routes;
 mod shapes;
 mod stacks;
 
+pub use kv_scales::kv_scale_name;
 use narrowcast_arch::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,7 +34,8 @@ words! {
     }
 }
 
-pub(crate) const ENGINES: [Engine; 3] = [Engine::Vllm, Engine::Sglang, Engine::Transformers];
+/// Every engine.
+pub const ENGINES: [Engine; 3] = [Engine::Vllm, Engine::Sglang, Engine::Transformers];
 
 words! {
     /// Whether an engine takes a checkpoint.
@@ -79,7 +82,8 @@ impl Parallel {
         if engine == Engine::Sglang && has_experts && is_common { self.tp } else { self.tp / self.dp }
     }
 
-    pub(crate) fn of(recipe: &Recipe) -> Result<Self, Error> {
+    /// The sizes that a recipe asks for.
+    pub fn of(recipe: &Recipe) -> Result<Self, Error> {
         let ep = recipe.ep.unwrap_or(1);
         let tp = recipe.tp.unwrap_or(ep);
         if tp > MOST_RANKS {
@@ -114,14 +118,12 @@ pub struct Verdict {
     pub ep: Vec<usize>,
 }
 
-impl Verdict {
-    /// That of every engine on a grouped layout.
-    pub(crate) fn on_grouped(engine: Engine) -> Self {
-        let (flags, tp, tp_by_fallback, ep) = Default::default();
-        let reasons =
-            vec!["a grouped layout is for engine and kernel authors; repack --layout per-expert leads back".into()];
-        Self { engine, status: Status::Refused, reasons, flags, tp, tp_by_fallback, ep }
-    }
+/// That of every engine on a grouped layout.
+pub fn verdict_on_grouped(engine: Engine) -> Verdict {
+    let (flags, tp, tp_by_fallback, ep) = Default::default();
+    let reasons =
+        vec!["a grouped layout is for engine and kernel authors; repack --layout per-expert leads back".into()];
+    Verdict { engine, status: Status::Refused, reasons, flags, tp, tp_by_fallback, ep }
 }
 
 /// One rule that applies.
@@ -133,7 +135,7 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
-    fn new(status: Status, reason: impl Into<String>) -> Self {
+    pub fn new(status: Status, reason: impl Into<String>) -> Self {
         Self { status, reason: reason.into(), flag: None }
     }
 }
@@ -151,6 +153,10 @@ impl Case<'_> {
     pub fn findings(self, parallel: Parallel) -> Vec<Finding> {
         let mut findings = self.route_findings(parallel);
         findings.extend(self.stack_finding());
+        findings.extend(self.kv_scale_finding());
+        findings.extend(
+            self.profile.audit.iter().filter(|(engine, _)| *engine == self.engine).map(|(_, finding)| finding.clone()),
+        );
         findings.extend(self.shape_finding(parallel));
         let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat, Status::Loads];
         findings.sort_by_key(|finding| order.iter().position(|&status| status == finding.status));

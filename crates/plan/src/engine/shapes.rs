@@ -63,6 +63,7 @@ impl Case<'_> {
         }
         match self.engine {
             _ if ep == 1 => Ok(()),
+            _ if self.profile.experts == 0 => Err("the model has no experts to divide".to_owned()),
             Engine::Vllm if ep != ranks => {
                 Err(format!("it spreads experts over all {ranks} ranks or over none, never {ep} ways"))
             }

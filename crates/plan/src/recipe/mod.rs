@@ -133,6 +133,9 @@ pub struct Recipe {
     /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
     #[serde(alias = "shard-size", deserialize_with = "toml_file::byte_size", skip_serializing_if = "Option::is_none")]
     pub shard_size: Option<u64>,
+    /// The source's Hub id, for the model card. Defaults to the id that was converted, or the folder's name.
+    #[serde(alias = "base-model", skip_serializing_if = "Option::is_none")]
+    pub base_model: Option<String>,
     /// Patterns of tensors or modules to leave unquantized.
     #[serde(deserialize_with = "toml_file::one_or_many")]
     pub keep: Vec<String>,
@@ -204,7 +207,12 @@ impl Rule {
 /// Reads a recipe file. A relative path in it starts at its folder.
 pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
     let recipe: Recipe = toml_file::read(path, "recipe (docs/recipes.md has the keys)")?;
+    Ok(anchor_recipe(recipe, path))
+}
+
+/// Makes a recipe's relative paths start at the folder of the file that it is in.
+pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
     let [calibration, loads] =
-        [&recipe.calibration, &recipe.loads].map(|file| file.as_ref().map(|file| path.with_file_name("").join(file)));
-    Ok(Recipe { calibration, loads, ..recipe })
+        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| file.with_file_name("").join(path)));
+    Recipe { calibration, loads, ..recipe }
 }

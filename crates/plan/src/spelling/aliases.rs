@@ -46,7 +46,7 @@ pub(super) fn names(profile: &Profile, module: &str, role: Role, site: Site) -> 
 }
 
 /// The engines' names for the layer that a module is fused into, if it leads one.
-pub(super) fn fused_names(module: &str, role: Role) -> impl Iterator<Item = String> {
+pub(crate) fn fused_names(module: &str, role: Role) -> impl Iterator<Item = String> {
     let leaves: &[&str] = match role {
         Role::Key => &["qkv_proj"],
         Role::MlpGate | Role::SharedGate => &["gate_up_proj"],

@@ -67,7 +67,7 @@ impl Spelling {
     }
 }
 
-fn key_that_sglang_needs(model: &Model) -> Option<(&'static str, Value)> {
+pub(crate) fn key_that_sglang_needs(model: &Model) -> Option<(&'static str, Value)> {
     let (known, config) = (model.architecture.as_ref()?, model.config());
     match known.family {
         Family::Gemma2 if config.get("hidden_act").is_none() => {
@@ -95,7 +95,7 @@ fn has_power_of_two_scales(model: &Model, actions: &[Action]) -> bool {
 }
 
 /// `model.layers.3.mlp.experts`, for any module of those experts.
-pub(super) fn experts_module(module: &str) -> Option<&str> {
+pub(crate) fn experts_module(module: &str) -> Option<&str> {
     module.find(".experts.").map(|start| &module[..start + ".experts".len()])
 }
 

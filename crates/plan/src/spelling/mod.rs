@@ -5,6 +5,8 @@ mod aliases;
 mod compressed_tensors;
 mod config;
 
+pub(crate) use aliases::fused_names;
+pub(crate) use config::{experts_module, key_that_sglang_needs};
 use narrowcast_arch::Family;
 use narrowcast_checkpoint::Dtype;
 use narrowcast_codec::Format;

@@ -1,0 +1,31 @@
+//! The `batch` job: sources times recipes, each converted, verified and reported.
+//!
+//! `job_file` lists the jobs, `batch` validates them all and then takes them in turn, `steps` does one, and `results`
+//! writes down how each fared.
+
+mod batch;
+mod job_file;
+mod report;
+mod results;
+mod steps;
+
+use std::path::PathBuf;
+
+pub use batch::{BatchOptions, BatchStage, batch};
+pub use report::{BatchReport, JobReport, JobStatus};
+
+/// Why a batch did not start, or could not record its results. A job's own failure is in the report.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The job file, an option or some jobs are wrong.
+    #[error("{0}")]
+    Invalid(String),
+    /// The operating system refused a write.
+    #[error("cannot write {}: {cause}. Free some space or fix the permissions, then run the same command to continue", path.display())]
+    Write {
+        /// The file.
+        path: PathBuf,
+        /// What the operating system said.
+        cause: std::io::Error,
+    },
+}

@@ -1,0 +1,62 @@
+//! A batch's results as JSON, Markdown and JUnit.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use minijinja::Environment;
+use minijinja::value::Serde;
+use narrowcast_card::markdown::{figure, text};
+
+use crate::{BatchReport, Error, JobReport};
+
+pub(crate) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {
+    replace(&folder.join("results.json"), &format!("{:#}\n", serde_json::json!(report)))?;
+    replace(&folder.join("results.md"), &markdown(report))?;
+    replace(&folder.join("results.xml"), &junit(report))
+}
+
+/// Whole or not at all, since a pipeline may read it at any time.
+pub(crate) fn replace(path: &Path, content: &str) -> Result<(), Error> {
+    let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+    let write = || {
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)?;
+        file.write_all(content.as_bytes())?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
+}
+
+fn markdown(report: &BatchReport) -> String {
+    let row = |job: &JobReport| {
+        let found = job.verification.as_ref();
+        let cells = [
+            figure(Some(job.weight_bytes as f64 / 1e9), 2),
+            figure(found.and_then(|found| found.mean_kl), 5),
+            found.map_or("-".into(), |found| found.max_kl.to_string()),
+            figure(found.map(|found| 100.0 * found.top1), 2),
+            figure(found.and_then(|found| found.perplexity), 3),
+            figure(found.and_then(|found| found.source_perplexity), 3),
+        ];
+        format!("| {} | {} | {} |\n", text(&job.name), job.status.label(), cells.join(" | "))
+    };
+    let notes = report.jobs.iter().flat_map(|job| {
+        job.message.iter().chain(&job.warnings).map(|note| format!("- **{}**: {}\n", text(&job.name), text(note)))
+    });
+    format!(
+        "# {}\n\n| job | result | GB | mean KL | limit | top-1 % | perplexity | the source's |\n|---|---|--:|--:|--:|--:|--:|--:|\n{}\n{}",
+        if report.passed { "Every job passed" } else { "Not every job passed" },
+        String::from_iter(report.jobs.iter().map(row)),
+        String::from_iter(notes)
+    )
+}
+
+fn junit(report: &BatchReport) -> String {
+    let mut environment = Environment::new();
+    environment.add_template("results.xml", include_str!("results.xml")).expect("a valid template");
+    let rendered = environment.get_template("results.xml").and_then(|template| template.render(Serde(report)));
+    // XML cannot hold these at all.
+    rendered.expect("the template fits the report").replace(|char: char| char.is_control() && char != '\n', " ") + "\n"
+}

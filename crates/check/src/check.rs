@@ -1,0 +1,125 @@
+//! The check from end to end.
+
+use std::path::PathBuf;
+
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as FileError, GROUPED, MANIFEST, Store};
+use narrowcast_execute::Manifest;
+use narrowcast_job::{Resources, Source};
+use narrowcast_plan::{ENGINES, Engine, Outline, Parallel, Recipe, Status, Verdict, verdict_on_grouped};
+use narrowcast_weights::Model;
+
+use crate::{CheckReport, Error, Problem, ProblemKind, integrity};
+
+/// What to check, and for which engine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// A folder or a Hub id.
+    pub checkpoint: PathBuf,
+    /// The engine that must load it. Defaults to the one that its manifest names, or vLLM.
+    pub engine: Option<Engine>,
+    /// The number of ranks. Defaults to `ep`.
+    pub tp: Option<usize>,
+    /// How many ways they divide the experts.
+    pub ep: Option<usize>,
+    /// Leave the manifest's hashes unchecked.
+    pub headers_only: bool,
+    /// Limits on what the job uses.
+    pub resources: Resources,
+}
+
+impl CheckOptions {
+    /// Options with every other field at its default.
+    pub fn new(checkpoint: impl Into<PathBuf>) -> Self {
+        let (engine, tp, ep, headers_only, resources) = Default::default();
+        Self { checkpoint: checkpoint.into(), engine, tp, ep, headers_only, resources }
+    }
+}
+
+/// A problem is a report that has not `passed`, not an error.
+pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
+    let mut sizes = Recipe::default();
+    (sizes.tp, sizes.ep) = (options.tp, options.ep);
+    let (parallel, (workers, _)) = (Parallel::of(&sizes)?, options.resources.resolve()?);
+    let source = Source::open(&options.checkpoint)?;
+    let mut report = CheckReport {
+        version: 1,
+        checkpoint: source.name().to_owned(),
+        passed: false,
+        problems: Vec::new(),
+        hashed_files: None,
+        engine: options.engine,
+        engines: Vec::new(),
+        warnings: Vec::new(),
+    };
+    workers.install(|| {
+        let manifest = check_files(&source, options.headers_only, &mut report)?;
+        let intended = manifest.and_then(|manifest| manifest.recipe.engine).unwrap_or(Engine::Vllm);
+        report.engine = report.engine.or(source.files().contains_key(CONFIG).then_some(intended));
+        match open(&source)? {
+            Ok(model) => judge(&model, parallel, &mut report),
+            // A missing or short file has been named already.
+            Err(_) if report.problems.iter().any(|problem| problem.kind == ProblemKind::File) => {}
+            Err(problem) => report.problems.push(problem),
+        }
+        Ok::<_, Error>(())
+    })?;
+    report.passed = report.problems.is_empty();
+    Ok(report)
+}
+
+fn check_files(source: &Source, headers_only: bool, report: &mut CheckReport) -> Result<Option<Manifest>, Error> {
+    let manifest = match source.files().contains_key(MANIFEST).then(|| integrity::read_manifest(source)).transpose()? {
+        Some(Ok(manifest)) => manifest,
+        damaged => {
+            report.problems.extend(damaged.and_then(Result::err));
+            return Ok(None);
+        }
+    };
+    if !headers_only {
+        report.problems.extend(integrity::compare(source, &manifest)?);
+        report.hashed_files = Some(manifest.files.len() as u64);
+    }
+    let failures = manifest.verification.iter().flat_map(|verification| verification.failures.first());
+    report
+        .problems
+        .extend(failures.map(|failure| Problem::new(ProblemKind::Gate, format!("it FAILED verification: {failure}"))));
+    Ok(Some(manifest))
+}
+
+/// A checkpoint that contradicts itself is a problem. What is no checkpoint, or cannot be read, is an error.
+fn open(source: &Source) -> Result<Result<Model<'_>, Problem>, Error> {
+    let has = |file: &str| source.files().contains_key(file);
+    let has_shards =
+        source.files().keys().any(|file| file.ends_with(".safetensors") || file.ends_with(".safetensors.index.json"));
+    let is_checkpoint = has(MANIFEST) || has(GROUPED) || (has(CONFIG) && has_shards);
+    let checkpoint = match Checkpoint::open(source) {
+        Err(error @ FileError::Invalid { .. }) if is_checkpoint => {
+            return Ok(Err(Problem::new(ProblemKind::Tensor, error)));
+        }
+        checkpoint => checkpoint?,
+    };
+    Model::check_format(&checkpoint)?;
+    Ok(Model::of(checkpoint).map_err(|error| Problem::new(ProblemKind::Tensor, error)))
+}
+
+fn judge(model: &Model, parallel: Parallel, report: &mut CheckReport) {
+    let outline = Outline::audited(model);
+    let verdict = |engine| {
+        if model.checkpoint.layout.is_some() { verdict_on_grouped(engine) } else { outline.verdict(engine, parallel) }
+    };
+    report.engines = ENGINES.map(verdict).into();
+    for Verdict { engine, status, reasons, .. } in &report.engines {
+        let said = |outcome: &str| Vec::from_iter(reasons.iter().map(|reason| format!("{engine} {outcome}: {reason}")));
+        let problems = |outcome| said(outcome).into_iter().map(|message| Problem::new(ProblemKind::Engine, message));
+        match (status, report.engine == Some(*engine)) {
+            (Status::Refused, true) => report.problems.extend(problems("would not load this")),
+            (Status::Misreads, true) => report.problems.extend(problems("would load this wrongly, or not at all")),
+            (Status::Misreads, false) => {
+                report.warnings.extend(said("would load this wrongly, or not at all").into_iter().take(1))
+            }
+            (Status::Caveat | Status::Unverified, true) => report.warnings.extend(said("has a caveat")),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A folder against its manifest.
+
+use narrowcast_checkpoint::{Error, MANIFEST, Store, is_read_by_loaders, read_whole};
+use narrowcast_execute::{FileRecord, MANIFEST_VERSION, Manifest, hash_file};
+use narrowcast_job::Source;
+use rayon::prelude::*;
+use serde_json::Value;
+
+use crate::{Problem, ProblemKind};
+
+fn problem(source: &Source, file: &str, fate: &str) -> Problem {
+    Problem {
+        file: Some(file.to_owned()),
+        ..Problem::new(ProblemKind::File, format!("{}: {fate}", source.describe(file)))
+    }
+}
+
+/// The manifest, or the problem that it is.
+pub(crate) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>, Error> {
+    let bytes = read_whole(source, MANIFEST)?;
+    let version = serde_json::from_slice::<Value>(&bytes).ok().and_then(|document| document["version"].as_u64());
+    if let Some(version) = version.filter(|&version| version > MANIFEST_VERSION.into()) {
+        let problem =
+            format!("has version {version}, and this release reads version {MANIFEST_VERSION}. Upgrade narrowcast");
+        return Err(Error::invalid(source.describe(MANIFEST), problem));
+    }
+    Ok(serde_json::from_slice(&bytes)
+        .map_err(|error| problem(source, MANIFEST, &format!("is damaged: {error}. Restore it"))))
+}
+
+/// Every file that is missing or changed, and every other that a loader would read.
+pub(crate) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Problem>, Error> {
+    let of_file = |file: &FileRecord| {
+        let fate = fate(source, file)?;
+        Ok(fate.map(|fate| problem(source, &file.name, &format!("{fate}. Copy it again, or convert with --overwrite"))))
+    };
+    let changed = manifest.files.par_iter().map(of_file).collect::<Result<Vec<_>, Error>>()?;
+    let is_stray = |name: &&String| {
+        !name.contains('/')
+            && *name != MANIFEST
+            && is_read_by_loaders(name)
+            && manifest.files.iter().all(|file| file.name != **name)
+    };
+    let strays = source.files().keys().filter(is_stray);
+    let strays =
+        strays.map(|name| problem(source, name, "is not in the manifest, and a loader would read it. Remove it"));
+    Ok(changed.into_iter().flatten().chain(strays).collect())
+}
+
+fn fate(source: &Source, file: &FileRecord) -> Result<Option<String>, Error> {
+    let Some(&bytes) = source.files().get(&file.name) else { return Ok(Some("is missing".into())) };
+    if bytes != file.bytes {
+        return Ok(Some(format!("has {bytes} bytes, and the manifest has {}", file.bytes)));
+    }
+    // The Hub states the SHA-256 of each large file, so those need no download.
+    let hash = match source.known_hash(&file.name).filter(|hash| source.hub.is_some() && hash.len() == 64) {
+        Some(hash) => hash.to_owned(),
+        None => source.path(&file.name).and_then(|path| hash_file(&path).map_err(Error::reading(&path)))?,
+    };
+    Ok((hash != file.sha256).then(|| "does not have the SHA-256 that the manifest records".into()))
+}

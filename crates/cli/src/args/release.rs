@@ -1,0 +1,60 @@
+//! The flags of `batch` and `check`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use narrowcast_api::{BatchOptions, CheckOptions, Engine};
+
+use super::ResourceArgs;
+
+#[derive(Args)]
+pub struct BatchArgs {
+    /// A TOML file of sources, recipes and limits
+    jobs: PathBuf,
+    /// Validate every job, but write nothing and download no weights
+    #[arg(long)]
+    dry_run: bool,
+    /// Also replace job folders that no batch made, or that have changed since
+    #[arg(long)]
+    overwrite: bool,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
+
+impl From<BatchArgs> for BatchOptions {
+    fn from(args: BatchArgs) -> Self {
+        let mut options = Self::new(args.jobs);
+        (options.dry_run, options.overwrite, options.resources) = (args.dry_run, args.overwrite, args.resources.into());
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct CheckArgs {
+    /// A folder or a Hub id, from any tool. No weights are downloaded
+    checkpoint: PathBuf,
+    /// Who must load it: vllm, sglang or transformers [default: the one that it was converted for, or vllm]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// On N ranks [default: --ep]
+    #[arg(long, value_name = "N")]
+    tp: Option<usize>,
+    /// The ranks divide the experts N ways [default: 1]
+    #[arg(long, value_name = "N")]
+    ep: Option<usize>,
+    /// Leave the manifest's hashes unchecked
+    #[arg(long)]
+    headers_only: bool,
+    /// Threads that hash [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+impl From<CheckArgs> for CheckOptions {
+    fn from(args: CheckArgs) -> Self {
+        let mut options = Self::new(args.checkpoint);
+        (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
+        (options.headers_only, options.resources.threads) = (args.headers_only, args.threads);
+        options
+    }
+}

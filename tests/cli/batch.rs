@@ -1,0 +1,161 @@
+//! `batch`, and the model cards that it fills in.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use crate::support::hub::{Answer, COMMIT, Hub};
+use crate::support::{Model, Work, files_of, read_json};
+
+const JOBS: &str = r#"
+output = "release"
+sources = ["source", { source = "./moe", name = "a<b", base_model = "org/moe" }]
+
+[verify]
+text = "ids.jsonl"
+
+[recipes.fp4]
+file = "fp4.toml"
+sources = "source"
+
+[recipes.fp8]
+scheme = "fp8-block"
+"#;
+
+fn prepared() -> Work {
+    let work = Work::with(&Model::lively("llama"));
+    Model::lively("mixtral").save(&work.path("moe"));
+    work.write_ids("ids.jsonl", &[40, 30]);
+    work.write("fp4.toml", "scheme = 'mxfp4'");
+    work.write("jobs.toml", JOBS);
+    work
+}
+
+/// Each job's value for a key.
+#[track_caller]
+fn batch(work: &Work, code: i32, key: &str) -> Value {
+    let run = work.script("cd / && narrowcast batch --json \"$OLDPWD/jobs.toml\"");
+    assert_eq!(run.code, Some(code), "{run:?}");
+    let report: Value = serde_json::from_str(&run.stdout).unwrap();
+    assert!(report["passed"] == (code == 0) && report["jobs"] == read_json(work.path("release/results.json"))["jobs"]);
+    report["jobs"].as_array().unwrap().iter().map(|job| job[key].clone()).collect()
+}
+
+fn times(work: &Work, folder: &str) -> BTreeMap<String, SystemTime> {
+    let names = files_of(work.path(folder)).into_keys().filter(|name| !name.starts_with("results."));
+    names.map(|name| (name.clone(), work.path(folder).join(name).metadata().unwrap().modified().unwrap())).collect()
+}
+
+fn text(work: &Work, file: &str) -> String {
+    fs::read_to_string(work.path(file)).unwrap()
+}
+
+#[test]
+fn a_batch_gives_the_figures_of_verify_and_then_has_nothing_to_do() {
+    let work = prepared();
+    work.run("batch jobs.toml --dry-run").succeeds();
+    assert!(!work.path("release").exists());
+    let found = batch(&work, 0, "verification");
+    let alone = work.verify("source release/source-fp8 --text ids.jsonl");
+    let (kl, expected) = (found[1]["mean_kl"].as_f64().unwrap(), alone["mean_kl"].as_f64().unwrap());
+    assert!(expected > 0.0 && (kl / expected - 1.0).abs() < 1e-3);
+    assert_eq!(read_json(work.path("release/reports/source-fp8.json"))["tensors"], alone["tensors"]);
+    assert_eq!(read_json(work.path("release/source-fp8/narrowcast.json"))["verification"], found[1]);
+    assert!(text(&work, "release/source-fp8/README.md").contains(&format!("{kl:.5}")));
+    assert!(text(&work, "release/a<b-fp8/README.md").contains("base_model: org/moe\n"));
+    assert_eq!(files_of(work.path("release/.references")).len(), 2);
+    work.run("check release/source-fp8").succeeds();
+
+    let before = times(&work, "release");
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([true, true, true]));
+    assert_eq!(times(&work, "release"), before);
+}
+
+#[test]
+fn a_missed_gate_marks_its_folder_and_spares_the_others() {
+    let work = prepared();
+    work.write("jobs.toml", JOBS.replace("sources = \"source\"", "sources = \"source\"\nverify.max_kl = 1e-9"));
+    for _ in 0..2 {
+        assert_eq!(batch(&work, 1, "status"), json!(["failed", "passed", "passed"]));
+    }
+    assert!(
+        ["FAILED-VERIFICATION.txt", "README.md"]
+            .iter()
+            .all(|file| text(&work, &format!("release/source-fp4/{file}")).contains("FAILED"))
+    );
+    assert_eq!(work.run("check release/source-fp4").code, Some(1));
+    let (junit, markdown) = (text(&work, "release/results.xml"), text(&work, "release/results.md"));
+    assert!(
+        junit.contains(r#"tests="3" failures="1" errors="0""#) && junit.contains(r#"name="a&lt;b-fp8""#),
+        "{junit}"
+    );
+    assert!(markdown.contains("| source-fp4 | FAILED |") && markdown.contains("| a&lt;b-fp8 | passed |"), "{markdown}");
+
+    let references = times(&work, "release/.references");
+    work.write("jobs.toml", JOBS);
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
+    assert!(
+        !work.path("release/source-fp4/FAILED-VERIFICATION.txt").exists()
+            && times(&work, "release/.references") == references
+    );
+    assert!(!text(&work, "release/source-fp4/README.md").contains("FAILED"));
+    work.run("check release/source-fp4").succeeds();
+}
+
+#[test]
+fn changed_inputs_are_redone_and_edited_outputs_are_kept() {
+    let work = prepared();
+    batch(&work, 0, "status");
+    work.write("fp4.toml", "scheme = 'fp8-channel'");
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
+    let mut tuned = Model::lively("mixtral");
+    tuned.tensor("model.norm.weight").map(|_, value| value * 0.5);
+    tuned.save(&work.path("moe"));
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([true, true, false]));
+    work.write_ids("ids.jsonl", &[50]);
+    assert_eq!(batch(&work, 0, "verification")[0]["tokens"], 50);
+
+    work.write("release/source-fp4/README.md", "Ours");
+    assert_eq!(batch(&work, 2, "status"), json!(["error", "passed", "passed"]));
+    assert_eq!(text(&work, "release/source-fp4/README.md"), "Ours");
+    work.run("batch jobs.toml --overwrite").succeeds();
+}
+
+#[test]
+fn no_job_starts_unless_all_are_valid() {
+    let work = prepared();
+    for (from, to, words) in [
+        ("\"fp8-block\"", "\"fp8-block\"\ntp = 3", ["2 of 3 jobs", "attention heads"]),
+        ("./moe", "./absent", ["1 of 3 jobs", "absent"]),
+        ("ids.jsonl", "absent.txt", ["3 of 3 jobs", "absent.txt"]),
+        ("[verify]", "[verify]\nmin_top1 = 90", ["jobs.toml", "0.9"]),
+        ("scheme =", "shceme =", ["recipes.fp8", "shceme"]),
+        ("scheme =", "max_kl = 1\nscheme =", ["recipes.fp8", "verify.max_kl"]),
+        ("a<b", "SOURCE", ["two jobs", "SOURCE-fp8"]),
+        ("a<b", "../up", ["../up", "name"]),
+        ("sources = \"source\"", "sources = \"other\"", ["other", "source, a<b"]),
+        ("\"release\"", "\"moe/release\"", ["3 of 3 jobs", "overlaps"]),
+    ] {
+        work.write("jobs.toml", JOBS.replace(from, to));
+        work.run("batch jobs.toml").fails_with(&words);
+        assert!(!work.path("release").exists());
+    }
+    work.write("jobs.toml", format!("\u{feff}{}", JOBS.replace('\n', "\r\n")));
+    work.write("release/source-fp8/notes.txt", "");
+    work.run("batch jobs.toml").fails_with(&["1 of 3 jobs", "notes.txt"]);
+}
+
+#[test]
+fn a_hub_source_is_downloaded_once() {
+    let mut work = prepared();
+    let hub = Hub::serve(files_of(work.path("source")), |_, _| Answer::Normal);
+    work.environment.splice(..1, [("HF_ENDPOINT", hub.endpoint())]);
+    work.write("jobs.toml", JOBS.replacen("\"source\"", "{ source = 'org/model', name = 'source' }", 1));
+    assert_eq!(batch(&work, 0, "source")[0], format!("org/model@{COMMIT}"));
+    let mut downloads = Vec::from_iter(hub.take_seen().into_iter().filter(|seen| !seen.is_peek).map(|seen| seen.file));
+    downloads.sort();
+    assert!(downloads.iter().eq(files_of(work.path("source")).keys()), "{downloads:?}");
+    assert!(text(&work, "release/source-fp4/README.md").contains("base_model: org/model\n"));
+}
