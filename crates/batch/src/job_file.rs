@@ -115,7 +115,7 @@ fn multiply(file: &JobFile, path: &Path) -> Result<Vec<Job>, String> {
                     "two jobs would write {name}. Give a source another name: {{ source = ..., name = ... }}"
                 ));
             }
-            let (mut recipe, local) = (recipe.clone(), folder.join(&entry.source));
+            let (mut recipe, local) = (recipe.clone(), PathBuf::from_iter(folder.join(&entry.source).components()));
             recipe.base_model = entry.base_model.clone().or(recipe.base_model);
             let is_folder = local.symlink_metadata().is_ok()
                 || entry.source.starts_with('.')
