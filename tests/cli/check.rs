@@ -148,6 +148,19 @@ fn each_engine_reads_an_ignore_list_in_its_own_way() {
 }
 
 #[test]
+fn the_engines_differ_on_weight_only_fp8_and_on_byte_types() {
+    let weight_only = |model: &mut Model| {
+        model.config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = Value::Null
+    };
+    fails(&changed("mixtral", "--scheme fp8-channel", weight_only), "theirs", &["experts", "input_activations"]);
+    let exponents = |model: &mut Model| model.tensor(&format!("{DOWN}.weight_scale")).dtype = Dtype::F8_E8M0;
+    for work in [changed("llama", "--scheme fp8-block", weight_only), changed("llama", "--scheme mxfp4", exponents)] {
+        work.run("check theirs").succeeds();
+        fails(&work, "theirs --engine sglang", &["sglang"]);
+    }
+}
+
+#[test]
 fn parallel_sizes_and_routes_are_judged() {
     let work = Work::with(&Model::of("qwen3_moe"));
     work.converted("--scheme mxfp4");

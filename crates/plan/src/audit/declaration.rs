@@ -97,7 +97,11 @@ impl Declaration {
             Self::Compressed { ignored, .. } if names.all().any(|name| ignored.matches(name)) => None,
             Self::Compressed { groups, .. } => {
                 let by_name = groups.iter().find(|group| names.all().any(|name| group.targets.matches(name)));
-                let by_class = || groups.iter().find(|group| role != Role::Head && group.targets.matches("Linear"));
+                let by_class = || {
+                    groups
+                        .iter()
+                        .find(|group| !matches!(role, Role::Head | Role::Embedding) && group.targets.matches("Linear"))
+                };
                 by_name.or_else(by_class).map(|group| group.expected)
             }
         }

@@ -62,15 +62,18 @@ pub(super) fn contradictions(model: &Model, engine: Engine, declaration: &Declar
             } else if held && !wanted {
                 let status = if engine == Engine::Transformers { Caveat } else { Refused };
                 fault(status, "has an input_scale, and its activations are not declared static. Remove it".into());
-            } else if spec.role.is_routed()
-                && expected.activations == Activations::Unquantized
-                && weights_are_blocks(expected)
+            } else if expected.activations == Activations::Unquantized && needs_activations(engine, spec.role, expected)
             {
-                fault(Refused, "is an expert in FP8 blocks, which needs input_activations. Declare them".into());
+                fault(Refused, "is FP8 without input_activations, which has no kernel here. Declare them".into());
             }
         }
     }
     faults
+}
+
+fn needs_activations(engine: Engine, role: Role, expected: Expected) -> bool {
+    let is_unserved = role.is_routed() || (engine == Engine::Sglang && weights_are_blocks(expected));
+    expected.codes == Codes::E4m3 && engine != Engine::Transformers && is_unserved
 }
 
 /// Whether the engine builds this layer as its config says. All others it builds unquantized.
@@ -84,7 +87,8 @@ fn takes_config(model: &Model, weight: &Weight, engine: Engine) -> bool {
         Role::Router => engine == Engine::Vllm && family == Some(Family::Qwen3Moe),
         Role::DeltaGates => true,
         Role::Vision if family.is_some() => spec.name.contains(".encoder.layers."),
-        Role::Head => model.quant_method.as_deref() == Some("compressed-tensors"),
+        Role::Embedding if engine != Engine::Vllm => false,
+        Role::Head | Role::Embedding => model.quant_method.as_deref() == Some("compressed-tensors"),
         _ if family.is_none() && spec.role.split().is_none() => weight.quantized.is_some(),
         role => role.split().is_some(),
     }
@@ -138,28 +142,51 @@ impl Layer<'_> {
                 self.weight.storage()
             ));
         }
-        let name = self.model.source_name(self.weight);
-        // The rules on stacks have SGLang's names for them.
-        let is_judged_elsewhere = self.engine == Engine::Sglang
-            && self.model.stacked_experts
-            && self.weight.spec.role.is_routed()
-            && self.model.family() != Some(Family::GptOss);
-        let [codes, scales] = expected.suffixes;
-        let stem = name.strip_suffix(codes).filter(|stem| !stem.ends_with("_packed") && !stem.ends_with("_blocks"));
-        let tensors = &self.model.checkpoint.tensors;
-        let has = |name: String| tensors.binary_search_by(|tensor| tensor.name.cmp(&name)).is_ok();
-        let is_named_so = stem.is_some_and(|stem| has(format!("{stem}{scales}")));
-        if !(is_named_so || is_judged_elsewhere) {
-            return Some(format!(
+        self.misnamed(expected.suffixes).or_else(|| self.miscast(stored, expected))
+    }
+
+    fn misnamed(&self, [codes, scales]: [&str; 2]) -> Option<String> {
+        let (model, is_sglang) = (self.model, self.engine == Engine::Sglang);
+        let stem = model
+            .source_name(self.weight)
+            .strip_suffix(codes)
+            .filter(|stem| !stem.ends_with("_packed") && !stem.ends_with("_blocks"));
+        let has = |scales: &str| {
+            let find =
+                |name: String| model.checkpoint.tensors.binary_search_by(|tensor| tensor.name.cmp(&name)).is_ok();
+            stem.is_some_and(|stem| find(format!("{stem}{scales}")))
+        };
+        let is_found = match model.family() {
+            // The rules on stacks have SGLang's names for them.
+            Some(family)
+                if is_sglang
+                    && family != Family::GptOss
+                    && model.stacked_experts
+                    && self.weight.spec.role.is_routed() =>
+            {
+                true
+            }
+            Some(Family::Llama) if is_sglang => has(scales) || has("_scale_inv"),
+            _ => has(scales),
+        };
+        (!is_found).then(|| {
+            format!(
                 "is not stored as weight{codes} and weight{scales}, as this quant_method has it. Rename its tensors"
-            ));
-        }
-        // A scale is copied into its parameter by value, which is a byte for exponents in `_scale` or `_scales`.
-        let holds_bytes = block[0] == 1 && block[1] < columns && scales != "_scale_inv";
-        let takes_any = stored.codes == Codes::E2m1 && codes.is_empty() && self.engine == Engine::Vllm;
-        let takes_any =
-            takes_any || (stored.codes == Codes::E2m1 && block[1] == columns && stored.scale_dtype == Dtype::U8);
-        if !takes_any && holds_bytes != (stored.scale_dtype == Dtype::U8) {
+            )
+        })
+    }
+
+    /// A loader copies a tensor into its parameter by value. vLLM alone keeps the bits between one-byte types.
+    fn miscast(&self, stored: Quantized, expected: Expected) -> Option<String> {
+        let ([codes, scales], keeps_bits) = (expected.suffixes, self.engine == Engine::Vllm);
+        let holds_bytes = matches!(expected.sharing, Sharing::Block([1, _])) && scales != "_scale_inv";
+        let scales_arrive = match stored.scale_dtype {
+            _ if keeps_bits && stored.codes == Codes::E2m1 && codes.is_empty() => true,
+            Dtype::U8 => holds_bytes,
+            Dtype::F8_E8M0 => !holds_bytes || keeps_bits,
+            _ => !holds_bytes,
+        };
+        if !scales_arrive {
             let wanted = if holds_bytes { "U8" } else { "floats" };
             return Some(format!(
                 "has {} scales, which would be converted by value. Store them as {wanted}",
@@ -167,9 +194,7 @@ impl Layer<'_> {
             ));
         }
         let wanted = if codes.is_empty() { Dtype::I8 } else { Dtype::U8 };
-        (stored.codes == Codes::E2m1
-            && self.weight.dtype != wanted
-            && !(codes.is_empty() && self.engine == Engine::Vllm))
+        (stored.codes == Codes::E2m1 && self.weight.dtype != wanted && !keeps_bits)
             .then(|| format!("has its codes as {}. Store them as {wanted}", self.weight.dtype))
     }
 }

@@ -70,13 +70,16 @@ fn spread(loads: &[f64], mut experts: Vec<usize>, sizes: &[usize]) -> Slots {
         let slots = pack(experts.iter().flat_map(|&expert| repeat_n(expert, counts[expert])).collect(), &shares, sizes);
         (busiest(&shares, &slots), slots, counts)
     };
-    let (mut best, mean) = (packed(counts), experts.iter().map(|&expert| loads[expert]).sum::<f64>() / sizes.len() as f64);
+    let (mut best, mean) =
+        (packed(counts), experts.iter().map(|&expert| loads[expert]).sum::<f64>() / sizes.len() as f64);
     let tried = || experts.iter().copied().take(HOTTEST_TRIED);
     for _ in 0..HOTTEST_TRIED {
         let (peak, _, counts) = &best;
         let givers = tried().chain(experts.iter().copied().rfind(|&expert| counts[expert] > 1));
         let takers = || tried().chain(experts.last().copied()).filter(|&expert| counts[expert] < sizes.len());
-        let moves = givers.filter(|&from| counts[from] > 1 && *peak > GOOD_ENOUGH * mean).flat_map(|from| takers().map(move |to| (from, to)));
+        let moves = givers
+            .filter(|&from| counts[from] > 1 && *peak > GOOD_ENOUGH * mean)
+            .flat_map(|from| takers().map(move |to| (from, to)));
         let moved = moves.map(|(from, to)| {
             let mut counts = counts.clone();
             counts[from] -= 1;
