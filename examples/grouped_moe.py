@@ -27,18 +27,26 @@ def decoded(file: safe_open, name: str, form: str | None, parts: int) -> torch.T
     return stored.float() * (file.get_tensor(f"{name}_scale") if form else 1)
 
 
-def share(folder: Path, rank: int, number: int, x: torch.Tensor, routes: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def share(
+    folder: Path, rank: int, number: int, x: torch.Tensor, routes: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
     """`x` is [tokens, hidden]. `routes` and `weights` are [tokens, k], from the router of layer `number`."""
     descriptor = json.loads((folder / "narrowcast-grouped.json").read_text())
     assert descriptor["layout"] == "grouped", "Blackwell's scale layouts are for its own kernels"
     layer = next(layer for layer in descriptor["layers"] if layer["layer"] == number)
     file, module = safe_open(folder / descriptor["ranks"][rank], "pt"), layer["module"]
-    w13, w2 = (decoded(file, f"{module}.{name}_weight", layer["format"], parts) for name, parts in (("w13", 2), ("w2", 1)))
+    w13, w2 = (
+        decoded(file, f"{module}.{name}_weight", layer["format"], parts) for name, parts in (("w13", 2), ("w2", 1))
+    )
 
     # Every rank deals an expert's tokens out to its copies in the same way, and keeps those of its own slots.
     everywhere, group = [expert for slots in layer["slots"] for expert in slots], rank // len(layer["slices"])
-    copies = [[slot for slot, held in enumerate(everywhere) if held == expert] for expert in range(descriptor["experts"])]
-    dealt = [[copies[expert][token % len(copies[expert])] for expert in row] for token, row in enumerate(routes.tolist())]
+    copies = [
+        [slot for slot, held in enumerate(everywhere) if held == expert] for expert in range(descriptor["experts"])
+    ]
+    dealt = [
+        [copies[expert][token % len(copies[expert])] for expert in row] for token, row in enumerate(routes.tolist())
+    ]
     slots = torch.tensor(dealt).flatten() - sum(map(len, layer["slots"][:group]))
     visits = slots.argsort(stable=True)
     visits = visits[(slots[visits] >= 0) & (slots[visits] < len(w13))]
@@ -61,7 +69,9 @@ def main() -> None:
     folder, rank = Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
     descriptor = json.loads((folder / "narrowcast-grouped.json").read_text())
     weights, routes = torch.rand(16, descriptor["experts"]).topk(2)
-    output = share(folder, rank, descriptor["layers"][0]["layer"], torch.randn(16, descriptor["hidden"]), routes, weights)
+    output = share(
+        folder, rank, descriptor["layers"][0]["layer"], torch.randn(16, descriptor["hidden"]), routes, weights
+    )
     print(f"rank {rank} adds to {int(output.any(-1).sum())} of 16 random tokens")
 
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use crate::support::hub::{Answer, COMMIT, Hub};
-use crate::support::{Model, Work, files_of, read_json};
+use crate::support::{Model, Work, edit_json, files_of, read_json};
 
 const JOBS: &str = r#"
 output = "release"
@@ -133,6 +133,8 @@ fn no_job_starts_unless_all_are_valid() {
         ("[verify]", "[verify]\nmin_top1 = 90", ["jobs.toml", "0.9"]),
         ("scheme =", "shceme =", ["recipes.fp8", "shceme"]),
         ("scheme =", "max_kl = 1\nscheme =", ["recipes.fp8", "verify.max_kl"]),
+        ("sources = \"source\"", "sources = []", ["recipes.fp4", "empty list"]),
+        ("\"release\"", "\"ids.jsonl\"", ["ids.jsonl", "is a file"]),
         ("a<b", "SOURCE", ["two jobs", "SOURCE-fp8"]),
         ("a<b", "../up", ["../up", "name"]),
         ("sources = \"source\"", "sources = \"other\"", ["other", "source, a<b"]),
@@ -145,6 +147,8 @@ fn no_job_starts_unless_all_are_valid() {
     work.write("jobs.toml", format!("\u{feff}{}", JOBS.replace('\n', "\r\n")));
     work.write("release/source-fp8/notes.txt", "");
     work.run("batch jobs.toml").fails_with(&["1 of 3 jobs", "notes.txt"]);
+    work.write("release/results.md", "Ours");
+    work.run("batch jobs.toml").fails_with(&["results.md", "--overwrite"]);
 }
 
 #[test]
@@ -158,4 +162,38 @@ fn a_hub_source_is_downloaded_once() {
     downloads.sort();
     assert!(downloads.iter().eq(files_of(work.path("source")).keys()), "{downloads:?}");
     assert!(text(&work, "release/source-fp4/README.md").contains("base_model: org/model\n"));
+}
+
+#[test]
+fn a_folder_without_a_pass_never_checks_out() {
+    let work = prepared();
+    // A file in the place of the references stops every job between converting and verifying.
+    work.write("release/.references", "");
+    assert_eq!(batch(&work, 2, "status"), json!(["error", "error", "error"]));
+    assert!(work.run("check release/source-fp4").stderr.contains("NOT-YET-VERIFIED"));
+    fs::remove_file(work.path("release/.references")).unwrap();
+    work.write("fp4.toml", "scheme = 'fp8-channel'");
+    work.write("jobs.toml", JOBS.replace("[verify]", "[verify]\nmax_kl = 0"));
+    assert_eq!(batch(&work, 1, "status"), json!(["failed", "failed", "failed"]));
+
+    work.run("repack 'release/a<b-fp8' stacked --layout stacked").succeeds();
+    assert_eq!(work.run("check stacked").code, Some(1));
+    fs::remove_file(work.path("release/source-fp8/FAILED-VERIFICATION.txt")).unwrap();
+    work.run("convert source release/source-fp8 --scheme fp8-block").fails_with(&["FAILED"]);
+}
+
+#[test]
+fn a_source_that_changes_unseen_by_its_samples_is_verified_again() {
+    let work = prepared();
+    batch(&work, 0, "status");
+    edit_json(work.path("release/source-fp8/narrowcast.json"), |manifest| {
+        manifest["program"] = "narrowcast 0.0.1".into()
+    });
+    batch(&work, 0, "status");
+    let mut tuned = Model::lively("llama");
+    tuned
+        .tensor("model.layers.0.mlp.down_proj.weight")
+        .map(|index, value| if (1000..9000).contains(&index) { -value } else { value });
+    tuned.save(&work.path("source"));
+    assert_eq!(batch(&work, 1, "status"), json!(["passed", "failed", "passed"]));
 }

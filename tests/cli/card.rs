@@ -41,5 +41,5 @@ fn a_licence_that_cannot_be_read_is_a_warning() {
     let work = Work::with(&Model::of("llama"));
     work.write("source/README.md", "---\nlicense: [mit\n---\n");
     assert!(work.convert("source out --scheme mxfp4")["warnings"][0].as_str().unwrap().contains("source/README.md"));
-    assert!(card(&work, "out").contains("base_model: source\n") && card(&work, "out").contains("does not state"));
+    assert!(card(&work, "out").contains("base_model: source\n") && card(&work, "out").contains("See the source"));
 }

@@ -51,6 +51,7 @@ fn one_flipped_bit_in_any_file_is_found() {
     work.write("out/generation_config.json", "{}");
     fails(&work, "out", &["generation_config.json", "not in the manifest"]);
     work.run("check out --headers-only").succeeds();
+    work.run("check out --edited generation_config.json").succeeds();
     work.write("out/narrowcast.json", "{\"version\": 1");
     fails(&work, "out", &["narrowcast.json", "damaged"]);
     work.write("out/narrowcast.json", "{\"version\": 2}");

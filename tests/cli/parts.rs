@@ -10,6 +10,7 @@ const FLAGS: &str = "--scheme fp8-block --shard-size 300kB";
 
 fn prepared(flags: &str) -> Work {
     let work = Work::with(&Model::of("qwen3_moe"));
+    work.write("source/tokenizer/extra.json", "{}");
     work.write("source/README.md", "---\nlicense: mit\n---\n");
     work.convert(&format!("source whole {flags}"));
     work

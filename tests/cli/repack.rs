@@ -218,6 +218,9 @@ fn loads_place_the_experts_and_give_sglang_its_map() {
 
     work.write("loads.json", json!({"logical_count": [[1, 1, 1, 1, 9], [1, 1, 1, 1, 9]]}).to_string());
     work.run(&format!("repack {command}")).fails_with(&["loads differ"]);
+    repack(&work, &command.replace(" out ", " mixed "));
+    work.script("cp out/ranks/rank-00001* mixed/ranks").succeeds();
+    work.run("inspect mixed").fails_with(&["rank-00001", "another rank or placement"]);
     work.write("loads.json", json!({"logical_count": [[1, 2]]}).to_string());
     work.run(&format!("repack {command}")).fails_with(&["loads.json", "[2, 5]"]);
     work.run("repack source other --layout grouped --ep 2 --loads loads.pt").fails_with(&["pickle", "torch.load"]);

@@ -106,3 +106,18 @@ fn bad_data_is_named_with_its_cause() {
     std::fs::remove_file(work.path("source/tokenizer.json")).unwrap();
     work.run("verify source source").fails_with(&["tokenizer.json", "input_ids"]);
 }
+
+/// transformers 5.21 splits `a  1` in this way for SmolLM2.
+#[test]
+fn a_llama_with_gpt2s_class_splits_text_as_that_does() {
+    let work = Work::with(&Model::lively("llama"));
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    let split = json!({"type": "Sequence", "pretokenizers": [{"type": "Digits", "individual_digits": true}, bytes]});
+    let merges = json!({"type": "BPE", "vocab": {"a": 0, "1": 1, "Ġ": 2, "ĠĠ": 3}, "merges": ["Ġ Ġ"]});
+    work.write("source/tokenizer.json", json!({"pre_tokenizer": split, "model": merges}).to_string());
+    work.write("text.txt", "a  1");
+    for (class, ids) in [("GPT2Tokenizer", 4), ("PreTrainedTokenizerFast", 3)] {
+        work.write("source/tokenizer_config.json", json!({"tokenizer_class": class}).to_string());
+        assert_eq!(work.logits("source --text text.txt")["input_ids.0"].shape, [ids], "{class}");
+    }
+}

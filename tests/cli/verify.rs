@@ -214,3 +214,22 @@ fn text_stays_text_in_the_page() {
     assert!(page.contains("&lt;script&gt;alert(1)") && page.contains("<svg"));
     assert!(["<script", "<img", "\"onload", "src=", "href="].iter().all(|markup| !page.contains(markup)));
 }
+
+#[test]
+fn a_slight_fold_of_a_norm_is_seen_beside_a_large_one_of_its_readers_rows() {
+    let (mut model, layer) = (Model::lively("llama"), "model.layers.1");
+    let work = Work::with(&model);
+    work.write_ids("ids.jsonl", &[20]);
+    let factors = [
+        ("post_attention_layernorm", 1.0 / 1.05),
+        ("mlp.gate_proj", 1.05),
+        ("mlp.up_proj", 1.05 * 0.5),
+        ("mlp.down_proj", 2.0),
+    ];
+    factors
+        .iter()
+        .for_each(|(name, factor)| model.tensor(&format!("{layer}.{name}.weight")).map(|_, value| value * factor));
+    model.tensor(&format!("{layer}.mlp.up_proj.bias")).map(|_, value| value * 0.5);
+    model.save(&work.path("folded"));
+    assert_eq!(work.verify("source folded --text ids.jsonl")["failures"], json!([]));
+}

@@ -16,8 +16,12 @@ Tensors = dict[str, torch.Tensor]
 
 def checkpoint() -> Tensors:
     attention = {"q_proj": [2, HIDDEN], "k_proj": [2, HIDDEN], "v_proj": [2, HIDDEN], "o_proj": [HIDDEN, 2]}
-    shapes = {f"{LAYER}.self_attn.{name}": shape for name, shape in (attention | {"q_norm": [2], "k_norm": [2]}).items()}
-    shapes |= {name: [HIDDEN] for name in ("model.norm", f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm")}
+    shapes = {
+        f"{LAYER}.self_attn.{name}": shape for name, shape in (attention | {"q_norm": [2], "k_norm": [2]}).items()
+    }
+    shapes |= {
+        name: [HIDDEN] for name in ("model.norm", f"{LAYER}.input_layernorm", f"{LAYER}.post_attention_layernorm")
+    }
     shapes |= {"model.embed_tokens": [2, HIDDEN], f"{LAYER}.mlp.gate": [EXPERTS, HIDDEN]}
     tensors = {f"{name}.weight": torch.ones(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
     for expert in range(EXPERTS):
@@ -42,14 +46,21 @@ def main() -> None:
     torch.manual_seed(0)
     tensors = checkpoint()
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": WIDTH, "num_experts": EXPERTS, "num_experts_per_tok": 2}
-    sizes |= {"vocab_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 2}
+    sizes |= {
+        "vocab_size": 2,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 2,
+    }
     kinds = {"model_type": "qwen3_moe", "tie_word_embeddings": True}
     (FOLDER / "per-expert").mkdir(parents=True, exist_ok=True)
     config = kinds | sizes | {"quantization_config": {"quant_method": "compressed-tensors"}}
     (FOLDER / "per-expert/config.json").write_text(json.dumps(config, indent=2) + "\n")
     save_file(tensors, FOLDER / "per-expert/model.safetensors")
 
-    stacked, grouped = {}, {}
+    stacked: dict[str, torch.Tensor] = {}
+    grouped: dict[str, torch.Tensor] = {}
     for ending, suffix in (("packed", ""), ("scale", "_scale")):
         whole, part = stacks(tensors, ending, range(EXPERTS), 1), stacks(tensors, ending, range(2), 2)
         stacked |= {f"{MODULE}.gate_up_proj_{ending}": whole[0], f"{MODULE}.down_proj_{ending}": whole[1]}

@@ -17,7 +17,8 @@ def run(source, ids, out=None):
         decoded = {name: t for name, t in oracle.decode(oracle.load(out)).items() if not name.endswith("_scale")}
         assert not model.load_state_dict(decoded, strict=False).unexpected_keys
     with torch.no_grad():
-        return model(ids, use_cache=True)
+        # The default cache would forget what has left a sliding window.
+        return model(ids, past_key_values=transformers.DynamicCache())
 
 
 def divergence(source, candidate):
@@ -25,12 +26,13 @@ def divergence(source, candidate):
     return (p.exp() * (p - q)).sum(-1).mean()
 
 
-def test_a_little_of_the_built_in_text_helps_a_trained_model(convert):
+def test_a_little_of_the_built_in_text_helps_a_trained_model(narrowcast, convert):
     source = snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
     text = transformers.AutoTokenizer.from_pretrained(source)(transformers.GenerationMixin.generate.__doc__)
     ids = torch.tensor([text.input_ids[:512]])
     plain = convert(source, "--scheme", "mxfp4")[0]
     calibrated = convert(source, "--scheme", "mxfp4", "--method", "gptq", "--sequences", "12")[0]
+    assert narrowcast("verify", source, calibrated, "--sequences", "2")["passed"]
     expected = run(source, ids)
     assert divergence(expected, run(source, ids, calibrated)) < 0.6 * divergence(expected, run(source, ids, plain))
 

@@ -50,6 +50,7 @@ pub fn batch(options: &BatchOptions, progress: &(dyn Fn(BatchStage) + Sync)) -> 
     let started = Instant::now();
     options.resources.resolve().map_err(|error| Error::Invalid(error.to_string()))?;
     let (output, mut jobs) = job_file::read(&options.jobs).map_err(Error::Invalid)?;
+    results::check_place(&output, options.overwrite)?;
     let planned = validate(&mut jobs, &output, options, progress)?;
     let mut report =
         BatchReport { version: 1, output: output.display().to_string(), passed: false, jobs: planned, seconds: 0.0 };

@@ -19,7 +19,7 @@ struct JobFile {
     #[serde(default)]
     verify: Gate,
     #[serde(alias = "recipe")]
-    recipes: BTreeMap<String, Table>,
+    recipes: Value,
 }
 
 #[derive(Deserialize)]
@@ -53,7 +53,7 @@ pub(crate) struct Gate {
 #[derive(Deserialize)]
 struct Choices {
     file: Option<PathBuf>,
-    #[serde(default, deserialize_with = "toml_file::one_or_many")]
+    #[serde(default, deserialize_with = "toml_file::at_least_one")]
     sources: Vec<String>,
     #[serde(default)]
     verify: Gate,
@@ -74,25 +74,30 @@ pub(crate) fn read(path: &Path) -> Result<(PathBuf, Vec<Job>), String> {
         toml_file::read(path, "job file (docs/releasing.md has the keys)").map_err(|error| error.to_string())?;
     let jobs = multiply(&file, path)
         .map_err(|problem| format!("{}: {}", path.display(), problem.trim_end().replace('\n', " ")))?;
-    Ok((path.with_file_name("").join(file.output), jobs))
+    Ok((toml_file::anchor(path, &file.output), jobs))
 }
 
 fn multiply(file: &JobFile, path: &Path) -> Result<Vec<Job>, String> {
+    let tables: BTreeMap<String, Table> = file
+        .recipes
+        .clone()
+        .try_into()
+        .map_err(|_| "each recipe is a table of its own. Start it with [recipes.NAME]")?;
     let listed = file.sources.as_array().map_or(std::slice::from_ref(&file.sources), Vec::as_slice);
-    if !(1..=MAX_JOBS).contains(&(listed.len() * file.recipes.len())) {
+    if !(1..=MAX_JOBS).contains(&(listed.len() * tables.len())) {
         return Err(format!(
             "has {} sources and {} recipes. A batch has from 1 to {MAX_JOBS} jobs",
             listed.len(),
-            file.recipes.len()
+            tables.len()
         ));
     }
     let sources = listed.iter().map(source).collect::<Result<Vec<_>, _>>()?;
     let names = Vec::from_iter(sources.iter().map(|(name, _)| name.as_str()));
-    let recipes = file.recipes.iter().map(|(name, table)| match recipe(table, path, &names) {
+    let recipes = tables.iter().map(|(name, table)| match recipe(table, path, &names) {
         Ok((recipe, choices)) => Ok((name, recipe, choices)),
         Err(problem) => Err(format!("[recipes.{name}]: {problem}")),
     });
-    let (recipes, folder) = (recipes.collect::<Result<Vec<_>, _>>()?, path.with_file_name(""));
+    let recipes = recipes.collect::<Result<Vec<_>, _>>()?;
     let (mut jobs, mut taken) = (Vec::new(), HashSet::new());
     for (source_name, entry) in &sources {
         let before = jobs.len();
@@ -115,13 +120,13 @@ fn multiply(file: &JobFile, path: &Path) -> Result<Vec<Job>, String> {
                     "two jobs would write {name}. Give a source another name: {{ source = ..., name = ... }}"
                 ));
             }
-            let (mut recipe, local) = (recipe.clone(), PathBuf::from_iter(folder.join(&entry.source).components()));
+            let (mut recipe, local) = (recipe.clone(), toml_file::anchor(path, entry.source.as_ref()));
             recipe.base_model = entry.base_model.clone().or(recipe.base_model);
             let is_folder = local.symlink_metadata().is_ok()
-                || entry.source.starts_with('.')
+                || entry.source.starts_with(['.', '~'])
                 || entry.source.matches('/').count() == 0;
             let source = if is_folder { local } else { entry.source.clone().into() };
-            let gate = choices.verify.over(&file.verify, &folder);
+            let gate = choices.verify.over(&file.verify, path);
             jobs.push(Job {
                 name,
                 source_name: source_name.clone(),
@@ -166,17 +171,17 @@ fn recipe(table: &Table, path: &Path, sources: &[&str]) -> Result<(Recipe, Choic
     }
     let recipe = match (&choices.file, own.keys().next()) {
         (Some(_), Some(key)) => return Err(format!("has both a file and `{key}`. Move that into the file")),
-        (Some(file), None) => read_recipe(&path.with_file_name("").join(file)).map_err(|error| error.to_string())?,
+        (Some(file), None) => read_recipe(&toml_file::anchor(path, file)).map_err(|error| error.to_string())?,
         (None, _) => anchor_recipe(own.try_into().map_err(|error| error.to_string())?, path),
     };
     Ok((recipe, choices))
 }
 
 impl Gate {
-    /// With what it leaves unset taken from `common`, and its text's path starting at `folder`.
-    fn over(&self, common: &Self, folder: &Path) -> Self {
+    /// With what it leaves unset taken from `common`, and its text's path starting beside `file`.
+    fn over(&self, common: &Self, file: &Path) -> Self {
         Self {
-            text: self.text.as_ref().or(common.text.as_ref()).map(|text| folder.join(text)),
+            text: self.text.as_ref().or(common.text.as_ref()).map(|text| toml_file::anchor(file, text)),
             sequences: self.sequences.or(common.sequences),
             length: self.length.or(common.length),
             activations: self.activations.or(common.activations),

@@ -11,6 +11,28 @@ use narrowcast_card::markdown::{figure, text};
 
 use crate::{BatchReport, Error, JobReport};
 
+/// Refuses a folder in which the results would replace someone else's files.
+pub(crate) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
+    if folder.exists() && !folder.is_dir() {
+        return Err(Error::Invalid(format!("{}: is a file. Name a folder as the job file's output", folder.display())));
+    }
+    let earlier = fs::read(folder.join("results.json"))
+        .ok()
+        .and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
+    let may_replace = overwrite || earlier.is_some_and(|earlier| earlier["jobs"][0]["up_to_date"].is_boolean());
+    match ["json", "md", "xml"]
+        .map(|ending| folder.join("results").with_extension(ending))
+        .iter()
+        .find(|file| file.exists() && !may_replace)
+    {
+        Some(file) => Err(Error::Invalid(format!(
+            "{}: is not a batch's. Pass --overwrite to replace it, or choose another output",
+            file.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub(crate) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {
     replace(&folder.join("results.json"), &format!("{:#}\n", serde_json::json!(report)))?;
     replace(&folder.join("results.md"), &markdown(report))?;

@@ -1,13 +1,15 @@
 //! One job: convert, save the source's reference, verify, and record.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use narrowcast_check::{CheckOptions, ProblemKind, check};
-use narrowcast_checkpoint::Store;
+use narrowcast_check::{CheckOptions, check};
+use narrowcast_checkpoint::{Store, UNVERIFIED};
 use narrowcast_convert::{ConvertOptions, ConvertReport, Outcome, Progress, convert};
 use narrowcast_execute::{
-    PROGRAM, Verification, check_apart, foreign_entry, hash_file, read_manifest, record_verification, stamp,
+    PROGRAM, Verification, check_apart, foreign_entry, hash_file, read_manifest, record_verification,
 };
 use narrowcast_job::Source;
 use narrowcast_plan::Status;
@@ -66,26 +68,21 @@ impl Steps<'_> {
     pub fn run(&self, report: &mut JobReport) -> Result<(), Failure> {
         let (folder, converted) = (self.folder(), self.convert()?);
         report.warnings = warnings(&converted);
-        let fingerprint = digest(&json!([self.text_key()?, self.job.gate]));
-        let earlier = read_manifest(&folder)
-            .and_then(|manifest| manifest.verification)
-            .filter(|earlier| earlier.fingerprint == fingerprint);
+        let manifest = read_manifest(&folder).ok_or("its manifest cannot be read. Pass --overwrite")?;
+        // Only the release that wrote a folder can hold it against every byte of its source.
+        let state = (manifest.program != PROGRAM).then(|| self.source_state()).transpose()?;
+        let fingerprint = digest(&json!([self.text_key()?, self.job.gate, state]));
+        let earlier = manifest
+            .verification
+            .filter(|earlier| earlier.fingerprint == fingerprint && !folder.join(UNVERIFIED).exists());
         report.up_to_date = earlier.is_some() && converted.outcome == Outcome::UpToDate;
-        let found = match earlier {
-            Some(earlier) => earlier,
-            None => {
-                let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
-                let full = verify_reusing(&self.verification(), Some(&self.reference()?), &show)?;
-                results::replace(
-                    &self.output.join("reports").join(format!("{}.json", self.job.name)),
-                    &format!("{:#}\n", json!(full)),
-                )?;
-                let found = self.summarize(&full, fingerprint);
-                record_verification(&folder, found.clone(), |card| narrowcast_card::with_fidelity(card, &found))?;
-                report.warnings.extend(full.warnings);
-                found
-            }
-        };
+        let found = earlier.map_or_else(|| self.verify(fingerprint), Ok)?;
+
+        let full: Value =
+            fs::read(self.report_file()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+        report
+            .warnings
+            .extend(full["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str).map(str::to_owned));
         report.status = if found.passed { JobStatus::Passed } else { JobStatus::Failed };
         (report.message, report.verification) = (found.failures.first().cloned(), Some(found));
         Ok(())
@@ -93,38 +90,71 @@ impl Steps<'_> {
 
     /// A folder that a batch made, and that nobody has touched, gives way when its source or recipe changes.
     fn convert(&self) -> Result<ConvertReport, Failure> {
-        let show = |progress: Progress| self.show("converting", progress.done_bytes, progress.total_bytes);
+        // There is progress only where there is work, and it comes before the first shard.
+        let marked = OnceLock::new();
+        let show = |progress: Progress| {
+            marked.get_or_init(|| self.mark_unverified());
+            self.show("converting", progress.done_bytes, progress.total_bytes);
+        };
         self.show("checking", 0, 1);
-        match convert(&self.conversion(self.options.overwrite), &show) {
-            Err(narrowcast_convert::Error::Execute(narrowcast_execute::Error::Folder { .. }))
-                if self.is_untouched() =>
-            {
-                Ok(convert(&self.conversion(true), &show)?)
+        let converted = match convert(&self.conversion(self.options.overwrite), &show) {
+            Err(narrowcast_convert::Error::Execute(narrowcast_execute::Error::Folder { .. })) if self.is_ours() => {
+                self.check_untouched()?;
+                convert(&self.conversion(true), &show)?
             }
-            converted => Ok(converted?),
+            converted => converted?,
+        };
+        marked.into_inner().transpose()?;
+        Ok(converted)
+    }
+
+    /// Until the job has a verdict, its folder says so and it has no report.
+    fn mark_unverified(&self) -> Result<(), crate::Error> {
+        fs::remove_file(self.report_file()).ok();
+        results::replace(
+            &self.folder().join(UNVERIFIED),
+            "A batch has not yet verified this checkpoint. Do not release it.\n",
+        )
+    }
+
+    fn is_ours(&self) -> bool {
+        self.folder().join(UNVERIFIED).exists()
+            || read_manifest(&self.folder()).is_some_and(|manifest| manifest.verification.is_some())
+    }
+
+    fn check_untouched(&self) -> Result<(), Failure> {
+        let mut options = CheckOptions::new(self.folder());
+        options.resources = self.options.resources.clone();
+        let problems = if read_manifest(&self.folder()).is_some() { check(&options)?.problems } else { Vec::new() };
+        match problems.into_iter().find_map(|problem| problem.file) {
+            Some(file) => Err(format!(
+                "{}: is not as the batch left it. Pass --overwrite to replace the folder",
+                self.folder().join(file).display()
+            )
+            .into()),
+            None => Ok(()),
         }
     }
 
-    fn is_untouched(&self) -> bool {
-        let mut options = CheckOptions::new(self.folder());
-        options.resources = self.options.resources.clone();
-        read_manifest(&self.folder()).is_some_and(|manifest| manifest.verification.is_some())
-            && check(&options)
-                .is_ok_and(|report| report.problems.iter().all(|problem| problem.kind != ProblemKind::File))
+    fn verify(&self, fingerprint: String) -> Result<Verification, Failure> {
+        self.mark_unverified()?;
+        let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
+        let full = verify_reusing(&self.verification(), Some(&self.reference()?), &show)?;
+        results::replace(&self.report_file(), &format!("{:#}\n", json!(full)))?;
+        let found = self.summarize(&full, fingerprint);
+        record_verification(&self.folder(), found.clone(), |card| narrowcast_card::with_fidelity(card, &found))?;
+        Ok(found)
     }
 
     /// The source's side of the verification, saved once for each state of the source and each text.
     fn reference(&self) -> Result<PathBuf, Failure> {
-        let source = Source::open(&self.job.source)?;
-        let state =
-            |file: &String| source.known_hash(file).map_or_else(|| stamp(&source.root.join(file)), str::to_owned);
-        let state = digest(&json!(Vec::from_iter(source.files().keys().map(|file| (file, state(file))))));
         let all = self.output.join(".references").join(&self.job.source_name);
-        let file = all.join(&state).join(format!("{}.safetensors", digest(&self.text_key()?)));
-        if !all.join(&state).exists() {
+        let current = all.join(self.source_state()?);
+        let file = current.join(format!("{}.safetensors", digest(&self.text_key()?)));
+        if !current.exists() {
             // Those of the source's earlier states can never be used again.
             fs::remove_dir_all(&all).ok();
-            fs::create_dir_all(all.join(&state)).map_err(|cause| crate::Error::Write { path: all, cause })?;
+            fs::create_dir_all(&current).map_err(|cause| crate::Error::Write { path: current, cause })?;
         }
         if !file.exists() {
             let mut options = ReferenceOptions::new(&self.job.source, &file);
@@ -132,6 +162,20 @@ impl Steps<'_> {
             reference(&options, &|stage| self.show("running the source", stage.done, stage.total))?;
         }
         Ok(file)
+    }
+
+    /// Changes with any of the source's files. Unlike the time of writing, that of the last change cannot be set back.
+    fn source_state(&self) -> Result<String, Failure> {
+        let source = Source::open(&self.job.source)?;
+        let on_disk = |file| {
+            source.root.join(file).metadata().ok().map(|file| (file.len(), file.ino(), file.ctime(), file.ctime_nsec()))
+        };
+        let state = |file| json!([file, source.known_hash(file).map_or_else(|| json!(on_disk(file)), Value::from)]);
+        Ok(digest(&source.files().keys().map(String::as_str).map(state).collect()))
+    }
+
+    fn report_file(&self) -> PathBuf {
+        self.output.join("reports").join(format!("{}.json", self.job.name))
     }
 
     fn text_key(&self) -> Result<Value, Failure> {
@@ -196,6 +240,7 @@ fn warnings(report: &ConvertReport) -> Vec<String> {
         _ => None,
     });
     // The job's own status says how it fares at today's gate.
-    let own = report.warnings.iter().filter(|warning| !warning.contains("FAILED verification")).cloned();
+    let own =
+        report.warnings.iter().filter(|warning| !warning.starts_with(&format!("{} FAILED", report.output))).cloned();
     own.chain(fallbacks).chain(engines).collect()
 }

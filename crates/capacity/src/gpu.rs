@@ -67,6 +67,11 @@ impl Gpu {
                 "{name}: needs its memory, and any bandwidth, with a unit, such as \"80GiB\" or \"3350GB\""
             )));
         }
+        if !(1.0..20.0).contains(&gpu.capability()) || gpu.per_node == Some(0) {
+            return Err(Error::options(format!(
+                "{name}: capability is a number such as 9.0, and per_node is at least 1. Correct them"
+            )));
+        }
         Ok(gpu)
     }
 

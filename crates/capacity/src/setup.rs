@@ -52,7 +52,7 @@ impl Subject<'_> {
         let reason = match judgement.reasons.first() {
             Some(reason) if !is_usable || has_room => reason.clone(),
             _ if has_room => "it loads, and every block is aligned".to_owned(),
-            _ if budget(fullest) == 0 => "the weights alone take more than the GPU has for them".to_owned(),
+            _ if budget(fullest) == 0 => "the weights alone take more than the GPU has beside its overhead".to_owned(),
             _ => format!(
                 "the cache holds {} of the {wanted} requests of {context} tokens; they fit at {longest_context}",
                 dp * holding.whole_requests

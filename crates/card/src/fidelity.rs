@@ -25,7 +25,7 @@ pub fn with_fidelity(card: &str, found: &Verification) -> String {
         "{before}\n{HEADING}\n{verdict}\n\n\
          | figure | value | limit |\n|---|--:|--:|\n\
          | mean KL divergence, in nats | {} ± {} | {} |\n\
-         | top-1 agreement | {:.2}% | {:.2}% |\n\
+         | top-1 agreement | {:.2}% | {} |\n\
          | perplexity | {} | |\n\
          | the source's perplexity | {} | |\n\n\
          Computed in f32 on {} tokens of {}, with activations {}.\n{after}",
@@ -33,7 +33,7 @@ pub fn with_fidelity(card: &str, found: &Verification) -> String {
         figure(found.kl_standard_error, 5),
         found.max_kl,
         100.0 * found.top1,
-        100.0 * found.min_top1,
+        if found.min_top1 > 0.0 { format!("{:.2}%", 100.0 * found.min_top1) } else { "none".into() },
         figure(found.perplexity, 3),
         figure(found.source_perplexity, 3),
         found.tokens,

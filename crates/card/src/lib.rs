@@ -25,7 +25,7 @@ pub struct Card {
 /// `source` is `org/name@commit` or a folder's name, and `commands` serve the current folder.
 pub fn card(plan: &Plan, source: &str, commands: &[String]) -> Result<Card, Error> {
     let (checkpoint, metadata) = (&plan.model.checkpoint, Metadata::new(plan, source)?);
-    let formats = Vec::from_iter(plan.formats().into_iter().map(|format| format.name()));
+    let formats = Vec::from_iter(plan.formats.iter().map(|format| format.name()));
     let formats = if formats.is_empty() { "unquantized".to_owned() } else { formats.join(" and ") };
     let recipe = toml::to_string(&plan.recipe.portable()).expect("a portable recipe is plain data");
     let recipe = Vec::from_iter(recipe.lines().filter(|line| !line.ends_with(" = []"))).join("\n");
@@ -34,7 +34,12 @@ pub fn card(plan: &Plan, source: &str, commands: &[String]) -> Result<Card, Erro
         Some(format!("---\n{}---", metadata.yaml())),
         Some(format!("# {}, {formats}", text(&metadata.base_model))),
         Some(format!(
-            "Made from {} by narrowcast {}: {} of weights. `{MANIFEST}` has each file's hash and each tensor's error.{}",
+            "{} from {} by narrowcast {}: {} of weights. `{MANIFEST}` has each file's hash and each tensor's error.{}",
+            if plan.recipe.scheme.is_none() && plan.recipe.rules.is_empty() {
+                "Repacked, with no value changed,"
+            } else {
+                "Made"
+            },
             text(source),
             env!("CARGO_PKG_VERSION"),
             ByteSize(plan.weight_bytes()).display().si(),

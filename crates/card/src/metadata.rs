@@ -25,7 +25,7 @@ impl Metadata {
                 (
                     Map::new(),
                     Some(format!(
-                        "{file}: its metadata is not valid YAML ({problem}), so the model card names no licence. Correct it"
+                        "{file}: its metadata is not valid YAML ({problem}), so the model card has neither its licence nor any gating terms. Correct it"
                     )),
                 )
             }
@@ -36,7 +36,7 @@ impl Metadata {
             theirs.get("base_model").and_then(Value::as_str).filter(|_| store.files().contains_key(MANIFEST));
         let base_model = plan.recipe.base_model.as_deref().or(hub_id).or(inherited).unwrap_or(source).to_owned();
 
-        let formats = Vec::from_iter(plan.formats().into_iter().map(|format| format.name()));
+        let formats = Vec::from_iter(plan.formats.iter().map(|format| format.name()));
         let mut entries = Map::from_iter([("base_model".to_owned(), json!(base_model))]);
         entries.extend((!formats.is_empty()).then(|| ("base_model_relation".to_owned(), json!("quantized"))));
         entries.extend(theirs.into_iter().filter(|(key, _)| CARRIED.iter().any(|start| key.starts_with(start))));
@@ -62,7 +62,7 @@ impl Metadata {
         let see = if files.is_empty() { String::new() } else { format!(" See {}.", files.join(", ")) };
         match names.filter(|names| !names.is_empty()) {
             Some(names) => format!("The source's licence applies: {}.{see}", text(&names)),
-            None if files.is_empty() => "The source's terms apply, and it does not state them.".to_owned(),
+            None if files.is_empty() => "The source's terms apply. See the source for them.".to_owned(),
             None => format!("The source's licence applies.{see}"),
         }
     }
@@ -78,7 +78,7 @@ fn front_matter(store: &dyn Store) -> Result<Result<Map<String, Value>, String>,
     }
     let yaml = Vec::from_iter(lines.take_while(|line| !is_fence(line))).join("\n");
     // `no` is Norwegian.
-    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let options = serde_saphyr::options! { strict_booleans: true, duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins, with_snippet: false };
     let parsed = serde_saphyr::from_str_with_options::<Option<Map<String, Value>>>(&yaml, options);
     Ok(parsed.map(Option::unwrap_or_default).map_err(|error| error.to_string()))
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as FileError, GROUPED, MANIFEST, Store};
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as FileError, FAILED, GROUPED, MANIFEST, Store, UNVERIFIED};
 use narrowcast_execute::Manifest;
 use narrowcast_job::{Resources, Source};
 use narrowcast_plan::{ENGINES, Engine, Outline, Parallel, Recipe, Status, Verdict, verdict_on_grouped};
@@ -24,6 +24,8 @@ pub struct CheckOptions {
     pub ep: Option<usize>,
     /// Leave the manifest's hashes unchecked.
     pub headers_only: bool,
+    /// Files that were changed or added on purpose, such as `README.md`. Those are warnings.
+    pub edited: Vec<String>,
     /// Limits on what the job uses.
     pub resources: Resources,
 }
@@ -31,8 +33,8 @@ pub struct CheckOptions {
 impl CheckOptions {
     /// Options with every other field at its default.
     pub fn new(checkpoint: impl Into<PathBuf>) -> Self {
-        let (engine, tp, ep, headers_only, resources) = Default::default();
-        Self { checkpoint: checkpoint.into(), engine, tp, ep, headers_only, resources }
+        let (engine, tp, ep, headers_only, edited, resources) = Default::default();
+        Self { checkpoint: checkpoint.into(), engine, tp, ep, headers_only, edited, resources }
     }
 }
 
@@ -53,8 +55,13 @@ pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
         warnings: Vec::new(),
     };
     workers.install(|| {
-        let manifest = check_files(&source, options.headers_only, &mut report)?;
-        let intended = manifest.and_then(|manifest| manifest.recipe.engine).unwrap_or(Engine::Vllm);
+        let manifest = check_files(&source, options, &mut report)?;
+        check_gate(&source, manifest.as_ref(), &mut report);
+        let first_taker = |manifest: &Manifest| {
+            manifest.engines.iter().find(|verdict| verdict.status.is_usable()).map(|verdict| verdict.engine)
+        };
+        let intended =
+            manifest.and_then(|manifest| manifest.recipe.engine.or(first_taker(&manifest))).unwrap_or(Engine::Vllm);
         report.engine = report.engine.or(source.files().contains_key(CONFIG).then_some(intended));
         match open(&source)? {
             Ok(model) => judge(&model, parallel, &mut report),
@@ -68,7 +75,7 @@ pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
     Ok(report)
 }
 
-fn check_files(source: &Source, headers_only: bool, report: &mut CheckReport) -> Result<Option<Manifest>, Error> {
+fn check_files(source: &Source, options: &CheckOptions, report: &mut CheckReport) -> Result<Option<Manifest>, Error> {
     let manifest = match source.files().contains_key(MANIFEST).then(|| integrity::read_manifest(source)).transpose()? {
         Some(Ok(manifest)) => manifest,
         damaged => {
@@ -76,15 +83,32 @@ fn check_files(source: &Source, headers_only: bool, report: &mut CheckReport) ->
             return Ok(None);
         }
     };
-    if !headers_only {
-        report.problems.extend(integrity::compare(source, &manifest)?);
+    if !options.headers_only {
+        let is_excused = |problem: &Problem| problem.file.as_ref().is_some_and(|file| options.edited.contains(file));
+        let (excused, problems): (Vec<_>, Vec<_>) =
+            integrity::compare(source, &manifest)?.into_iter().partition(is_excused);
+        report.problems.extend(problems);
+        report.warnings.extend(
+            excused.into_iter().filter_map(|problem| Some(format!("{} is not as it was written", problem.file?))),
+        );
         report.hashed_files = Some(manifest.files.len() as u64);
     }
-    let failures = manifest.verification.iter().flat_map(|verification| verification.failures.first());
-    report
-        .problems
-        .extend(failures.map(|failure| Problem::new(ProblemKind::Gate, format!("it FAILED verification: {failure}"))));
     Ok(Some(manifest))
+}
+
+fn check_gate(source: &Source, manifest: Option<&Manifest>, report: &mut CheckReport) {
+    let failure = manifest.and_then(|manifest| manifest.verification.as_ref()?.failures.first());
+    let message = match failure {
+        _ if source.files().contains_key(UNVERIFIED) => {
+            format!("{}: its batch has not verified it. Run that again", source.describe(UNVERIFIED))
+        }
+        Some(failure) => format!("it FAILED verification: {failure}"),
+        None if source.files().contains_key(FAILED) => {
+            format!("{}: it, or its source, FAILED verification", source.describe(FAILED))
+        }
+        None => return,
+    };
+    report.problems.push(Problem::new(ProblemKind::Gate, message));
 }
 
 /// A checkpoint that contradicts itself is a problem. What is no checkpoint, or cannot be read, is an error.

@@ -32,14 +32,15 @@ pub(crate) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>
 pub(crate) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Problem>, Error> {
     let of_file = |file: &FileRecord| {
         let fate = fate(source, file)?;
-        Ok(fate.map(|fate| problem(source, &file.name, &format!("{fate}. Copy it again, or convert with --overwrite"))))
+        Ok(fate.map(|fate| {
+            problem(source, &file.name, &format!("{fate}. Restore it or, if that is on purpose, check with --edited"))
+        }))
     };
     let changed = manifest.files.par_iter().map(of_file).collect::<Result<Vec<_>, Error>>()?;
     let is_stray = |name: &&String| {
-        !name.contains('/')
-            && *name != MANIFEST
-            && is_read_by_loaders(name)
-            && manifest.files.iter().all(|file| file.name != **name)
+        let is_read =
+            name.starts_with("additional_chat_templates/") || (!name.contains('/') && is_read_by_loaders(name));
+        is_read && *name != MANIFEST && manifest.files.iter().all(|file| file.name != **name)
     };
     let strays = source.files().keys().filter(is_stray);
     let strays =

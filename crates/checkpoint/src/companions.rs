@@ -1,6 +1,6 @@
 //! The files that travel with the weights: tokenizer, chat template, licence, model code and the like.
 
-use crate::{CAPACITY, CONFIG, FAILED, GROUPED, MANIFEST, PLACEMENT, STATISTICS};
+use crate::{CAPACITY, CONFIG, GROUPED, MANIFEST, PLACEMENT, STATISTICS, UNVERIFIED};
 
 /// A file of the source that is left out of the output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,8 +64,8 @@ pub(crate) fn reason_to_skip(file: &str) -> Option<&'static str> {
         Some("weights or state in another format")
     } else if folder.is_none() && file.ends_with(".safetensors") {
         Some("weights that the index does not name")
-    } else if file == FAILED {
-        Some("says that the source FAILED its own verification")
+    } else if file == UNVERIFIED {
+        Some("says that a batch has yet to verify the source")
     } else if QUANTIZATION_RECORDS.contains(&file) {
         Some("describes the source's quantization")
     } else {

@@ -30,7 +30,12 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
 
 /// Indented text with a final newline.
 pub fn render(value: &Value) -> String {
-    MARKED_CONSTANT.replace_all(&format!("{value:#}\n"), "$1").into_owned()
+    unmark(&format!("{value:#}\n"))
+}
+
+/// Text that quotes parsed values, with the constants as they were written.
+pub fn unmark(text: &str) -> String {
+    MARKED_CONSTANT.replace_all(text, "$1").into_owned()
 }
 
 #[cfg(test)]

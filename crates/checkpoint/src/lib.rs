@@ -44,3 +44,5 @@ pub const PLACEMENT: &str = "expert-placement.json";
 pub const CARD: &str = "README.md";
 /// What a batch leaves in a folder that failed its gate.
 pub const FAILED: &str = "FAILED-VERIFICATION.txt";
+/// What a batch keeps in a folder until it has verified it.
+pub const UNVERIFIED: &str = "NOT-YET-VERIFIED.txt";

@@ -91,7 +91,7 @@ pub(crate) fn not_a_checkpoint(store: &dyn Store) -> Error {
             format!("has {file} but no {SINGLE} or {INDEX}. Use the model's Hugging Face layout")
         } else {
             format!(
-                "has no {CONFIG}. Copy it from the model, or finish the download or conversion that made this folder"
+                "has no {CONFIG}. Complete the download or conversion that made it (after parts, with `narrowcast finish`), or restore that file"
             )
         }
     } else if let Some(file) = ending_in(&[".gguf"]) {

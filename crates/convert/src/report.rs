@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use narrowcast_checkpoint::{Checkpoint, PLACEMENT};
+use narrowcast_checkpoint::{Checkpoint, Dtype, PLACEMENT};
 use narrowcast_execute::{CalibrationRecord, Ended, Part, Settings, TensorRecord};
 use narrowcast_job::DeviceReport;
-use narrowcast_plan::{Balance, Engine, Fallback, Launch, Placement, Plan, Recipe, Verdict};
+use narrowcast_plan::{Action, Balance, Engine, Fallback, Launch, Placement, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -140,8 +140,15 @@ impl ConvertReport {
         let checkpoint = &plan.model.checkpoint;
         let planned = || plan.model.weights.iter().zip(plan.actions.iter().copied());
         let source_bytes: u64 = checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
-        let quantized: u64 =
-            planned().filter(|(_, action)| action.format().is_some()).map(|(weight, _)| weight.bytes()).sum();
+        // A repack copies the codes of all but the experts as plain tensors.
+        let quantized: u64 = planned()
+            .filter(|&(weight, action)| {
+                action.format().is_some()
+                    || (action == Action::Copy && weight.dtype == Dtype::F8_E4M3)
+                    || weight.spec.name.ends_with("_packed")
+            })
+            .map(|(weight, _)| weight.bytes())
+            .sum();
         let items = plan.shards.iter().flat_map(|shard| &shard.items);
         let stored = items.flat_map(|item| {
             let share = item.bytes() / item.weights.len() as u64;

@@ -53,7 +53,7 @@ fn sample(path: &Path, mut tensors: Vec<&Tensor>) -> std::io::Result<String> {
 }
 
 /// Changes whenever a file is written to or replaced.
-pub fn stamp(path: &Path) -> String {
+pub(crate) fn stamp(path: &Path) -> String {
     let describe =
         |file: std::fs::Metadata| format!("{}:{}:{}.{};", file.ino(), file.len(), file.mtime(), file.mtime_nsec());
     path.metadata().map(describe).unwrap_or_default()

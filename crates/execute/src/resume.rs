@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use narrowcast_checkpoint::{
-    CAPACITY, CARD, CONFIG, FAILED, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, is_read_by_loaders,
-};
+use narrowcast_checkpoint::{CAPACITY, CARD, CONFIG, FAILED, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS};
 use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
 
@@ -59,7 +57,7 @@ impl Survey<'_> {
             .chain(self.identity.calibration.as_ref().map(|_| STATISTICS))
             .collect();
         let strays: Vec<_> =
-            entries.iter().filter(|name| is_read_by_loaders(name) && !ours.contains(name.as_str())).collect();
+            entries.iter().filter(|name| self.folder.is_for_loaders(name) && !ours.contains(name.as_str())).collect();
         let objection = match &difference {
             None => entries.first().map(|first| format!("is not empty (it holds {first})")),
             Some(Some(difference)) => Some(format!("holds another conversion: {difference}")),
@@ -133,6 +131,11 @@ impl Survey<'_> {
             manifest.files.par_iter().filter(is_own).partition(|file| self.folder.holds(file));
         if let Some(edited) = broken.iter().find(|file| self.folder.size_of(&file.name).is_some()) {
             self.object(&format!("{} has changed since it was written", edited.name))?;
+        }
+        // Restoring would write a manifest without the verdict.
+        if let Some(lost) = broken.first().filter(|_| manifest.verification.as_ref().is_some_and(|found| !found.passed))
+        {
+            self.object(&format!("FAILED verification, and has since lost {}", lost.name))?;
         }
         if manifest.program != self.identity.program {
             return Ok((vec![None; self.shards.len()], broken.is_empty()));

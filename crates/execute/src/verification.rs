@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use narrowcast_checkpoint::{CARD, FAILED, MANIFEST};
+use narrowcast_checkpoint::{CARD, FAILED, MANIFEST, UNVERIFIED};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -73,5 +73,6 @@ pub fn record_verification(
     manifest.files.push(folder.write(CARD, &revise(&card))?);
     manifest.verification = Some(verification);
     folder.write_json(MANIFEST, &manifest)?;
-    folder.clear_state()
+    folder.clear_state()?;
+    folder.remove_file(UNVERIFIED)
 }

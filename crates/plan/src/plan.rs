@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use narrowcast_checkpoint::Grouped;
+use narrowcast_checkpoint::{FAILED, Grouped};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
@@ -11,7 +11,7 @@ use crate::assign::{assign, kept};
 use crate::engine::{Case, ENGINES, Stacks};
 use crate::layout::Writing;
 use crate::profile::Profile;
-use crate::repack::check_layout;
+use crate::repack::check_output;
 use crate::{
     Action, Engine, Error, Notes, Outline, OutputShard, Parallel, Placement, Recipe, Scheme, Spelling, Status, Verdict,
     remarks,
@@ -25,6 +25,8 @@ pub struct Plan<'a> {
     pub recipe: &'a Recipe,
     /// What becomes of each of the model's weights.
     pub actions: Vec<Action>,
+    /// The quantized formats in the output.
+    pub formats: Vec<Format>,
     /// How the output is spelled.
     pub spelling: Spelling,
     /// The ranks that the verdicts are for.
@@ -59,7 +61,7 @@ impl<'a> Plan<'a> {
         remarks::add(model, recipe, &actions, &mut notes);
         let verdicts = ENGINES.map(|engine| Case { engine, spelling, profile: &profile }.verdict(parallel)).into();
         let config = spelling.config(model, &profile, &actions, &mut notes);
-        Decided { stacks: profile.stacks, actions, spelling, verdicts, config, notes }
+        Decided { formats: profile.formats(), stacks: profile.stacks, actions, spelling, verdicts, config, notes }
             .into_plan(model, recipe, parallel)
     }
 
@@ -71,12 +73,6 @@ impl<'a> Plan<'a> {
     /// What engines judge it by.
     pub fn outline(&self) -> Outline<'a> {
         Outline::new(self.model, self.actions.clone(), self.spelling)
-    }
-
-    /// The quantized formats in the output.
-    pub fn formats(&self) -> Vec<Format> {
-        let used = |format: &Format| self.actions.iter().any(|action| action.format() == Some(*format));
-        [Format::Mxfp4, Format::Fp8Block, Format::Fp8Channel].into_iter().filter(used).collect()
     }
 
     /// The size of all the output's tensors.
@@ -113,6 +109,7 @@ impl<'a> Plan<'a> {
 
 /// All of a plan but its files.
 pub(crate) struct Decided {
+    pub formats: Vec<Format>,
     pub actions: Vec<Action>,
     pub spelling: Spelling,
     pub stacks: Option<Stacks>,
@@ -128,8 +125,11 @@ impl Decided {
         recipe: &'a Recipe,
         parallel: Parallel,
     ) -> Result<Plan<'a>, Error> {
-        let Self { actions, spelling, stacks, mut verdicts, config, mut notes } = self;
-        check_layout(model, recipe)?;
+        let Self { formats, actions, spelling, stacks, mut verdicts, config, mut notes } = self;
+        check_output(model, recipe)?;
+        if model.checkpoint.companions.iter().any(|file| file == FAILED) {
+            notes.warnings.push(format!("the source FAILED verification, so the output gets its {FAILED}"));
+        }
         let placement = Placement::new(model, recipe, parallel, &mut notes)?;
         let writing = Writing {
             model,
@@ -153,7 +153,20 @@ impl Decided {
             verdicts = ENGINES.map(crate::verdict_on_grouped).into();
         }
         let grouped = grouped.map(|grouped| Grouped { config: config.clone(), ..grouped });
-        Ok(Plan { model, recipe, actions, spelling, parallel, verdicts, config, shards, grouped, placement, notes })
+        Ok(Plan {
+            model,
+            recipe,
+            actions,
+            formats,
+            spelling,
+            parallel,
+            verdicts,
+            config,
+            shards,
+            grouped,
+            placement,
+            notes,
+        })
     }
 }
 
@@ -225,5 +238,13 @@ fn alternatives(model: &Model, recipe: &Recipe, parallel: Parallel) -> String {
     };
     let schemes = [Scheme::Fp8Block, Scheme::Fp8Channel, Scheme::Mxfp4Fp8, Scheme::Mxfp4];
     let flags: Vec<_> = schemes.into_iter().filter(works).map(|scheme| format!("--scheme {scheme}")).collect();
-    if flags.is_empty() { String::new() } else { format!(" What works here: {}", flags.join(", or ")) }
+    if flags.is_empty() {
+        String::new()
+    } else {
+        format!(
+            " What works here{}: {}",
+            if recipe.rules.is_empty() { "" } else { ", without the recipe's rules" },
+            flags.join(", or ")
+        )
+    }
 }

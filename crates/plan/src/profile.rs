@@ -70,6 +70,10 @@ impl<'a> Profile<'a> {
         self.linears.iter().any(|linear| linear.format == Some(format))
     }
 
+    pub fn formats(&self) -> Vec<Format> {
+        [Format::Mxfp4, Format::Fp8Channel, Format::Fp8Block].into_iter().filter(|&format| self.uses(format)).collect()
+    }
+
     pub fn experts_use(&self, format: Format) -> bool {
         self.routed().any(|linear| linear.format == Some(format))
     }

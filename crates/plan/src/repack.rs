@@ -38,19 +38,23 @@ impl<'a> Plan<'a> {
             return Err(refusal(verdict));
         }
         let (spelling, stacks, config) = (outline.spelling, outline.profile.stacks, model.checkpoint.config.clone());
+        let formats = outline.profile.formats();
         model.unpair_all_but_experts();
         let actions =
             model.weights.iter().map(|weight| weight.format().map_or(Action::Copy, Action::CopyCodes)).collect();
-        Decided { actions, spelling, stacks, verdicts: verdicts.into(), config, notes: Notes::default() }
+        Decided { formats, actions, spelling, stacks, verdicts: verdicts.into(), config, notes: Notes::default() }
             .into_plan(model, recipe, parallel)
     }
 }
 
-pub(crate) fn check_layout(model: &Model, recipe: &Recipe) -> Result<(), Error> {
+pub(crate) fn check_output(model: &Model, recipe: &Recipe) -> Result<(), Error> {
     match (recipe.layout, model.family()) {
         (Some(Layout::PerExpert), Some(Family::GptOss)) => Err(Error::Refused(
             "no loader takes gpt-oss's experts one by one. Use --layout stacked, which is how it is published".into(),
         )),
+        _ if recipe.base_model.as_ref().is_some_and(|id| id.is_empty() || id.contains([' ', ':'])) => {
+            Err(Error::Recipe("the base model is not a Hub id. Give it as org/name".into()))
+        }
         _ if recipe.shard_size == Some(0) => Err(Error::Recipe("the shard size is 0. Give a size such as 2GB".into())),
         _ => Ok(()),
     }

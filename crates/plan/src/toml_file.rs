@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use serde::de::{DeserializeOwned, Error as _};
@@ -70,11 +70,28 @@ pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Str
     })
 }
 
+/// [`one_or_many`], where an absent list means all, so that an empty one would be misread.
+pub fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let list = one_or_many(deserializer)?;
+    if list.is_empty() {
+        Err(D::Error::custom("an empty list selects nothing. Leave the key out to select all"))
+    } else {
+        Ok(list)
+    }
+}
+
+/// A path that `file` holds: it starts at that file's folder, or with `~` at the user's.
+pub fn anchor(file: &Path, path: &Path) -> PathBuf {
+    let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    at_home.unwrap_or_else(|| file.with_file_name("").join(path)).components().collect()
+}
+
 /// A number of bytes, with or without a unit.
 pub fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
     let text = Scalar::deserialize(deserializer)?.into_text();
     let size = text
         .trim()
+        .trim_end_matches("/s")
         .parse::<ByteSize>()
         .map_err(|_| D::Error::custom("expected a size such as \"2GB\" or \"512MiB\""))?;
     Ok(Some(size.as_u64()))

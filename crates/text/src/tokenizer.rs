@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use narrowcast_checkpoint::{Store, read_json, read_whole};
+use narrowcast_checkpoint::{CONFIG, Store, read_json, read_whole};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use crate::Error;
 use crate::tiktoken::Tiktoken;
@@ -67,7 +68,10 @@ impl Tokenizer {
         };
         let bytes = read_whole(store, file)?;
         let kind = if file == JSON {
-            from_json(&bytes, added).map(Box::new).map(Kind::Json).map_err(|error| error.to_string())
+            from_json(&bytes, added, plain_splitting(store, &settings))
+                .map(Box::new)
+                .map(Kind::Json)
+                .map_err(|error| error.to_string())
         } else {
             let specials = added.into_iter().map(|(id, token)| (token.content, id));
             Tiktoken::new(&bytes, specials).map(Box::new).map(Kind::Tiktoken)
@@ -106,10 +110,26 @@ pub fn same_files(stores: [&dyn Store; 2]) -> bool {
     })
 }
 
-fn from_json(bytes: &[u8], added: BTreeMap<u32, Added>) -> tokenizers::Result<tokenizers::Tokenizer> {
+/// For a Llama that names GPT-2's class, as SmolLM2 does, transformers ignores how the file splits text. The engines
+/// tokenize through it.
+fn plain_splitting(store: &dyn Store, settings: &Map<String, Value>) -> Option<ByteLevel> {
+    let is_gpt2 = settings.get("tokenizer_class")?.as_str()?.starts_with("GPT2Tokenizer");
+    let config: Value = read_json(store, store.files().get_key_value(CONFIG)?.0).ok()?;
+    let adds_a_space = settings.get("add_prefix_space") == Some(&Value::Bool(true));
+    (is_gpt2 && config["model_type"] == "llama").then(|| ByteLevel::new(adds_a_space, true, true))
+}
+
+fn from_json(
+    bytes: &[u8],
+    added: BTreeMap<u32, Added>,
+    splitting: Option<ByteLevel>,
+) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut tokenizer: tokenizers::Tokenizer = narrowcast_checkpoint::json::parse(bytes)?;
     // A training run may have left these in the file.
     tokenizer.with_padding(None).with_truncation(None)?;
+    if splitting.is_some() {
+        tokenizer.with_pre_tokenizer(splitting);
+    }
     // transformers adds the tokens that only the settings name, in order.
     for Added { content, lstrip, rstrip, special } in added.into_values() {
         if tokenizer.token_to_id(&content).is_none() {

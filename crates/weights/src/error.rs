@@ -1,4 +1,4 @@
-use narrowcast_checkpoint::{CONFIG, Checkpoint, Tensor};
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Tensor, json};
 
 /// The checkpoint's content cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +37,7 @@ pub enum Error {
 impl Error {
     /// A fault in the checkpoint's config.
     pub fn config(checkpoint: &Checkpoint, problem: impl ToString) -> Self {
-        Self::Config { file: checkpoint.store.describe(CONFIG), problem: problem.to_string() }
+        Self::Config { file: checkpoint.store.describe(CONFIG), problem: json::unmark(&problem.to_string()) }
     }
 
     /// A fault in one of the checkpoint's tensors.

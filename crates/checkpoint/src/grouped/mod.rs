@@ -67,6 +67,16 @@ pub struct Stack {
 }
 
 impl Grouped {
+    /// What a rank's file has under `__metadata__`. Files of other ranks or placements have the same shapes.
+    pub fn marks(&self, rank: usize) -> [(&'static str, String); 2] {
+        let placement =
+            serde_json::json!(Vec::from_iter(self.layers.iter().map(|layer| (&layer.slots, &layer.slices))));
+        [
+            ("rank", rank.to_string()),
+            ("placement", format!("{:016x}", twox_hash::XxHash3_64::oneshot(placement.to_string().as_bytes()))),
+        ]
+    }
+
     /// The version that is written.
     pub const VERSION: u32 = 1;
     /// The `layout` with Blackwell's scales.

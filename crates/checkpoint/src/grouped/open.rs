@@ -37,7 +37,17 @@ pub(crate) fn open(store: &dyn Store) -> Result<Checkpoint<'_>, Error> {
     let mut headers = files
         .par_iter()
         .enumerate()
-        .map(|(shard, file)| header::read(store, file, shard))
+        .map(|(shard, file)| {
+            let (tensors, metadata) = header::read_with_metadata(store, file, shard)?;
+            let rank = shard.checked_sub(grouped.common.len());
+            if rank.is_some_and(|rank| grouped.marks(rank).iter().any(|(key, mark)| metadata[key] != *mark)) {
+                return Err(Error::invalid(
+                    store.describe(file),
+                    "is of another rank or placement. Use the files of one repack",
+                ));
+            }
+            Ok(tensors)
+        })
         .collect::<Result<Vec<_>, _>>()?;
     let mut found = Found::default();
     for (rank, tensors) in headers.split_off(grouped.common.len()).iter().enumerate() {

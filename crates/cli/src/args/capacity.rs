@@ -43,7 +43,7 @@ pub struct CapacityArgs {
     /// The share of each GPU that the engine may use [default: the engine's own]
     #[arg(long, value_name = "X", help_heading = "Hardware")]
     memory_fraction: Option<f64>,
-    /// The ranks of a pipeline stage [default: the best split is searched]
+    /// The ranks of a pipeline stage; those of one group if --dp does not divide it [default: the best split is searched]
     #[arg(long, value_name = "N", help_heading = "Split")]
     tp: Option<usize>,
     /// Those ranks divide the experts N ways

@@ -45,6 +45,9 @@ pub struct CheckArgs {
     /// Leave the manifest's hashes unchecked
     #[arg(long)]
     headers_only: bool,
+    /// A file that was changed or added on purpose, such as README.md. Repeatable
+    #[arg(long, value_name = "FILE")]
+    edited: Vec<String>,
     /// Threads that hash [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -54,7 +57,8 @@ impl From<CheckArgs> for CheckOptions {
     fn from(args: CheckArgs) -> Self {
         let mut options = Self::new(args.checkpoint);
         (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
-        (options.headers_only, options.resources.threads) = (args.headers_only, args.threads);
+        (options.headers_only, options.edited, options.resources.threads) =
+            (args.headers_only, args.edited, args.threads);
         options
     }
 }

@@ -31,7 +31,7 @@ fn bytes(sizes: Vec<(String, u64, bool)>) -> Plot {
     let bar = |(label, bytes, marked): (String, u64, bool)| Bar {
         value: bytes as f64 / unit,
         title: format!("{label}: {}", size(bytes)),
-        label: Some(label),
+        label: Some(label.replace('-', "- ")),
         marked,
     };
     plot::bars(sizes.into_iter().map(bar).collect(), name)

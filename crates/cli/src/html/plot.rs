@@ -4,7 +4,7 @@ use serde::Serialize;
 
 pub struct Bar {
     pub value: f64,
-    /// Shown under it.
+    /// Shown under it, a word on each line.
     pub label: Option<String>,
     /// Shown on hover.
     pub title: String,

@@ -69,7 +69,7 @@ pub fn facts(report: &CapacityReport, setup: &Setup) -> Vec<[String; 2]> {
         facts.push((
             "each GPU",
             format!(
-                "{gpu}, at a fraction of {}: {weights} of weights, {overhead} of assumed overhead, {cache} of cache",
+                "{gpu}, at a memory fraction of {}: {weights} of weights, {overhead} of assumed overhead, {cache} of cache",
                 setup.memory_fraction
             ),
         ));

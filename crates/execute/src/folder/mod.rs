@@ -6,7 +6,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{BufReader, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{CONFIG, GROUPED, MANIFEST};
+use narrowcast_checkpoint::{CONFIG, GROUPED, MANIFEST, UNVERIFIED, is_read_by_loaders};
 pub use place::{Space, check_apart};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -17,8 +17,8 @@ use crate::{Error, FileRecord, Part};
 /// Holds receipts and partial files until the conversion has finished.
 const STATE: &str = ".narrowcast";
 pub(crate) const IDENTITY: &str = ".narrowcast/run.json";
-/// What a file system or a file manager puts in any folder.
-const LITTER: [&str; 3] = [STATE, "lost+found", ".DS_Store"];
+/// What a file system or a file manager puts in any folder, and what a run keeps there meanwhile.
+const LITTER: [&str; 4] = [STATE, UNVERIFIED, "lost+found", ".DS_Store"];
 
 pub(crate) fn state_name(name: &str) -> String {
     format!("{STATE}/{name}")
@@ -77,6 +77,10 @@ impl Folder {
     /// The names at the top of the folder, sorted.
     pub fn entries(&self) -> Result<Vec<String>, Error> {
         names_in(&self.path).map_err(Error::writing(&self.path))
+    }
+
+    pub fn is_for_loaders(&self, name: &str) -> bool {
+        is_read_by_loaders(name) && !self.path.join(name).is_dir()
     }
 
     pub fn state_entries(&self) -> Vec<String> {

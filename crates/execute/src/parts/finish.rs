@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use narrowcast_checkpoint::{MANIFEST, is_read_by_loaders};
+use narrowcast_checkpoint::MANIFEST;
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -96,7 +96,8 @@ fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error
     let files = shards
         .chain(closing.manifest.files.iter().filter(|file| file.name != closing.key).map(|file| (file, &parts[0])));
     let ours: BTreeSet<_> = files.clone().map(|(file, _)| file.name.as_str()).chain([MANIFEST, &closing.key]).collect();
-    if let Some(stray) = folder.entries()?.iter().find(|name| is_read_by_loaders(name) && !ours.contains(name.as_str()))
+    if let Some(stray) =
+        folder.entries()?.iter().find(|name| folder.is_for_loaders(name) && !ours.contains(name.as_str()))
     {
         return Err(refuse(format!("holds {stray}, which no part wrote and a loader would read. Remove it")));
     }

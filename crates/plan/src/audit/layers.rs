@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use narrowcast_arch::{Family, Role};
 use narrowcast_checkpoint::Dtype;
+use narrowcast_codec::Format;
 use narrowcast_weights::{Codes, Model, Quantized, Weight};
 
 use super::Fault;
@@ -62,6 +63,11 @@ pub(super) fn contradictions(model: &Model, engine: Engine, declaration: &Declar
             } else if held && !wanted {
                 let status = if engine == Engine::Transformers { Caveat } else { Refused };
                 fault(status, "has an input_scale, and its activations are not declared static. Remove it".into());
+            } else if (engine, spec.role, expected.codes) == (Engine::Sglang, Role::KvExpand, Codes::E2m1) {
+                fault(
+                    Caveat,
+                    "loads, but the step after loading cannot decode it from MXFP4. Leave it unquantized".into(),
+                );
             } else if expected.activations == Activations::Unquantized && needs_activations(engine, spec.role, expected)
             {
                 fault(Refused, "is FP8 without input_activations, which has no kernel here. Declare them".into());
@@ -82,8 +88,8 @@ fn takes_config(model: &Model, weight: &Weight, engine: Engine) -> bool {
     let is_linear = spec.shape.len() == 2 && spec.name.ends_with(".weight");
     match spec.role {
         _ if !is_linear => false,
-        // vLLM decodes it at load, whatever the lists say.
-        Role::IndexerKey if engine == Engine::Vllm => weight.format() == Some(narrowcast_codec::Format::Fp8Block),
+        // vLLM decodes it at load, and only from blocks.
+        Role::IndexerKey if engine == Engine::Vllm => weight.format().is_none_or(|format| format == Format::Fp8Block),
         Role::Router => engine == Engine::Vllm && family == Some(Family::Qwen3Moe),
         Role::DeltaGates => true,
         Role::Vision if family.is_some() => spec.name.contains(".encoder.layers."),

@@ -44,8 +44,11 @@ pub(super) fn lay_out(
         layers: Vec::new(),
         config: Default::default(),
     };
-    let mut files =
-        Vec::from_iter(grouped.ranks.iter().map(|file| OutputShard { file: file.clone(), items: Vec::new() }));
+    let mut files = Vec::from_iter(grouped.ranks.iter().map(|file| OutputShard {
+        file: file.clone(),
+        items: Vec::new(),
+        metadata: Vec::new(),
+    }));
     for (&number, members) in &by_layer {
         let matrices =
             Vec::from_iter(members.values().copied().filter(|&index| weights[index].spec.part == Part::Weight));
@@ -82,6 +85,7 @@ pub(super) fn lay_out(
         }
         grouped.layers.push(layer);
     }
+    files.iter_mut().enumerate().for_each(|(rank, file)| file.metadata = grouped.marks(rank).into());
     Ok((grouped, files))
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Dtype, encode_header};
+use narrowcast_checkpoint::{Dtype, encode_header_with};
 use narrowcast_codec::ScaleGrid;
 
 use crate::Action;
@@ -112,14 +112,18 @@ pub struct OutputShard {
     pub file: String,
     /// Its content, in file order.
     pub items: Vec<Item>,
+    /// What its header has under `__metadata__`, beside the format.
+    pub metadata: Vec<(&'static str, String)>,
 }
 
 impl OutputShard {
     /// Everything in the file before the data.
     pub fn header(&self) -> Vec<u8> {
         let tensors = self.items.iter().flat_map(Item::tensors);
-        let mut header =
-            encode_header(tensors.map(|tensor| (tensor.name.as_str(), tensor.dtype, tensor.shape.as_slice())));
+        let mut header = encode_header_with(
+            &self.metadata,
+            tensors.map(|tensor| (tensor.name.as_str(), tensor.dtype, tensor.shape.as_slice())),
+        );
         if self.items.iter().any(|item| !item.cuts.is_empty()) {
             let length = header.len().next_multiple_of(PAGE);
             header.resize(length, b' ');

@@ -151,7 +151,7 @@ fn fill_shards(items: Vec<Item>, shard_size: u64, stem: &str) -> Vec<OutputShard
             let keeps_alignment = item.tensors().map(|tensor| tensor.bytes().trailing_zeros()).min().unwrap_or(0);
             (Reverse(item.values.dtype.bitsize() > 32), Reverse(keeps_alignment.min(2)))
         });
-        OutputShard { file: format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1), items }
+        OutputShard { file: format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1), metadata: Vec::new(), items }
     });
     named.collect()
 }

@@ -138,29 +138,50 @@ mod tests {
         assert!((imbalance(&loads, &balance(&loads, 4, 4, [1, 1])) - (1.0 / 2.0 + 1.0 / 3.0) / 0.75).abs() < 1e-9);
     }
 
-    /// The hottest is up to 500 to the power `tail` times the coldest.
-    fn skewed(experts: usize, tail: f64) -> impl Strategy<Value = Vec<f64>> {
-        (0.2..tail, prop::collection::vec(0.002..1.0f64, experts))
+    fn skewed(experts: usize) -> impl Strategy<Value = Vec<f64>> {
+        (0.2..3.0, prop::collection::vec(0.002..1.0f64, experts))
             .prop_map(|(skew, draws): (f64, _)| draws.iter().map(|draw| draw.powf(-skew)).collect())
+    }
+
+    fn zipf(experts: u32) -> impl Strategy<Value = Vec<f64>> {
+        (0.2..3.0)
+            .prop_map(move |skew: f64| Vec::from_iter((1..=experts).map(|place| f64::from(place).powf(-skew))))
+            .prop_shuffle()
+    }
+
+    /// The busiest rank's load, and each copy's from the heaviest down, with the mean rank's as 1.
+    fn placed(loads: &[f64], ranks: usize, copies: usize) -> (f64, Vec<f64>) {
+        let slots = balance(loads, ranks, loads.len().next_multiple_of(ranks) - loads.len() + copies * ranks, [1, 1]);
+        let (shares, mean) = (shares(loads, &slots), loads.iter().sum::<f64>() / ranks as f64);
+        let mut placed = Vec::from_iter(slots.iter().flatten().map(|&expert| shares[expert] / mean));
+        placed.sort_by(|left, right| right.total_cmp(left));
+        (imbalance(loads, &slots), placed)
+    }
+
+    /// The mean or, if larger, the heaviest copy with the lightest that fill its rank.
+    fn bound(shares: &[f64], ranks: usize) -> f64 {
+        (shares[0] + shares.iter().rev().take(shares.len() / ranks - 1).sum::<f64>()).max(1.0)
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn one_node_comes_within_five_percent_of_the_bound(loads in skewed(64, 1.5), ranks in 2..=8usize, copies in 0..3usize) {
-            let redundant = 64usize.next_multiple_of(ranks) - 64 + copies * ranks;
-            let slots = balance(&loads, ranks, redundant, [1, 1]);
-            let shares = shares(&loads, &slots);
-            let mut placed = Vec::from_iter(slots.iter().flatten().map(|&expert| shares[expert]));
-            placed.sort_by(f64::total_cmp);
-            let fullest = placed[placed.len() - 1] + placed[..slots[0].len() - 1].iter().sum::<f64>();
-            let bound = (fullest * ranks as f64 / loads.iter().sum::<f64>()).max(1.0);
-            prop_assert!(shares.iter().all(|share| share.is_finite()) && imbalance(&loads, &slots) <= 1.05 * bound);
+        fn zipf_loads_come_within_five_percent_of_the_bound(loads in zipf(64), ranks in 2..=8usize, copies in 0..3usize) {
+            let (found, shares) = placed(&loads, ranks, copies);
+            prop_assert!(found <= 1.05 * bound(&shares, ranks));
+        }
+
+        /// Of the `k * ranks + 1` heaviest copies, some rank holds `k + 1`.
+        #[test]
+        fn extreme_loads_come_within_five_percent_of_what_their_copies_allow(loads in skewed(64), ranks in 2..=8usize, copies in 0..3usize) {
+            let (found, shares) = placed(&loads, ranks, copies);
+            let crowded = (1..shares.len() / ranks).map(|k| shares[k * ranks - k..=k * ranks].iter().sum::<f64>());
+            prop_assert!(found <= 1.05 * crowded.fold(bound(&shares, ranks), f64::max));
         }
 
         #[test]
-        fn any_shape_keeps_every_expert_and_is_no_worse(loads in skewed(24, 3.0), ranks in 1..=13usize, redundant in 0..30usize, nodes in 1..=4usize) {
+        fn any_shape_keeps_every_expert_and_is_no_worse(loads in skewed(24), ranks in 1..=13usize, redundant in 0..30usize, nodes in 1..=4usize) {
             let slots = balance(&loads, ranks, redundant, [4, nodes]);
             prop_assert!(slots.iter().map(Vec::len).eq(in_order(24 + redundant, ranks).iter().map(Vec::len)));
             prop_assert!((0..24).all(|expert| slots.concat().contains(&expert)));
@@ -168,7 +189,7 @@ mod tests {
         }
 
         #[test]
-        fn a_group_stays_on_its_node(loads in skewed(32, 3.0)) {
+        fn a_group_stays_on_its_node(loads in skewed(32)) {
             let slots = balance(&loads, 8, 8, [4, 2]);
             let groups = |node: &[Vec<usize>]| Vec::from_iter(node.concat().iter().map(|expert| expert / 8));
             prop_assert!(groups(&slots[..4]).iter().all(|group| !groups(&slots[4..]).contains(group)));

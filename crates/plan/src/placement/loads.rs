@@ -13,21 +13,20 @@ use crate::Error;
 const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Deserialize)]
-struct Document {
+struct Document<Counts> {
     #[serde(default)]
     version: Option<serde_json::Value>,
     logical_count: Counts,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected numbers as [layers, experts] or [steps, layers, experts]")]
-enum Counts {
-    Once(Vec<Vec<f64>>),
-    Steps(Vec<Vec<Vec<f64>>>),
-}
-
 /// A row for each decoder layer. A folder stands for its statistics file.
 pub(super) fn read(path: &Path, experts: &Experts) -> Result<Vec<Vec<f64>>, Error> {
+    if path.is_dir() && !path.join(STATISTICS).exists() {
+        return Err(Error::Recipe(format!(
+            "{}: has no {STATISTICS}, which only a calibration writes. Name a file of loads",
+            path.display()
+        )));
+    }
     let path = if path.is_dir() { &path.join(STATISTICS) } else { path };
     let fault = |problem: String| Error::Recipe(format!("{}: {problem}", path.display()));
     if path.extension().is_some_and(|ending| ending == "pt" || ending == "pth") {
@@ -42,19 +41,21 @@ pub(super) fn read(path: &Path, experts: &Experts) -> Result<Vec<Vec<f64>>, Erro
     if read.map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))? as u64 > MAX_BYTES {
         return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Sum it over its steps")));
     }
-    let document: Document =
-        json::parse(&bytes).map_err(|error| fault(format!("is not JSON with `logical_count`: {error}. Correct it")))?;
+    let once = json::parse::<Document<Vec<Vec<f64>>>>(&bytes);
+    let once = once.map(|Document { version, logical_count }| Document { version, logical_count: vec![logical_count] });
+    let document = once.or_else(|error| json::parse(&bytes).map_err(|_| error)).map_err(|error| {
+        fault(format!(
+            "is not JSON with `logical_count` as [layers, experts] or [steps, layers, experts]: {error}. Correct it"
+        ))
+    })?;
     if document.version.and_then(|version| version.as_f64()).is_some_and(|version| version > 1.0) {
         return Err(fault("is of a later version than this release reads. Upgrade narrowcast".into()));
     }
-    let steps = match document.logical_count {
-        Counts::Once(rows) => vec![rows],
-        Counts::Steps(steps) => steps,
-    };
+
     let (layers, routed) =
         (experts.layers.len(), Vec::from_iter((0..experts.layers.len()).filter(|&layer| experts.layers[layer])));
     let mut loads = vec![vec![0.0; experts.count]; layers];
-    for rows in steps {
+    for rows in document.logical_count {
         if ![layers, routed.len()].contains(&rows.len()) || rows.iter().any(|row| row.len() != experts.count) {
             let found =
                 [rows.len(), rows.iter().map(Vec::len).find(|&len| len != experts.count).unwrap_or(experts.count)];

@@ -190,10 +190,20 @@ pub struct Rule {
     /// The scheme of the selected tensors.
     pub scheme: Scheme,
     /// The roles that it selects; all if empty.
-    #[serde(default, alias = "role", deserialize_with = "toml_file::one_or_many")]
+    #[serde(
+        default,
+        alias = "role",
+        deserialize_with = "toml_file::at_least_one",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub roles: Vec<String>,
     /// The layers that it selects, each as `3`, `0-2` (inclusive), `58-` or `-1` (the last); all if empty.
-    #[serde(default, alias = "layer", deserialize_with = "toml_file::one_or_many")]
+    #[serde(
+        default,
+        alias = "layer",
+        deserialize_with = "toml_file::at_least_one",
+        skip_serializing_if = "Vec::is_empty"
+    )]
     pub layers: Vec<String>,
 }
 
@@ -213,6 +223,6 @@ pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
 /// Makes a recipe's relative paths start at the folder of the file that it is in.
 pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
     let [calibration, loads] =
-        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| file.with_file_name("").join(path)));
+        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| toml_file::anchor(file, path)));
     Recipe { calibration, loads, ..recipe }
 }

@@ -11,8 +11,7 @@ use crate::profile::{Linear, Profile};
 
 pub(super) fn section(profile: &Profile, mut ignore: Vec<String>, kv_scales: bool) -> Value {
     // One group targets the class `Linear`, and goes last. SGLang reads the block size from it alone.
-    let mut formats: Vec<_> =
-        [Format::Mxfp4, Format::Fp8Channel, Format::Fp8Block].into_iter().filter(|&f| profile.uses(f)).collect();
+    let mut formats = profile.formats();
     // transformers takes the first group that mentions experts for the routed ones.
     formats.sort_by_key(|&format| (format == Format::Fp8Block, !profile.experts_use(format)));
 

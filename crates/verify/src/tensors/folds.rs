@@ -20,9 +20,13 @@ type Change = (usize, Factors, Difference);
 
 /// Measures again the pairs of one layer that were rescaled together. Gives how many there are.
 pub(super) fn allow(measure: &Measure, layer: usize, pairs: &mut [Pair]) -> Result<usize, Error> {
-    for site in measure.models[0].architecture.fold_sites(layer) {
+    let sites = measure.models[0].architecture.fold_sites(layer);
+    let row_writers = Vec::from_iter(
+        sites.iter().filter_map(|site| if let Writer::Rows(role) = site.writer { Some(role) } else { None }),
+    );
+    for site in sites {
         let changes = match site.writer {
-            Writer::Norm(norm) => through_norm(measure, &site, norm, pairs)?,
+            Writer::Norm(norm) => through_norm(measure, &site, norm, &row_writers, pairs)?,
             Writer::Rows(role) => {
                 let of_writer = |writer| through_rows(measure, &site, writer, pairs);
                 let found = places(pairs, &[role], Part::Weight).into_par_iter().map(of_writer);
@@ -61,7 +65,13 @@ fn readers_under(
     readers.par_iter().map(change).collect()
 }
 
-fn through_norm(measure: &Measure, site: &FoldSite, norm: Norm, pairs: &[Pair]) -> Result<Vec<Change>, Error> {
+fn through_norm(
+    measure: &Measure,
+    site: &FoldSite,
+    norm: Norm,
+    row_writers: &[Role],
+    pairs: &[Pair],
+) -> Result<Vec<Change>, Error> {
     let changed =
         places(pairs, &[Role::Norm], Part::Norm(norm)).pop().filter(|&place| pairs[place].difference.whole > 0.0);
     let Some(writer) = changed else { return Ok(Vec::new()) };
@@ -70,9 +80,11 @@ fn through_norm(measure: &Measure, site: &FoldSite, norm: Norm, pairs: &[Pair]) 
         growth.push(if source == candidate { 1.0 } else { (offset + candidate[0]) / (offset + source[0]) });
     })?;
     let mut changes = readers_under(measure, site, &growth, &places(pairs, site.readers, Part::Weight), pairs)?;
-    let gain: f64 =
-        changes.iter().map(|(place, _, folded)| pairs[*place].difference.whole.powi(2) - folded.whole.powi(2)).sum();
-    if gain > 0.0 {
+    // A reader whose own rows may have been rescaled is far from its source either way, so others decide.
+    let (unsure, sure): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|(place, ..)| row_writers.contains(&pairs[*place].weights[0].spec.role));
+    let gain = |(place, _, folded): &Change| pairs[*place].difference.whole.powi(2) - folded.whole.powi(2);
+    if (if sure.is_empty() { unsure } else { sure }).into_iter().map(gain).sum::<f64>() > 0.0 {
         changes.push((
             writer,
             Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), columns: Vec::new() },
