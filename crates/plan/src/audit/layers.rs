@@ -93,7 +93,7 @@ fn takes_config(model: &Model, weight: &Weight, engine: Engine) -> bool {
         Role::Router => engine == Engine::Vllm && family == Some(Family::Qwen3Moe),
         Role::DeltaGates => true,
         Role::Vision if family.is_some() => spec.name.contains(".encoder.layers."),
-        Role::Embedding if engine != Engine::Vllm => false,
+        Role::Embedding if engine != Engine::Vllm || !family.is_some_and(Family::is_deepseek) => false,
         Role::Head | Role::Embedding => model.quant_method.as_deref() == Some("compressed-tensors"),
         _ if family.is_none() && spec.role.split().is_none() => weight.quantized.is_some(),
         role => role.split().is_some(),
