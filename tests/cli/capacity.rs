@@ -166,3 +166,24 @@ fn a_gpu_of_ones_own_stays_text_and_bad_flags_are_named() {
         work.run(&format!("capacity model {flags}")).fails_with(&[word]);
     }
 }
+
+/// The tokens are those of vLLM 0.35.0's own planner, given the same budget.
+#[test]
+fn caches_hold_what_vllm_plans() {
+    let qwen3_next = json!({
+        "model_type": "qwen3_next", "hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 16,
+        "num_key_value_heads": 2, "head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_value_head_dim": 128,
+        "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+        "vocab_size": 151_936,
+    });
+    for (config, flags, budget, tokens) in [
+        (qwen3_235b(), "--tp 8 --ep 8 --context 32k --kv-dtype fp8", 20_992_876_913_u64, 872_320),
+        (gemma3_27b(), "--tp 2 --context 128k", 52_506_952_449, 712_219),
+        (deepseek_v32(), "--tp 16 --ep 16 --context 64k", 35_693_493_329, 455_680),
+        (qwen3_next, "--tp 4 --context 128k", 40_026_755_761, 3_184_204),
+    ] {
+        let setup = &sized(config, &format!("--gpu h100 {flags}"))["setup"];
+        assert_eq!([&setup["kv_budget_bytes"], &setup["kv_tokens"]], [budget, tokens], "{flags}");
+    }
+}

@@ -18,6 +18,7 @@ mod logits;
 mod messy_input;
 mod output;
 mod parts;
+mod properties;
 mod quantized_sources;
 mod recipes;
 mod repack;

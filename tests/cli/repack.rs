@@ -20,21 +20,9 @@ fn rank(work: &Work, folder: &str, rank: usize) -> BTreeMap<String, Tensor> {
     read_tensors(work.path(folder).join(descriptor["ranks"][rank].as_str().unwrap()))
 }
 
-/// A Qwen3-MoE with five experts that slice two ways.
+/// Five experts that slice two ways.
 fn wide() -> Model {
-    let mut model = Model::of("qwen3_moe");
-    model.tensors.retain(|name, _| !name.contains(".mlp."));
-    for key in ["num_experts", "num_local_experts"] {
-        model.config[key] = 5.into();
-    }
-    model.config["moe_intermediate_size"] = 256.into();
-    for layer in 0..2 {
-        model.add(&format!("model.layers.{layer}.mlp.gate.weight"), &[5, 256]);
-        for (expert, part) in (0..5).flat_map(|expert| ["gate", "up", "down"].map(|part| (expert, part))) {
-            model.add(&format!("model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"), &[256, 256]);
-        }
-    }
-    model
+    Model::moe(5, 256)
 }
 
 #[test]

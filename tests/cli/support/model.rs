@@ -140,6 +140,24 @@ impl Model {
         self.tensors.get_mut(name).unwrap_or_else(|| panic!("no {name}"))
     }
 
+    /// A Qwen3-MoE with any number of experts of any width.
+    pub fn moe(experts: usize, width: usize) -> Self {
+        let mut model = Self::of("qwen3_moe");
+        model.tensors.retain(|name, _| !name.contains(".mlp."));
+        for key in ["num_experts", "num_local_experts"] {
+            model.config[key] = experts.into();
+        }
+        model.config["moe_intermediate_size"] = width.into();
+        for layer in 0..2 {
+            model.add(&format!("model.layers.{layer}.mlp.gate.weight"), &[experts, 256]);
+            for (expert, part) in (0..experts).flat_map(|expert| ["gate", "up", "down"].map(|part| (expert, part))) {
+                let shape = if part == "down" { [256, width] } else { [width, 256] };
+                model.add(&format!("model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"), &shape);
+            }
+        }
+        model
+    }
+
     /// A one-layer Llama of any sizes.
     pub fn llama(hidden: usize, [heads, kv_heads, head_size]: [usize; 3], width: usize) -> Self {
         let config = json!({
