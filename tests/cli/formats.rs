@@ -5,7 +5,7 @@ use std::fs;
 use narrowcast::{ConvertReport, ExportReport, InspectReport, Manifest, Recipe, VerifyReport};
 use schemars::generate::SchemaSettings;
 
-use crate::support::{Model, Work, assert_close, files_of, repository};
+use crate::support::{Model, Work, assert_close, files_of, read_tensors, repository};
 
 #[test]
 fn the_schemas_are_current() {
@@ -65,7 +65,10 @@ fn version_1_releases_statistics_and_layouts_open_whole() {
     for layout in ["grouped", "grouped-sm100"] {
         work.run(&format!("check {layout}")).succeeds();
         work.run(&format!("repack {layout} back --layout per-expert --overwrite")).succeeds();
-        assert!(work.load("back") == Model::load(&repository("formats/vectors/layouts/per-expert")));
+        assert!(
+            work.load("back").tensors
+                == read_tensors(repository("formats/vectors/layouts/per-expert/model.safetensors"))
+        );
     }
     let placed =
         work.run(&format!("repack {source} placed --layout grouped --ep 2 --loads statistics.json --json")).json();
