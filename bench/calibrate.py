@@ -1,4 +1,4 @@
-"""Calibrates MXFP4 beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts."""
+"""Calibrates beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts."""
 
 import argparse
 import json
@@ -38,14 +38,16 @@ def main() -> None:
     parser.add_argument("calibration", type=Path, help="plain text of over 34 x 512 tokens")
     parser.add_argument("texts", type=Path, nargs="+", help="to judge on, up to 8 x 512 tokens of each")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--scheme", default="mxfp4", help="the peer runs for mxfp4 alone")
     parser.add_argument("--no-peer", action="store_true")
     args = parser.parse_args()
     print("| run | seconds | peak MiB |", *(f"{text.name} |" for text in args.texts))
     print("|---|" + "--:|" * (2 + len(args.texts)))
-    for name in ["plain rounding", "narrowcast", *([] if args.no_peer else ["llm-compressor"])]:
+    peers = ["llm-compressor"] if args.scheme == "mxfp4" and not args.no_peer else []
+    for name in ["plain rounding", "narrowcast", *peers]:
         with tempfile.TemporaryDirectory() as temporary:
             out = Path(temporary, "out")
-            plain: Command = [NARROWCAST, "convert", args.model, out, "--scheme", "mxfp4"]
+            plain: Command = [NARROWCAST, "convert", args.model, out, "--scheme", args.scheme]
             commands: dict[str, Command] = {
                 "plain rounding": plain,
                 "narrowcast": [*plain, "--calibration", args.calibration, "--sequences", "32"],

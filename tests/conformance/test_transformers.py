@@ -61,3 +61,20 @@ def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
     assert torch.equal(found, meant)
     # Unrelated logits would be 1.4 norms apart.
     assert (meant - original).norm() <= (0 if case == "bf16" else 0.8) * original.norm()
+
+
+def test_scales_that_odd_matrices_leave_unaligned_are_read_right(tmp_path, convert):
+    source = tiny.build(
+        "llama", {"hidden_size": 21, "intermediate_size": 35, "num_attention_heads": 3, "num_key_value_heads": 1}
+    )
+    source.save_pretrained(tmp_path / "source")
+    out, _ = convert(tmp_path / "source", "--engine", "transformers", "--scheme", "fp8-channel")
+    edit_config(out, weights_only)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out).state_dict()
+    stored = oracle.load(out)
+    names = [name for name in stored if name.endswith("_proj.weight")]
+    assert any(stored[name].numel() % 2 for name in names)
+    for name in names:
+        codes, scales = oracle.encode_fp8(source.state_dict()[name], (1, stored[name].shape[1]), pow2=False)
+        assert torch.equal(stored[name].float(), codes.float()) and torch.equal(stored[f"{name}_scale"], scales)
+        assert torch.equal(loaded[f"{name}_scale"].bfloat16(), scales.bfloat16())
