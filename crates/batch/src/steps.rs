@@ -71,12 +71,13 @@ impl Steps<'_> {
         let manifest = read_manifest(&folder).ok_or("its manifest cannot be read. Pass --overwrite")?;
         // Only the release that wrote a folder can hold it against every byte of its source.
         let state = (manifest.program != PROGRAM).then(|| self.source_state()).transpose()?;
-        let fingerprint = digest(&json!([self.text_key()?, self.job.gate, state]));
+        let text_key = self.text_key()?;
+        let fingerprint = digest(&json!([text_key, self.job.gate, state]));
         let earlier = manifest
             .verification
             .filter(|earlier| earlier.fingerprint == fingerprint && !folder.join(UNVERIFIED).exists());
         report.up_to_date = earlier.is_some() && converted.outcome == Outcome::UpToDate;
-        let found = earlier.map_or_else(|| self.verify(fingerprint), Ok)?;
+        let found = earlier.map_or_else(|| self.verify(&text_key, fingerprint), Ok)?;
 
         let full: Value =
             fs::read(self.report_file()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
@@ -136,10 +137,10 @@ impl Steps<'_> {
         }
     }
 
-    fn verify(&self, fingerprint: String) -> Result<Verification, Failure> {
+    fn verify(&self, text_key: &Value, fingerprint: String) -> Result<Verification, Failure> {
         self.mark_unverified()?;
         let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
-        let full = verify_reusing(&self.verification(), Some(&self.reference()?), &show)?;
+        let full = verify_reusing(&self.verification(), Some(&self.reference(text_key)?), &show)?;
         results::replace(&self.report_file(), &format!("{:#}\n", json!(full)))?;
         let found = self.summarize(&full, fingerprint);
         record_verification(&self.folder(), found.clone(), |card| narrowcast_card::with_fidelity(card, &found))?;
@@ -147,10 +148,10 @@ impl Steps<'_> {
     }
 
     /// The source's side of the verification, saved once for each state of the source and each text.
-    fn reference(&self) -> Result<PathBuf, Failure> {
+    fn reference(&self, text_key: &Value) -> Result<PathBuf, Failure> {
         let all = self.output.join(".references").join(&self.job.source_name);
         let current = all.join(self.source_state()?);
-        let file = current.join(format!("{}.safetensors", digest(&self.text_key()?)));
+        let file = current.join(format!("{}.safetensors", digest(text_key)));
         if !current.exists() {
             // Those of the source's earlier states can never be used again.
             fs::remove_dir_all(&all).ok();

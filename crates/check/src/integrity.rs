@@ -4,9 +4,15 @@ use narrowcast_checkpoint::{Error, MANIFEST, Store, is_read_by_loaders, read_who
 use narrowcast_execute::{FileRecord, MANIFEST_VERSION, Manifest, hash_file};
 use narrowcast_job::Source;
 use rayon::prelude::*;
-use serde_json::Value;
+use serde::Deserialize;
 
 use crate::{Problem, ProblemKind};
+
+/// What a manifest of any version has.
+#[derive(Deserialize)]
+struct Versioned {
+    version: u64,
+}
 
 fn problem(source: &Source, file: &str, fate: &str) -> Problem {
     Problem {
@@ -18,7 +24,7 @@ fn problem(source: &Source, file: &str, fate: &str) -> Problem {
 /// The manifest, or the problem that it is.
 pub(crate) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>, Error> {
     let bytes = read_whole(source, MANIFEST)?;
-    let version = serde_json::from_slice::<Value>(&bytes).ok().and_then(|document| document["version"].as_u64());
+    let version = serde_json::from_slice(&bytes).ok().map(|Versioned { version }| version);
     if let Some(version) = version.filter(|&version| version > MANIFEST_VERSION.into()) {
         let problem =
             format!("has version {version}, and this release reads version {MANIFEST_VERSION}. Upgrade narrowcast");

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use narrowcast_card::Card;
 use narrowcast_checkpoint::{STATISTICS, Store};
 use narrowcast_execute::{Budget, Calibrated, Extras, Job, Part, Settings, Space, check_apart};
 use narrowcast_hub::LOOKAHEAD;
@@ -110,10 +111,7 @@ pub(crate) fn run(
             Some(_) => Outcome::PartWritten,
             None => Outcome::Written,
         };
-        let commands =
-            Vec::from_iter(engine_reports(&plan, Path::new(".")).into_iter().filter_map(|engine| engine.command));
-        let card =
-            job.writes_extras().then(|| narrowcast_card::card(&plan, &source.recorded_name, &commands)).transpose()?;
+        let card = job.writes_extras().then(|| model_card(&plan, &source)).transpose()?;
         let run = Run { source: &source, options, settings, progress };
         let calibrated = match job.is_finished() {
             true => {
@@ -136,6 +134,11 @@ pub(crate) fn run(
     }
     report.seconds = started.elapsed().as_secs_f64();
     Ok(report)
+}
+
+fn model_card(plan: &Plan, source: &Source) -> Result<Card, narrowcast_checkpoint::Error> {
+    let commands = engine_reports(plan, Path::new(".")).into_iter().filter_map(|engine| engine.command);
+    narrowcast_card::card(plan, &source.recorded_name, &Vec::from_iter(commands))
 }
 
 fn check_part(options: &ConvertOptions) -> Result<(), narrowcast_job::Error> {

@@ -67,14 +67,12 @@ pub struct Stack {
 }
 
 impl Grouped {
-    /// What a rank's file has under `__metadata__`. Files of other ranks or placements have the same shapes.
-    pub fn marks(&self, rank: usize) -> [(&'static str, String); 2] {
+    /// What each rank's file has under `__metadata__`. Files of other ranks or placements have the same shapes.
+    pub fn marks(&self) -> Vec<[(&'static str, String); 2]> {
         let placement =
             serde_json::json!(Vec::from_iter(self.layers.iter().map(|layer| (&layer.slots, &layer.slices))));
-        [
-            ("rank", rank.to_string()),
-            ("placement", format!("{:016x}", twox_hash::XxHash3_64::oneshot(placement.to_string().as_bytes()))),
-        ]
+        let digest = format!("{:016x}", twox_hash::XxHash3_64::oneshot(placement.to_string().as_bytes()));
+        (0..self.ranks.len()).map(|rank| [("rank", rank.to_string()), ("placement", digest.clone())]).collect()
     }
 
     /// The version that is written.

@@ -34,13 +34,14 @@ pub(crate) fn open(store: &dyn Store) -> Result<Checkpoint<'_>, Error> {
             format!("is missing, and {GROUPED} names it. Copy every rank's file"),
         ));
     }
+    let marks = grouped.marks();
     let mut headers = files
         .par_iter()
         .enumerate()
         .map(|(shard, file)| {
             let (tensors, metadata) = header::read_with_metadata(store, file, shard)?;
             let rank = shard.checked_sub(grouped.common.len());
-            if rank.is_some_and(|rank| grouped.marks(rank).iter().any(|(key, mark)| metadata[key] != *mark)) {
+            if rank.is_some_and(|rank| marks[rank].iter().any(|(key, mark)| metadata[key] != *mark)) {
                 return Err(Error::invalid(
                     store.describe(file),
                     "is of another rank or placement. Use the files of one repack",

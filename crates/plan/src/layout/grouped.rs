@@ -85,7 +85,7 @@ pub(super) fn lay_out(
         }
         grouped.layers.push(layer);
     }
-    files.iter_mut().enumerate().for_each(|(rank, file)| file.metadata = grouped.marks(rank).into());
+    files.iter_mut().zip(grouped.marks()).for_each(|(file, marks)| file.metadata = marks.into());
     Ok((grouped, files))
 }
 
