@@ -9,8 +9,6 @@ mod report;
 mod results;
 mod steps;
 
-use std::path::PathBuf;
-
 pub use batch::{BatchOptions, BatchStage, batch};
 pub use report::{BatchReport, JobReport, JobStatus};
 
@@ -21,11 +19,6 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The operating system refused a write.
-    #[error("cannot write {}: {cause}. Free some space or fix the permissions, then run the same command to continue", path.display())]
-    Write {
-        /// The file.
-        path: PathBuf,
-        /// What the operating system said.
-        cause: std::io::Error,
-    },
+    #[error(transparent)]
+    Write(#[from] narrowcast_execute::Error),
 }

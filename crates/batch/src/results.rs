@@ -8,6 +8,7 @@ use std::path::Path;
 use minijinja::Environment;
 use minijinja::value::Serde;
 use narrowcast_card::markdown::{figure, text};
+use narrowcast_execute::read_document;
 
 use crate::{BatchReport, Error, JobReport};
 
@@ -16,9 +17,7 @@ pub(crate) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
     if folder.exists() && !folder.is_dir() {
         return Err(Error::Invalid(format!("{}: is a file. Name a folder as the job file's output", folder.display())));
     }
-    let earlier = fs::read(folder.join("results.json"))
-        .ok()
-        .and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
+    let earlier = read_document::<serde_json::Value>(&folder.join("results.json"));
     let may_replace = overwrite || earlier.is_some_and(|earlier| earlier["jobs"][0]["up_to_date"].is_boolean());
     match ["json", "md", "xml"]
         .map(|ending| folder.join("results").with_extension(ending))
@@ -48,7 +47,7 @@ pub(crate) fn replace(path: &Path, content: &str) -> Result<(), Error> {
         file.write_all(content.as_bytes())?;
         Ok(file.persist(path).map(drop)?)
     };
-    write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
+    Ok(write().map_err(narrowcast_execute::Error::writing(path))?)
 }
 
 fn markdown(report: &BatchReport) -> String {

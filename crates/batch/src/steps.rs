@@ -9,7 +9,7 @@ use narrowcast_check::{CheckOptions, check};
 use narrowcast_checkpoint::{Store, UNVERIFIED};
 use narrowcast_convert::{ConvertOptions, ConvertReport, Outcome, Progress, convert};
 use narrowcast_execute::{
-    PROGRAM, Verification, check_apart, foreign_entry, hash_file, read_manifest, record_verification,
+    PROGRAM, Verification, check_apart, foreign_entry, hash_file, read_document, read_manifest, record_verification,
 };
 use narrowcast_job::Source;
 use narrowcast_plan::Status;
@@ -79,8 +79,7 @@ impl Steps<'_> {
         report.up_to_date = earlier.is_some() && converted.outcome == Outcome::UpToDate;
         let found = earlier.map_or_else(|| self.verify(&text_key, fingerprint), Ok)?;
 
-        let full: Value =
-            fs::read(self.report_file()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+        let full: Value = read_document(&self.report_file()).unwrap_or_default();
         report
             .warnings
             .extend(full["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str).map(str::to_owned));
@@ -155,7 +154,7 @@ impl Steps<'_> {
         if !current.exists() {
             // Those of the source's earlier states can never be used again.
             fs::remove_dir_all(&all).ok();
-            fs::create_dir_all(&current).map_err(|cause| crate::Error::Write { path: current, cause })?;
+            fs::create_dir_all(&current).map_err(narrowcast_execute::Error::writing(&current))?;
         }
         if !file.exists() {
             let mut options = ReferenceOptions::new(&self.job.source, &file);

@@ -34,7 +34,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self + '_ {
+    /// A write to `path` that the operating system refused.
+    pub fn writing(path: &Path) -> impl Fn(io::Error) -> Self + '_ {
         |cause| Self::Write { path: path.to_owned(), cause }
     }
 

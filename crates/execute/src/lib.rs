@@ -24,8 +24,7 @@ pub use budget::Budget;
 pub use calibration::{CalibrationRecord, HeldOut};
 pub use closing::{Calibrated, Extras};
 pub use error::Error;
-
-pub use folder::{Space, check_apart, foreign_entry};
+pub use folder::{Space, check_apart, foreign_entry, read_document};
 pub use job::{Ended, Job, Observer, Settings};
 pub use manifest::{FileRecord, Manifest, PROGRAM, SourceRecord, TensorRecord, VERSION as MANIFEST_VERSION};
 pub use parts::{FinishReport, Part, finish};

@@ -10,7 +10,6 @@ use crate::fingerprint::stamp;
 use crate::folder::{Folder, IDENTITY, receipt_name};
 use crate::receipt::{Identity, Receipt};
 use crate::shard::source_digest;
-
 use crate::{Error, FileRecord, Manifest};
 
 /// What was found in the folder.

@@ -7,7 +7,7 @@ use narrowcast_checkpoint::{CARD, FAILED, MANIFEST, UNVERIFIED};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::folder::Folder;
+use crate::folder::{Folder, read_document};
 use crate::{Error, Manifest};
 
 /// How a checkpoint fared against its source. A figure that is not finite is null.
@@ -44,7 +44,7 @@ pub struct Verification {
 
 /// The manifest of a finished folder.
 pub fn read_manifest(folder: &Path) -> Option<Manifest> {
-    serde_json::from_slice(&fs::read(folder.join(MANIFEST)).ok()?).ok()
+    read_document(&folder.join(MANIFEST))
 }
 
 /// Puts the outcome in the manifest, in the card as `revise` has it and, for a failure, in a file of its own.

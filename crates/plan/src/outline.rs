@@ -61,17 +61,20 @@ impl<'a> Outline<'a> {
 
     /// For one split.
     pub fn judge(&self, engine: Engine, parallel: Parallel) -> Judgement {
-        Case { engine, spelling: self.spelling, profile: &self.profile }.judge(parallel)
+        self.case(engine).judge(parallel)
     }
 
     /// Whether the engine would find scales for an FP8 KV cache.
     pub fn has_kv_scales_for(&self, engine: Engine) -> bool {
-        self.profile.kv_scales.is_some()
-            && Case { engine, spelling: self.spelling, profile: &self.profile }.kv_scale_finding().is_none()
+        self.profile.kv_scales.is_some() && self.case(engine).kv_scale_finding().is_none()
     }
 
     /// For one split, with the other sizes that load.
     pub fn verdict(&self, engine: Engine, parallel: Parallel) -> Verdict {
-        Case { engine, spelling: self.spelling, profile: &self.profile }.verdict(parallel)
+        self.case(engine).verdict(parallel)
+    }
+
+    fn case(&self, engine: Engine) -> Case<'_> {
+        Case { engine, spelling: self.spelling, profile: &self.profile }
     }
 }

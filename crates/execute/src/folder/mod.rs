@@ -36,6 +36,11 @@ fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
     Ok(names)
 }
 
+/// JSON that an earlier run wrote. `None` if the file is absent or is not such a document.
+pub fn read_document<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()
+}
+
 /// Something in a folder that no conversion has begun.
 pub fn foreign_entry(folder: &Path) -> Option<String> {
     let is_ours = [IDENTITY, MANIFEST].iter().any(|name| folder.join(name).exists());
@@ -93,9 +98,8 @@ impl Folder {
             && hash_file(&self.path.join(&file.name)).is_ok_and(|hash| hash == file.sha256)
     }
 
-    /// `None` if the file is absent or is not such a document.
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_reader(BufReader::new(File::open(self.path.join(name)).ok()?)).ok()
+        read_document(&self.path.join(name))
     }
 
     pub fn size_of(&self, name: &str) -> Option<u64> {

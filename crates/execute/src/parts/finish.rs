@@ -67,14 +67,13 @@ pub fn finish(output: &Path) -> Result<FinishReport, Error> {
 
 fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error> {
     let refuse = |problem: String| Error::folder(&folder.path, problem);
+    let damaged = |part: Part| refuse(format!("part {part} left a damaged note. Run it again"));
     if identity.program != PROGRAM {
         return Err(refuse(format!("was begun by {}. Finish it with that version", identity.program)));
     }
     let (parts, mut notes) = (complete_set(folder).map_err(refuse)?, Vec::new());
     for &part in &parts {
-        let note: Note = folder
-            .read(&part.note_name())
-            .ok_or_else(|| refuse(format!("part {part} left a damaged note. Run it again")))?;
+        let note: Note = folder.read(&part.note_name()).ok_or_else(|| damaged(part))?;
         if let Some(difference) = note.identity.difference(identity, false) {
             return Err(refuse(format!(
                 "part {part} is of another conversion: {difference}. Run every part with one source and recipe"
@@ -82,10 +81,7 @@ fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error
         }
         notes.push(note);
     }
-    let closing = notes[0]
-        .closing
-        .take()
-        .ok_or_else(|| refuse(format!("part {} left a damaged note. Run it again", parts[0])))?;
+    let closing = notes[0].closing.take().ok_or_else(|| damaged(parts[0]))?;
     let shards = parts
         .iter()
         .zip(&notes)

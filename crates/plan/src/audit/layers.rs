@@ -9,16 +9,15 @@ use narrowcast_weights::{Codes, Model, Quantized, Weight};
 
 use super::Fault;
 use super::declaration::{Activations, Declaration, Expected, Sharing, weights_are_blocks};
-use super::lookup::Names;
+use super::lookup::{Names, is_latent_query};
 use crate::Engine;
 use crate::Status::{Caveat, Misreads, Refused};
 
 /// Layers that an engine fuses into one parameter, and that are not stored alike.
 pub(super) fn mixed_fusions(model: &Model, engine: Engine) -> Vec<Fault> {
     let is_fused = |weight: &&Weight| {
-        let is_latent_query = weight.spec.role == Role::Query && model.family().is_some_and(Family::is_deepseek);
         weight.spec.is_quantizable()
-            && !is_latent_query
+            && !is_latent_query(model, weight.spec.role)
             && (engine != Engine::Transformers || weight.spec.role.is_routed())
     };
     let (mut leaders, mut faults) = (HashMap::new(), Vec::new());

@@ -108,8 +108,7 @@ impl Names {
         };
         own.dedup();
         let is_attention = ["q_proj", "k_proj", "v_proj"].iter().any(|leaf| module.ends_with(leaf));
-        let is_latent_query = role == Role::Query && model.family().is_some_and(Family::is_deepseek);
-        let leader = if is_attention && !is_latent_query { Role::Key } else { role.fusion_leader() };
+        let leader = if is_attention && !is_latent_query(model, role) { Role::Key } else { role.fusion_leader() };
         let fused =
             own.iter().flat_map(|name| fused_names(name, leader)).filter(|_| engine != Engine::Transformers).collect();
         Self { own, fused }
@@ -118,4 +117,9 @@ impl Names {
     pub fn all(&self) -> impl Iterator<Item = &str> {
         self.own.iter().chain(&self.fused).map(String::as_str)
     }
+}
+
+/// Latent attention has no key or value projection that its query could be fused with.
+pub(super) fn is_latent_query(model: &Model, role: Role) -> bool {
+    role == Role::Query && model.family().is_some_and(Family::is_deepseek)
 }
