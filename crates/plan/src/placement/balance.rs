@@ -153,6 +153,7 @@ mod tests {
     fn placed(loads: &[f64], ranks: usize, copies: usize) -> (f64, Vec<f64>) {
         let slots = balance(loads, ranks, loads.len().next_multiple_of(ranks) - loads.len() + copies * ranks, [1, 1]);
         let (shares, mean) = (shares(loads, &slots), loads.iter().sum::<f64>() / ranks as f64);
+        assert!(shares.iter().all(|share| share.is_finite()));
         let mut placed = Vec::from_iter(slots.iter().flatten().map(|&expert| shares[expert] / mean));
         placed.sort_by(|left, right| right.total_cmp(left));
         (imbalance(loads, &slots), placed)
