@@ -40,6 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a Mixtral-spelled folder (default: made from Granite 3.1 1B-A400M)")
     parser.add_argument("--copies", type=int, default=1, help="repeat the default model's layers, for a larger input")
+    parser.add_argument("--baseline", type=Path, help="another narrowcast binary, to run beside this one")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-rounds", type=int, default=1)
     parser.add_argument("--work", type=Path, default=Path(NARROWCAST).parents[1] / "bench", help="the disk to measure")
@@ -50,10 +51,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.work) as temporary:
         out = Path(temporary, "out")
         contenders: dict[str, Command] = {"cp -r, sync": ["sh", "-c", 'cp -rL "$0" "$1" && sync', source, out]}
+        jobs: dict[str, Command] = {}
         for scheme in ("fp8-block", "mxfp4", "mxfp4-fp8"):
-            contenders[f"narrowcast {scheme}"] = [NARROWCAST, "convert", source, out, "--scheme", scheme]
+            jobs[f"convert {scheme}"] = ["convert", source, out, "--scheme", scheme]
         for layout in (["grouped", "--ep", "8"], ["grouped", "--tp", "4"], ["stacked"]):
-            contenders[f"repack {' '.join(layout)}"] = [NARROWCAST, "repack", source, out, "--layout", *layout]
+            jobs[f"repack {' '.join(layout)}"] = ["repack", source, out, "--layout", *layout]
+        binaries = {"": NARROWCAST} | ({", baseline": str(args.baseline.resolve())} if args.baseline else {})
+        for name, job in jobs.items():
+            contenders |= {name + label: [binary, *job] for label, binary in binaries.items()}
         peers: dict[str, Command] = {
             f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
             for scheme, name in PEER_SCHEMES.items()
@@ -67,8 +72,9 @@ def main() -> None:
         heading("the copy")
         for name, results in runs.items():
             report(name, results, statistics.median(run[0] for run in runs["cp -r, sync"]))
-        plan: Command = [NARROWCAST, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run"]
-        report("planning Kimi K2", [measure(plan) for _ in range(args.rounds)], None)
+        for label, binary in binaries.items():
+            plan: Command = [binary, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run"]
+            report(f"planning Kimi K2{label}", [measure(plan) for _ in range(args.rounds)], None)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use crate::support::hub::{Answer, COMMIT, Hub};
-use crate::support::{Model, Work, edit_json, files_of, read_json};
+use crate::support::{Model, Work, edit_json, files_of, flip_a_bit, read_json};
 
 const JOBS: &str = r#"
 output = "release"
@@ -81,11 +81,14 @@ fn a_missed_gate_marks_its_folder_and_spares_the_others() {
         assert_eq!(batch(&work, 1, "status"), json!(["failed", "passed", "passed"]));
     }
     assert!(
-        ["FAILED-VERIFICATION.txt", "README.md"]
-            .iter()
-            .all(|file| text(&work, &format!("release/source-fp4/{file}")).contains("FAILED"))
+        ["FAILED-VERIFICATION.txt", "README.md"].iter().all(|file| text(
+            &work,
+            &format!("release/source-fp4.failed/{file}")
+        )
+        .contains("FAILED"))
     );
-    assert_eq!(work.run("check release/source-fp4").code, Some(1));
+    assert_eq!(batch(&work, 1, "up_to_date"), json!([true, true, true]));
+    assert!(work.run("check release/source-fp4.failed").code == Some(1) && !work.path("release/source-fp4").exists());
     let (junit, markdown) = (text(&work, "release/results.xml"), text(&work, "release/results.md"));
     assert!(
         junit.contains(r#"tests="3" failures="1" errors="0""#) && junit.contains(r#"name="a&lt;b-fp8""#),
@@ -98,6 +101,7 @@ fn a_missed_gate_marks_its_folder_and_spares_the_others() {
     assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
     assert!(
         !work.path("release/source-fp4/FAILED-VERIFICATION.txt").exists()
+            && !work.path("release/source-fp4.failed").exists()
             && times(&work, "release/.references") == references
     );
     assert!(!text(&work, "release/source-fp4/README.md").contains("FAILED"));
@@ -170,20 +174,21 @@ fn a_folder_without_a_pass_never_checks_out() {
     // A file in the place of the references stops every job between converting and verifying.
     work.write("release/.references", "");
     assert_eq!(batch(&work, 2, "status"), json!(["error", "error", "error"]));
-    assert!(work.run("check release/source-fp4").stderr.contains("NOT-YET-VERIFIED"));
+    assert!(work.run("check release/.source-fp4.narrowcast").stderr.contains("NOT-YET-VERIFIED"));
+    assert!(!work.path("release/source-fp4").exists());
     fs::remove_file(work.path("release/.references")).unwrap();
     work.write("fp4.toml", "scheme = 'fp8-channel'");
     work.write("jobs.toml", JOBS.replace("[verify]", "[verify]\nmax_kl = 0"));
     assert_eq!(batch(&work, 1, "status"), json!(["failed", "failed", "failed"]));
 
-    work.run("repack 'release/a<b-fp8' stacked --layout stacked").succeeds();
+    work.run("repack 'release/a<b-fp8.failed' stacked --layout stacked").succeeds();
     assert_eq!(work.run("check stacked").code, Some(1));
-    fs::remove_file(work.path("release/source-fp8/FAILED-VERIFICATION.txt")).unwrap();
-    work.run("convert source release/source-fp8 --scheme fp8-block").fails_with(&["FAILED"]);
+    fs::remove_file(work.path("release/source-fp8.failed/FAILED-VERIFICATION.txt")).unwrap();
+    work.run("convert source release/source-fp8.failed --scheme fp8-block").fails_with(&["FAILED"]);
 }
 
 #[test]
-fn a_source_that_changes_unseen_by_its_samples_is_verified_again() {
+fn a_source_that_changes_unseen_by_its_samples_is_converted_again() {
     let work = prepared();
     batch(&work, 0, "status");
     edit_json(work.path("release/source-fp8/narrowcast.json"), |manifest| {
@@ -195,5 +200,69 @@ fn a_source_that_changes_unseen_by_its_samples_is_verified_again() {
         .tensor("model.layers.0.mlp.down_proj.weight")
         .map(|index, value| if (1000..9000).contains(&index) { -value } else { value });
     tuned.save(&work.path("source"));
-    assert_eq!(batch(&work, 1, "status"), json!(["passed", "failed", "passed"]));
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([false, false, true]));
+    assert_eq!(work.verify("source release/source-fp8 --text ids.jsonl")["passed"], true);
+}
+
+#[test]
+fn a_release_outlives_a_broken_source_and_a_missed_gate() {
+    let work = prepared();
+    batch(&work, 0, "status");
+    let release = files_of(work.path("release/source-fp8"));
+    let strict = JOBS.replace("[verify]", "[verify]\nmax_kl = 0");
+    for (gain, jobs, code) in [(f32::NAN, JOBS, 2), (1.0, &strict, 1), (0.5, &strict, 1)] {
+        let mut tuned = Model::lively("llama");
+        tuned.tensor("model.norm.weight").map(|_, value| value * gain);
+        tuned.save(&work.path("source"));
+        work.write("jobs.toml", jobs);
+        let folder = batch(&work, code, "output")[1].as_str().unwrap().to_owned();
+        assert!(files_of(work.path("release/source-fp8")) == release);
+        assert_eq!(
+            folder.ends_with("source-fp8.failed") && work.run(&format!("check {folder}")).code == Some(1),
+            code == 1
+        );
+    }
+    // A failed candidate that someone has changed is theirs.
+    work.write("release/source-fp8.failed/README.md", "Ours");
+    assert!(batch(&work, 1, "output")[1].as_str().unwrap().ends_with("source-fp8.failed-2"));
+    work.write("jobs.toml", JOBS);
+    batch(&work, 0, "status");
+    assert!(
+        text(&work, "release/source-fp8.failed/README.md") == "Ours"
+            && !work.path("release/source-fp8.failed-2").exists()
+    );
+}
+
+#[test]
+fn a_stale_marker_gives_a_batch_no_right_to_a_folder() {
+    let work = prepared();
+    work.convert("source release/source-fp8 --scheme mxfp4");
+    work.write("release/source-fp8/NOT-YET-VERIFIED.txt", "");
+    let theirs = files_of(work.path("release/source-fp8"));
+    assert!(batch(&work, 2, "message")[1].as_str().unwrap().contains("--overwrite"));
+    assert!(files_of(work.path("release/source-fp8")) == theirs);
+    let planned = work.run("batch jobs.toml --overwrite --dry-run --json").json();
+    assert_eq!(planned["jobs"][1]["removed_files"], json!(Vec::from_iter(theirs.keys())));
+}
+
+#[test]
+fn a_verdict_does_not_carry_over_to_other_files() {
+    let work = prepared();
+    let verdict = batch(&work, 0, "verification")[1].clone();
+    edit_json(work.path("release/source-fp4/narrowcast.json"), |manifest| manifest["verification"] = verdict);
+    assert!(work.run("check release/source-fp4").stderr.contains("other files"));
+    assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
+    work.run("check release/source-fp4").succeeds();
+}
+
+#[test]
+fn a_damaged_reference_is_made_again_and_a_log_does_not_outdate_it() {
+    let work = prepared();
+    let figures = batch(&work, 0, "verification")[1]["mean_kl"].clone();
+    let sound = files_of(work.path("release/.references"));
+    sound.keys().for_each(|name| flip_a_bit(work.path("release/.references").join(name)));
+    work.write("source/train.log", "step 1");
+    work.write("jobs.toml", JOBS.replace("[verify]", "[verify]\nmin_top1 = 0"));
+    assert_eq!(batch(&work, 0, "verification")[1]["mean_kl"], figures);
+    assert!(files_of(work.path("release/.references")) == sound);
 }

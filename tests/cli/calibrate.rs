@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work, files_of, forward_cases, read_json};
+use crate::support::{Model, Work, files_of, flip_a_bit, forward_cases, read_json};
 
 const CALIBRATE: &str = "--scheme mxfp4 --calibration data.jsonl";
 
@@ -163,23 +163,29 @@ fn kv_scales_cover_what_is_cached() {
     assert_eq!(out.config["quantization_config"]["kv_cache_scheme"]["num_bits"], 8);
 }
 
-/// Each engine's own loader was run on each name.
+/// The held-out sequences, which come last, share no token with those before them.
+fn misleading_data(work: &Work) {
+    let repeated = |id: u32| format!("{}\n", json!({"input_ids": vec![id; 64]}));
+    work.write_ids("other.jsonl", &[128; 2]);
+    let held_out = fs::read_to_string(work.path("other.jsonl")).unwrap();
+    work.write("data.jsonl", String::from_iter((0..16).map(|_| repeated(5))) + &held_out);
+}
+
 #[test]
-fn kv_scales_get_a_name_that_the_engine_reads_or_a_warning() {
-    for (family, flags, name, read_by) in [
-        ("mixtral", "", "k_scale", [true, false]),
-        ("mixtral", "--engine sglang", "attn.k_scale", [true, true]),
-        ("qwen3_next", "", "k_proj.k_scale", [true, true]),
-        ("deepseek_v3", "", "k_proj.k_scale", [false, true]),
-        ("qwen3", "", "k_scale", [true, false]),
-    ] {
-        let work = prepared(&Model::lively(family));
-        let report =
-            work.convert(&format!("source out --scheme fp8-channel --kv-scales --calibration data.jsonl {flags}"));
-        assert!(work.load("out").tensors.contains_key(&format!("model.layers.1.self_attn.{name}")), "{family}");
-        let engines = [0, 1].map(|engine| &report["engines"][engine]);
-        assert_eq!(engines.map(|engine| engine["command"].as_str().unwrap().contains("fp8_e4m3")), read_by, "{family}");
-        assert_eq!(engines.map(|engine| engine["status"] == "loads"), read_by, "{family}");
+fn a_calibration_that_is_worse_than_plain_rounding_gives_way_to_it() {
+    for flags in ["", "--kv-scales"] {
+        let work = Work::with(&Model::lively("llama"));
+        misleading_data(&work);
+        let command = format!("source calibrated {CALIBRATE} --sequences 16 --shard-size 200KB {flags}");
+        let report = work.convert(&command);
+        let proof = &report["calibration"]["held_out"];
+        let gap = number(&proof["mean_kl"]) - number(&proof["rtn_mean_kl"]);
+        assert!(gap > number(&proof["gap_standard_error"]) && proof["rejected"] == true, "{proof}");
+        assert!(report["fallbacks"][0]["count"] == 14 && report["calibration"]["folds"] == 0);
+        let data = if flags.is_empty() { "" } else { "--method rtn --calibration data.jsonl --sequences 16" };
+        assert!(work.load("calibrated") == work.converted(&format!("--scheme mxfp4 {flags} {data}")));
+        assert!(fs::read_to_string(work.path("calibrated/README.md")).unwrap().contains("rounded to nearest"));
+        assert_eq!(work.convert(&command)["outcome"], "up-to-date");
     }
 }
 
@@ -205,7 +211,7 @@ fn interrupt(work: &Work, command: &str) {
     while !work.path("out/.narrowcast/run.json").exists() {
         std::thread::yield_now();
     }
-    let obstacle = work.path(&format!("out/.narrowcast/{shard}.partial"));
+    let obstacle = work.path("out").join(shard);
     fs::create_dir(&obstacle).unwrap();
     while !work.path("out/.narrowcast/savepoint").exists() {
         std::thread::yield_now();
@@ -233,6 +239,19 @@ fn a_killed_run_resumes_to_the_same_bytes() {
     interrupt(&work, &command);
     work.write("out/.narrowcast/savepoint", "");
     assert!(work.convert(&command)["reused_layers"] == 0 && is_whole());
+
+    // Nor does it trust state that has lost a bit.
+    for state in ["savepoint", "calibrated/"] {
+        fs::remove_dir_all(work.path("out")).unwrap();
+        interrupt(&work, &command);
+        let folder = work.path("out/.narrowcast");
+        let damaged = Vec::from_iter(
+            files_of(&folder).into_iter().filter(|(name, bytes)| name.starts_with(state) && !bytes.is_empty()),
+        );
+        assert!(!damaged.is_empty());
+        damaged.iter().for_each(|(name, _)| flip_a_bit(folder.join(name)));
+        assert!(work.convert(&command)["reused_layers"] == 0 && is_whole(), "{state}");
+    }
 
     work.write_ids("data.jsonl", &[63; 12]);
     work.run(&format!("convert {command}")).fails_with(&["calibration data differs", "--overwrite"]);

@@ -145,7 +145,7 @@ fn a_gpu_of_ones_own_stays_text_and_bad_flags_are_named() {
     work.write("own.toml", "name = '<script>'\nmemory = '20 GiB'\nbandwidth = '700GB'");
     let setup = work.run("capacity model --gpu own.toml --json --html page.html").json()["setup"].clone();
     // Every weight but the embedding, and the cache, are read for each token.
-    let bound = 700e9 / (2.0 * (7_615_616_512.0 - 152_064.0 * 3584.0) + 8192.0 * 57_344.0);
+    let bound = 700e9 / (2.0 * (7_615_616_512.0 - 152_064.0 * 3584.0) + 32_768.0 * 57_344.0);
     assert!(
         setup["gpu_bytes"] == 20u64 << 30
             && (setup["bounds"]["one_request"].as_f64().unwrap() / bound - 1.0).abs() < 1e-9
@@ -185,5 +185,45 @@ fn caches_hold_what_vllm_plans() {
     ] {
         let setup = &sized(config, &format!("--gpu h100 {flags}"))["setup"];
         assert_eq!([&setup["kv_budget_bytes"], &setup["kv_tokens"]], [budget, tokens], "{flags}");
+    }
+}
+
+/// The expected limits are what each engine's own config class derived.
+#[test]
+fn a_context_past_the_engines_own_limit_does_not_fit() {
+    let linear = json!({"rope_type": "linear", "factor": 4});
+    for (changes, limits) in [
+        (json!({}), [32_768, 32_768]),
+        (json!({"rope_scaling": linear}), [131_072, 131_072]),
+        (json!({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}), [65_536, 65_536]),
+        (
+            json!({"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32_768}}),
+            [32_768; 2],
+        ),
+        (
+            json!({"rope_scaling": {"type": "linear", "factor": 4, "original_max_position_embeddings": 8}}),
+            [131_072, 32_768],
+        ),
+        (json!({"seq_length": 65_536}), [32_768, 65_536]),
+        (json!({"model_max_length": 4096}), [4096, 4096]),
+    ] {
+        let work = Work::new();
+        let mut config = qwen25_7b();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        work.write("config.json", config.to_string());
+        for (engine, limit) in ["vllm", "sglang"].into_iter().zip(limits) {
+            let command = format!("capacity config.json --json --engine {engine} --context");
+            let report = work.run(&format!("{command} {limit} --gpu b200")).json();
+            assert!(report["fits"] == true && report["warnings"] == json!([]), "{changes}");
+            assert!(report["context_limit"] == limit && report["setup"]["longest_context"] == limit, "{changes}");
+            for hardware in ["", "--gpu b200"] {
+                let run = work.run(&format!("{command} {} {hardware}", limit + 1));
+                let report: Value = serde_json::from_str(&run.stdout).unwrap();
+                assert!(run.code == Some(1) && run.stderr.contains(&limit.to_string()), "{run:?}");
+                assert!(
+                    report["fits"] == false && report["fewest"] == json!([]) && report["setup"]["command"].is_null()
+                );
+            }
+        }
     }
 }

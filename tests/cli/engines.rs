@@ -3,15 +3,14 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work};
+use crate::support::{Model, Work, statuses};
 
 fn plan(work: &Work, flags: &str) -> Value {
     work.convert(&format!("source out --dry-run {flags}"))
 }
 
 fn summary(report: &Value) -> String {
-    let statuses = report["engines"].as_array().unwrap().iter().map(|engine| &engine["status"]);
-    [&report["spelling"]].into_iter().chain(statuses).map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+    format!("{} {}", report["spelling"].as_str().unwrap(), statuses(report))
 }
 
 #[test]
@@ -20,10 +19,10 @@ fn the_spelling_is_the_one_that_most_engines_load() {
         ("llama", "--scheme fp8-block", "compressed-tensors loads loads loads"),
         ("qwen3", "--scheme fp8-block", "fp8 loads loads loads"),
         ("mixtral", "--scheme fp8-block", "fp8 loads loads loads"),
-        ("deepseek_v3", "--scheme fp8-block", "fp8 loads loads caveat"),
-        ("granitemoe", "--scheme fp8-block", "fp8 loads loads misreads"),
+        ("deepseek_v3", "--scheme fp8-block", "fp8 loads loads refused"),
+        ("granitemoe", "--scheme fp8-block", "fp8 loads loads refused"),
         ("qwen3_moe", "--scheme fp8-channel", "compressed-tensors loads loads loads"),
-        ("qwen3_moe", "--scheme mxfp4", "compressed-tensors loads misreads loads"),
+        ("qwen3_moe", "--scheme mxfp4", "compressed-tensors loads refused loads"),
         ("mixtral", "--scheme mxfp4-fp8", "compressed-tensors loads refused loads"),
         ("mixtral", "--scheme mxfp4-fp8 --engine sglang", "sglang-mxfp4-experts refused loads refused"),
         ("deepseek_v3", "--scheme mxfp4-fp8 --engine sglang", "compressed-tensors loads loads loads"),
@@ -63,14 +62,9 @@ fn each_spelling_declares_itself_as_the_loaders_expect() {
             },
         },
     });
-    assert_eq!(work.converted("--scheme mxfp4-fp8").config["quantization_config"], mixed);
-}
-
-#[test]
-fn a_silent_loss_is_a_warning_even_with_json_and_gets_no_serve_command() {
-    let run = Work::with(&Model::of("qwen3_moe")).run("convert source out --scheme mxfp4 --json --quiet");
-    assert!(run.stderr.contains("DO NOT LOAD THIS WITH SGLANG"));
-    assert_eq!(run.json()["engines"][1]["command"], Value::Null);
+    let mut written = work.converted("--scheme mxfp4-fp8").config["quantization_config"].take();
+    assert!(written.as_object_mut().unwrap().remove("linear_fp8_config").is_some());
+    assert_eq!(written, mixed);
 }
 
 #[test]

@@ -1,23 +1,16 @@
 //! The GPU path of the real binary, on libraries that run the kernels' own source on the host.
 
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::LazyLock;
 
 use serde_json::json;
 
-use crate::support::{
-    Model, Work, files_of, forward_cases, forward_fixture, largest_difference, read_tensors, repository,
-};
+use crate::support::faults::compile;
+use crate::support::{Model, Work, files_of, forward_cases, forward_fixture, largest_difference, read_tensors};
 
 static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("emulator");
-    let fresh = tempfile::Builder::new().make_in(env!("CARGO_TARGET_TMPDIR"), |_| Ok(())).unwrap().into_temp_path();
-    let mut compiler = Command::new("cc");
-    compiler.args(["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-o"]).arg(&fresh);
-    assert!(compiler.arg(repository("crates/cuda/emulator/emulator.c")).arg("-lm").status().unwrap().success());
-    std::fs::create_dir_all(&folder).unwrap();
-    fresh.persist(folder.join("libcuda.so")).unwrap();
+    let flags = ["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-lm"];
+    let folder = compile("crates/cuda/emulator/emulator.c", "emulator/libcuda.so", &flags).parent().unwrap().to_owned();
     for library in ["libcublas.so", "libcusolver.so"] {
         // An earlier run's link serves.
         std::os::unix::fs::symlink("libcuda.so", folder.join(library)).ok();

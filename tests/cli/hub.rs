@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use crate::support::hub::{Answer, COMMIT, Hub, Seen};
-use crate::support::{Model, Work, files_of, read_json};
+use crate::support::{Model, Work, files_of, flip_a_bit, read_json};
 
 const FLAGS: &str = "--scheme fp8-block --shard-size 100kB";
 const SHARDS: usize = 11;
@@ -52,7 +52,7 @@ fn a_hub_id_converts_through_the_standard_cache() {
     );
 
     let mut source = files_of(work.path("source"));
-    source.remove("original/consolidated.pth");
+    source.retain(|name, _| !name.contains('/'));
     assert!(files_of(work.path(&format!("hf/hub/models--org--model/snapshots/{COMMIT}"))) == source);
     assert_eq!(std::fs::read_to_string(work.path("hf/hub/models--org--model/refs/main")).unwrap(), COMMIT);
 
@@ -160,4 +160,44 @@ fn a_listing_cannot_write_outside_the_cache() {
     let mut work = Work::new();
     work.environment = vec![("HF_ENDPOINT", hub.endpoint())];
     work.run("inspect org/model").fails_with(&["../../escape"]);
+}
+
+#[test]
+fn a_damaged_file_in_the_cache_is_downloaded_again_or_refused() {
+    let mut work = Work::new();
+    let _hub = serve(&mut work, |_, _| Answer::Normal);
+    work.convert(&format!("org/model first {FLAGS}"));
+    work.write_ids("ids.jsonl", &[8]);
+    let snapshot = format!("hf/hub/models--org--model/snapshots/{COMMIT}");
+    let shard = "model-00003-of-00011.safetensors";
+    for file in [shard, "tokenizer.json"] {
+        flip_a_bit(work.path(&snapshot).join(file));
+        work.script(&format!("HF_HUB_OFFLINE=1 narrowcast convert org/model a{file} {FLAGS}"))
+            .fails_with(&[file, "damaged"]);
+        work.run(&format!("convert {snapshot} b{file} {FLAGS}")).fails_with(&[file, "damaged"]);
+        assert!(work.convert(&format!("org/model out {FLAGS}"))["warnings"].to_string().contains(file));
+        assert_same_as_local(&work);
+        work.script("rm -r out").succeeds();
+    }
+    work.convert(&format!("{snapshot} from-snapshot {FLAGS}"));
+    assert!(work.path("from-snapshot/tokenizer.json").exists());
+
+    flip_a_bit(work.path(&snapshot).join(shard));
+    work.script("HF_HUB_OFFLINE=1 narrowcast verify org/model first --text ids.jsonl").fails_with(&[shard, "damaged"]);
+    assert!(work.verify("org/model first --text ids.jsonl")["warnings"].to_string().contains(shard));
+
+    // A header is read before its file is hashed: one that no longer parses, and one that still does.
+    let cached = work.path(&snapshot).join(shard);
+    let sound = std::fs::read(&cached).unwrap();
+    let damaged = |from: &[u8], to: &[u8]| {
+        let start = sound.windows(from.len()).position(|window| window == from).unwrap();
+        std::fs::write(&cached, [&sound[..start], to, &sound[start + to.len()..]].concat()).unwrap();
+    };
+    damaged(b"dtype", b"dtypo");
+    work.convert(&format!("org/model out {FLAGS}"));
+    assert_same_as_local(&work);
+    damaged(b"\"BF16\"", b" \"F16\"");
+    work.run(&format!("convert org/model out {FLAGS} --scales float --overwrite"))
+        .fails_with(&[shard, "damaged header"]);
+    work.convert(&format!("org/model out {FLAGS} --scales float --overwrite"));
 }

@@ -6,6 +6,8 @@ mod calibrate;
 mod capacity;
 mod card;
 mod check;
+mod companions;
+mod contradictions;
 mod engines;
 mod examples;
 mod families;
@@ -14,6 +16,9 @@ mod formats;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod hub;
+#[cfg(target_os = "linux")]
+mod interruptions;
+mod kv_scales;
 mod logits;
 mod messy_input;
 mod output;
@@ -22,6 +27,9 @@ mod properties;
 mod quantized_sources;
 mod recipes;
 mod repack;
+mod replacing;
+mod stops;
 mod support;
 mod text;
+mod tied_heads;
 mod verify;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Model, Work, edit_json, files_of};
+use crate::support::{Model, Work, edit_json};
 
 const FLAGS: &str = "--scheme fp8-block";
 
@@ -58,34 +58,9 @@ fn a_tensor_that_the_index_omits_is_not_lost() {
 }
 
 #[test]
-fn companions_are_copied_byte_for_byte_and_other_weights_are_not() {
+fn a_second_copy_of_the_weights_is_left_behind() {
     let work = converts_as_if_clean("cp whole.safetensors source/consolidated.safetensors");
-    let copied = [
-        "LICENSE",
-        "chat_template.jinja",
-        "figures/a b.png",
-        "modeling_x.py",
-        "tiktoken.model",
-        "tokenizer.json",
-        "voice/model.safetensors",
-    ];
-    let left = [
-        ".git/config",
-        ".gitattributes",
-        "checkpoint-500/config.json",
-        "original/params.json",
-        "pytorch_model.bin",
-        "recipe.yaml",
-        "x.safetensors",
-    ];
-    let content = |name: &str| [b"\xEF\xBB\xBF\r\n\xFF", name.as_bytes()].concat();
-    copied.iter().chain(&left).for_each(|name| work.write(&format!("source/{name}"), content(name)));
-    let report = work.convert(&format!("source full {FLAGS}"));
-
-    let mut files = files_of(work.path("full"));
-    copied.iter().for_each(|name| assert_eq!(files.remove(*name), Some(content(name))));
-    assert!(files.keys().eq(files_of(work.path("out")).keys()));
-    assert!(report["skipped_files"].to_string().contains("consolidated.safetensors"));
+    assert!(!work.path("out/consolidated.safetensors").exists());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::support::{Model, Work, files_of, read_json, relative_error};
+use crate::support::{Model, Work, files_of, flip_a_bit, read_json, relative_error};
 
 const COMMAND: &str = "convert source out --scheme fp8-block --shard-size 100kB";
 const FIRST_SHARD_TENSOR: &str = "model.embed_tokens.weight";
@@ -138,11 +138,14 @@ fn a_rerun_after_a_kill_or_a_full_disk_continues_to_the_same_bytes() {
 }
 
 #[test]
-fn a_resume_does_not_trust_a_shard_that_was_damaged_meanwhile() {
-    let work = interrupted("true");
-    work.script("for f in out/model-00001*; do printf x | dd of=$f bs=1 seek=5000 conv=notrunc; done").succeeds();
-    assert_eq!(work.run(&format!("{COMMAND} --json")).json()["reused_shards"], 0);
-    assert!(files_of(work.path("out")) == uninterrupted());
+fn a_resume_does_not_trust_a_shard_or_a_receipt_that_was_damaged_meanwhile() {
+    for folder in ["out", "out/.narrowcast"] {
+        let work = interrupted("true");
+        let mut names = work.names_in(folder).into_iter();
+        flip_a_bit(work.path(folder).join(names.find(|name| name.starts_with("model-00001")).unwrap()));
+        assert_eq!(work.run(&format!("{COMMAND} --json")).json()["reused_shards"], 0);
+        assert!(files_of(work.path("out")) == uninterrupted());
+    }
 }
 
 #[test]
@@ -187,8 +190,10 @@ fn a_repeat_restores_a_missing_file_but_asks_before_replacing_a_changed_one() {
         [("echo >> out/config.json", "config.json"), ("touch out/model.safetensors", "model.safetensors")]
     {
         work.script(&format!("{damage}; narrowcast {COMMAND}")).fails_with(&[name, "--overwrite"]);
-        work.run(&format!("{COMMAND} --overwrite")).succeeds();
-        assert!(files_of(work.path("out")) == uninterrupted());
+        let report = work.run(&format!("{COMMAND} --overwrite --json")).json();
+        let mut files = files_of(work.path("out"));
+        assert_eq!(files.remove("model.safetensors.replaced").is_some(), name == "model.safetensors");
+        assert!(files == uninterrupted() && report["reused_shards"] == report["shards"]);
     }
 }
 
@@ -207,13 +212,14 @@ fn other_content_needs_overwrite_which_spares_what_no_loader_reads() {
     work.run(COMMAND).fails_with(&["recipe differs"]);
     work.run(&format!("{COMMAND} --overwrite")).succeeds();
     let mut files = files_of(work.path("out"));
-    assert!(files.remove("notes.txt").is_some() && files == uninterrupted());
+    assert!(
+        ["notes.txt", "old.safetensors"].iter().all(|name| files.remove(*name).is_some()) && files == uninterrupted()
+    );
 }
 
 #[test]
 fn the_source_is_never_touched() {
     let work = Work::with(&model());
-    work.write("source/extras/tokenizer.json", "mine");
     work.script("ln -s source alias; mkdir links out; cd links; ln -s ../source/* .; cd ../out; ln -s ../source/* .")
         .succeeds();
     let before = files_of(work.path("source"));
@@ -222,8 +228,8 @@ fn the_source_is_never_touched() {
     {
         work.run(&format!("convert {paths} --scheme mxfp4 --overwrite")).fails_with(&["overlaps the source"]);
     }
-    work.run("convert source out --scheme mxfp4 --overwrite").fails_with(&["extras", "leads out"]);
-    work.script("rm out/extras && narrowcast convert source out --scheme mxfp4 --overwrite").succeeds();
+    work.run("convert source out --scheme mxfp4 --overwrite").fails_with(&["unquantized"]);
+    work.script("rm out/*.safetensors && narrowcast convert source out --scheme mxfp4 --overwrite").succeeds();
     assert!(files_of(work.path("source")) == before);
 }
 

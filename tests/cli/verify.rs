@@ -166,7 +166,9 @@ fn the_limits_can_be_set() {
 fn activations_add_to_the_error_only_where_the_config_rounds_them() {
     for (scheme, rounds) in [("fp8-block", true), ("fp8-channel", true), ("bf16", false)] {
         let (work, _) = prepared(&Model::lively("qwen3"), scheme);
-        let [weights, both] = ["", "--activations"].map(|flag| work.verify(&format!("{ARGUMENTS} {flag}")));
+        let [weights, both, by_default] =
+            ["--activations=false", "--activations", ""].map(|flag| work.verify(&format!("{flag} {ARGUMENTS}")));
+        assert_eq!(by_default["mean_kl"], both["mean_kl"]);
         assert_eq!(both["mean_kl"].as_f64() > weights["mean_kl"].as_f64(), rounds, "{scheme}");
     }
 }

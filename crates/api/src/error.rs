@@ -31,6 +31,7 @@ impl Error {
             Job(error) => of_job(error),
             Source(error) => of_input(error),
             Run(error) => of_run(error),
+            Plan(narrowcast_plan::Error::Source(error)) => of_file(error),
             Plan(narrowcast_plan::Error::Refused(_)) => ErrorKind::Refused,
             Plan(_) | Execute(narrowcast_execute::Error::Memory { .. }) => ErrorKind::Options,
             Execute(_) => ErrorKind::Output,
@@ -97,9 +98,13 @@ fn of_job(error: &narrowcast_job::Error) -> ErrorKind {
     }
 }
 
+fn of_file(error: &narrowcast_checkpoint::Error) -> ErrorKind {
+    if matches!(error, narrowcast_checkpoint::Error::Fetch(_)) { ErrorKind::Download } else { ErrorKind::Source }
+}
+
 fn of_input(error: &narrowcast_weights::Error) -> ErrorKind {
     match error {
-        narrowcast_weights::Error::Checkpoint(narrowcast_checkpoint::Error::Fetch(_)) => ErrorKind::Download,
+        narrowcast_weights::Error::Checkpoint(error) => of_file(error),
         narrowcast_weights::Error::Stash { .. } => ErrorKind::Output,
         _ => ErrorKind::Source,
     }

@@ -44,6 +44,7 @@ pub fn convert_with_progress(
 
 /// Completes a folder that was converted in parts. It refuses missing, mismatched or damaged ones.
 pub fn finish(output: impl AsRef<Path>) -> Result<FinishReport, Error> {
+    check_local(&output)?;
     narrowcast_execute::finish(output.as_ref()).map_err(|error| Error::converting(error.into()))
 }
 
@@ -122,6 +123,11 @@ pub fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
 /// Describes this machine, and checks or times its device. A failed check is a report that has not `passed`.
 pub fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
     narrowcast_doctor::doctor(options).map_err(Error::examining)
+}
+
+/// Refuses a path to write to that is a URL, as every function here does with its own.
+pub fn check_local(path: impl AsRef<Path>) -> Result<(), Error> {
+    narrowcast_job::refuse_url(path.as_ref()).map_err(|error| Error::converting(error.into()))
 }
 
 /// Reads a TOML recipe.

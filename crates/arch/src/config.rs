@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 /// No side of a matrix and no count in a real model comes near this.
 const MAX_SIZE: usize = 1 << 24;
 
+/// Starts a value that a conversion put in a config so that a loader which would misread the checkpoint stops.
+pub const STOP_MARK: &str = "narrowcast stops this load: ";
+
 /// A config value is missing or unusable.
 #[derive(Debug, thiserror::Error)]
 #[error("`{key}` {problem}. {advice}")]
@@ -17,6 +20,10 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(key: &str, problem: impl Into<String>) -> Self {
         Self { key: key.to_owned(), problem: problem.into(), advice: "Correct it, or restore the original" }
+    }
+
+    pub(crate) fn contradiction(key: &str, problem: String, advice: &'static str) -> Self {
+        Self { advice, ..Self::new(key, problem) }
     }
 
     pub(crate) fn unsupported(key: &str, problem: impl Into<String>) -> Self {

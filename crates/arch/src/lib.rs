@@ -6,6 +6,7 @@
 
 mod architecture;
 mod config;
+mod contradictions;
 mod families;
 mod folds;
 mod function;
@@ -16,7 +17,7 @@ mod role;
 mod tower;
 
 pub use architecture::{Architecture, Attention, DeltaNet, Experts, Family, Latent};
-pub use config::{Config, Error};
+pub use config::{Config, Error, STOP_MARK};
 pub use folds::{FoldSite, Writer};
 pub use function::{Function, Gating, Reach, Rotary, Routing};
 pub use guess::{guess_role, tower};

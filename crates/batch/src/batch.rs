@@ -57,6 +57,7 @@ pub fn batch(options: &BatchOptions, progress: &(dyn Fn(BatchStage) + Sync)) -> 
     if options.dry_run {
         return Ok(report);
     }
+    let _lock = results::lock(&output)?;
     // An earlier run's results must not outlive the start of this one.
     results::write(&output, &report)?;
     for (turn, job) in jobs.iter().enumerate() {

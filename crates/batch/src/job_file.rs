@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use narrowcast_job::refuse_url;
 use narrowcast_plan::{Recipe, anchor_recipe, read_recipe, toml_file};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
@@ -72,6 +73,7 @@ pub(crate) struct Job {
 pub(crate) fn read(path: &Path) -> Result<(PathBuf, Vec<Job>), String> {
     let file: JobFile =
         toml_file::read(path, "job file (docs/releasing.md has the keys)").map_err(|error| error.to_string())?;
+    refuse_url(&file.output).map_err(|error| format!("{}: {error}", path.display()))?;
     let jobs = multiply(&file, path)
         .map_err(|problem| format!("{}: {}", path.display(), problem.trim_end().replace('\n', " ")))?;
     Ok((toml_file::anchor(path, &file.output), jobs))
@@ -109,6 +111,7 @@ fn multiply(file: &JobFile, path: &Path) -> Result<Vec<Job>, String> {
             let is_plain = |name: &&str| {
                 !name.is_empty()
                     && !name.starts_with('.')
+                    && !name.contains(".failed")
                     && !name.contains(|char: char| char == '/' || char.is_control())
             };
             if let Some(bad) = [source_name.as_str(), recipe_name].into_iter().find(|name| !is_plain(name)) {

@@ -5,12 +5,16 @@
 
 mod batch;
 mod job_file;
+mod references;
 mod report;
 mod results;
 mod steps;
 
 pub use batch::{BatchOptions, BatchStage, batch};
 pub use report::{BatchReport, JobReport, JobStatus};
+
+/// A job's error ends up as its message.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a batch did not start, or could not record its results. A job's own failure is in the report.
 #[derive(Debug, thiserror::Error)]

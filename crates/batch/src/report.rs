@@ -1,5 +1,7 @@
 //! How each job fared.
 
+use std::collections::BTreeMap;
+
 use narrowcast_execute::Verification;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -30,7 +32,7 @@ pub struct JobReport {
     pub source: String,
     /// The recipe's name.
     pub recipe: String,
-    /// The checkpoint's folder.
+    /// The checkpoint's folder. If it missed its gate, that is not the job's own, which keeps any earlier release.
     pub output: String,
     /// How it ended.
     pub status: JobStatus,
@@ -44,6 +46,10 @@ pub struct JobReport {
     pub verification: Option<Verification>,
     /// Fallbacks, and anything else that the user should know.
     pub warnings: Vec<String>,
+    /// The files of the checkpoint that the job's folder held, which were removed or replaced.
+    pub removed_files: Vec<String>,
+    /// Other files there that could not keep their names, each with its new one.
+    pub renamed_files: BTreeMap<String, String>,
     /// Wall-clock time.
     pub seconds: f64,
 }

@@ -1,6 +1,6 @@
 //! A batch's results as JSON, Markdown and JUnit.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -30,6 +30,17 @@ pub(crate) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
         ))),
         None => Ok(()),
     }
+}
+
+/// Keeps other batches out for as long as the file is open, where the file system has locks.
+pub(crate) fn lock(folder: &Path) -> Result<File, Error> {
+    let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder));
+    let lock = lock.map_err(narrowcast_execute::Error::writing(folder))?;
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        let problem = "another batch is writing here. Wait for it, or choose another output".to_owned();
+        return Err(narrowcast_execute::Error::Folder { path: folder.to_owned(), problem }.into());
+    }
+    Ok(lock)
 }
 
 pub(crate) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {

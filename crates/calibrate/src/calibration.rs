@@ -143,7 +143,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
         }
         if !self.held_out.is_empty() {
             let proof = proof::judge(self.backend, &self.source, &self.held_out)?;
-            self.findings.proof = Some(proof).filter(|proof| proof.mean_kl.iter().all(|kl| kl.is_finite()));
+            self.findings.proof = Some(proof).filter(|proof| proof.mean_kl[1] < f64::MAX);
         }
         (self.streams, self.held_out) = Default::default();
         Ok(())

@@ -27,6 +27,15 @@ pub struct Proof {
     pub mean_kl: [f64; 2],
     /// The share of tokens that keep the source's first choice.
     pub top1: [f64; 2],
+    /// The standard error of the difference between the two divergences, token by token.
+    pub gap_standard_error: f64,
+}
+
+impl Proof {
+    /// Whether calibration is worse than plain rounding by more than the error bar.
+    pub fn is_worse(&self) -> bool {
+        self.mean_kl[0] - self.mean_kl[1] > self.gap_standard_error
+    }
 }
 
 impl Findings {

@@ -5,15 +5,16 @@ use std::path::Path;
 use narrowcast_arch::{Config, Reach};
 use narrowcast_checkpoint::{CONFIG, Store};
 use narrowcast_job::Source;
-use narrowcast_plan::{Engine, Outline, Parallel, Plan, Scheme};
+use narrowcast_plan::{Engine, Outline, Parallel, Plan, Scheme, adapt};
 use narrowcast_weights::Model;
 use rayon::prelude::*;
 
 use crate::cache::Cache;
+use crate::engines::context_limit;
 use crate::gpu::{Gpu, KNOWN};
 use crate::ranks::Ranks;
 use crate::search::{best, counts};
-use crate::setup::Subject;
+use crate::setup::{LONGEST_CONTEXT, Subject};
 use crate::sizes::{recipe_of, sizes};
 use crate::{CapacityOptions, CapacityReport, Error};
 
@@ -29,9 +30,12 @@ pub fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
 
     let is_bare =
         source.files().contains_key(CONFIG) && !source.files().keys().any(|file| file.ends_with(".safetensors"));
-    let model = if is_bare { Model::from_config(&source)? } else { Model::open(&source)? };
+    let mut model = if is_bare { Model::from_config(&source)? } else { Model::open(&source)? };
 
     let scheme = options.scheme.or(is_bare.then(|| declared_scheme(model.config())));
+    if let Some(scheme) = scheme {
+        adapt(&mut model, &recipe_of(scheme, options.engine));
+    }
     let outline = match scheme {
         Some(scheme) => Outline::planned(&model, &recipe_of(scheme, options.engine), parallel)?,
         None => Outline::stored(&model),
@@ -41,7 +45,7 @@ pub fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
     report.scheme = scheme;
     if is_bare {
         report.assumptions.push(
-            "tensors follow from the config: BF16 unless quantized, with its MTP layers and no copy of a tied head"
+            "tensors follow from the config: BF16 unless quantized, with its MTP layers, and a copy of a tied head only where a server needs one"
                 .into(),
         );
     } else if scheme.is_none() {
@@ -89,8 +93,12 @@ fn describe(outline: &Outline, options: &CapacityOptions, name: &str, folder: &s
     let visited =
         reach.as_ref().map(|reach| reach.visited).or(setting("num_experts_per_tok")).unwrap_or(experts).min(experts);
     let (schemes, groups) = sizes(model, options.engine, [visited, experts]);
-    let limit = reach.as_ref().and_then(|reach| reach.positions);
-    let context = options.context.or(limit).unwrap_or(DEFAULT_CONTEXT);
+    let engine = options.engine.unwrap_or(Engine::Vllm);
+    let limit = context_limit(engine, model.config(), reach.as_ref().map(|reach| reach.positions));
+    let context = options.context.or(limit.map(|limit| limit.min(LONGEST_CONTEXT))).unwrap_or(DEFAULT_CONTEXT);
+    let refusal = limit.filter(|&limit| limit < context).map(|limit| {
+        format!("{engine} refuses a context of {context} tokens, since this model's config allows {limit}")
+    });
     let mut report = CapacityReport {
         version: 1,
         model: name.to_owned(),
@@ -102,19 +110,19 @@ fn describe(outline: &Outline, options: &CapacityOptions, name: &str, folder: &s
         schemes,
         groups,
         context: context as u64,
+        context_limit: limit.map(|limit| limit as u64),
+        context_refusal: refusal.clone(),
         kv_bytes_per_request: None,
         caches: Vec::new(),
-        engine: options.engine.unwrap_or(Engine::Vllm),
+        engine,
         kv_dtype: options.kv_dtype,
-        fits: None,
+        fits: refusal.as_ref().map(|_| false),
         setup: None,
         nearest: None,
         splits: Vec::new(),
         fewest: Vec::new(),
         assumptions: Vec::new(),
-        warnings: Vec::from_iter(limit.filter(|&limit| limit < context).map(|limit| {
-            format!("the model's own context ends at {limit} tokens, and an engine refuses a longer one")
-        })),
+        warnings: Vec::new(),
     };
     let names_hardware =
         options.gpu.is_some() || options.gpu_memory.is_some() || options.gpus.is_some() || options.split()?.is_some();
@@ -140,8 +148,18 @@ fn describe(outline: &Outline, options: &CapacityOptions, name: &str, folder: &s
         "engines measure their overhead when they start, so cache sizes are estimates; --overhead sets it".into(),
     );
 
-    let subject =
-        Subject { outline, options, ranks, cache, context, visited, indexed_keys: reach.indexed_keys, folder };
+    let subject = Subject {
+        outline,
+        options,
+        ranks,
+        cache,
+        context,
+        context_limit: limit,
+        context_refusal: refusal,
+        visited,
+        indexed_keys: reach.indexed_keys,
+        folder,
+    };
     if names_hardware {
         place(&subject, &Gpu::chosen(options)?, &mut report)?;
     } else {

@@ -30,6 +30,10 @@ pub struct CapacityReport {
     pub groups: Vec<GroupSize>,
     /// The tokens of a request.
     pub context: u64,
+    /// The longest that the engine accepts for this model, if its config gives one.
+    pub context_limit: Option<u64>,
+    /// Why the engine refuses `context`, if it does. Then nothing fits.
+    pub context_refusal: Option<String>,
     /// One request's keys and values in the whole model, in BF16, without linear attention's fixed state.
     pub kv_bytes_per_request: Option<u64>,
     /// The cache of each kind of layer.

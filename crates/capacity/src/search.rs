@@ -57,6 +57,9 @@ impl Subject<'_> {
 
     /// The best split of the first count that has one that fits.
     pub fn first_fit(&self, gpu: &Gpu, counts: impl IntoIterator<Item = usize>) -> Option<Setup> {
+        if self.context_refusal.is_some() {
+            return None;
+        }
         let least = self.ranks.least_bytes(gpu, self.engine()) / gpu.memory();
         counts
             .into_iter()

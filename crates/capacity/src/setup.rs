@@ -1,6 +1,6 @@
 //! One split on one kind of GPU: its verdict, its memory, and the bounds on its speed.
 
-use narrowcast_plan::{Engine, Launch, Outline, Parallel};
+use narrowcast_plan::{Engine, Launch, Outline, Parallel, Status};
 
 use crate::cache::{Cache, Keeps};
 use crate::engines::{Pool, allowance};
@@ -10,7 +10,7 @@ use crate::{CapacityOptions, DecodeBounds, KvDtype, Setup};
 
 /// Each GPU's link to other nodes: 400 Gbit/s.
 const NETWORK_BYTES: f64 = 50e9;
-const LONGEST_CONTEXT: usize = 1 << 28;
+pub(crate) const LONGEST_CONTEXT: usize = 1 << 28;
 
 /// A model of a known family, under one scheme.
 pub(crate) struct Subject<'a> {
@@ -19,6 +19,10 @@ pub(crate) struct Subject<'a> {
     pub ranks: Ranks<'a>,
     pub cache: Cache<'a>,
     pub context: usize,
+    /// The longest that the engine accepts.
+    pub context_limit: Option<usize>,
+    /// What it says to `context`, if that is longer.
+    pub context_refusal: Option<String>,
     /// How many experts a token visits.
     pub visited: usize,
     /// How many keys sparse attention reads.
@@ -44,9 +48,14 @@ impl Subject<'_> {
         let holds = |context| dp * pool.holding(context).whole_requests >= wanted;
         let longest_context = (0..=LONGEST_CONTEXT.ilog2())
             .rev()
-            .fold(0, |fitting, bit| fitting | usize::from(holds(fitting | 1 << bit)) << bit);
+            .fold(0, |fitting, bit| fitting | usize::from(holds(fitting | 1 << bit)) << bit)
+            .min(self.context_limit.unwrap_or(usize::MAX));
 
-        let judgement = self.outline.judge(engine, parallel);
+        let mut judgement = self.outline.judge(engine, parallel);
+        if let Some(refusal) = &self.context_refusal {
+            judgement.status = Status::Refused;
+            judgement.reasons.insert(0, refusal.clone());
+        }
         let fullest = stages.iter().max_by_key(|stage| stage.loaded + stage.widened).expect("there is a stage");
         let (is_usable, has_room) = (judgement.status.is_usable(), holds(context));
         let reason = match judgement.reasons.first() {

@@ -9,6 +9,7 @@ mod metadata;
 use bytesize::ByteSize;
 pub use fidelity::with_fidelity;
 use narrowcast_checkpoint::{CARD, Error, MANIFEST};
+use narrowcast_execute::CalibrationRecord;
 use narrowcast_plan::{Engine, Plan, Status, Verdict};
 
 use crate::markdown::{block, text};
@@ -23,13 +24,18 @@ pub struct Card {
 }
 
 /// `source` is `org/name@commit` or a folder's name, and `commands` serve the current folder.
-pub fn card(plan: &Plan, source: &str, commands: &[String]) -> Result<Card, Error> {
-    let (checkpoint, metadata) = (&plan.model.checkpoint, Metadata::new(plan, source)?);
+pub fn card(
+    plan: &Plan,
+    source: &str,
+    calibration: Option<&CalibrationRecord>,
+    commands: &[String],
+) -> Result<Card, Error> {
+    let metadata = Metadata::new(plan, source)?;
     let formats = Vec::from_iter(plan.formats.iter().map(|format| format.name()));
     let formats = if formats.is_empty() { "unquantized".to_owned() } else { formats.join(" and ") };
     let recipe = toml::to_string(&plan.recipe.portable()).expect("a portable recipe is plain data");
     let recipe = Vec::from_iter(recipe.lines().filter(|line| !line.ends_with(" = []"))).join("\n");
-    let original = checkpoint.companions.iter().find(|file| *file == CARD).map(|file| checkpoint.name_in_output(file));
+    let original = plan.companions.find(CARD).map(|card| &card.name_in_output);
     let paragraphs = [
         Some(format!("---\n{}---", metadata.yaml())),
         Some(format!("# {}, {formats}", text(&metadata.base_model))),
@@ -50,7 +56,10 @@ pub fn card(plan: &Plan, source: &str, commands: &[String]) -> Result<Card, Erro
         Some(Vec::from_iter(plan.verdicts.iter().map(verdict)).join("\n")),
         (!commands.is_empty()).then(|| format!("From this folder:\n\n{}", block(&commands.join("\n")))),
         Some(format!("## Recipe\n\n{}", block(&recipe))),
-        Some(format!("## Licence\n\n{}", metadata.licence(&checkpoint.companions))),
+        calibration.and_then(|record| record.held_out.as_ref()).filter(|proof| proof.rejected).map(|_| {
+            "Calibration measured worse than plain rounding, so the weights are rounded to nearest.".to_owned()
+        }),
+        Some(format!("## Licence\n\n{}", metadata.licence(&plan.companions))),
     ];
     let text = Vec::from_iter(paragraphs.into_iter().flatten()).join("\n\n") + "\n";
     Ok(Card { text, warning: metadata.warning })
@@ -66,7 +75,6 @@ fn verdict(Verdict { engine, status, reasons, .. }: &Verdict) -> String {
         Status::Loads => "loads it",
         Status::Caveat => "loads it, with a caveat",
         Status::Unverified => "has not been checked on it",
-        Status::Misreads => "**starts without an error and answers wrongly. Do not use it**",
         _ => "does not load it",
     };
     format!("- {name} {status}{}{}.", if reasons.is_empty() { "" } else { ": " }, text(&reasons.join("; ")))

@@ -1,6 +1,6 @@
 //! The front matter that the Hub reads.
 
-use narrowcast_checkpoint::{CARD, Error, MANIFEST, Store, read_whole};
+use narrowcast_checkpoint::{CARD, Companions, Error, MANIFEST, is_legal, local_paths, read_whole};
 use narrowcast_plan::Plan;
 use serde_json::{Map, Value, json};
 
@@ -18,7 +18,7 @@ pub(crate) struct Metadata {
 impl Metadata {
     pub fn new(plan: &Plan, source: &str) -> Result<Self, Error> {
         let store = plan.model.checkpoint.store;
-        let (theirs, warning) = match front_matter(store)? {
+        let (mut theirs, warning) = match front_matter(plan)? {
             Ok(theirs) => (theirs, None),
             Err(problem) => {
                 let file = store.describe(CARD);
@@ -30,6 +30,7 @@ impl Metadata {
                 )
             }
         };
+        local_paths::remove_from_config(&mut theirs);
         let hub_id = source.split_once('@').map(|(id, _)| id).filter(|id| id.contains('/'));
         // Any other card's `base_model` is what the source was trained from.
         let inherited =
@@ -49,16 +50,14 @@ impl Metadata {
     }
 
     /// A sentence on the licence, among the files that are copied.
-    pub fn licence(&self, files: &[String]) -> String {
+    pub fn licence(&self, companions: &Companions) -> String {
         let names =
             ["license_name", "license"].into_iter().find_map(|key| self.entries.get(key)).map(|value| match value {
                 Value::Array(names) => Vec::from_iter(names.iter().filter_map(Value::as_str)).join(", "),
                 name => name.as_str().unwrap_or_default().to_owned(),
             });
-        let is_terms = |file: &&String| {
-            ["licen", "notice", "use_policy", "copying"].iter().any(|start| file.to_lowercase().starts_with(start))
-        };
-        let files = Vec::from_iter(files.iter().filter(is_terms).map(|file| text(file)));
+        let files = companions.copied.iter().map(|companion| &companion.file);
+        let files = Vec::from_iter(files.filter(|file| is_legal(file)).map(|file| text(file)));
         let see = if files.is_empty() { String::new() } else { format!(" See {}.", files.join(", ")) };
         match names.filter(|names| !names.is_empty()) {
             Some(names) => format!("The source's licence applies: {}.{see}", text(&names)),
@@ -69,8 +68,9 @@ impl Metadata {
 }
 
 /// Empty if the source has no card, or that has none.
-fn front_matter(store: &dyn Store) -> Result<Result<Map<String, Value>, String>, Error> {
-    let bytes = if store.files().contains_key(CARD) { read_whole(store, CARD)? } else { Vec::new() };
+fn front_matter(plan: &Plan) -> Result<Result<Map<String, Value>, String>, Error> {
+    let bytes =
+        if plan.companions.find(CARD).is_some() { read_whole(plan.model.checkpoint.store, CARD)? } else { Vec::new() };
     let card = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n");
     let (mut lines, is_fence) = (card.trim_start().lines(), |line: &str| line.trim_end() == "---");
     if !lines.next().is_some_and(is_fence) {

@@ -64,12 +64,15 @@ pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
             manifest.and_then(|manifest| manifest.recipe.engine.or(first_taker(&manifest))).unwrap_or(Engine::Vllm);
         report.engine = report.engine.or(source.files().contains_key(CONFIG).then_some(intended));
         match open(&source)? {
-            Ok(model) => judge(&model, parallel, &mut report),
+            Ok(model) => {
+                check_tie(&model, options, &mut report)?;
+                judge(&model, parallel, &mut report);
+            }
             // A missing or short file has been named already.
             Err(_) if report.problems.iter().any(|problem| problem.kind == ProblemKind::File) => {}
             Err(problem) => report.problems.push(problem),
         }
-        Ok::<_, Error>(())
+        Ok::<_, Error>(source.check_unchanged()?)
     })?;
     report.passed = report.problems.is_empty();
     Ok(report)
@@ -102,6 +105,12 @@ fn check_gate(source: &Source, manifest: Option<&Manifest>, report: &mut CheckRe
         _ if source.files().contains_key(UNVERIFIED) => {
             format!("{}: its batch has not verified it. Run that again", source.describe(UNVERIFIED))
         }
+        _ if manifest.is_some_and(Manifest::has_foreign_verdict) => {
+            format!(
+                "{}: its verdict was given for other files than those it lists. Run its batch again",
+                source.describe(MANIFEST)
+            )
+        }
         Some(failure) => format!("it FAILED verification: {failure}"),
         None if source.files().contains_key(FAILED) => {
             format!("{}: it, or its source, FAILED verification", source.describe(FAILED))
@@ -109,6 +118,15 @@ fn check_gate(source: &Source, manifest: Option<&Manifest>, report: &mut CheckRe
         None => return,
     };
     report.problems.push(Problem::new(ProblemKind::Gate, message));
+}
+
+/// The one check that reads values, and only where they are on this machine.
+fn check_tie(model: &Model, options: &CheckOptions, report: &mut CheckReport) -> Result<(), Error> {
+    if !options.headers_only && !model.head_is_remote() && model.has_trained_head()? {
+        let message = "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it. Set it to false";
+        report.problems.push(Problem::new(ProblemKind::Tensor, message));
+    }
+    Ok(())
 }
 
 /// A checkpoint that contradicts itself is a problem. What is no checkpoint, or cannot be read, is an error.

@@ -1,7 +1,8 @@
 //! A folder against its manifest.
 
-use narrowcast_checkpoint::{Error, MANIFEST, Store, is_read_by_loaders, read_whole};
+use narrowcast_checkpoint::{ADAPTER_CONFIG, Error, MANIFEST, Store, is_read_by_loaders, read_whole};
 use narrowcast_execute::{FileRecord, MANIFEST_VERSION, Manifest, hash_file};
+use narrowcast_hub::SHA256_DIGITS;
 use narrowcast_job::Source;
 use rayon::prelude::*;
 use serde::Deserialize;
@@ -44,8 +45,10 @@ pub(crate) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Proble
     };
     let changed = manifest.files.par_iter().map(of_file).collect::<Result<Vec<_>, Error>>()?;
     let is_stray = |name: &&String| {
-        let is_read =
-            name.starts_with("additional_chat_templates/") || (!name.contains('/') && is_read_by_loaders(name));
+        // transformers applies an adapter that it finds and, without an index, the servers take any file of weights.
+        let is_read = is_read_by_loaders(name)
+            || *name == ADAPTER_CONFIG
+            || (!name.contains('/') && name.ends_with(".safetensors"));
         is_read && *name != MANIFEST && manifest.files.iter().all(|file| file.name != **name)
     };
     let strays = source.files().keys().filter(is_stray);
@@ -60,9 +63,12 @@ fn fate(source: &Source, file: &FileRecord) -> Result<Option<String>, Error> {
         return Ok(Some(format!("has {bytes} bytes, and the manifest has {}", file.bytes)));
     }
     // The Hub states the SHA-256 of each large file, so those need no download.
-    let hash = match source.known_hash(&file.name).filter(|hash| source.hub.is_some() && hash.len() == 64) {
+    let hash = match source.known_hash(&file.name).filter(|hash| source.is_online() && hash.len() == SHA256_DIGITS) {
         Some(hash) => hash.to_owned(),
-        None => source.path(&file.name).and_then(|path| hash_file(&path).map_err(Error::reading(&path)))?,
+        None => match source.open(&file.name) {
+            Err(Error::Invalid { .. }) => return Ok(Some("is damaged in the Hub's cache".into())),
+            opened => hash_file(opened?).map_err(source.reading(&file.name))?,
+        },
     };
     Ok((hash != file.sha256).then(|| "does not have the SHA-256 that the manifest records".into()))
 }

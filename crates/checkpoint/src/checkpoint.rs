@@ -8,13 +8,8 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 
 use crate::shards::{self, Index};
-use crate::store::{read_json, refuse_lfs_pointer};
-use crate::{
-    Assembly, CARD, CONFIG, Error, GROUPED, INDEX, Mapped, Skipped, Store, companions, grouped, header,
-    is_read_by_loaders,
-};
-
-const LFS_POINTER_SIZES: Range<u64> = 100..200;
+use crate::store::read_json;
+use crate::{ADAPTER_CONFIG, Assembly, CONFIG, Error, GROUPED, INDEX, Mapped, Store, grouped, header};
 
 /// A run of bytes in a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,10 +72,6 @@ pub struct Checkpoint<'a> {
     pub shards: Vec<Shard>,
     /// Every tensor, once, sorted by name.
     pub tensors: Vec<Tensor>,
-    /// The files to copy beside converted weights.
-    pub companions: Vec<String>,
-    /// The files to leave out.
-    pub skipped: Vec<Skipped>,
     /// The name of its layout, if that is a grouped one. `tensors` then has the experts one by one.
     pub layout: Option<String>,
     /// Those tensors that no file holds in one piece.
@@ -99,10 +90,10 @@ impl<'a> Checkpoint<'a> {
         }
         let config = read_json(store, CONFIG)?;
         let (mut files, index) = shards::find(store)?;
-        if store.files().contains_key("adapter_config.json") {
+        if store.files().contains_key(ADAPTER_CONFIG) {
             let problem = "is a LoRA adapter's config, beside full weights: the adapter may or may not be merged \
                            into them. Merge it if it is not, then remove the adapter's files";
-            return Err(Error::invalid(store.describe("adapter_config.json"), problem));
+            return Err(Error::invalid(store.describe(ADAPTER_CONFIG), problem));
         }
         let headers = files.par_iter().enumerate().map(|(shard, file)| header::read(store, file, shard));
         let tensors = headers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect();
@@ -123,33 +114,8 @@ impl<'a> Checkpoint<'a> {
         } else {
             reconcile(store, &files, &Index::default(), tensors)?
         };
-        let (mut companions, mut skipped) = (Vec::new(), Vec::new());
-        for (file, size) in store.files() {
-            if [CONFIG, INDEX, GROUPED].contains(&file.as_str()) || files.contains(file) {
-                continue;
-            }
-            if let Some(reason) = companions::reason_to_skip(file) {
-                skipped.push(Skipped { file: file.clone(), reason });
-                continue;
-            }
-            if is_read_by_loaders(file) && LFS_POINTER_SIZES.contains(size) {
-                refuse_lfs_pointer(store, file, &store.read_start(file, *size as usize)?)?;
-            }
-            companions.push(file.clone());
-        }
         let shards = files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect();
-        Ok(Self { store, config, shards, tensors, companions, skipped, layout: None, assemblies: Vec::new() })
-    }
-
-    /// What a companion is called in an output, which has a model card of its own.
-    pub fn name_in_output(&self, file: &str) -> String {
-        let mut names =
-            ["README.source.md".to_owned()].into_iter().chain((2..).map(|number| format!("README.source-{number}.md")));
-        let moved = file.eq_ignore_ascii_case(CARD).then(|| names.find(|name| !self.companions.contains(name)));
-        moved
-            .flatten()
-            .filter(|_| file == CARD || !self.companions.iter().any(|other| other == CARD))
-            .unwrap_or_else(|| file.to_owned())
+        Ok(Self { store, config, shards, tensors, layout: None, assemblies: Vec::new() })
     }
 
     /// Brings a span into memory.
@@ -157,8 +123,18 @@ impl<'a> Checkpoint<'a> {
         if let Some(assembly) = self.assembly(span) {
             return assembly.read(self, span.offset as usize..span.offset as usize + span.len).map(Mapped::assembled);
         }
-        let path = self.store.path(&self.shards[span.shard].file)?;
-        Mapped::new(&path, span.offset, span.len).map_err(Error::reading(&path))
+        let file = &self.shards[span.shard].file;
+        Mapped::new(&self.store.open(file)?, span.offset, span.len).map_err(self.store.reading(file))
+    }
+
+    /// [`Self::map`], except that a shard which is not on this machine is not downloaded for it.
+    pub fn sample(&self, span: Span) -> Result<Mapped, Error> {
+        match self.shards.get(span.shard).filter(|shard| self.store.is_remote(&shard.file)) {
+            Some(shard) => {
+                self.store.peek(&shard.file, span.offset..span.offset + span.len as u64).map(Mapped::assembled)
+            }
+            None => self.map(span),
+        }
     }
 
     /// The file that holds a span, as messages should name it.

@@ -19,6 +19,12 @@ pub enum Error {
         /// What is wrong and what to do.
         problem: String,
     },
+    /// The file is no longer the one that the job began with.
+    #[error("{file}: changed while it was being read. Wait until the model is saved, then run the command again")]
+    Changed {
+        /// The file.
+        file: String,
+    },
     /// A remote store could not deliver the file.
     #[error(transparent)]
     Fetch(Box<dyn std::error::Error + Send + Sync>),

@@ -14,7 +14,7 @@ use crate::{Error, Span, Store, Tensor};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_AXES: usize = 8;
 /// Holds most headers whole, which saves a remote store a second request.
-const FIRST_READ: usize = 1 << 16;
+const FIRST_READ: u64 = 1 << 16;
 
 /// The tensors of one file, in the order of their data, checked against the file's length.
 pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Tensor>, Error> {
@@ -22,10 +22,17 @@ pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Te
 }
 
 pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Value), Error> {
+    match parse(store, file, shard) {
+        Err(Error::Invalid { .. }) if store.repair(file)? => parse(store, file, shard),
+        parsed => parsed,
+    }
+}
+
+fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Value), Error> {
     let damaged =
         |problem: String| Error::invalid(store.describe(file), format!("{problem}. Download or save it again"));
     let size = store.files()[file];
-    let mut start = store.read_start(file, FIRST_READ)?;
+    let mut start = store.peek(file, 0..FIRST_READ)?;
     refuse_lfs_pointer(store, file, &start)?;
     let Some(length) = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)) else {
         return Err(damaged(format!("is {size} bytes long, too short for a safetensors header")));
@@ -37,7 +44,7 @@ pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) ->
     }
     let data_start = 8 + length as usize;
     if start.len() < data_start {
-        start = store.read_start(file, data_start)?;
+        start = store.peek(file, 0..data_start as u64)?;
     }
     let Some(text) = start.get(8..data_start) else {
         return Err(damaged(format!("is truncated: it has {size} bytes, and its header alone takes {data_start}")));

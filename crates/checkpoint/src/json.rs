@@ -2,6 +2,7 @@
 //!
 //! Those travel as marked strings, so that a config is written back as it was read.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -10,8 +11,12 @@ use serde_json::Value;
 
 static STRING_OR_CONSTANT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid pattern"));
+/// Other numbers are matched too, so that their digits are not taken for an integer's.
+static STRING_OR_LONG_INTEGER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#""(?:[^"\\]|\\.)*"|-?\d+[.eE][-+\d.eE]*|(-?Infinity|NaN|-?\d{19,})"#).expect("a valid pattern")
+});
 static MARKED_CONSTANT: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid pattern"));
+    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN|-?\d{19,})""#).expect("a valid pattern"));
 
 /// Parses a file's bytes, with or without a byte-order mark. Nesting is limited to 128 levels.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
@@ -22,10 +27,21 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
     if !text.contains("Infinity") && !text.contains("NaN") {
         return serde_json::from_str(&text);
     }
-    serde_json::from_str(&STRING_OR_CONSTANT.replace_all(&text, |found: &Captures| match found.get(1) {
+    serde_json::from_str(&mark(&text, &STRING_OR_CONSTANT))
+}
+
+/// [`parse`], for a document that [`render`] will write back. Integers beyond 64 bits, such as a tokenizer's
+/// `model_max_length`, are marked too, since they would come back as floats.
+pub(crate) fn parse_for_editing(bytes: &[u8]) -> Option<Value> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+    serde_json::from_str(&mark(&text, &STRING_OR_LONG_INTEGER)).ok().filter(|_| !malformed)
+}
+
+fn mark<'a>(text: &'a str, pattern: &Regex) -> Cow<'a, str> {
+    pattern.replace_all(text, |found: &Captures| match found.get(1) {
         Some(constant) => format!(r#""\u0000{}""#, constant.as_str()),
         None => found[0].to_owned(),
-    }))
+    })
 }
 
 /// Indented text with a final newline.

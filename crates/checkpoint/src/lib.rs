@@ -2,6 +2,7 @@
 //!
 //! A [`Store`] is where the files are. [`Checkpoint::open`] reads the config and every header, and
 //! validates them before any tensor data is touched. Nothing here knows what a tensor means.
+//! [`Companions::choose`] picks the other files that an output gets.
 
 mod assembly;
 mod checkpoint;
@@ -10,20 +11,25 @@ mod error;
 mod grouped;
 mod header;
 pub mod json;
+mod listing;
+pub mod local_paths;
 mod map;
 mod shards;
+mod stamp;
 mod store;
 mod tensor_file;
 
 pub use assembly::Assembly;
 pub use checkpoint::{Checkpoint, Shard, Span, Tensor, element_of};
-pub use companions::{Skipped, is_read_by_loaders};
+pub use companions::{ChoiceError, Companion, Companions, Skipped, is_legal, is_read_by_loaders, is_weights};
 pub use error::Error;
 pub use grouped::{Grouped, GroupedLayer, Stack};
 pub use header::{encode_header, encode_header_with};
+pub use listing::Listing;
 pub use map::Mapped;
 pub use safetensors::Dtype;
-pub use store::{Store, list_folder, read_json, read_start, read_whole};
+pub use stamp::Stamp;
+pub use store::{Store, read_json, read_range, read_whole};
 pub use tensor_file::TensorFile;
 
 /// The model's settings.
@@ -40,6 +46,8 @@ pub const CAPACITY: &str = "narrowcast-capacity.json";
 pub const GROUPED: &str = "narrowcast-grouped.json";
 /// The map of experts that SGLang takes at launch.
 pub const PLACEMENT: &str = "expert-placement.json";
+/// The config of a PEFT adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The model card.
 pub const CARD: &str = "README.md";
 /// What a batch leaves in a folder that failed its gate.

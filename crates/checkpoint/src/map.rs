@@ -4,7 +4,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::path::Path;
 
 use memmap2::MmapOptions;
 
@@ -12,13 +11,10 @@ use memmap2::MmapOptions;
 pub struct Mapped(Box<dyn AsRef<[u8]> + Send + Sync>);
 
 impl Mapped {
-    pub(crate) fn new(path: &Path, offset: u64, len: usize) -> io::Result<Self> {
-        let file = File::open(path)?;
-        if file.metadata()?.len() < offset + len as u64 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file has shrunk since its header was read"));
-        }
-        // SAFETY: the span lies inside the file, and `Store` requires that files do not change while in use.
-        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(&file) }.map(|pages| Self(Box::new(pages)))
+    pub(crate) fn new(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+        // SAFETY: the store opened the file at the size that its header describes, so the span lies inside it. Should
+        // another process write to it, `Store::check_unchanged` fails before anything that was read is trusted.
+        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(file) }.map(|pages| Self(Box::new(pages)))
     }
 
     pub(crate) fn assembled(bytes: Vec<u8>) -> Self {

@@ -2,18 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 
 use serde::de::DeserializeOwned;
-use walkdir::WalkDir;
 
-use crate::{CONFIG, Error, GROUPED, json};
+use crate::{Error, Skipped, json};
 
-const MAX_FILES: usize = 100_000;
 const MAX_WHOLE_BYTES: u64 = 256 << 20;
 
-/// A model's files, by their `/`-separated names. They must not change while in use.
+/// One version of a model's files, by their `/`-separated names.
 pub trait Store: Sync {
     /// The folder or repository, as messages should name it.
     fn name(&self) -> &str;
@@ -21,18 +19,54 @@ pub trait Store: Sync {
     /// Every file and its size.
     fn files(&self) -> &BTreeMap<String, u64>;
 
-    /// The file on this machine. A remote store blocks until it has arrived.
-    fn path(&self, file: &str) -> Result<PathBuf, Error>;
+    /// Opens a file, unless it has changed since the store was opened or lacks its [`Self::known_hash`]. A remote
+    /// store blocks until it has arrived.
+    fn open(&self, file: &str) -> Result<File, Error>;
 
-    /// Up to `len` bytes from the start of a file. A remote store need not fetch the rest.
-    fn read_start(&self, file: &str, len: usize) -> Result<Vec<u8>, Error>;
+    /// Some bytes of a file, or as many of them as it has, without the cost of downloading or hashing the rest.
+    /// [`Self::open`] later fails if the file turns out to start with other bytes.
+    fn peek(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        read_range(&self.open(file)?, range).map_err(self.reading(file))
+    }
+
+    /// Fails if any file that has been read has changed. Call it after reading, and before trusting the result.
+    fn check_unchanged(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Downloads a file again if the cache's copy is damaged, and says whether it did.
+    fn repair(&self, _file: &str) -> Result<bool, Error> {
+        Ok(false)
+    }
 
     /// A hash of the file's content, where the store knows one without reading it.
-    fn known_hash(&self, file: &str) -> Option<&str>;
+    fn known_hash(&self, _file: &str) -> Option<&str> {
+        None
+    }
+
+    /// Whether opening a file would download it.
+    fn is_remote(&self, _file: &str) -> bool {
+        false
+    }
+
+    /// Whether a file is a link to something that is no part of the model.
+    fn leads_outside(&self, _file: &str) -> bool {
+        false
+    }
+
+    /// What the folder holds beside [`Self::files`].
+    fn unlisted(&self) -> &[Skipped] {
+        &[]
+    }
 
     /// A file, as messages should name it.
     fn describe(&self, file: &str) -> String {
         format!("{}/{file}", self.name().trim_end_matches('/'))
+    }
+
+    /// Wraps an I/O error on a file.
+    fn reading<'a>(&'a self, file: &'a str) -> Box<dyn Fn(io::Error) -> Error + 'a> {
+        Box::new(move |cause| Error::Read { file: self.describe(file), cause })
     }
 }
 
@@ -42,8 +76,7 @@ pub fn read_whole(store: &dyn Store, file: &str) -> Result<Vec<u8>, Error> {
         let problem = format!("is over the limit of {MAX_WHOLE_BYTES} bytes. Restore the original");
         return Err(Error::invalid(store.describe(file), problem));
     }
-    let path = store.path(file)?;
-    let bytes = std::fs::read(&path).map_err(Error::reading(&path))?;
+    let bytes = read_range(&store.open(file)?, 0..store.files()[file]).map_err(store.reading(file))?;
     refuse_lfs_pointer(store, file, &bytes)?;
     Ok(bytes)
 }
@@ -65,52 +98,11 @@ pub(crate) fn refuse_lfs_pointer(store: &dyn Store, file: &str, start: &[u8]) ->
     Ok(())
 }
 
-/// Up to `len` bytes from the start of a file on this machine.
-pub fn read_start(path: &Path, len: usize) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(len as u64).read_to_end(&mut bytes)).map_err(Error::reading(path))?;
+/// Some bytes of a file, or as many of them as it has.
+pub fn read_range(mut file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let available = file.metadata()?.len().min(range.end).saturating_sub(range.start);
+    let mut bytes = Vec::with_capacity(available as usize);
+    file.seek(SeekFrom::Start(range.start))?;
+    file.take(available).read_to_end(&mut bytes)?;
     Ok(bytes)
-}
-
-/// The files of a folder and their sizes. Links are followed, and hidden folders are not entered.
-pub fn list_folder(root: &Path) -> Result<BTreeMap<String, u64>, Error> {
-    let name = root.display().to_string();
-    if !root.metadata().map_err(Error::reading(root))?.is_dir() {
-        let advice = match root.extension().and_then(|ending| ending.to_str()) {
-            Some("gguf") => "GGUF cannot be converted: pass the folder of the original safetensors model",
-            _ => "Pass the folder that holds config.json and the safetensors shards",
-        };
-        return Err(Error::invalid(name, format!("is a file, not a folder. {advice}")));
-    }
-    // Without a config this is no checkpoint, and its top level is enough to say what it is.
-    let depth = if [CONFIG, GROUPED].iter().any(|file| root.join(file).exists()) { usize::MAX } else { 1 };
-    let walk = WalkDir::new(root).min_depth(1).max_depth(depth).follow_links(true).into_iter();
-    let hidden = |entry: &walkdir::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
-    let mut files = BTreeMap::new();
-    for entry in walk.filter_entry(|entry| !(entry.file_type().is_dir() && hidden(entry))) {
-        let (path, size) = match entry {
-            Ok(entry) if entry.file_type().is_file() => {
-                let size = entry.path().metadata().map_err(Error::reading(entry.path()))?.len();
-                (entry.into_path(), size)
-            }
-            Ok(_) => continue,
-            Err(error) if error.loop_ancestor().is_some() => continue,
-            // A broken link is an error only if its file turns out to be needed.
-            Err(error) => match error.path() {
-                Some(path) if path.is_symlink() => (path.to_owned(), 0),
-                path => {
-                    let file = path.unwrap_or(root).display().to_string();
-                    return Err(Error::Read { file, cause: error.into() });
-                }
-            },
-        };
-        let Some(file) = path.strip_prefix(root).ok().and_then(Path::to_str) else {
-            return Err(Error::invalid(path.display().to_string(), "has a name that is not UTF-8. Rename it"));
-        };
-        files.insert(file.to_owned(), size);
-        if files.len() > MAX_FILES {
-            return Err(Error::invalid(name, format!("holds over {MAX_FILES} files. Give the model its own folder")));
-        }
-    }
-    Ok(files)
 }

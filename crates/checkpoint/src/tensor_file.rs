@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::{Error, Store, Tensor, header, read_start};
+use crate::{Error, Store, Tensor, header};
 
 /// An open file whose header has been validated.
 pub struct TensorFile {
@@ -25,7 +25,7 @@ impl TensorFile {
         let file = File::open(path).map_err(Error::reading(path))?;
         let name = path.display().to_string();
         let files = BTreeMap::from([(name.clone(), file.metadata().map_err(Error::reading(path))?.len())]);
-        let (found, metadata) = header::read_with_metadata(&Alone { path, files }, &name, 0)?;
+        let (found, metadata) = header::read_with_metadata(&Alone { path, file: &file, files }, &name, 0)?;
         let mut tensors = BTreeMap::new();
         for tensor in found {
             if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
@@ -57,6 +57,7 @@ impl TensorFile {
 /// The store of one file, which goes by its path.
 struct Alone<'a> {
     path: &'a Path,
+    file: &'a File,
     files: BTreeMap<String, u64>,
 }
 
@@ -69,16 +70,8 @@ impl Store for Alone<'_> {
         &self.files
     }
 
-    fn path(&self, _: &str) -> Result<PathBuf, Error> {
-        Ok(self.path.to_owned())
-    }
-
-    fn read_start(&self, _: &str, len: usize) -> Result<Vec<u8>, Error> {
-        read_start(self.path, len)
-    }
-
-    fn known_hash(&self, _: &str) -> Option<&str> {
-        None
+    fn open(&self, _: &str) -> Result<File, Error> {
+        self.file.try_clone().map_err(Error::reading(self.path))
     }
 
     fn describe(&self, file: &str) -> String {

@@ -1,6 +1,7 @@
 //! The command line: flags, progress, tables and exit codes. The only crate that prints.
 
 mod args;
+mod bus_error;
 mod html;
 mod progress;
 mod render;
@@ -21,6 +22,7 @@ const EXIT_ERROR: u8 = 2;
 
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
+    bus_error::exit_on_bus_error();
     run(Cli::parse()).unwrap_or_else(|error| {
         alert("error", &error.to_string());
         ExitCode::from(EXIT_ERROR)
@@ -70,8 +72,9 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             let report = narrowcast_api::capacity(&(*args).into())?;
             print(&report, json, render::capacity::capacity, &report.warnings)?;
             page.map_or(Ok(()), |page| page.write(&html::capacity(&report)))?;
-            if let Some(setup) = report.setup.filter(|setup| !setup.fits) {
-                alert("failed", &setup.reason);
+            let misfit = report.setup.filter(|setup| !setup.fits).map(|setup| setup.reason);
+            if let Some(reason) = report.context_refusal.or(misfit) {
+                alert("failed", &reason);
                 return Ok(ExitCode::from(EXIT_FAILED));
             }
         }

@@ -10,6 +10,7 @@ mod bound;
 mod cpu;
 mod matrix;
 mod operands;
+mod statistics;
 
 pub use backend::{Backend, Error};
 pub use bound::{Bound, Least, Room, Shortage};
@@ -19,3 +20,4 @@ pub use operands::{
     Attention, Axis, DeltaRule, Descent, Factor, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding,
     Router, Routes,
 };
+pub use statistics::mean_and_standard_error;

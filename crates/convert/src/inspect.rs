@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use narrowcast_checkpoint::Companions;
 use narrowcast_job::Source;
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
@@ -69,6 +70,7 @@ pub fn inspect(model: &Path) -> Result<InspectReport, Error> {
     let source = Source::open(model)?;
     let opened = Model::open(&source)?;
     let (checkpoint, weights) = (&opened.checkpoint, &opened.weights);
+    let companions = Companions::choose(checkpoint, &[]).map_err(narrowcast_plan::Error::from)?;
     let mut dtypes = BTreeMap::new();
     for tensor in &checkpoint.tensors {
         let row = dtypes.entry(tensor.dtype).or_insert_with(|| DtypeSummary {
@@ -102,7 +104,7 @@ pub fn inspect(model: &Path) -> Result<InspectReport, Error> {
         weight_bytes: dtypes.values().map(|row| row.bytes).sum(),
         dtypes: dtypes.into_values().collect(),
         roles: tally::by_role(weights.iter().map(|weight| (weight, weight.storage(), weight.bytes()))),
-        copied_files: checkpoint.companions.clone(),
-        skipped_files: SkippedFile::all(checkpoint),
+        copied_files: companions.copied.iter().map(|companion| companion.file.clone()).collect(),
+        skipped_files: SkippedFile::all(&companions),
     })
 }

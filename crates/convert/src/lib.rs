@@ -6,11 +6,11 @@ mod error;
 mod inspect;
 mod repack;
 mod report;
-
 mod tally;
 mod watcher;
+mod writing;
 
-pub use convert::{ConvertOptions, convert};
+pub use convert::{ConvertOptions, convert, convert_candidate};
 pub use error::Error;
 pub use inspect::{DtypeSummary, InspectReport, inspect};
 pub use repack::{RepackOptions, repack};

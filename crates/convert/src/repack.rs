@@ -32,6 +32,8 @@ pub struct RepackOptions {
     pub nodes: Option<usize>,
     /// The most tensor bytes in a file that is not a rank's.
     pub shard_size: Option<u64>,
+    /// Patterns of further files to copy, beside those that loaders read and the licence.
+    pub include: Vec<String>,
     /// Plan and report, but write nothing.
     pub dry_run: bool,
     /// Replace another checkpoint in the output folder.
@@ -55,6 +57,7 @@ impl RepackOptions {
             redundant,
             nodes,
             shard_size,
+            include: Vec::new(),
             dry_run,
             overwrite,
             resources,
@@ -69,6 +72,7 @@ pub fn repack(options: &RepackOptions, progress: &(dyn Fn(Progress) + Sync)) -> 
         (Some(options.layout), options.engine, options.tp, options.ep);
     (recipe.loads, recipe.redundant, recipe.nodes) = (options.loads.clone(), options.redundant, options.nodes);
     recipe.shard_size = options.shard_size;
+    recipe.include = options.include.clone();
     let mut conversion = ConvertOptions::new(&options.source, &options.output, recipe);
     (conversion.dry_run, conversion.overwrite, conversion.resources) =
         (options.dry_run, options.overwrite, options.resources.clone());

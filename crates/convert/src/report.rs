@@ -1,15 +1,16 @@
 //! What a conversion did, or would do.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use narrowcast_checkpoint::{Checkpoint, Dtype, PLACEMENT};
-use narrowcast_execute::{CalibrationRecord, Ended, Part, Settings, TensorRecord};
+use narrowcast_checkpoint::{ADAPTER_CONFIG, Companions, Dtype, PLACEMENT};
+use narrowcast_execute::{CalibrationRecord, Destination, Ended, Manifest, Part, Replacement, Settings, TensorRecord};
 use narrowcast_job::DeviceReport;
 use narrowcast_plan::{Action, Balance, Engine, Fallback, Launch, Placement, Plan, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::calibrated::{Prepared, no_gain};
+use crate::calibrated::{Prepared, proof_warning};
 use crate::{RoleSummary, tally};
 
 const WORST_TENSORS: usize = 5;
@@ -81,8 +82,16 @@ pub struct ConvertReport {
     pub assumptions: Vec<String>,
     /// Anything else that the user should know.
     pub warnings: Vec<String>,
+    /// Files of the source that are copied beside the weights.
+    pub copied_files: Vec<String>,
     /// Files of the source that are left out.
     pub skipped_files: Vec<SkippedFile>,
+    /// Files of the output from which the paths of the source's machine were removed.
+    pub files_without_local_paths: Vec<String>,
+    /// The files of the checkpoint that the output folder held, which were removed or replaced.
+    pub removed_files: Vec<String>,
+    /// Other files there that could not keep their names, each with its new one.
+    pub renamed_files: BTreeMap<String, String>,
     /// The instruction set that the encoders use.
     pub kernels: String,
     /// The bound on resident memory that the run keeps to.
@@ -126,8 +135,8 @@ pub struct SkippedFile {
 }
 
 impl SkippedFile {
-    pub(crate) fn all(checkpoint: &Checkpoint) -> Vec<Self> {
-        checkpoint
+    pub(crate) fn all(companions: &Companions) -> Vec<Self> {
+        companions
             .skipped
             .iter()
             .map(|skipped| Self { file: skipped.file.clone(), reason: skipped.reason.to_owned() })
@@ -191,7 +200,11 @@ impl ConvertReport {
             fallbacks: plan.notes.fallbacks.clone(),
             assumptions: plan.notes.assumptions.clone(),
             warnings: plan.notes.warnings.iter().cloned().chain(idle).collect(),
-            skipped_files: SkippedFile::all(checkpoint),
+            copied_files: plan.companions.copied.iter().map(|companion| companion.file.clone()).collect(),
+            skipped_files: SkippedFile::all(&plan.companions),
+            files_without_local_paths: plan.notes.without_local_paths.clone(),
+            removed_files: Vec::new(),
+            renamed_files: BTreeMap::new(),
             kernels: settings.kernels.name().to_owned(),
             memory_bytes: settings.budget.peak,
             seconds: 0.0,
@@ -205,22 +218,38 @@ impl ConvertReport {
         self.warnings.extend(prepared.warnings());
     }
 
-    pub(crate) fn add_results(&mut self, ended: Ended) {
-        let mut changed = match ended {
+    pub(crate) fn add_results(&mut self, ended: &Ended) {
+        let tensors = match ended {
             Ended::Part(tensors) => tensors,
             Ended::Whole(manifest) => {
-                self.warnings.extend(manifest.calibration.as_ref().and_then(no_gain));
-                let failures = manifest.verification.iter().flat_map(|verification| verification.failures.first());
-                self.warnings.extend(failures.map(|failure| format!("{} FAILED verification: {failure}", self.output)));
-                (self.fallbacks, self.calibration) = (manifest.fallbacks, manifest.calibration);
-                manifest.tensors
+                self.warnings.extend(manifest.calibration.as_ref().and_then(proof_warning));
+                self.fallbacks = manifest.fallbacks.clone();
+                self.calibration = manifest.calibration.clone();
+                &manifest.tensors
             }
         };
-        changed.retain(|tensor| tensor.changed_values > 0);
+        let mut changed: Vec<_> = tensors.iter().filter(|tensor| tensor.changed_values > 0).collect();
         self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());
         changed.sort_by(|left, right| right.relative_error.total_cmp(&left.relative_error));
-        changed.truncate(WORST_TENSORS);
-        self.worst_tensors = changed;
+        self.worst_tensors = changed.into_iter().take(WORST_TENSORS).cloned().collect();
+    }
+
+    pub(crate) fn add_replacement(&mut self, Replacement { removed, renamed }: Replacement) {
+        self.removed_files = removed;
+        self.renamed_files = renamed;
+    }
+
+    /// What else is in and beside the finished folder.
+    pub(crate) fn add_folder_warnings(&mut self, destination: &Destination, manifest: &Manifest) {
+        let failure = manifest.verification.as_ref().and_then(|verification| verification.failures.first());
+        self.warnings.extend(failure.map(|failure| format!("{} FAILED verification: {failure}", self.output)));
+        if destination.path().join(ADAPTER_CONFIG).exists() {
+            self.warnings.push(format!(
+                "{} also holds a LoRA adapter, which transformers applies when it loads the folder",
+                self.output
+            ));
+        }
+        self.warnings.extend(destination.leftover_warning());
     }
 }
 

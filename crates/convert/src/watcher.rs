@@ -62,6 +62,8 @@ impl Observer for Watcher<'_> {
     }
 
     fn release(&self, file: &str) {
-        self.source.hub.iter().filter(|_| !self.held.contains(&file)).for_each(|hub| hub.release(file));
+        if !self.held.contains(&file) {
+            self.source.release(file);
+        }
     }
 }

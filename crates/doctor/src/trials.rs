@@ -36,6 +36,8 @@ impl Trials<'_> {
         let mean_kl = |candidate: &Path, resources: &Resources| {
             let mut options = VerifyOptions::new(&model, candidate);
             (options.text.file, options.resources) = (Some(text.clone()), resources.clone());
+            // Rounding an input turns a difference in its last bit into a whole step.
+            options.activations = false;
             verify(&options, &|_| {}).map(|report| report.mean_kl)
         };
         let [by_cpu, by_gpu] =

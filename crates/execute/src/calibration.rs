@@ -43,4 +43,10 @@ pub struct HeldOut {
     pub rtn_mean_kl: f64,
     /// Its top-1 agreement.
     pub rtn_top1: f64,
+    /// The standard error of the difference between the two mean KLs, which are of the same tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap_standard_error: Option<f64>,
+    /// Whether calibration was worse by more than that, so that the output has plain rounding's weights instead.
+    #[serde(default)]
+    pub rejected: bool,
 }

@@ -1,9 +1,10 @@
 //! Everything of an output but its shards.
 
-use narrowcast_checkpoint::{CAPACITY, CARD, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, json};
+use std::collections::BTreeSet;
+
+use narrowcast_checkpoint::{CAPACITY, CARD, CONFIG, Companion, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, json};
 use narrowcast_plan::{Fallback, Placement, Plan};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::folder::Folder;
 use crate::receipt::{Identity, Receipt};
@@ -41,18 +42,46 @@ pub(crate) struct Closing {
     content: String,
 }
 
+/// The name and the text of the file with which an output opens.
+pub(crate) fn key_file(plan: &Plan) -> (&'static str, String) {
+    match &plan.grouped {
+        Some(grouped) => (GROUPED, json::render(&serde_json::json!(grouped))),
+        None => (CONFIG, json::render(&plan.config.clone().into())),
+    }
+}
+
+/// Every file that an output may get.
+pub(crate) fn planned_files(plan: &Plan) -> BTreeSet<String> {
+    let shards = plan.shards.iter().map(|shard| shard.file.as_str());
+    let companions = plan.companions.copied.iter().map(|companion| companion.name_in_output.as_str());
+    let records = [
+        Some(if plan.grouped.is_some() { GROUPED } else { CONFIG }),
+        Some(CARD),
+        Some(MANIFEST),
+        plan.grouped.is_none().then_some(INDEX),
+        plan.grouped.is_none().then_some(CAPACITY),
+        plan.recipe.needs_data().then_some(STATISTICS),
+        plan.placement.as_ref().and_then(Placement::map).map(|_| PLACEMENT),
+    ];
+    shards.chain(companions).chain(records.into_iter().flatten()).map(str::to_owned).collect()
+}
+
 impl Closing {
     /// Writes all other files.
     pub fn prepare(plan: &Plan, folder: &Folder, identity: &Identity, extras: Extras) -> Result<Self, Error> {
-        let (Extras { calibrated, capacity, card }, checkpoint, mut files) =
-            (extras, &plan.model.checkpoint, Vec::new());
-        for name in &checkpoint.companions {
-            let (path, mut sink) = (checkpoint.store.path(name)?, folder.create(&checkpoint.name_in_output(name))?);
-            read_chunks(
-                &path,
-                |cause| narrowcast_checkpoint::Error::reading(&path)(cause).into(),
-                |chunk| sink.write(chunk),
-            )?;
+        let Extras { calibrated, capacity, card } = extras;
+        let store = plan.model.checkpoint.store;
+        let mut files = Vec::new();
+        for Companion { file, name_in_output, rewritten } in &plan.companions.copied {
+            let mut sink = folder.create(name_in_output)?;
+            match rewritten {
+                Some(text) => sink.write(text.as_bytes())?,
+                None => read_chunks(
+                    store.open(file)?,
+                    |cause| store.reading(file)(cause).into(),
+                    |chunk| sink.write(chunk),
+                )?,
+            }
             files.push(sink.finish()?);
         }
         files.push(folder.write(CARD, &card)?);
@@ -64,12 +93,8 @@ impl Closing {
             files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
         }
         files.extend(plan.grouped.is_none().then(|| folder.write_json(INDEX, &plan.index())).transpose()?);
-        let (key, content) = match &plan.grouped {
-            Some(grouped) => (GROUPED, json::render(&serde_json::json!(grouped))),
-            None => (CONFIG, json::render(&plan.config.clone().into())),
-        };
-        let sha256 = hex::encode(Sha256::digest(&content));
-        files.push(FileRecord { name: key.to_owned(), bytes: content.len() as u64, sha256, source_digest: None });
+        let (key, content) = key_file(plan);
+        files.push(FileRecord::of_text(key, &content));
 
         let Identity { version, program, source, recipe, balance, .. } = identity.clone();
         let manifest = Manifest {

@@ -10,16 +10,18 @@ use std::thread;
 use narrowcast_codec::Kernels;
 use narrowcast_plan::{OutputShard, Plan};
 use narrowcast_weights::Stash;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::closing::Closing;
-use crate::folder::{Folder, IDENTITY, receipt_name, state_name};
-use crate::manifest::{PROGRAM, VERSION};
+use crate::closing::{Closing, planned_files};
+use crate::folder::{Folder, IDENTITY, PLANNED_FILES, receipt_name, state_name};
 use crate::parts::Note;
 use crate::piece::pieces;
 use crate::receipt::{Identity, Receipt};
-use crate::resume::{Found, Survey, source_stamp};
+use crate::resume::{Found, Survey};
 use crate::shard::Owner;
-use crate::{Budget, CalibrationRecord, Error, Extras, Manifest, Part, SourceRecord, TensorRecord, fingerprint};
+use crate::start::{Start, start};
+use crate::{Budget, CalibrationRecord, Destination, Error, Extras, Manifest, Part, TensorRecord};
 
 /// A generous size for one tensor's entries in a header, the index, a receipt and the manifest.
 const RECORD_BYTES: u64 = 1024;
@@ -60,69 +62,58 @@ pub struct Job<'a> {
     /// Those of the plan that this run is to write.
     shards: &'a [OutputShard],
     settings: Settings<'a>,
-    folder: Folder,
+    destination: &'a Destination,
+    /// The output folder or its candidate.
+    folder: &'a Folder,
     identity: Identity,
     found: Found,
+    adopted: Vec<String>,
 }
 
 impl<'a> Job<'a> {
-    /// Locks the folder and sees what is in it. Nothing in it changes yet.
+    /// Locks the folder and sees what is in it. A checkpoint there stays as it is until [`Destination::commit`].
     pub fn prepare(
         plan: &'a Plan<'a>,
         source_name: String,
         calibration: Option<CalibrationRecord>,
-        output: &Path,
+        destination: &'a mut Destination,
         settings: Settings<'a>,
     ) -> Result<Self, Error> {
-        let fingerprint = settings.workers.install(|| fingerprint::of_source(&plan.model.checkpoint))?;
-        let source = SourceRecord { name: source_name, fingerprint };
-        let balance = plan.placement.as_ref().and_then(|placement| placement.balance.clone());
-        let identity = Identity {
-            balance,
-            version: VERSION,
-            program: PROGRAM.to_owned(),
-            source,
-            recipe: plan.recipe.portable(),
-            calibration,
-        };
-        let (mut folder, shards) = (Folder::claim(output, settings.part)?, settings.shards(plan));
-        let survey = Survey {
-            plan,
-            shards,
-            is_part: settings.part.is_some(),
-            folder: &folder,
-            identity: &identity,
-            overwrite: settings.overwrite,
-        };
-        let found = settings.workers.install(|| survey.run())?;
-        if settings.part.is_some() && !matches!(found, Found::Finished(_)) {
-            folder.lock_part()?;
+        let identity = settings.workers.install(|| Identity::new(plan, source_name, calibration))?;
+        let shards = settings.shards(plan);
+        let survey = Survey { plan, shards, is_part: settings.part.is_some(), identity: &identity };
+        let Start { found, adopted } = settings.workers.install(|| start(&survey, destination, settings))?;
+        if settings.part.is_some() && found.finished.is_none() {
+            destination.lock_part()?;
         }
-        Ok(Self { plan, shards, settings, folder, identity, found })
+        Ok(Self { plan, shards, settings, destination, folder: destination.working(), identity, found, adopted })
     }
 
-    /// Whether the folder already holds this conversion, whole.
+    /// The folder that it writes in.
+    pub fn path(&self) -> &Path {
+        &self.folder.path
+    }
+
+    /// Whether that folder already holds this conversion, whole.
     pub fn is_finished(&self) -> bool {
-        matches!(self.found, Found::Finished(_))
+        self.found.finished.is_some()
     }
 
     /// Whether the working state in the folder is this conversion's.
     pub fn continues(&self) -> bool {
-        matches!(self.found, Found::Unfinished { continues: true, .. })
+        self.found.continues
     }
 
     /// Has [`Self::begin`] clear away all that an earlier run left.
     pub fn start_over(&mut self) {
-        if let Found::Unfinished { receipts, obsolete, continues } = &mut self.found {
-            obsolete.extend(receipts.iter_mut().filter_map(Option::take).map(|receipt| receipt.file.name));
-            *continues = false;
-        }
+        self.found = Found::nothing(self.shards.len());
+        self.adopted.clear();
     }
 
     /// The shards that have no receipt.
     pub fn pending(&self) -> Vec<&'a OutputShard> {
-        let Found::Unfinished { receipts, .. } = &self.found else { return Vec::new() };
-        self.shards.iter().zip(receipts).filter(|(_, receipt)| receipt.is_none()).map(|(shard, _)| shard).collect()
+        let shards = self.shards.iter().zip(&self.found.receipts);
+        shards.filter(|(_, receipt)| receipt.is_none()).map(|(shard, _)| shard).collect()
     }
 
     /// The source files that the pending shards read, in order of first use. With each comes the
@@ -154,13 +145,22 @@ impl<'a> Job<'a> {
 
     /// By how much the folder will grow.
     pub fn growth(&self) -> u64 {
-        let Found::Unfinished { obsolete, .. } = &self.found else { return 0 };
-        let checkpoint = &self.plan.model.checkpoint;
+        let sizes = self.plan.model.checkpoint.store.files();
         let shards: u64 = self.pending().into_iter().map(OutputShard::data_bytes).sum();
-        let companions: u64 = checkpoint.companions.iter().map(|file| checkpoint.store.files()[file]).sum();
+        let companions: u64 = self.plan.companions.copied.iter().map(|companion| sizes[&companion.file]).sum();
         let records = RECORD_BYTES * self.plan.model.weights.len() as u64;
-        (shards + companions + records)
-            .saturating_sub(obsolete.iter().filter_map(|name| self.folder.size_of(name)).sum())
+        let freed: u64 = self.obsolete().iter().filter_map(|name| self.folder.size_of(name)).sum();
+        (shards + companions + records).saturating_sub(freed)
+    }
+
+    /// The files that an earlier run of it may have left, and that this one writes again.
+    fn obsolete(&self) -> BTreeSet<String> {
+        let mut names = match self.settings.part {
+            Some(_) => self.shards.iter().map(|shard| shard.file.clone()).collect(),
+            None => planned_files(self.plan),
+        };
+        self.found.receipts.iter().flatten().for_each(|receipt| _ = names.remove(&receipt.file.name));
+        names
     }
 
     /// A place in the working state, which is removed when the job finishes.
@@ -179,29 +179,44 @@ impl<'a> Job<'a> {
         Ok(sink.finish().map(drop)?)
     }
 
+    /// Keeps a document there, for a later run to trust.
+    pub fn save_state(&self, name: &str, document: &impl Serialize) -> Result<(), Error> {
+        self.folder.write_checked(&state_name(name), document)
+    }
+
+    /// `None` if it was never saved, is damaged, or is another conversion's.
+    pub fn load_state<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        self.folder.read_checked(&state_name(name)).filter(|_| self.continues())
+    }
+
     /// Clears away what cannot stay, and records what is being converted.
-    pub fn begin(&self) -> Result<(), Error> {
-        let Found::Unfinished { receipts, obsolete, continues } = &self.found else { return Ok(()) };
+    pub fn begin(&mut self) -> Result<(), Error> {
+        let stale_receipts: Vec<_> = self.pending().into_iter().map(|shard| receipt_name(&shard.file)).collect();
+        // While the record that says whose these are is still there.
+        self.folder.remove(stale_receipts.iter().chain(&self.obsolete()).map(String::as_str))?;
         match self.settings.part {
             Some(part) => self.folder.remove_file(&part.note_name())?,
-            None if !continues => self.folder.clear_state()?,
+            None if !self.continues() => self.folder.clear_state()?,
             None => {}
         }
+        self.folder.remove_partial_files()?;
+        self.folder.write_json(PLANNED_FILES, &planned_files(self.plan))?;
         self.folder.write_json(IDENTITY, &self.identity)?;
-        for receipt in receipts.iter().flatten().filter(|_| !continues) {
-            self.folder.write_json(&receipt_name(&receipt.file.name), receipt)?;
+        for receipt in self.found.receipts.iter().flatten().filter(|receipt| self.adopted.contains(&receipt.file.name))
+        {
+            self.folder.adopt(self.destination.home(), &receipt.file.name)?;
+            self.folder.write_checked(&receipt_name(&receipt.file.name), receipt)?;
         }
-        let stale_receipts: Vec<_> = self.pending().into_iter().map(|shard| receipt_name(&shard.file)).collect();
-        self.folder.remove(obsolete.iter().chain(&stale_receipts).map(String::as_str))
+        self.adopted.clear();
+        self.found.continues = true;
+        Ok(())
     }
 
     /// Writes the first `count` pending shards. A weight that is in the stash comes from there. Call [`Self::begin`] first.
     pub fn write(&mut self, count: usize, stash: Option<&Stash>, observer: &dyn Observer) -> Result<(), Error> {
         for receipt in self.write_shards(count, stash, observer)? {
             let place = self.shards.iter().position(|shard| shard.file == receipt.file.name);
-            if let (Found::Unfinished { receipts, .. }, Some(place)) = (&mut self.found, place) {
-                receipts[place] = Some(receipt);
-            }
+            self.found.receipts[place.expect("it wrote one of its own shards")] = Some(receipt);
         }
         Ok(())
     }
@@ -254,16 +269,22 @@ impl<'a> Job<'a> {
     }
 
     fn write_shard(&self, owner: &Owner, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
-        let before = source_stamp(self.plan, shard)?;
+        self.check_claim()?;
         let Some(mut receipt) = owner.write(shard, self.folder.create(&shard.file)?)? else { return Ok(None) };
-        if source_stamp(self.plan, shard)? != before {
-            let source = Path::new(self.plan.model.checkpoint.store.name());
-            return Err(Error::folder(source, "changed while it was being read. Let it settle, then convert it again"));
-        }
-        receipt.stamp = Some(before + &fingerprint::stamp(&self.folder.path.join(&shard.file)));
         receipt.conversion = self.identity.digest();
-        self.folder.write_json(&receipt_name(&shard.file), &receipt)?;
+        self.folder.write_checked(&receipt_name(&shard.file), &receipt)?;
         Ok(Some(receipt))
+    }
+
+    /// Where the file system has no locks, another conversion may have begun here since.
+    fn check_claim(&self) -> Result<(), Error> {
+        match self.folder.read::<Identity>(IDENTITY) {
+            Some(identity) if identity.digest() == self.identity.digest() => Ok(()),
+            _ => Err(Error::folder(
+                &self.folder.path,
+                "another conversion is writing here. Wait for it, or choose another folder",
+            )),
+        }
     }
 
     /// A source with a bad tensor must change before it converts, and then nothing here could be resumed.
@@ -284,19 +305,27 @@ impl<'a> Job<'a> {
     ///
     /// `extras` are needed if it [`Self::writes_extras`].
     pub fn finish(self, extras: Option<Extras>) -> Result<Ended, Error> {
-        let Self { plan, folder, identity, found, settings, .. } = self;
-        let receipts = match found {
-            Found::Finished(manifest) => return Ok(Ended::Whole(manifest)),
-            Found::Unfinished { receipts, .. } => {
-                Vec::from_iter(receipts.into_iter().map(|receipt| receipt.expect("every shard is written")))
-            }
-        };
-        let closing = extras.map(|extras| Closing::prepare(plan, &folder, &identity, extras)).transpose()?;
+        self.plan.model.checkpoint.store.check_unchanged()?;
+        if let Some(manifest) = self.found.finished {
+            return Ok(Ended::Whole(manifest));
+        }
+        let closing =
+            extras.map(|extras| Closing::prepare(self.plan, self.folder, &self.identity, extras)).transpose()?;
+        self.plan.model.checkpoint.store.check_unchanged()?;
+        self.check_claim()?;
+        let Self { folder, identity, found, settings, .. } = self;
+        let receipts =
+            Vec::from_iter(found.receipts.into_iter().map(|receipt| receipt.expect("every shard is written")));
+        let is_sound = |Receipt { file, stamp, .. }: &Receipt| folder.stamp(&file.name) == *stamp || folder.holds(file);
+        if let Some(Receipt { file, .. }) = receipts.iter().find(|receipt| !is_sound(receipt)) {
+            let problem = "has changed since it was written. Run the same command to write it again";
+            return Err(Error::folder(&folder.path.join(&file.name), problem));
+        }
         let Some(part) = settings.part else {
-            return Ok(Ended::Whole(Box::new(closing.expect("a whole run has extras").close(&folder, receipts)?)));
+            return Ok(Ended::Whole(Box::new(closing.expect("a whole run has extras").close(folder, receipts)?)));
         };
         let note = Note { identity, receipts, closing };
-        folder.write_json(&part.note_name(), &note)?;
+        folder.write_checked(&part.note_name(), &note)?;
         Ok(Ended::Part(note.receipts.into_iter().flat_map(|receipt| receipt.tensors).collect()))
     }
 }

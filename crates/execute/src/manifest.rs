@@ -3,6 +3,7 @@
 use narrowcast_plan::{Balance, Fallback, Recipe, Verdict};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::{CalibrationRecord, Verification};
 
@@ -52,7 +53,7 @@ pub struct Manifest {
 pub struct SourceRecord {
     /// `org/name@commit`, or the folder's name without its path.
     pub name: String,
-    /// A SHA-256 over the config, the headers, the companion files, and the Hub's hashes or a sample of every tensor.
+    /// A SHA-256 over the config, the headers, the copied files, and the Hub's hashes or a sample of every tensor.
     pub fingerprint: String,
 }
 
@@ -66,9 +67,16 @@ pub struct FileRecord {
     pub bytes: u64,
     /// Its SHA-256, as `sha256sum` prints it.
     pub sha256: String,
-    /// For a shard, a digest of every source byte that went into it. Only the program that wrote it can compare it.
+    /// For a shard, a digest of every source byte that went into it. It is opaque.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_digest: Option<String>,
+}
+
+impl FileRecord {
+    pub(crate) fn of_text(name: &str, text: &str) -> Self {
+        let sha256 = hex::encode(Sha256::digest(text));
+        Self { name: name.to_owned(), bytes: text.len() as u64, sha256, source_digest: None }
+    }
 }
 
 /// A tensor of the output, and what it lost.

@@ -1,30 +1,40 @@
-//! Decides what, in an output folder, belongs to this conversion and can stay.
+//! Decides what, in a folder, belongs to this conversion and can stay. Whatever stays has been hashed by this run.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
-use narrowcast_checkpoint::{CAPACITY, CARD, CONFIG, FAILED, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS};
+use narrowcast_checkpoint::{FAILED, MANIFEST, Stamp, read_json};
 use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
+use serde::Deserialize;
 
-use crate::fingerprint::stamp;
-use crate::folder::{Folder, IDENTITY, receipt_name};
+use crate::closing::{key_file, planned_files};
+use crate::destination::Occupant;
+use crate::folder::place::resolve;
+use crate::folder::{Folder, receipt_name};
 use crate::receipt::{Identity, Receipt};
 use crate::shard::source_digest;
-use crate::{Error, FileRecord, Manifest};
+use crate::{Error, FileRecord, Manifest, SourceRecord};
 
-/// What was found in the folder.
-pub(crate) enum Found {
-    /// This very conversion, whole.
-    Finished(Box<Manifest>),
-    /// Work to do.
-    Unfinished {
-        /// For each shard of this run, its receipt if it can stay.
-        receipts: Vec<Option<Receipt>>,
-        /// Files that must go first.
-        obsolete: BTreeSet<String>,
-        /// Whether the working state is this conversion's.
-        continues: bool,
-    },
+/// What a folder holds of a conversion.
+pub(crate) struct Found {
+    /// Why the rest of its content cannot be replaced unasked.
+    pub objection: Option<String>,
+    /// For each shard of this run, its receipt if the shard is sound.
+    pub receipts: Vec<Option<Receipt>>,
+    /// Whether the folder's working state is this conversion's.
+    pub continues: bool,
+    /// Set if it holds this very conversion, whole.
+    pub finished: Option<Box<Manifest>>,
+}
+
+impl Found {
+    pub fn nothing(shards: usize) -> Self {
+        Self { objection: None, receipts: vec![None; shards], continues: false, finished: None }
+    }
+
+    fn object(&mut self, objection: Option<String>) {
+        self.objection = self.objection.take().or(objection);
+    }
 }
 
 pub(crate) struct Survey<'a> {
@@ -32,136 +42,136 @@ pub(crate) struct Survey<'a> {
     /// The shards that this run is to write.
     pub shards: &'a [OutputShard],
     pub is_part: bool,
-    pub folder: &'a Folder,
     pub identity: &'a Identity,
-    pub overwrite: bool,
 }
 
 impl Survey<'_> {
-    pub fn run(&self) -> Result<Found, Error> {
-        let entries = self.folder.entries()?;
-        let started: Option<Identity> = self.folder.read(IDENTITY);
-        let manifest: Option<Manifest> = self.folder.read(MANIFEST).filter(|_| started.is_none());
-        let earlier = started.clone().or(manifest.as_ref().map(Identity::of));
-        let difference = earlier.as_ref().map(|earlier| earlier.difference(self.identity, started.is_none()));
+    /// Changes nothing.
+    pub fn run(&self, folder: &Folder, occupant: &Occupant) -> Result<Found, Error> {
+        let mut found = Found::nothing(self.shards.len());
+        let Some(earlier) = occupant.started.clone().or(occupant.manifest.as_ref().map(Identity::of)) else {
+            found.objection = folder.entries()?.first().map(|first| format!("is not empty (it holds {first})"));
+            return Ok(found);
+        };
+        if let Some(difference) = earlier.difference(self.identity, occupant.started.is_none()) {
+            found.objection = Some(format!("holds another conversion: {difference}"));
+            return Ok(found);
+        }
+        let planned = planned_files(self.plan);
+        // Parts that were copied together may have written files that the record of one does not name.
+        let stray = occupant.strays.iter().find(|name| occupant.started.is_none() || !planned.contains(*name));
+        found.object(
+            stray.map(|stray| format!("holds {stray}, which this conversion did not write and a loader would read")),
+        );
+        match &occupant.manifest {
+            Some(manifest) => self.check_finished(folder, manifest, &mut found)?,
+            None => {
+                let stored = |shard: &OutputShard| folder.read_checked::<Receipt>(&receipt_name(&shard.file));
+                let is_ours = |receipt: &Receipt| receipt.conversion == self.identity.digest();
+                let hashed =
+                    |receipt: Receipt| Some(Receipt { stamp: Some(folder.stamp_if_sound(&receipt.file)?), ..receipt });
+                found.receipts =
+                    self.shards.par_iter().map(|shard| stored(shard).filter(is_ours).and_then(hashed)).collect();
+                found.continues = true;
+                self.check_source(&mut found)?;
+            }
+        }
+        Ok(found)
+    }
 
+    /// The fingerprint only samples the source, so each shard is held against every byte that it came from.
+    fn check_source(&self, found: &mut Found) -> Result<(), Error> {
         let checkpoint = &self.plan.model.checkpoint;
-        let companions = Vec::from_iter(checkpoint.companions.iter().map(|file| checkpoint.name_in_output(file)));
-        let planned = self.plan.shards.iter().map(|shard| &shard.file).chain(&companions);
-        let recorded = manifest.iter().flat_map(|manifest| &manifest.files).map(|file| &file.name);
-        let ours: BTreeSet<&str> = planned
-            .chain(recorded)
-            .map(String::as_str)
-            .chain([CAPACITY, CARD, CONFIG, FAILED, GROUPED, INDEX, MANIFEST, PLACEMENT])
-            .chain(self.identity.calibration.as_ref().map(|_| STATISTICS))
-            .collect();
-        let strays: Vec<_> =
-            entries.iter().filter(|name| self.folder.is_for_loaders(name) && !ours.contains(name.as_str())).collect();
-        let objection = match &difference {
-            None => entries.first().map(|first| format!("is not empty (it holds {first})")),
-            Some(Some(difference)) => Some(format!("holds another conversion: {difference}")),
-            Some(None) => strays
-                .first()
-                .map(|stray| format!("holds {stray}, which this conversion did not write and a loader would read")),
-        };
-        objection.map_or(Ok(()), |objection| self.object(&objection))?;
-
-        let mut receipts = vec![None; self.shards.len()];
-        match (&difference, &manifest) {
-            (Some(None), Some(manifest)) => {
-                let (sound, all_sound) = self.check_finished(manifest)?;
-                if all_sound && strays.is_empty() {
-                    return Ok(Found::Finished(Box::new(manifest.clone())));
-                }
-                if self.is_part {
-                    return Err(Error::folder(
-                        &self.folder.path,
-                        "is finished, and has lost files. Run the command without --part to restore them",
-                    ));
-                }
-                receipts = sound;
+        let has_hash = |source: usize| checkpoint.store.known_hash(&checkpoint.shards[source].file).is_some();
+        for (index, shard) in self.shards.iter().enumerate() {
+            let Some(Receipt { file, .. }) = &found.receipts[index] else { continue };
+            let is_pinned = self.plan.sources_of(shard).into_iter().all(has_hash);
+            if !is_pinned && file.source_digest != Some(source_digest(self.plan, shard)?) {
+                found.receipts[index] = None;
+                found.object(Some(format!(
+                    "holds another conversion: the source differs in the tensors of {}",
+                    shard.file
+                )));
             }
-            (Some(None), None) => {
-                receipts = self.shards.par_iter().map(|shard| self.check_receipt(shard)).collect::<Result<_, _>>()?
-            }
-            _ => {}
         }
-        let mut obsolete: BTreeSet<_> =
-            ours.into_iter().map(str::to_owned).chain(strays.into_iter().cloned()).collect();
-        obsolete.retain(|name| !self.is_part || self.shards.iter().any(|shard| shard.file == *name));
-        receipts.iter().flatten().for_each(|receipt| _ = obsolete.remove(&receipt.file.name));
-        Ok(Found::Unfinished { receipts, obsolete, continues: started.is_some() && difference == Some(None) })
+        Ok(())
     }
 
-    fn object(&self, objection: &str) -> Result<(), Error> {
-        let remedy = if self.is_part {
-            "Give every part the same source, recipe and empty folder"
-        } else {
-            "Pass --overwrite to replace it, or choose another folder"
-        };
-        let problem = format!("{objection}. {remedy}");
-        if self.overwrite { Ok(()) } else { Err(Error::folder(&self.folder.path, problem)) }
-    }
-
-    /// The fingerprint only samples the source, so a shard is held against every byte that it came from.
-    fn source_is_unchanged(&self, shard: &OutputShard, file: &FileRecord) -> Result<bool, Error> {
-        if source_stamp(self.plan, shard)?.is_empty() || file.source_digest == Some(source_digest(self.plan, shard)?) {
-            return Ok(true);
-        }
-        self.object(&format!("holds another conversion: the source differs in the tensors of {}", shard.file))
-            .map(|()| false)
-    }
-
-    fn check_receipt(&self, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
-        let receipt = self.folder.read::<Receipt>(&receipt_name(&shard.file));
-        let Some(receipt) = receipt.filter(|receipt| receipt.conversion == self.identity.digest()) else {
-            return Ok(None);
-        };
-        let untouched =
-            receipt.stamp == Some(source_stamp(self.plan, shard)? + &stamp(&self.folder.path.join(&shard.file)));
-        let sound = untouched || (self.source_is_unchanged(shard, &receipt.file)? && self.folder.holds(&receipt.file));
-        Ok(sound.then_some(receipt))
-    }
-
-    /// Receipts for the shards that can stay, and whether every file can.
-    fn check_finished(&self, manifest: &Manifest) -> Result<(Vec<Option<Receipt>>, bool), Error> {
+    fn check_finished(&self, folder: &Folder, manifest: &Manifest, found: &mut Found) -> Result<(), Error> {
         let is_own = |file: &&FileRecord| !self.is_part || self.shards.iter().any(|shard| shard.file == file.name);
-        let (intact, broken): (Vec<_>, Vec<_>) =
-            manifest.files.par_iter().filter(is_own).partition(|file| self.folder.holds(file));
-        if let Some(edited) = broken.iter().find(|file| self.folder.size_of(&file.name).is_some()) {
-            self.object(&format!("{} has changed since it was written", edited.name))?;
-        }
+        let files = manifest.files.par_iter().filter(is_own);
+        let stamps: Vec<(&FileRecord, Option<Stamp>)> = files.map(|file| (file, folder.stamp_if_sound(file))).collect();
+        let broken: Vec<_> = stamps.iter().filter(|(_, stamp)| stamp.is_none()).map(|(file, _)| &file.name).collect();
+        let edited = broken.iter().find(|name| folder.has(name));
+        found.object(edited.map(|name| format!("{name} has changed since it was written")));
         // Restoring would write a manifest without the verdict.
-        if let Some(lost) = broken.first().filter(|_| manifest.verification.as_ref().is_some_and(|found| !found.passed))
-        {
-            self.object(&format!("FAILED verification, and has since lost {}", lost.name))?;
-        }
-        if manifest.program != self.identity.program {
-            return Ok((vec![None; self.shards.len()], broken.is_empty()));
-        }
+        let has_failed = manifest.verification.as_ref().is_some_and(|verification| !verification.passed);
+        found.object(
+            broken.first().filter(|_| has_failed).map(|name| format!("FAILED verification, and has since lost {name}")),
+        );
+        found.object(
+            self.outdated_file(manifest).map(|name| {
+                format!("was written by {}, and this release would not write its {name}", manifest.program)
+            }),
+        );
+
         let mut tensors: HashMap<_, Vec<_>> = HashMap::new();
         manifest.tensors.iter().for_each(|tensor| tensors.entry(&tensor.file).or_default().push(tensor.clone()));
-        let mut receipts = Vec::new();
-        for shard in self.shards {
-            receipts.push(match intact.iter().find(|file| file.name == shard.file) {
-                Some(&file) if self.source_is_unchanged(shard, file)? => Some(Receipt {
-                    file: file.clone(),
-                    tensors: tensors.remove(&shard.file).unwrap_or_default(),
-                    stamp: None,
-                    conversion: self.identity.digest(),
-                }),
-                _ => None,
-            });
+        let receipt = |shard: &OutputShard| {
+            let &(file, stamp) = stamps.iter().find(|(file, stamp)| file.name == shard.file && stamp.is_some())?;
+            let tensors = tensors.remove(&shard.file).unwrap_or_default();
+            Some(Receipt { file: file.clone(), tensors, stamp, conversion: self.identity.digest() })
+        };
+        found.receipts = self.shards.iter().map(receipt).collect();
+        self.check_source(found)?;
+        if found.objection.is_none() && broken.is_empty() && found.receipts.iter().all(Option::is_some) {
+            found.finished = Some(Box::new(manifest.clone()));
+        } else if manifest.program != self.identity.program {
+            // Two versions may lay out the same recipe differently, so their shards are never mixed.
+            found.receipts.fill(None);
         }
-        let all_sound = broken.is_empty() && receipts.iter().all(Option::is_some);
-        Ok((receipts, all_sound))
+        Ok(())
     }
-}
 
-/// The stamps of the files that a shard reads. Those with a known hash need none.
-pub(crate) fn source_stamp(plan: &Plan, shard: &OutputShard) -> Result<String, Error> {
-    let checkpoint = &plan.model.checkpoint;
-    let files = plan.sources_of(shard).into_iter().map(|source| &checkpoint.shards[source].file);
-    let unhashed = files.filter(|file| checkpoint.store.known_hash(file).is_none());
-    unhashed.map(|file| Ok(stamp(&checkpoint.store.path(file)?))).collect()
+    /// A file that an earlier release wrote otherwise, or should not have written: a config that lets a loader misread
+    /// the weights, say, or a file with a local path.
+    fn outdated_file<'m>(&self, manifest: &'m Manifest) -> Option<&'m str> {
+        if manifest.program == self.identity.program {
+            return None;
+        }
+        let planned = planned_files(self.plan);
+        let (key, content) = key_file(self.plan);
+        let rewritten = self.plan.companions.copied.iter().filter_map(|companion| {
+            Some(FileRecord::of_text(&companion.name_in_output, companion.rewritten.as_ref()?))
+        });
+        let texts: Vec<_> = rewritten.chain([FileRecord::of_text(key, &content)]).collect();
+        let is_outdated = |file: &&FileRecord| {
+            (!planned.contains(&file.name) && file.name != FAILED)
+                || texts.iter().any(|text| text.name == file.name && text.sha256 != file.sha256)
+        };
+        manifest.files.iter().find(is_outdated).map(|file| file.name.as_str())
+    }
+
+    /// Refuses to replace what may be the only copy of a model, whatever the flags.
+    pub fn check_replaceable(&self, folder: &Folder, occupant: &Occupant) -> Result<(), Error> {
+        #[derive(Deserialize)]
+        struct Lineage {
+            source: SourceRecord,
+        }
+        occupant.check_replaceable(folder)?;
+        // Some models are published quantized, so that does not make a checkpoint a copy.
+        let store = self.plan.model.checkpoint.store;
+        let may_be_origin =
+            occupant.manifest.is_none() && folder.has_key_file() && store.files().contains_key(MANIFEST);
+        let origin = may_be_origin.then(|| read_json::<Lineage>(store, MANIFEST).ok()).flatten();
+        if origin.is_some_and(|origin| resolve(&folder.path).is_ok_and(|path| path.ends_with(origin.source.name))) {
+            let problem = format!(
+                "holds the checkpoint that {} was made from, and that is never replaced. If SOURCE and OUT are not \
+                 swapped, choose another folder",
+                store.name()
+            );
+            return Err(Error::folder(&folder.path, problem));
+        }
+        Ok(())
+    }
 }

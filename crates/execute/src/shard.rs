@@ -65,9 +65,10 @@ impl Owner<'_> {
             writing.join().unwrap_or_else(|panic| resume_unwind(panic)).and(contents)
         })?;
         let Some((tensors, digests)) = contents else { return Ok(None) };
-        let mut file = sink.finish()?;
+        self.plan.model.checkpoint.store.check_unchanged()?;
+        let (mut file, stamp) = sink.finish_stamped()?;
         file.source_digest = Some(join_digests(&digests));
-        Ok(Some(Receipt { file, tensors, stamp: None, conversion: String::new() }))
+        Ok(Some(Receipt { file, tensors, stamp: Some(stamp), conversion: String::new() }))
     }
 
     /// `None` if the shard was abandoned, or the writer has stopped.
@@ -96,15 +97,19 @@ impl Owner<'_> {
                     return Ok(upcoming.peek().is_none().then_some((tensors, digests)));
                 };
                 let produced = receiver.recv().expect("a worker answers unless it panics")?;
-                scales.reserve_exact(piece.item.scales.as_ref().map_or(0, |all| all.bytes().saturating_sub(scales.len())));
+                scales.reserve_exact(
+                    piece.item.scales.as_ref().map_or(0, |all| all.bytes().saturating_sub(scales.len())),
+                );
                 scales.extend(produced.scales);
                 loss += produced.loss;
                 digests.push(produced.source_digest);
 
                 let mut ready = Ready { values: produced.values, scales: Vec::new() };
                 if piece.is_last {
-                    let problem = "or another of its layer has FP8 scales that are not powers of two, which grouped-sm100 needs. Use convert --scales pow2";
-ready.scales = piece.item.trailer(take(&mut scales)).ok_or_else(|| self.plan.model.fault(piece.weight, problem))?;
+                    let problem = "or another of its layer has FP8 scales that are not powers of two, which \
+                                   grouped-sm100 needs. Use convert --scales pow2";
+                    let trailer = piece.item.trailer(take(&mut scales));
+                    ready.scales = trailer.ok_or_else(|| self.plan.model.fault(piece.weight, problem))?;
                     tensors.push(self.record(shard, piece.item, take(&mut loss)));
                 }
                 hasher.update(&*ready.values);

@@ -1,13 +1,18 @@
 //! Writes a file so that it appears under its name only when it is whole and on disk.
 
-use std::fs::{self, File};
+use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use narrowcast_checkpoint::Stamp;
 use sha2::{Digest, Sha256};
+use tempfile::TempPath;
 
 use crate::{Error, FileRecord};
 
+/// Ends the name of a file that is being written.
+pub(crate) const PARTIAL: &str = ".partial";
 const CHUNK: usize = 1 << 20;
 /// How much is written before the kernel is asked to start sending it to the disk.
 const WRITEBACK_BYTES: u64 = 16 << 20;
@@ -18,7 +23,7 @@ const WRITEBACK_LAG: u64 = 1 << 30;
 /// A file being written and hashed. Dropping it unfinished deletes it.
 pub(crate) struct Sink {
     name: String,
-    temporary: PathBuf,
+    temporary: TempPath,
     hasher: Sha256,
     writer: Writer,
 }
@@ -55,8 +60,11 @@ impl Writer {
 }
 
 impl Sink {
-    pub fn create(name: &str, target: PathBuf, temporary: PathBuf) -> Result<Self, Error> {
-        let file = File::create(&temporary).map_err(Error::writing(&target))?;
+    /// The file waits in `folder` under a name of its own, which starts with `prefix`, so no other run can write to it.
+    pub fn create(name: &str, target: PathBuf, folder: &Path, prefix: &str) -> Result<Self, Error> {
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(prefix).suffix(PARTIAL).permissions(Permissions::from_mode(0o666));
+        let (file, temporary) = builder.tempfile_in(folder).map_err(Error::writing(&target))?.into_parts();
         let writer = Writer { target, file, written: 0, sent_to_disk: 0 };
         Ok(Self { name: name.to_owned(), temporary, hasher: Sha256::new(), writer })
     }
@@ -71,22 +79,21 @@ impl Sink {
         (&mut self.hasher, &mut self.writer)
     }
 
-    pub fn finish(mut self) -> Result<FileRecord, Error> {
-        let Writer { target, file, written, .. } = &self.writer;
+    pub fn finish(self) -> Result<FileRecord, Error> {
+        Ok(self.finish_stamped()?.0)
+    }
+
+    /// [`Self::finish`], with the stamp that the file has for as long as it is the one that was hashed.
+    pub fn finish_stamped(self) -> Result<(FileRecord, Stamp), Error> {
+        let Self { name, temporary, hasher, writer: Writer { target, file, written, .. } } = self;
         let publish = || {
             file.sync_all()?;
-            fs::rename(&self.temporary, target)?;
-            sync_folder(target.parent().expect("a file has a folder"))
+            temporary.persist(&target)?;
+            sync_folder(target.parent().expect("a file has a folder"))?;
+            file.metadata()
         };
-        publish().map_err(Error::writing(target))?;
-        let sha256 = hex::encode(self.hasher.finalize_reset());
-        Ok(FileRecord { name: std::mem::take(&mut self.name), bytes: *written, sha256, source_digest: None })
-    }
-}
-
-impl Drop for Sink {
-    fn drop(&mut self) {
-        fs::remove_file(&self.temporary).ok();
+        let stamp = Stamp::of(&publish().map_err(Error::writing(&target))?);
+        Ok((FileRecord { name, bytes: written, sha256: hex::encode(hasher.finalize()), source_digest: None }, stamp))
     }
 }
 
@@ -100,11 +107,11 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
 
 /// Passes a file's content on, a chunk at a time.
 pub(crate) fn read_chunks<E>(
-    path: &Path,
+    mut file: File,
     on_error: impl Fn(io::Error) -> E,
     mut each: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (mut file, mut chunk) = (File::open(path).map_err(&on_error)?, vec![0; CHUNK]);
+    let mut chunk = vec![0; CHUNK];
     while let read @ 1.. = file.read(&mut chunk).map_err(&on_error)? {
         each(&chunk[..read])?;
     }
@@ -112,12 +119,12 @@ pub(crate) fn read_chunks<E>(
 }
 
 /// Its SHA-256, as `sha256sum` prints it.
-pub fn hash_file(path: &Path) -> io::Result<String> {
+pub fn hash_file(file: File) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let update = |chunk: &[u8]| {
         hasher.update(chunk);
         Ok(())
     };
-    read_chunks(path, |error| error, update)?;
+    read_chunks(file, |error| error, update)?;
     Ok(hex::encode(hasher.finalize()))
 }

@@ -1,14 +1,11 @@
-//! Records in a finished folder how it fared at its gate.
+//! What a manifest says of a checkpoint's gate.
 
-use std::fs;
-use std::path::Path;
-
-use narrowcast_checkpoint::{CARD, FAILED, MANIFEST, UNVERIFIED};
+use narrowcast_checkpoint::{CARD, FAILED};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::folder::{Folder, read_document};
-use crate::{Error, Manifest};
+use crate::Manifest;
 
 /// How a checkpoint fared against its source. A figure that is not finite is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,39 +37,25 @@ pub struct Verification {
     pub min_top1: f64,
     /// Tells one text, gate and program from another. It is opaque.
     pub fingerprint: String,
+    /// Ties the verdict to what was judged: a SHA-256 over the names and hashes of all files but the card and the
+    /// notice of a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint_sha256: Option<String>,
 }
 
-/// The manifest of a finished folder.
-pub fn read_manifest(folder: &Path) -> Option<Manifest> {
-    read_document(&folder.join(MANIFEST))
-}
-
-/// Puts the outcome in the manifest, in the card as `revise` has it and, for a failure, in a file of its own.
-pub fn record_verification(
-    output: &Path,
-    verification: Verification,
-    revise: impl FnOnce(&str) -> String,
-) -> Result<(), Error> {
-    let folder = Folder::claim(output, None)?;
-    let mut manifest =
-        read_manifest(output).ok_or_else(|| Error::folder(output, "has lost its manifest. Convert it again"))?;
-    let card = fs::read_to_string(output.join(CARD)).map_err(Error::writing(&output.join(CARD)))?;
-    // At every moment the manifest is true of the files that it lists, so a killed run only verifies again.
-    manifest.verification = None;
-    manifest.files.retain(|file| ![CARD, FAILED].contains(&file.name.as_str()));
-    folder.write_json(MANIFEST, &manifest)?;
-    if verification.passed {
-        folder.remove_file(FAILED)?;
-    } else {
-        let notice = format!(
-            "This checkpoint FAILED verification. Do not release it.\n\n{}\n",
-            verification.failures.join("\n")
-        );
-        manifest.files.push(folder.write(FAILED, &notice)?);
+impl Manifest {
+    /// The hash of `sha256sum`'s lines for the files that a verdict is about, sorted by name.
+    pub(crate) fn checkpoint_sha256(&self) -> String {
+        let mut files: Vec<_> =
+            self.files.iter().filter(|file| ![CARD, FAILED].contains(&file.name.as_str())).collect();
+        files.sort_by_key(|file| &file.name);
+        let lines: String = files.into_iter().map(|file| format!("{}  {}\n", file.sha256, file.name)).collect();
+        hex::encode(Sha256::digest(lines))
     }
-    manifest.files.push(folder.write(CARD, &revise(&card))?);
-    manifest.verification = Some(verification);
-    folder.write_json(MANIFEST, &manifest)?;
-    folder.clear_state()?;
-    folder.remove_file(UNVERIFIED)
+
+    /// Whether its verdict was given for other files than those that it lists.
+    pub fn has_foreign_verdict(&self) -> bool {
+        let judged = self.verification.as_ref().and_then(|verification| verification.checkpoint_sha256.as_ref());
+        judged.is_some_and(|judged| *judged != self.checkpoint_sha256())
+    }
 }

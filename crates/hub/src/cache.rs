@@ -4,8 +4,12 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use crate::id::is_hex;
+use crate::hash::SHA1_DIGITS;
+use crate::id::{is_file_hash, is_hex};
 use crate::{Error, RepoId};
+
+/// As many links in a row as Linux follows.
+const MAX_LINKS: usize = 40;
 
 /// One repository's part of the cache.
 #[derive(Debug)]
@@ -41,6 +45,10 @@ impl Cache {
         let link = self.snapshot(commit).join(file);
         let target = format!("{}blobs/{hash}", "../".repeat(2 + file.matches('/').count()));
         create_parent(&link)?;
+        if link.symlink_metadata().is_ok() && link.read_link().ok().as_deref() != Some(Path::new(&target)) {
+            // What is here is not the blob, and was found to be damaged.
+            fs::remove_file(&link).map_err(Error::disk(&link))?;
+        }
         match std::os::unix::fs::symlink(target, &link) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(Error::disk(&link)(error)),
             _ => {}
@@ -63,7 +71,7 @@ pub fn cached_snapshot(root: &Path, id: &RepoId) -> Result<PathBuf, Error> {
     let cache = Cache::new(root, id);
     let commit = fs::read_to_string(cache.reference(&id.revision)).unwrap_or_else(|_| id.revision.clone());
     let snapshot = cache.snapshot(commit.trim());
-    if is_hex(commit.trim(), 40) && snapshot.is_dir() {
+    if is_hex(commit.trim(), SHA1_DIGITS) && snapshot.is_dir() {
         return Ok(snapshot);
     }
     let problem = format!(
@@ -71,4 +79,27 @@ pub fn cached_snapshot(root: &Path, id: &RepoId) -> Result<PathBuf, Error> {
         root.display()
     );
     Err(Error::refused(&id.to_string(), problem))
+}
+
+/// A file in the `blobs` folder of any Hub cache.
+pub struct Blob {
+    /// The hash that it is named by, unless a mirror gave it another kind of name.
+    pub hash: Option<String>,
+}
+
+impl Blob {
+    /// The blob that a path leads to, through any number of links.
+    pub fn behind(path: &Path) -> Option<Self> {
+        let mut path = path.to_owned();
+        for _ in 0..MAX_LINKS {
+            let folder = path.parent()?.canonicalize().ok()?;
+            let repository = folder.parent().and_then(Path::file_name).unwrap_or_default();
+            if folder.ends_with("blobs") && repository.as_encoded_bytes().starts_with(b"models--") {
+                let name = path.file_name()?.to_str();
+                return Some(Self { hash: name.filter(|name| is_file_hash(name)).map(str::to_owned) });
+            }
+            path = folder.join(path.read_link().ok()?);
+        }
+        None
+    }
 }

@@ -1,18 +1,25 @@
 //! Downloads one file: continued after any break, and named only once its size and hash are right.
+//!
+//! The lock only saves work, since some file systems have none. Each download writes a file of its own, so the bytes
+//! that it hashes are the bytes on disk whoever else is downloading.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::path::Path;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 
 use crate::cache::create_parent;
 use crate::client::{Client, with_retries};
-use crate::{Error, RemoteFile};
+use crate::hash::{CHUNK, Hasher};
+use crate::{Error, RemoteFile, Verified};
 
-const CHUNK: usize = 1 << 20;
+const INCOMPLETE: &str = ".incomplete";
+/// Longer than a live download pauses, even when the Hub asks it to.
+const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
 pub(crate) struct Download<'a> {
     pub client: &'a Client,
@@ -22,72 +29,100 @@ pub(crate) struct Download<'a> {
     pub stop: &'a AtomicBool,
 }
 
-enum Hasher {
-    Lfs(Sha256),
-    Git(Sha1),
-}
-
-/// The part of a file that has arrived, and its hash so far.
+/// The part of a file that has arrived, and its hash so far. It stays on disk for the next run to continue from.
 struct Partial<'a> {
-    path: &'a Path,
     listed: &'a RemoteFile,
-    file: File,
+    file: NamedTempFile,
     len: u64,
     hasher: Hasher,
 }
 
-impl Hasher {
-    fn new(listed: &RemoteFile) -> Self {
-        match listed.hash.len() {
-            64 => Self::Lfs(Sha256::new()),
-            _ => Self::Git(Sha1::new_with_prefix(format!("blob {}\0", listed.size))),
-        }
-    }
-}
-
 impl<'a> Partial<'a> {
-    fn open(path: &'a Path, listed: &'a RemoteFile) -> std::io::Result<Self> {
-        let file = File::options().create(true).read(true).append(true).open(path)?;
-        let mut partial = Self { path, listed, file, len: 0, hasher: Hasher::new(listed) };
-        let mut chunk = vec![0; CHUNK];
-        while let read @ 1.. = partial.file.read(&mut chunk)? {
-            partial.count(&chunk[..read]);
+    /// Starts with a copy of the longest partial file that another download has left, or is still writing.
+    fn create(target: &Path, listed: &'a RemoteFile) -> io::Result<Self> {
+        let earlier = partial_files(target, listed);
+        let file = tempfile::Builder::new()
+            .prefix(&format!("{}.", listed.hash))
+            .suffix(INCOMPLETE)
+            .permissions(Permissions::from_mode(0o666))
+            .disable_cleanup(true)
+            .tempfile_in(target.parent().expect("a blob has a folder"))?;
+        let mut partial = Self { listed, file, len: 0, hasher: Hasher::new(listed) };
+        let longest = earlier.iter().max_by_key(|path| path.metadata().map_or(0, |file| file.len()));
+        if let Some(mut longest) = longest.and_then(|path| File::open(path).ok()) {
+            let mut chunk = vec![0; CHUNK];
+            while let Ok(read @ 1..) = longest.read(&mut chunk) {
+                partial.append(&chunk[..read])?;
+            }
+        }
+        for path in earlier {
+            let idle = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+            if idle.is_some_and(|idle| idle > ABANDONED_AFTER) {
+                fs::remove_file(path).ok();
+            }
         }
         Ok(partial)
     }
 
-    fn count(&mut self, bytes: &[u8]) {
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all(bytes)?;
         self.len += bytes.len() as u64;
-        match &mut self.hasher {
-            Hasher::Lfs(hasher) => hasher.update(bytes),
-            Hasher::Git(hasher) => hasher.update(bytes),
-        }
+        self.hasher.update(bytes);
+        Ok(())
     }
 
     fn restart(&mut self) -> Result<(), Error> {
-        (self.len, self.hasher) = (0, Hasher::new(self.listed));
-        self.file.set_len(0).map_err(Error::disk(self.path))
+        self.len = 0;
+        self.hasher = Hasher::new(self.listed);
+        self.file.as_file().set_len(0).and_then(|()| self.file.rewind()).map_err(Error::disk(self.file.path()))
     }
 
     fn is_whole(&self) -> bool {
-        let hash = match &self.hasher {
-            Hasher::Lfs(hasher) => hex::encode(hasher.clone().finalize()),
-            Hasher::Git(hasher) => hex::encode(hasher.clone().finalize()),
+        self.len == self.listed.size && self.hasher.clone().matches(self.listed)
+    }
+
+    /// Fails if the name is taken, since another run may be reading the file that has it.
+    fn publish(self, path: &Path) -> io::Result<Verified> {
+        self.file.as_file().sync_data()?;
+        match self.file.persist_noclobber(path) {
+            // Object stores can neither link nor rename without replacing.
+            Err(refusal) if refusal.error.kind() != ErrorKind::AlreadyExists && !path.exists() => {
+                refusal.file.persist(path)?
+            }
+            persisted => persisted?,
         };
-        self.len == self.listed.size && hash.eq_ignore_ascii_case(&self.listed.hash)
+        Ok(Verified { path: path.to_owned(), metadata: path.metadata()? })
     }
 }
 
+fn partial_files(target: &Path, listed: &RemoteFile) -> Vec<PathBuf> {
+    let siblings = target.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let is_partial = |name: &str| name.starts_with(&listed.hash) && name.ends_with(INCOMPLETE);
+    siblings.filter(|entry| entry.file_name().to_str().is_some_and(is_partial)).map(|entry| entry.path()).collect()
+}
+
 impl Download<'_> {
-    pub fn to(&self, path: &Path, lock: &Path) -> Result<(), Error> {
+    /// Keeps a file that is already there if it has the right hash, and otherwise replaces it.
+    pub fn to(&self, path: &Path, lock: &Path) -> Result<Verified, Error> {
         create_parent(path)?;
         create_parent(lock)?;
-        let _held = File::create(lock).and_then(|file| file.lock().map(|()| file)).map_err(Error::disk(lock))?;
-        if path.metadata().is_ok_and(|found| found.len() == self.listed.size) {
-            return Ok(());
+        let lock = File::create(lock).map_err(Error::disk(lock))?;
+        lock.lock().ok();
+        match self.listed.verify(path) {
+            Ok(Some(verified)) => return Ok(verified),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            _ => fs::remove_file(path).map_err(Error::disk(path))?,
         }
-        let incomplete = path.with_extension("incomplete");
-        let mut partial = Partial::open(&incomplete, self.listed).map_err(Error::disk(&incomplete))?;
+        // Where locks do nothing, another download may finish first, take the name and clear our file away.
+        let verified = self.transfer(path).or_else(|error| self.listed.verify(path).ok().flatten().ok_or(error))?;
+        for leftover in partial_files(path, self.listed) {
+            fs::remove_file(leftover).ok();
+        }
+        Ok(verified)
+    }
+
+    fn transfer(&self, path: &Path) -> Result<Verified, Error> {
+        let mut partial = Partial::create(path, self.listed).map_err(Error::disk(path))?;
         with_retries(|| {
             // A break that follows progress costs no attempt: large files see many.
             let mut furthest = partial.len;
@@ -106,7 +141,7 @@ impl Download<'_> {
             }
             Ok(())
         })?;
-        partial.file.sync_data().and_then(|()| fs::rename(&incomplete, path)).map_err(Error::disk(path))
+        partial.publish(path).map_err(Error::disk(path))
     }
 
     fn receive(&self, partial: &mut Partial) -> Result<(), Error> {
@@ -128,10 +163,7 @@ impl Download<'_> {
                     return Err(Error::transfer(&self.what, format!("only {} of {size} bytes arrived", partial.len)));
                 }
                 0 => break,
-                read => {
-                    partial.file.write_all(&chunk[..read]).map_err(Error::disk(partial.path))?;
-                    partial.count(&chunk[..read]);
-                }
+                read => partial.append(&chunk[..read]).map_err(Error::disk(partial.file.path()))?,
             }
         }
         Ok(())

@@ -1,5 +1,7 @@
 use std::fmt;
 
+use crate::hash::{SHA1_DIGITS, SHA256_DIGITS};
+
 /// `org/name[@revision]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoId {
@@ -36,4 +38,8 @@ pub(crate) fn is_relative(path: &str) -> bool {
 
 pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+pub(crate) fn is_file_hash(text: &str) -> bool {
+    is_hex(text, SHA1_DIGITS) || is_hex(text, SHA256_DIGITS)
 }

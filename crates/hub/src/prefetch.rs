@@ -1,12 +1,12 @@
 //! Downloads files in the order that a reader will want them, while it works on the earlier ones.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard};
 use std::thread;
 
-use crate::{Error, Repo};
+use crate::{Error, Repo, UNPOISONED, Verified};
 
 /// How many files are downloaded at once, and with a private folder how far past the reader.
 pub const LOOKAHEAD: usize = 2;
@@ -16,6 +16,8 @@ pub struct Prefetcher {
     /// The repository.
     pub repo: Repo,
     state: Mutex<State>,
+    /// The files in the cache that have been hashed, which is done once.
+    verified: Mutex<HashMap<String, Verified>>,
     changed: Condvar,
     stop: AtomicBool,
 }
@@ -28,13 +30,19 @@ struct State {
     /// One past the furthest file that the reader has asked for.
     wanted: usize,
     private_folder: Option<PathBuf>,
-    settled: HashMap<String, Result<PathBuf, Error>>,
+    settled: HashMap<String, Result<Verified, Error>>,
 }
 
 impl Prefetcher {
     /// Downloads nothing until it is asked.
     pub fn new(repo: Repo) -> Self {
-        Self { repo, state: Mutex::default(), changed: Condvar::new(), stop: AtomicBool::new(false) }
+        Self {
+            repo,
+            state: Mutex::default(),
+            verified: Mutex::default(),
+            changed: Condvar::new(),
+            stop: AtomicBool::new(false),
+        }
     }
 
     /// Runs `reader` while `files` download in order.
@@ -65,11 +73,11 @@ impl Prefetcher {
     }
 
     /// Waits for a file, or fetches it now if it is not queued.
-    pub fn path(&self, file: &str) -> Result<PathBuf, Error> {
+    pub fn get(&self, file: &str) -> Result<Verified, Error> {
         let mut state = self.state();
         let Some(position) = state.queue.iter().position(|queued| queued == file) else {
             drop(state);
-            return self.repo.fetch(file, &self.stop);
+            return self.fetch(file, None);
         };
         if position >= state.wanted {
             state.wanted = position + 1;
@@ -83,7 +91,7 @@ impl Prefetcher {
     pub fn release(&self, file: &str) {
         let mut state = self.state();
         let State { settled, private_folder: Some(folder), .. } = &mut *state else { return };
-        let Some(Ok(path)) = settled.insert(file.to_owned(), Err(Error::Stopped)) else { return };
+        let Some(Ok(Verified { path, .. })) = settled.insert(file.to_owned(), Err(Error::Stopped)) else { return };
         if path.starts_with(folder) {
             // What cannot be deleted now goes with the folder at the end.
             std::fs::remove_file(path).ok();
@@ -102,18 +110,24 @@ impl Prefetcher {
             let folder = state.private_folder.clone();
             drop(state);
 
-            let result = match folder {
-                Some(folder) if self.repo.cached(&file).is_none() => self.repo.fetch_into(&folder, &file, &self.stop),
-                _ => self.repo.fetch(&file, &self.stop),
-            };
+            let result = self.fetch(&file, folder.as_deref());
             self.state().settled.insert(file, result);
             self.changed.notify_all();
         }
+    }
+
+    fn fetch(&self, file: &str, private_folder: Option<&Path>) -> Result<Verified, Error> {
+        if let Some(verified) = self.verified.lock().expect(UNPOISONED).get(file) {
+            return Ok(verified.clone());
+        }
+        let verified = self.repo.fetch(file, private_folder, &self.stop)?;
+        if private_folder.is_none_or(|folder| !verified.path.starts_with(folder)) {
+            self.verified.lock().expect(UNPOISONED).insert(file.to_owned(), verified.clone());
+        }
+        Ok(verified)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect(UNPOISONED)
     }
 }
-
-const UNPOISONED: &str = "nothing panics under this lock";

@@ -1,8 +1,10 @@
 //! One commit of a repository.
 
-use std::collections::BTreeMap;
-use std::io::Read;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -12,8 +14,9 @@ use serde::de::DeserializeOwned;
 use crate::cache::Cache;
 use crate::client::{Client, with_retries};
 use crate::download::Download;
-use crate::id::{is_hex, is_relative};
-use crate::{Error, RepoId, Settings};
+use crate::hash::SHA1_DIGITS;
+use crate::id::{is_file_hash, is_hex, is_relative};
+use crate::{Error, RepoId, Settings, UNPOISONED, Verified};
 
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 const MAX_PAGES: usize = 1000;
@@ -34,6 +37,7 @@ pub struct Repo {
     id: RepoId,
     client: Client,
     cache: Cache,
+    damaged: Mutex<BTreeSet<String>>,
     /// The commit.
     pub commit: String,
     /// Its files.
@@ -73,7 +77,7 @@ impl Repo {
                 format!("the listing holds {name:?}, which the Hub would not send. Check HF_ENDPOINT"),
             )
         };
-        if !is_hex(&commit, 40) {
+        if !is_hex(&commit, SHA1_DIGITS) {
             return Err(not_the_hub(&commit));
         }
 
@@ -81,7 +85,8 @@ impl Repo {
         let mut next = Some(format!("{api}/tree/{commit}?recursive=true&expand=false"));
         for _ in 0..MAX_PAGES {
             let Some(url) = next else {
-                return Ok(Self { cache: Cache::new(&settings.cache, &id), id, client, commit, files });
+                let cache = Cache::new(&settings.cache, &id);
+                return Ok(Self { cache, damaged: Mutex::default(), id, client, commit, files });
             };
             // A mirror passes on the Hub's own links. The token goes to the endpoint alone.
             let path = url.find("/api/models/").ok_or_else(|| not_the_hub(&url))?;
@@ -92,7 +97,7 @@ impl Repo {
                 if hash.starts_with('*') {
                     return Err(Error::refused(&what, "is gated. Accept its terms on the Hub and set HF_TOKEN"));
                 }
-                if !is_relative(&entry.path) || !(is_hex(&hash, 40) || is_hex(&hash, 64)) {
+                if !is_relative(&entry.path) || !is_file_hash(&hash) {
                     return Err(not_the_hub(&entry.path));
                 }
                 files.insert(entry.path, RemoteFile { size: entry.size, hash });
@@ -106,43 +111,64 @@ impl Repo {
         format!("{}@{}", self.id.name, self.commit)
     }
 
-    /// The file, if the cache has it at its listed size.
+    /// The file, if the cache has one of its listed size. Its content is not checked.
     pub fn cached(&self, file: &str) -> Option<PathBuf> {
         let listed = &self.files[file];
         let places = [self.cache.snapshot(&self.commit).join(file), self.cache.blob(&listed.hash)];
         places.into_iter().find(|path| path.metadata().is_ok_and(|found| found.len() == listed.size))
     }
 
-    /// Brings a file into the cache.
-    pub fn fetch(&self, file: &str, stop: &AtomicBool) -> Result<PathBuf, Error> {
-        let hash = &self.files[file].hash;
-        let blob = self.cache.blob(hash);
-        match self.cached(file) {
-            Some(path) if path != blob => return Ok(path),
-            Some(_) => {}
-            None => self.download(file, stop).to(&blob, &self.cache.lock(hash))?,
+    /// The files that were damaged in the cache, and so were downloaded again.
+    pub fn damaged(&self) -> BTreeSet<String> {
+        self.damaged.lock().expect(UNPOISONED).clone()
+    }
+
+    /// Gives the cache's copy of a file if that has the listed hash. Otherwise downloads it: into `private_folder`,
+    /// which leaves the cache alone, or else into the cache.
+    pub(crate) fn fetch(
+        &self,
+        file: &str,
+        private_folder: Option<&Path>,
+        stop: &AtomicBool,
+    ) -> Result<Verified, Error> {
+        let listed = &self.files[file];
+        let blob = self.cache.blob(&listed.hash);
+        let mut sound = None;
+        if let Some(path) = self.cached(file) {
+            sound = listed.verify(&path).ok().flatten();
+            if sound.is_none() {
+                self.damaged.lock().expect(UNPOISONED).insert(file.to_owned());
+            }
         }
-        self.cache.publish(&self.id.revision, &self.commit, file, hash)?;
-        Ok(blob)
+        let verified = match (sound, private_folder) {
+            (Some(verified), _) if verified.path != blob => return Ok(verified),
+            (Some(verified), _) => verified,
+            (None, Some(folder)) => {
+                let path = folder.join(&listed.hash);
+                return self.download(file, stop).to(&path, &path.with_extension("lock"));
+            }
+            (None, None) => self.download(file, stop).to(&blob, &self.cache.lock(&listed.hash))?,
+        };
+        self.cache.publish(&self.id.revision, &self.commit, file, &listed.hash)?;
+        Ok(verified)
     }
 
-    /// Brings a file into a folder of the caller's, and leaves the cache alone.
-    pub(crate) fn fetch_into(&self, folder: &Path, file: &str, stop: &AtomicBool) -> Result<PathBuf, Error> {
-        let path = folder.join(&self.files[file].hash);
-        self.download(file, stop).to(&path, &path.with_extension("lock"))?;
-        Ok(path)
-    }
-
-    /// Up to `len` bytes from the start of a file, without downloading the rest.
-    pub fn read_start(&self, file: &str, len: usize) -> Result<Vec<u8>, Error> {
-        let (what, len) = (self.describe(file), self.files[file].size.min(len as u64));
-        if len == 0 {
+    /// Some bytes of a file, or as many of them as it has, without downloading the rest.
+    pub fn read_range(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        let what = self.describe(file);
+        let range = range.start..range.end.min(self.files[file].size);
+        if range.is_empty() {
             return Ok(Vec::new());
         }
         with_retries(|| {
-            let body = self.client.get(&what, &self.url(file), Some(0..len))?.into_body();
-            let mut bytes = vec![0; len as usize];
-            body.into_reader().read_exact(&mut bytes).map_err(|error| Error::transfer(&what, error))?;
+            let response = self.client.get(&what, &self.url(file), Some(range.clone()))?;
+            // A server that ignores the range sends the whole file.
+            let unwanted = if response.status() == 200 { range.start } else { 0 };
+            let mut body = response.into_body().into_reader();
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            io::copy(&mut body.by_ref().take(unwanted), &mut io::sink())
+                .and_then(|_| body.read_exact(&mut bytes))
+                .map_err(|error| Error::transfer(&what, error))?;
             Ok(bytes)
         })
     }

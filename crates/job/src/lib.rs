@@ -3,10 +3,12 @@
 mod device;
 mod resources;
 mod source;
+mod url;
 
 pub use device::{Chosen, Compute, DeviceReport};
 pub use resources::{Device, Resources};
 pub use source::Source;
+pub use url::{is_url, refuse_url};
 
 /// A job cannot start.
 #[derive(Debug, thiserror::Error)]

@@ -65,6 +65,7 @@ impl Resources {
         if self.device_memory == Some(0) {
             return wrong("--device-memory is 0. Give a size such as 40GiB".into());
         }
+        self.scratch.as_deref().map_or(Ok(()), crate::refuse_url)?;
         if let Some(scratch) = self.scratch.as_ref().filter(|scratch| scratch.exists() && !scratch.is_dir()) {
             return wrong(format!("--scratch {} is a file. Name a folder", scratch.display()));
         }

@@ -3,7 +3,9 @@
 //! [`Plan::new`] goes in four steps. `assign` gives each weight a format; `engine` judges each
 //! [`Spelling`] of those formats and the best is taken; `spelling` writes the config; `layout` cuts
 //! the shards. Every refusal that can be foreseen happens here, and no tensor data is read.
+//! Before it, [`adapt`] adds or drops the few tensors that depend on the engines.
 
+mod adapt;
 mod assign;
 mod audit;
 mod engine;
@@ -22,8 +24,9 @@ mod spelling;
 pub mod toml_file;
 mod words;
 
+pub use adapt::adapt;
 pub use assign::Action;
-pub use engine::{ENGINES, Engine, Parallel, Status, VOCAB_PADDING, Verdict, kv_scale_name, verdict_on_grouped};
+pub use engine::{ENGINES, Engine, Parallel, Status, VOCAB_PADDING, Verdict, verdict_on_grouped};
 pub use error::Error;
 pub use launch::Launch;
 pub use layout::{Cut, Item, OutputShard, OutputTensor};

@@ -40,6 +40,8 @@ pub struct Notes {
     pub fallbacks: Vec<Fallback>,
     /// What was taken on trust about an unknown architecture.
     pub assumptions: Vec<String>,
+    /// The files of the output from which local paths were removed.
+    pub without_local_paths: Vec<String>,
     /// Anything else that the user should know.
     pub warnings: Vec<String>,
 }

@@ -4,7 +4,7 @@ use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 
 use crate::assign::assign;
-use crate::engine::{Case, Stacks};
+use crate::engine::{Case, Stacks, stop};
 use crate::plan::best_spelling;
 use crate::profile::Profile;
 use crate::{Action, Engine, Error, Notes, Parallel, Recipe, Spelling, Status, Verdict};
@@ -56,6 +56,7 @@ impl<'a> Outline<'a> {
         };
         let mut outline = Self::new(model, actions, spelling);
         outline.profile.stacks = Stacks::stored(model);
+        outline.profile.stops = stop::read(model.config());
         outline
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 
-use narrowcast_checkpoint::{FAILED, Grouped};
+use narrowcast_arch::Config;
+use narrowcast_checkpoint::{CONFIG, Companions, FAILED, Grouped, STATISTICS, local_paths};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 use serde_json::{Map, Value, json};
 
 use crate::assign::{assign, kept};
-use crate::engine::{Case, ENGINES, Stacks};
+use crate::engine::{Case, ENGINES, Stacks, stop};
 use crate::layout::Writing;
 use crate::profile::Profile;
 use crate::repack::check_output;
@@ -35,6 +36,8 @@ pub struct Plan<'a> {
     pub verdicts: Vec<Verdict>,
     /// The output's `config.json`.
     pub config: Map<String, Value>,
+    /// The other files of the source that it gets, and those that it does not.
+    pub companions: Companions,
     /// The output's weights.
     pub shards: Vec<OutputShard>,
     /// The descriptor that stands for the config and the index, in a grouped layout.
@@ -46,10 +49,9 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Plans a conversion, or refuses it and names a way that works.
-    pub fn new(model: &'a Model<'a>, recipe: &'a Recipe) -> Result<Self, Error> {
+    /// Plans a conversion, or refuses it and names a way that works. `notes` are those of [`adapt`](crate::adapt).
+    pub fn new(model: &'a Model<'a>, recipe: &'a Recipe, mut notes: Notes) -> Result<Self, Error> {
         let parallel = Parallel::of(recipe)?;
-        let mut notes = Notes::default();
         // A grouped layout is no engine's, so its ranks are not held to their rules.
         let judged = if recipe.is_grouped() { Parallel::ONE } else { parallel };
         let (actions, spelling) = decide(model, recipe, judged, &mut notes).map_err(|error| match error {
@@ -57,10 +59,10 @@ impl<'a> Plan<'a> {
             error => error,
         })?;
         check_method(recipe, &actions, spelling)?;
-        let profile = Profile { stacks: Stacks::asked(model, recipe), ..Profile::new(model, &actions) };
+        let mut profile = Profile { stacks: Stacks::asked(model, recipe), ..Profile::new(model, &actions) };
         remarks::add(model, recipe, &actions, &mut notes);
-        let verdicts = ENGINES.map(|engine| Case { engine, spelling, profile: &profile }.verdict(parallel)).into();
-        let config = spelling.config(model, &profile, &actions, &mut notes);
+        let mut config = spelling.config(model, &profile, &actions, &mut notes);
+        let verdicts = judge_and_stop(&mut config, &mut profile, spelling, recipe, parallel);
         Decided { formats: profile.formats(), stacks: profile.stacks, actions, spelling, verdicts, config, notes }
             .into_plan(model, recipe, parallel)
     }
@@ -107,6 +109,27 @@ impl<'a> Plan<'a> {
     }
 }
 
+/// Each engine's verdict, once the config stops any that would misread the output.
+pub(crate) fn judge_and_stop(
+    config: &mut Map<String, Value>,
+    profile: &mut Profile,
+    spelling: Spelling,
+    recipe: &Recipe,
+    parallel: Parallel,
+) -> Vec<Verdict> {
+    stop::remove(config);
+    // No engine loads a grouped layout in the first place.
+    for engine in ENGINES.into_iter().filter(|_| !recipe.is_grouped()) {
+        // Even beside a rule that it stops at: a loader can skip a tensor before it gets to that.
+        let findings = Case { engine, spelling, profile }.findings(parallel);
+        if let Some(misreading) = findings.iter().find(|finding| finding.status == Status::Misreads) {
+            stop::add(config, engine, spelling, &misreading.reason);
+        }
+    }
+    profile.stops = stop::read(Config(config));
+    ENGINES.map(|engine| Case { engine, spelling, profile }.verdict(parallel)).into()
+}
+
 /// All of a plan but its files.
 pub(crate) struct Decided {
     pub formats: Vec<Format>,
@@ -125,19 +148,27 @@ impl Decided {
         recipe: &'a Recipe,
         parallel: Parallel,
     ) -> Result<Plan<'a>, Error> {
-        let Self { formats, actions, spelling, stacks, mut verdicts, config, mut notes } = self;
+        let Self { formats, actions, spelling, stacks, mut verdicts, mut config, mut notes } = self;
         check_output(model, recipe)?;
-        if model.checkpoint.companions.iter().any(|file| file == FAILED) {
+        let is_repack = recipe.scheme.is_none() && recipe.rules.is_empty();
+        let mut companions = Companions::choose(&model.checkpoint, &recipe.include)?;
+        // A repack leaves the loads as true as they were.
+        if is_repack {
+            companions.keep(STATISTICS);
+        }
+        if companions.find(FAILED).is_some() {
             notes.warnings.push(format!("the source FAILED verification, so the output gets its {FAILED}"));
         }
+        notes.warnings.extend(companions.outside.iter().map(|file| {
+            format!("{file} is a link that leads out of the source, so it is not copied. If the model needs it, pass --include {file}")
+        }));
+        let keys = local_paths::remove_from_config(&mut config);
+        let rewritten = companions.copied.iter().filter(|companion| companion.rewritten.is_some());
+        notes.without_local_paths.extend((!keys.is_empty()).then(|| CONFIG.to_owned()));
+        notes.without_local_paths.extend(rewritten.map(|companion| companion.name_in_output.clone()));
+
         let placement = Placement::new(model, recipe, parallel, &mut notes)?;
-        let writing = Writing {
-            model,
-            actions: &actions,
-            spelling,
-            stacks,
-            is_repack: recipe.scheme.is_none() && recipe.rules.is_empty(),
-        };
+        let writing = Writing { model, actions: &actions, spelling, stacks, is_repack };
         let (shards, grouped) = writing.lay_out(recipe, placement.as_ref(), parallel)?;
         if grouped.is_some() {
             let judged = verdicts
@@ -162,6 +193,7 @@ impl Decided {
             parallel,
             verdicts,
             config,
+            companions,
             shards,
             grouped,
             placement,
@@ -176,7 +208,7 @@ fn check_method(recipe: &Recipe, actions: &[Action], spelling: Spelling) -> Resu
         "--method rtn reads no data. Pass --method gptq or --kv-scales, or leave --calibration, --sequences and --length out"
     } else if recipe.uses_gptq() && !actions.iter().any(|action| matches!(action, Action::Encode(..))) {
         "no tensor is rounded, so there is nothing to calibrate. Use --method rtn, or another scheme"
-    } else if recipe.kv_scales == Some(true) && matches!(spelling, Spelling::Plain | Spelling::GptOss) {
+    } else if recipe.kv_scales == Some(true) && !spelling.holds_kv_scales() {
         "engines read no KV-cache scales from an unquantized checkpoint or from gpt-oss. Leave --kv-scales out"
     } else {
         return Ok(());

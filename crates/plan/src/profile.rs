@@ -4,6 +4,7 @@ use narrowcast_arch::{Architecture, Family, Role, Site};
 use narrowcast_codec::Format;
 use narrowcast_weights::{KvScaleName, Model};
 
+use crate::engine::heads::Head;
 use crate::engine::{Finding, Stacks};
 use crate::{Action, Engine};
 
@@ -27,6 +28,9 @@ pub(crate) struct Profile<'a> {
     pub experts: usize,
     pub stacks: Option<Stacks>,
     pub kv_scales: Option<KvScaleName>,
+    pub head: Head,
+    /// The engines that the config makes stop, each with its key.
+    pub stops: Vec<(Engine, &'static str)>,
     /// What an audit found in a stored checkpoint.
     pub audit: Vec<(Engine, Finding)>,
 }
@@ -54,6 +58,12 @@ impl<'a> Profile<'a> {
             experts,
             stacks: None,
             kv_scales: model.kv_scale_name(),
+            head: match model.outside_layers(Role::Head) {
+                _ if !model.is_tied() => Head::Untied,
+                Some(_) => Head::TiedCopy,
+                None => Head::Tied,
+            },
+            stops: Vec::new(),
             audit: Vec::new(),
         }
     }

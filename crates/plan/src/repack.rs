@@ -1,10 +1,11 @@
 //! The plan of a repack: every value and every scale stays as it is.
 
 use narrowcast_arch::Family;
+use narrowcast_checkpoint::local_paths::is_path;
 use narrowcast_weights::Model;
 
 use crate::engine::{ENGINES, Stacks};
-use crate::plan::{Decided, refusal};
+use crate::plan::{Decided, judge_and_stop, refusal};
 use crate::{Action, Engine, Error, Layout, Notes, Outline, Parallel, Plan, Recipe, Spelling};
 
 impl<'a> Plan<'a> {
@@ -29,6 +30,7 @@ impl<'a> Plan<'a> {
             );
         }
         outline.profile.stacks = Stacks::asked(model, recipe);
+        outline.profile.stops.clear();
         let verdicts = ENGINES.map(|engine| outline.verdict(engine, parallel));
         // Only a stack is written for one engine, unless the user names one.
         let required = recipe.engine.or(outline.profile.stacks.map(|_| Engine::Vllm)).filter(|_| !recipe.is_grouped());
@@ -37,12 +39,15 @@ impl<'a> Plan<'a> {
         {
             return Err(refusal(verdict));
         }
-        let (spelling, stacks, config) = (outline.spelling, outline.profile.stacks, model.checkpoint.config.clone());
+        let spelling = outline.spelling;
+        let stacks = outline.profile.stacks;
+        let mut config = model.checkpoint.config.clone();
+        let verdicts = judge_and_stop(&mut config, &mut outline.profile, spelling, recipe, parallel);
         let formats = outline.profile.formats();
         model.unpair_all_but_experts();
         let actions =
             model.weights.iter().map(|weight| weight.format().map_or(Action::Copy, Action::CopyCodes)).collect();
-        Decided { formats, actions, spelling, stacks, verdicts: verdicts.into(), config, notes: Notes::default() }
+        Decided { formats, actions, spelling, stacks, verdicts, config, notes: Notes::default() }
             .into_plan(model, recipe, parallel)
     }
 }
@@ -52,7 +57,7 @@ pub(crate) fn check_output(model: &Model, recipe: &Recipe) -> Result<(), Error> 
         (Some(Layout::PerExpert), Some(Family::GptOss)) => Err(Error::Refused(
             "no loader takes gpt-oss's experts one by one. Use --layout stacked, which is how it is published".into(),
         )),
-        _ if recipe.base_model.as_ref().is_some_and(|id| id.is_empty() || id.contains([' ', ':'])) => {
+        _ if recipe.base_model.as_ref().is_some_and(|id| id.is_empty() || id.contains([' ', ':']) || is_path(id)) => {
             Err(Error::Recipe("the base model is not a Hub id. Give it as org/name".into()))
         }
         _ if recipe.shard_size == Some(0) => Err(Error::Recipe("the shard size is 0. Give a size such as 2GB".into())),

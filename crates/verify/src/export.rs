@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use narrowcast_checkpoint::Dtype;
 use narrowcast_compute::{Backend, tiles};
-use narrowcast_job::{Resources, Source, on_backend};
+use narrowcast_job::{Resources, Source, on_backend, refuse_url};
 use narrowcast_model::{Activations, Decoder, Description, HEAD_TILE};
 use narrowcast_text::Reader;
 use narrowcast_weights::{Model, Scratch};
@@ -47,10 +47,12 @@ impl Export<'_> {
     fn run(&self, progress: &(dyn Fn(Stage) + Sync)) -> Result<ExportReport, Error> {
         let started = Instant::now();
         let (workers, kernels) = self.resources.resolve()?;
+        refuse_url(self.output)?;
         Output::check(self.output, self.kind(), self.overwrite)?;
         workers.install(|| {
             let source = Source::open(self.model)?;
-            let model = Model::open(&source)?;
+            let mut model = Model::open(&source)?;
+            let untied = model.use_trained_head()?;
             self.check_apart(&source, &model)?;
             let (description, reader) = (describe(&model)?, Reader::new(Some(&source)));
             let (text, resources, vocab) = (self.text, self.resources, description.architecture.vocab);
@@ -69,9 +71,9 @@ impl Export<'_> {
                 version: 1,
                 model: self.model.display().to_string(),
                 output: self.output.display().to_string(),
-                bytes: source.fetching(shards_in_order(&description), write)?,
+                bytes: source.vouch_for(source.fetching(shards_in_order(&description), None, write))?,
                 text: session.text_report(),
-                warnings: session.sample.warnings.clone(),
+                warnings: session.sample.warnings.iter().cloned().chain(untied).chain(source.warning()).collect(),
                 device: session.compute.report.clone(),
                 memory_bytes: session.schedule.peak_bytes as u64,
                 spilled: session.schedule.spills,
@@ -158,6 +160,7 @@ impl Export<'_> {
             }
             Ok(())
         })?;
+        description.model.checkpoint.store.check_unchanged()?;
         output.finish()
     }
 }

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use narrowcast_arch::Role;
 use narrowcast_codec::ScaleRule;
-use narrowcast_compute::{Backend, LogitSums, Rounding};
+use narrowcast_compute::{Backend, LogitSums, Rounding, mean_and_standard_error};
 use narrowcast_model::{Activations, Decoder, Description};
 use narrowcast_text::Reader;
 
 use crate::session::{Place, Session};
 use crate::{Histogram, LayerReport, Percentiles, RoundedInputs, TokenReport, UnusedTensors};
 
-const RUN_TOKENS: usize = 32;
 const WORST_TOKENS: usize = 10;
 const CONTEXT_TOKENS: usize = 16;
 const BINS_PER_DECADE: i32 = 4;
@@ -37,12 +36,7 @@ impl<'a> Tokens<'a> {
 
     /// The mean divergence and its standard error.
     pub fn mean(&self) -> [f64; 2] {
-        let count = self.divergences.len() as f64;
-        let mean = self.divergences.iter().sum::<f64>() / count;
-        let runs = self.divergences.chunks(if self.divergences.len() < 4 * RUN_TOKENS { 1 } else { RUN_TOKENS });
-        let run_count = runs.len() as f64;
-        let squares: f64 = runs.map(|run| run.iter().map(|divergence| divergence - mean).sum::<f64>().powi(2)).sum();
-        [mean, (squares * run_count / (run_count - 1.0)).sqrt() / count]
+        mean_and_standard_error(&self.divergences)
     }
 
     pub fn percentiles(&self) -> Percentiles {

@@ -67,6 +67,13 @@ fn failure(check: Check, message: String) -> Failure {
     Failure { check, message, layer: None, tensor: None }
 }
 
+/// The failure of a candidate whose config ties a head that is not its embedding.
+pub(crate) fn false_tie() -> Failure {
+    let message =
+        "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it";
+    failure(Check::Config, message.into())
+}
+
 /// A changed window or rotary scaling need not show on a short text.
 pub(crate) fn compare_configs([source, candidate]: [&Description; 2], report: &mut VerifyReport) {
     let differences = candidate.function.differences(&source.function);

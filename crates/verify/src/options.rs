@@ -32,7 +32,7 @@ pub struct VerifyOptions {
     pub min_top1: Option<f64>,
     /// The largest relative error of a tensor that passes. The default follows each tensor's format.
     pub max_tensor_error: Option<f64>,
-    /// Round the candidate's activations as its engine will.
+    /// Round the input of each of the candidate's quantized matrices, as its config declares. Defaults to true.
     pub activations: bool,
     /// Limits on what the job uses.
     pub resources: Resources,
@@ -96,7 +96,7 @@ impl VerifyOptions {
             max_kl: None,
             min_top1: None,
             max_tensor_error: None,
-            activations: false,
+            activations: true,
             resources: Resources::default(),
         }
     }

@@ -45,10 +45,26 @@ fn open_and_compare(
     progress: &(dyn Fn(Stage) + Sync),
 ) -> Result<VerifyReport, Error> {
     let inputs = [Input::open(&options.source)?, Input::open(&options.candidate)?];
-    let models = both(inputs.each_ref().map(|input| input.source().map(|source| Model::open(source)).transpose()))?;
+    let outcome = compare_inputs(options, &inputs, reference, kernels, progress);
+    let mut report =
+        inputs.iter().filter_map(Input::source).fold(outcome, |outcome, source| source.vouch_for(outcome))?;
+    report.warnings.extend(inputs.iter().filter_map(Input::source).filter_map(Source::warning));
+    Ok(report)
+}
+
+fn compare_inputs(
+    options: &VerifyOptions,
+    inputs: &[Input; 2],
+    reference: Option<&Path>,
+    kernels: Kernels,
+    progress: &(dyn Fn(Stage) + Sync),
+) -> Result<VerifyReport, Error> {
+    let mut models = both(inputs.each_ref().map(|input| input.source().map(|source| Model::open(source)).transpose()))?;
+    let [source_untied, candidate_untied] =
+        both(models.each_mut().map(|model| model.as_mut().map_or(Ok(None), Model::use_trained_head)))?;
     let descriptions = both(models.each_ref().map(|model| model.as_ref().map(describe).transpose()))?;
     let descriptions = descriptions.each_ref().map(Option::as_ref);
-    let vocab = check_comparable(options, &inputs, descriptions)?;
+    let vocab = check_comparable(options, inputs, descriptions)?;
 
     let readers = inputs.each_ref().map(|input| Reader::new(input.source().map(|source| source as &dyn Store)));
     let borrows_tokenizer =
@@ -74,7 +90,7 @@ fn open_and_compare(
         .source()
         .zip(descriptions[side])
     {
-        Some((source, description)) => source.fetching(shards_in_order(description), work),
+        Some((source, description)) => source.fetching(shards_in_order(description), None, work),
         None => work(),
     };
     let mut report = fetching(0, &|| {
@@ -92,6 +108,8 @@ fn open_and_compare(
         gate::compare_configs([source, candidate], &mut report);
         gate::compare_tokenizers([source, candidate], &readers, &mut report);
     }
+    report.warnings.extend(source_untied);
+    report.failures.extend(candidate_untied.map(|_| gate::false_tie()));
     gate::decide(descriptions[1], &mut report);
     Ok(report)
 }
@@ -109,9 +127,6 @@ fn check_comparable(
     let refuse = |problem: String| Err(Error::input(options.candidate.display().to_string(), problem));
     if let Some(Saved::Reference(_)) = inputs[1].saved() {
         return refuse("is a saved reference, which stands for the source. Name it first".into());
-    }
-    if options.activations && descriptions[1].is_none() {
-        return refuse("is a logits file, whose activations are already as they were. Leave --activations out".into());
     }
     let vocab = |side: usize| {
         descriptions[side].map(|model| model.architecture.vocab).or(inputs[side].saved().map(Saved::vocab))

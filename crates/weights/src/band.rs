@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use narrowcast_checkpoint::{Mapped, Span};
 use narrowcast_codec::{
     Element, Encoding, FP8_BLOCK, Format, Kernels, Loss, NonFinite, Rows, ScaleRule, Stored, e8m0_value, transpose,
 };
@@ -36,10 +37,19 @@ impl Model<'_> {
 
     /// [`Self::band`], for a reader that wants damaged scales to show in the values.
     pub fn unchecked_band(&self, weight: &Weight, rows: Range<usize>) -> Result<Band, Error> {
+        self.read_band(weight, rows, |span| self.checkpoint.map(span))
+    }
+
+    pub(crate) fn read_band(
+        &self,
+        weight: &Weight,
+        rows: Range<usize>,
+        read: impl Fn(Span) -> Result<Mapped, narrowcast_checkpoint::Error>,
+    ) -> Result<Band, Error> {
         let form = Form::of(weight);
-        let data = Bytes::Mapped(self.checkpoint.map(weight.data.slice(form.data_of(&rows)))?);
+        let data = Bytes::Mapped(read(weight.data.slice(form.data_of(&rows)))?);
         let scales = match weight.quantized {
-            Some(quantized) => Bytes::Mapped(self.checkpoint.map(quantized.scales.slice(form.scales_of(&rows)))?),
+            Some(quantized) => Bytes::Mapped(read(quantized.scales.slice(form.scales_of(&rows)))?),
             None => Bytes::Made(Vec::new()),
         };
         Ok(Band::new(form, rows, data, scales))

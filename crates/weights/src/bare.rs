@@ -13,17 +13,8 @@ impl<'a> Model<'a> {
     pub fn from_config(store: &'a dyn Store) -> Result<Self, Error> {
         let span = |len| Span { shard: 0, offset: 0, len };
         let tensors = vec![Tensor { name: String::new(), dtype: Dtype::BF16, shape: Vec::new(), span: span(0) }];
-        let (shards, companions, skipped, layout, assemblies) = Default::default();
-        let checkpoint = Checkpoint {
-            store,
-            config: read_json(store, CONFIG)?,
-            shards,
-            tensors,
-            companions,
-            skipped,
-            layout,
-            assemblies,
-        };
+        let (shards, layout, assemblies) = Default::default();
+        let checkpoint = Checkpoint { store, config: read_json(store, CONFIG)?, shards, tensors, layout, assemblies };
         let (config, fault) = (Config(&checkpoint.config), |problem: String| Error::config(&checkpoint, problem));
         let unknown = || {
             fault("is of no known family, so its tensors cannot be derived. Name the checkpoint or its Hub id".into())

@@ -1,6 +1,8 @@
-//! The scales of an FP8 KV cache, which calibration adds to a model.
+//! The scales of an FP8 KV cache, which a source has or calibration adds.
 
-use narrowcast_arch::{Part, Role, TensorSpec};
+use std::collections::HashMap;
+
+use narrowcast_arch::{Role, TensorSpec};
 use narrowcast_checkpoint::Dtype;
 
 use crate::{Model, Weight};
@@ -14,6 +16,17 @@ pub enum KvScaleName {
     Projection,
     /// `self_attn.attn.k_scale`.
     Kernel,
+}
+
+impl KvScaleName {
+    /// The names of the key scale and the value scale, within the attention module.
+    fn leaves(self) -> [&'static str; 2] {
+        match self {
+            Self::Attention => ["k_scale", "v_scale"],
+            Self::Projection => ["k_proj.k_scale", "v_proj.v_scale"],
+            Self::Kernel => ["attn.k_scale", "attn.v_scale"],
+        }
+    }
 }
 
 impl Model<'_> {
@@ -31,17 +44,9 @@ impl Model<'_> {
     /// that it has.
     pub fn add_kv_scales(&mut self, name: KvScaleName) {
         self.weights.retain(|weight| weight.spec.role != Role::KvScale || weight.spec.site.draft);
-        let is_output = |Weight { spec, .. }: &&Weight| {
-            (spec.role, spec.part, spec.site.draft) == (Role::AttentionOutput, Part::Weight, false)
-        };
-        let leaves = match name {
-            KvScaleName::Attention => ["k_scale", "v_scale"],
-            KvScaleName::Projection => ["k_proj.k_scale", "v_proj.v_scale"],
-            KvScaleName::Kernel => ["attn.k_scale", "attn.v_scale"],
-        };
-        for output in Vec::from_iter(self.weights.iter().filter(is_output).cloned()) {
-            let attention = output.spec.module().rsplit_once('.').map_or("", |(attention, _)| attention);
-            for leaf in leaves {
+        for output in Vec::from_iter(self.attention_outputs().filter(|output| !output.spec.site.draft).cloned()) {
+            let attention = attention_of(&output);
+            for leaf in name.leaves() {
                 let name = format!("{attention}.{leaf}");
                 let spec = TensorSpec { name, role: Role::KvScale, shape: Vec::new(), ..output.spec.clone() };
                 self.weights.push(Weight {
@@ -54,4 +59,48 @@ impl Model<'_> {
             }
         }
     }
+
+    /// Why its scales are not what an output can declare: a number for the keys and one for the values of each layer.
+    pub fn kv_scale_defect(&self) -> Option<&'static str> {
+        let scales: Vec<_> = self.weights.iter().filter(|weight| weight.spec.role == Role::KvScale).collect();
+        let section = self.config().section("quantization_config");
+        let scheme = section.and_then(|section| section.get("kv_cache_scheme"));
+        let is_covered = |output: &Weight| {
+            let own = scales.iter().filter(|scale| scale.spec.site == output.spec.site);
+            let mut leaves: Vec<_> = own.filter_map(|scale| scale.spec.name.rsplit('.').next()).collect();
+            leaves.sort_unstable();
+            leaves == KvScaleName::Attention.leaves()
+        };
+        if scales.iter().any(|scale| scale.values() != 1) {
+            Some("KV-cache scales for each head or channel, and the output declares one for a layer")
+        } else if scheme
+            .is_some_and(|scheme| scheme["type"] == "int" || scheme["num_bits"].as_u64().is_some_and(|bits| bits != 8))
+        {
+            Some("scales of a KV cache that is not FP8")
+        } else if !self.attention_outputs().filter(|output| !output.spec.site.draft).all(is_covered) {
+            Some("KV-cache scales that do not cover the keys and values of every layer")
+        } else {
+            None
+        }
+    }
+
+    /// Gives its scales another of their names.
+    pub fn rename_kv_scales(&mut self, name: KvScaleName) {
+        let modules: HashMap<_, _> =
+            self.attention_outputs().map(|output| (output.spec.site, attention_of(output).to_owned())).collect();
+        for Weight { spec, .. } in self.weights.iter_mut().filter(|weight| weight.spec.role == Role::KvScale) {
+            if let Some(attention) = modules.get(&spec.site) {
+                spec.name = format!("{attention}.{}", name.leaves()[usize::from(spec.name.ends_with("v_scale"))]);
+            }
+        }
+    }
+
+    fn attention_outputs(&self) -> impl Iterator<Item = &Weight> {
+        let is_output = |spec: &TensorSpec| spec.role == Role::AttentionOutput && spec.name.ends_with(".weight");
+        self.weights.iter().filter(move |weight| is_output(&weight.spec))
+    }
+}
+
+fn attention_of(output: &Weight) -> &str {
+    output.spec.module().rsplit_once('.').map_or("", |(attention, _)| attention)
 }

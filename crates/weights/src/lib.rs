@@ -15,6 +15,7 @@ mod model;
 mod names;
 mod pairing;
 mod stash;
+mod tied_head;
 mod verbatim;
 mod weight;
 
@@ -24,5 +25,5 @@ pub use form::Bytes;
 pub use kv_scales::KvScaleName;
 pub use model::{Dropped, Model};
 pub use narrowcast_checkpoint::element_of;
-pub use stash::{Revised, Revision, Stash};
+pub use stash::{Revised, Revision, Stash, digest_of};
 pub use weight::{Codes, Quantized, Weight};

@@ -9,6 +9,10 @@ use crate::declared::Declared;
 use crate::pairing::{self, Paired};
 use crate::{Error, Weight, element_of, names};
 
+/// What other quantizers store beside the scales of keys and values.
+const ATTENTION_STATISTICS: [&str; 7] =
+    [".q_scale", ".prob_scale", ".kv_scale", "_proj.output_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point"];
+
 /// A stored tensor that is no part of the model.
 #[derive(Clone, Debug)]
 pub struct Dropped {
@@ -74,7 +78,7 @@ impl<'a> Model<'a> {
 
         let mut unmatched = Unmatched::new(&checkpoint, found)?;
         let mut weights = architecture.as_ref().map_or(Ok(Vec::new()), |known| unmatched.take_expected(known))?;
-        weights.extend(unmatched.guess_rest(architecture.as_ref())?);
+        weights.extend(unmatched.guess_rest(architecture.as_ref(), declared.method.is_some())?);
         let is_stacked =
             |weight: &Weight| weight.spec.site.expert.is_some() && checkpoint.tensors[weight.source].shape.len() > 2;
         Ok(Self {
@@ -93,10 +97,16 @@ impl<'a> Model<'a> {
         self.architecture.as_ref().map(|known| known.family)
     }
 
-    /// The matrix that gives the logits. Engines use the embedding when the config ties them, even beside a copy.
+    /// The matrix that gives the logits. That is the embedding if the two are tied: see [`Self::use_trained_head`].
     pub fn head(&self) -> Option<&Weight> {
         let role = if self.architecture.as_ref()?.tied { Role::Embedding } else { Role::Head };
-        self.weights.iter().find(|weight| weight.spec.role == role && !weight.spec.site.draft)
+        self.outside_layers(role)
+    }
+
+    /// Leaves some weights out, with the reason.
+    pub fn drop_weights(&mut self, reason: &'static str, is_dropped: impl Fn(&Weight) -> bool) {
+        let dropped = self.weights.extract_if(.., |weight| is_dropped(weight));
+        self.dropped.extend(dropped.map(|weight| Dropped { name: weight.spec.name, reason }));
     }
 
     /// The config.
@@ -129,6 +139,8 @@ fn reason_to_drop(name: &str, family: Option<Family>) -> Option<&'static str> {
         Some("rotary frequencies, which every loader computes from the config")
     } else if [".input_scale", ".input_scale_ub", ".activation_scale"].iter().any(|ending| name.ends_with(ending)) {
         Some("a static activation scale; the output scales activations dynamically")
+    } else if family.is_some() && ATTENTION_STATISTICS.iter().any(|ending| name.ends_with(ending)) {
+        Some("a scale or zero point of quantized attention, which the output does not declare")
     } else {
         None
     }
@@ -165,6 +177,9 @@ impl<'a> Unmatched<'a> {
 
     fn take_expected(&mut self, architecture: &Architecture) -> Result<Vec<Weight>, Error> {
         let specs = architecture.tensors();
+        if architecture.tied {
+            self.recover_embedding(&specs);
+        }
         // transformers drops the draft layers when it saves, and leaves the config as it was.
         let has_drafts = specs.iter().any(|spec| spec.site.draft && self.by_name.contains_key(&spec.name));
         let mut weights = Vec::with_capacity(specs.len());
@@ -173,10 +188,11 @@ impl<'a> Unmatched<'a> {
                 if spec.optional || (spec.site.draft && !has_drafts) {
                     continue;
                 }
-                let problem = format!(
-                    "describes a model with tensor {}, which no shard holds. Use the config and shards of one model",
-                    spec.name
-                );
+                let advice = match spec.role {
+                    Role::Head => "If the head is the embedding, set tie_word_embeddings to true",
+                    _ => "Use the config and shards of one model",
+                };
+                let problem = format!("describes a model with tensor {}, which no shard holds. {advice}", spec.name);
                 return Err(Error::config(self.checkpoint, problem));
             };
             let stored = &self.checkpoint.tensors[paired.source];
@@ -196,7 +212,17 @@ impl<'a> Unmatched<'a> {
         Ok(weights)
     }
 
-    fn guess_rest(&self, architecture: Option<&Architecture>) -> Result<Vec<Weight>, Error> {
+    /// safetensors' `save_model` keeps one name of a shared tensor, and that can be the head's.
+    fn recover_embedding(&mut self, specs: &[TensorSpec]) {
+        let name = |role| specs.iter().find(|spec| spec.role == role).map(|spec| &spec.name);
+        let Some((embedding, head)) = name(Role::Embedding).zip(name(Role::Head)) else { return };
+        if !self.by_name.contains_key(embedding) {
+            let shared = self.by_name.remove(head);
+            self.by_name.extend(shared.map(|shared| (embedding.clone(), shared)));
+        }
+    }
+
+    fn guess_rest(&self, architecture: Option<&Architecture>, is_quantized: bool) -> Result<Vec<Weight>, Error> {
         let declared_layers =
             || Config(&self.checkpoint.config).text_config().count("num_hidden_layers").ok().flatten();
         let layers = architecture.map(|known| known.layers).or_else(declared_layers);
@@ -209,6 +235,10 @@ impl<'a> Unmatched<'a> {
             let is_readable =
                 paired.quantized.is_some() || element_of(self.checkpoint.tensors[paired.source].dtype).is_some();
             let (role, site) = match (architecture, role) {
+                // Some architectures train a vector of this name.
+                (None, Role::KvScale) if !is_quantized && paired.shape.iter().any(|&side| side > 1) => {
+                    (Role::Other, site)
+                }
                 (_, Role::Vision | Role::KvScale) => (role, site),
                 (Some(_), _) if site.layer.is_some() && role != Role::Other => {
                     let problem =

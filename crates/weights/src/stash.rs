@@ -1,14 +1,16 @@
 //! Where calibrated tensors wait, one file each, until their shard is written.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::hash::Hasher;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use narrowcast_codec::{Format, Loss};
+use twox_hash::XxHash3_64;
 
 use crate::form::Form;
 use crate::{Band, Bytes, Error, Weight};
@@ -16,6 +18,7 @@ use crate::{Band, Bytes, Error, Weight};
 /// A file starts with its format's place here, and its loss. Then come the values or codes, and the scales.
 const FORMATS: [Option<Format>; 4] = [None, Some(Format::Fp8Block), Some(Format::Fp8Channel), Some(Format::Mxfp4)];
 type Header = [f64; 4];
+const READ_BYTES: usize = 1 << 20;
 
 /// Other values for some of a model's weights.
 pub trait Revision: Sync {
@@ -38,13 +41,13 @@ pub struct Revised {
 /// A folder of revised weights.
 pub struct Stash {
     folder: PathBuf,
-    /// Only these count: a killed run leaves others.
-    names: Mutex<BTreeSet<String>>,
+    /// The digest of each file. Only these count: a killed run leaves others.
+    names: Mutex<BTreeMap<String, u64>>,
 }
 
 impl Stash {
-    /// Takes the names that [`Self::sync`] gave an earlier run, or none.
-    pub fn new(folder: PathBuf, names: BTreeSet<String>) -> Self {
+    /// Takes the names and digests that [`Self::sync`] gave an earlier run, or none.
+    pub fn new(folder: PathBuf, names: BTreeMap<String, u64>) -> Self {
         Self { folder, names: Mutex::new(names) }
     }
 
@@ -53,11 +56,14 @@ impl Stash {
         let Revised { format, data, scales, loss } = revised;
         let place = FORMATS.iter().position(|known| known == format).expect("every format is listed");
         let header: Header = [place as f64, loss.error, loss.energy, loss.changed as f64];
+        let parts = [bytemuck::bytes_of(&header), data, scales];
         self.with_file(&weight.spec.name, |path| {
             let mut file = fs::create_dir_all(&self.folder).and_then(|()| File::create(path))?;
-            [bytemuck::bytes_of(&header), data, scales].iter().try_for_each(|part| file.write_all(part))
+            parts.iter().try_for_each(|part| file.write_all(part))
         })?;
-        self.names().insert(weight.spec.name.clone());
+        let mut digest = XxHash3_64::new();
+        parts.iter().for_each(|part| digest.write(part));
+        self.names().insert(weight.spec.name.clone(), digest.finish());
         Ok(())
     }
 
@@ -66,28 +72,31 @@ impl Stash {
         self.read(weight, |_, [_, error, energy, changed]| Ok(Loss { error, energy, changed: changed as u64 }))
     }
 
-    /// Whether a weight should be here and is not.
+    /// Whether a weight should be here, and is missing or damaged.
     pub fn has_lost(&self, weight: &Weight) -> bool {
-        self.names().contains(&weight.spec.name) && !self.folder.join(&weight.spec.name).exists()
+        let expected = self.names().get(&weight.spec.name).copied();
+        expected.is_some_and(|expected| {
+            File::open(self.folder.join(&weight.spec.name)).and_then(digest_of).ok() != Some(expected)
+        })
     }
 
     /// Frees a weight's room. What cannot be deleted now goes with the folder.
     pub fn discard(&self, weight: &Weight) {
-        if self.names().contains(&weight.spec.name) {
+        if self.names().contains_key(&weight.spec.name) {
             fs::remove_file(self.folder.join(&weight.spec.name)).ok();
         }
     }
 
-    /// Waits until every file is on the disk, and gives the names of all that were ever stored.
-    pub fn sync(&self) -> Result<BTreeSet<String>, Error> {
+    /// Waits until every file is on the disk, and gives the names and digests of all that were ever stored.
+    pub fn sync(&self) -> Result<BTreeMap<String, u64>, Error> {
         let names = self.names().clone();
-        for name in names.iter().filter(|name| self.folder.join(name).exists()) {
+        for name in names.keys().filter(|name| self.folder.join(name).exists()) {
             self.with_file(name, |path| File::open(path)?.sync_all())?;
         }
         Ok(names)
     }
 
-    fn names(&self) -> MutexGuard<'_, BTreeSet<String>> {
+    fn names(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
         self.names.lock().expect("nothing panics under this lock")
     }
 
@@ -97,7 +106,7 @@ impl Stash {
     }
 
     fn read<T>(&self, weight: &Weight, rest: impl FnOnce(&File, Header) -> io::Result<T>) -> Result<Option<T>, Error> {
-        if !self.names().contains(&weight.spec.name) {
+        if !self.names().contains_key(&weight.spec.name) {
             return Ok(None);
         }
         self.with_file(&weight.spec.name, |path| {
@@ -106,6 +115,18 @@ impl Stash {
             rest(&file, header).map(Some)
         })
     }
+}
+
+/// The digest by which a resumed calibration knows its files.
+pub fn digest_of(file: impl Read) -> io::Result<u64> {
+    let mut file = BufReader::with_capacity(READ_BYTES, file);
+    let mut digest = XxHash3_64::new();
+    while let chunk @ [_, ..] = file.fill_buf()? {
+        digest.write(chunk);
+        let read = chunk.len();
+        file.consume(read);
+    }
+    Ok(digest.finish())
 }
 
 impl Revision for Stash {

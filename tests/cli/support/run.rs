@@ -14,6 +14,12 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+/// Each engine's status in a report: vLLM's, SGLang's and transformers'.
+pub fn statuses(report: &Value) -> String {
+    let engines = report["engines"].as_array().unwrap().iter();
+    Vec::from_iter(engines.map(|engine| engine["status"].as_str().unwrap())).join(" ")
+}
+
 pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
@@ -72,6 +78,14 @@ impl Work {
 
     pub fn load(&self, name: &str) -> Model {
         Model::load(&self.path(name))
+    }
+
+    /// The names in a folder, sorted.
+    pub fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).unwrap();
+        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().display().to_string()));
+        names.sort();
+        names
     }
 
     /// A shell in which `narrowcast` is the binary under test.

@@ -6,7 +6,7 @@ mod qwen;
 
 use serde_json::Value;
 
-use crate::{Architecture, Attention, Config, Error, Experts, Family};
+use crate::{Architecture, Attention, Config, Error, Experts, Family, contradictions};
 
 const MAX_LAYERS: usize = 4096;
 const MAX_EXPERTS_IN_MODEL: usize = 1 << 20;
@@ -46,6 +46,7 @@ impl Family {
 impl Architecture {
     /// `None` if the config is of no known family.
     pub fn from_config(config: Config) -> Result<Option<Self>, Error> {
+        contradictions::check(config)?;
         let Some(family) = Family::of(config) else { return Ok(None) };
         let architecture = match family {
             Family::Llama => Self { mlp_bias: config.flag_or("mlp_bias", false)?, ..dense(family, config, None)? },

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::{Config, Error};
+use crate::{Config, Error, STOP_MARK};
 
 /// Keys that give shapes, which the tensors have been held against.
 const SHAPES: &str = "model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers \
@@ -21,7 +21,7 @@ const INERT: &str = "auto_map dtype torch_dtype transformers_version use_cache c
     aux_loss_alpha seq_aux output_router_logits output_attentions output_hidden_states return_dict \
     max_position_embeddings initial_context_length max_window_layers sliding_window_size attn_implementation \
     experts_implementation use_flash_attention use_flash_attention_2 use_flash_attn chunk_size_feed_forward \
-    is_llama_config transformers.js_config";
+    is_llama_config transformers.js_config transformers_weights";
 /// A key with one of these among its words sets the forward pass in some model.
 const TELLING: &str = "act activation alibi attention attn bias cap causal clamp clip eps epsilon expert experts gate \
     gating head layer layernorm layers logit logits moe mrope mscale multiplier norm parallel position qk qkv \
@@ -101,6 +101,9 @@ impl<'a> Fields<'a> {
         let mut unknown = Vec::new();
         for (key, value) in self.unread() {
             if listed(SHAPES, key) || listed(INERT, key) || key.starts_with('_') || key.ends_with("_token_id") {
+                continue;
+            }
+            if value.as_str().is_some_and(|text| text.starts_with(STOP_MARK)) {
                 continue;
             }
             if key.split('_').any(|word| listed(TELLING, word)) {

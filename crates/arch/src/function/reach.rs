@@ -13,20 +13,30 @@ pub struct Reach {
     pub indexed_keys: Option<usize>,
     /// How many routed experts a token visits in a layer.
     pub visited: usize,
-    /// The longest context, if the config says.
-    pub positions: Option<usize>,
+    /// `max_position_embeddings`, or the default of the family's config class.
+    pub positions: usize,
 }
 
 impl Reach {
     /// Reads a known family's.
     pub fn from_config(model: &Architecture, config: Config) -> Result<Self, Error> {
         let fields = &Fields::new(config.text_config());
-        let unstated = matches!(model.family, Family::Gemma3 | Family::Gemma3Multimodal).then_some(131_072);
         Ok(Self {
             windows: windows::read(model, fields)?,
             indexed_keys: indexed_keys(model.family, fields)?,
             visited: model.experts.as_ref().map_or(Ok(0), |_| routing::chosen(model.family, fields))?,
-            positions: config.text_config().optional_size("max_position_embeddings")?.or(unstated),
+            positions: config.text_config().size_or("max_position_embeddings", default_positions(model.family))?,
         })
+    }
+}
+
+fn default_positions(family: Family) -> usize {
+    match family {
+        Family::Llama | Family::GraniteMoe => 2048,
+        Family::DeepSeekV3 | Family::KimiK2 => 4096,
+        Family::Gemma2 => 8192,
+        Family::Qwen2 | Family::Qwen3 | Family::Qwen3Moe | Family::Qwen3Next => 32_768,
+        Family::Mixtral | Family::Gemma3 | Family::Gemma3Multimodal | Family::GptOss => 131_072,
+        Family::DeepSeekV32 => 163_840,
     }
 }

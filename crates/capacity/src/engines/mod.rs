@@ -1,5 +1,6 @@
 //! How each engine turns what the weights leave into a cache.
 
+mod context;
 mod sglang;
 mod vllm;
 
@@ -7,6 +8,7 @@ use std::ops::Range;
 
 use narrowcast_plan::Engine;
 
+pub(crate) use self::context::context_limit;
 use crate::cache::Cache;
 use crate::ranks::Placement;
 use crate::{CapacityOptions, KvDtype};

@@ -74,10 +74,13 @@ pub struct ConvertArgs {
     /// The source's Hub id, for the model card [default: SOURCE's id, or its folder's name]
     #[arg(long, value_name = "ID", help_heading = "Output")]
     base_model: Option<String>,
+    /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
+    #[arg(long, value_name = "GLOB", help_heading = "Output")]
+    include: Vec<String>,
     /// Plan and report, but write nothing and download no weights
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
-    /// Replace another checkpoint in OUT
+    /// Replace another checkpoint in OUT, once the new one is whole
     #[arg(long, help_heading = "Output")]
     overwrite: bool,
     /// Delete each downloaded shard once it is converted, instead of keeping it in the Hub cache
@@ -113,6 +116,7 @@ impl ConvertArgs {
         recipe.loads = self.placement.loads.or(recipe.loads);
         recipe.redundant = self.placement.redundant.or(recipe.redundant);
         recipe.nodes = self.placement.nodes.or(recipe.nodes);
+        recipe.include.extend(self.include);
         recipe.keep.extend(self.keep);
         recipe.keep_roles.extend(self.keep_role);
 

@@ -27,10 +27,13 @@ pub struct RepackArgs {
     /// The most tensor bytes in one file, apart from a rank's [default: 2GB]
     #[arg(long, value_name = "SIZE", help_heading = "Output")]
     shard_size: Option<ByteSize>,
+    /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
+    #[arg(long, value_name = "GLOB", help_heading = "Output")]
+    include: Vec<String>,
     /// Plan and report, but write nothing
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
-    /// Replace another checkpoint in OUT
+    /// Replace another checkpoint in OUT, once the new one is whole
     #[arg(long, help_heading = "Output")]
     overwrite: bool,
     #[command(flatten)]
@@ -61,6 +64,7 @@ impl From<RepackArgs> for RepackOptions {
     fn from(args: RepackArgs) -> Self {
         let mut options = Self::new(args.checkpoint, args.out, args.layout);
         (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
+        options.include = args.include;
         PlacementArgs { loads: options.loads, redundant: options.redundant, nodes: options.nodes } = args.placement;
         (options.dry_run, options.overwrite, options.resources.threads) = (args.dry_run, args.overwrite, args.threads);
         [options.shard_size, options.resources.memory] =

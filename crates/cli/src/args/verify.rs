@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use narrowcast_api::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
 use super::ResourceArgs;
@@ -13,8 +13,8 @@ pub struct VerifyArgs {
     source: PathBuf,
     /// What to judge: a folder, a Hub id or a logits file
     candidate: PathBuf,
-    /// Also round the candidate's activations, as its engine will
-    #[arg(long)]
+    /// Round the inputs of quantized matrices as the candidate's config declares; =false judges the weights alone
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
     activations: bool,
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
@@ -40,8 +40,8 @@ pub struct VerifyArgs {
 pub struct LogitsArgs {
     /// A folder, or a Hub id: org/name[@revision]
     model: PathBuf,
-    /// Also round activations, as an engine will
-    #[arg(long)]
+    /// Also round the inputs of quantized matrices, as the config declares
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
     activations: bool,
     #[command(flatten)]
     export: ExportArgs,

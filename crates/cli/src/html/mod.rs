@@ -22,6 +22,7 @@ pub struct Destination(PathBuf);
 impl Destination {
     /// Replaces only a page, or an empty file.
     pub fn new(path: PathBuf) -> anyhow::Result<Self> {
+        narrowcast_api::check_local(&path)?;
         let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
         let mut start = Vec::new();
         let writable = fs::create_dir_all(folder).and_then(|()| match path.is_file() || path.is_dir() {

@@ -1,6 +1,6 @@
 use narrowcast_api::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
 
-use super::{count, device, paragraphs, section, size, skipped, table};
+use super::{count, device, files, paragraphs, section, size, table};
 
 pub fn convert(report: &ConvertReport) -> String {
     if let Some(PartReport { part, shards, .. }) =
@@ -20,6 +20,12 @@ pub fn convert(report: &ConvertReport) -> String {
     let fallbacks = report.fallbacks.iter().map(|fallback| {
         format!("{} {} (such as {})", count(fallback.count, "tensor"), fallback.reason, fallback.examples[0])
     });
+    let [removed, renamed] = files::replaced(
+        &report.output,
+        report.outcome != Outcome::Planned,
+        &report.removed_files,
+        &report.renamed_files,
+    );
     paragraphs([
         Some(heading(report)),
         Some(groups(report)),
@@ -28,7 +34,11 @@ pub fn convert(report: &ConvertReport) -> String {
         section("Largest relative errors", worst),
         section("Fallbacks", fallbacks),
         section("Assumed", report.assumptions.clone()),
-        skipped(&report.skipped_files),
+        files::copied(&report.copied_files),
+        files::skipped(&report.skipped_files),
+        section("Written without the source's local paths", report.files_without_local_paths.clone()),
+        removed,
+        renamed,
         section("Engines", report.engines.iter().flat_map(|engine| verdict(&engine.verdict))),
         section("Serve it", report.engines.iter().filter_map(|engine| engine.command.clone())),
     ])
@@ -39,12 +49,6 @@ pub fn warnings(report: &ConvertReport) -> Vec<String> {
     let chosen = report.recipe.engine.unwrap_or(Engine::Vllm);
     let verdicts = report.engines.iter().map(|engine| &engine.verdict);
     let alarms = verdicts.filter_map(|Verdict { engine, status, reasons, .. }| match status {
-        Status::Misreads => Some(format!(
-            "DO NOT LOAD THIS WITH {}: it starts without an error and answers wrongly, because {}. \
-             Convert with --engine {engine} to learn what it takes",
-            engine.to_string().to_uppercase(),
-            reasons.join("; ")
-        )),
         Status::Caveat | Status::Unverified
             if *engine == chosen || (*status == Status::Caveat && *engine != Engine::Transformers) =>
         {
@@ -74,7 +78,9 @@ fn heading(report: &ConvertReport) -> String {
     match (report.outcome, report.changed_values) {
         (Outcome::Planned, _) => text += &format!("; at most {} of memory", size(report.memory_bytes)),
         (_, Some(0)) => text += "; every value is the source's, exactly",
-        (_, changed) => text += &format!("; {} rounded", count(changed.unwrap_or(0), "value")),
+        (_, changed) => {
+            text += &format!("; {} rounded by the {} kernels", count(changed.unwrap_or(0), "value"), report.kernels)
+        }
     }
     if report.outcome == Outcome::Planned && report.calibration.is_some() {
         text += &format!(" and {} of scratch space", size(report.scratch_bytes));
@@ -113,7 +119,10 @@ fn calibration(record: &CalibrationRecord) -> Vec<String> {
             100.0 * held.rtn_top1
         )
     });
-    [Some(data), experts, proof].into_iter().flatten().collect()
+    let rejected = record.held_out.as_ref().filter(|held| held.rejected);
+    let rejected =
+        rejected.map(|_| "that is worse by more than its error bar, so the output is plainly rounded".to_owned());
+    [Some(data), experts, proof, rejected].into_iter().flatten().collect()
 }
 
 fn balance(balance: &Balance) -> [String; 2] {

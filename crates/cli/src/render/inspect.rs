@@ -1,7 +1,7 @@
 use indicatif::HumanCount;
 use narrowcast_api::InspectReport;
 
-use super::{count, paragraphs, size, skipped, table};
+use super::{count, files, paragraphs, size, table};
 
 pub fn inspect(report: &InspectReport) -> String {
     let family = report.family.clone().unwrap_or_else(|| {
@@ -42,6 +42,7 @@ pub fn inspect(report: &InspectReport) -> String {
         Some(heading),
         Some(table(["role", "group", "format", ">tensors", ">parameters", ">size", "example"], roles)),
         Some(table(["dtype", ">tensors", ">size"], dtypes)),
-        skipped(&report.skipped_files),
+        files::copied(&report.copied_files),
+        files::skipped(&report.skipped_files),
     ])
 }

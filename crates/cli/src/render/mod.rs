@@ -3,6 +3,7 @@
 pub mod capacity;
 mod convert;
 mod doctor;
+mod files;
 mod inspect;
 pub mod release;
 pub mod verify;
@@ -12,9 +13,7 @@ use comfy_table::{CellAlignment, Table, presets};
 pub use convert::{convert, warnings};
 pub use doctor::doctor;
 pub use inspect::inspect;
-use narrowcast_api::{DeviceReport, SkippedFile};
-
-const LISTED_FILES: usize = 8;
+use narrowcast_api::DeviceReport;
 
 /// Names come from checkpoints, and must not be able to drive the terminal.
 pub fn printable(text: &str) -> String {
@@ -66,12 +65,6 @@ fn grid(header: Vec<String>, rows: Vec<Vec<String>>) -> String {
 fn section(title: &str, lines: impl IntoIterator<Item = String>) -> Option<String> {
     let lines: String = lines.into_iter().map(|line| format!("\n  {line}")).collect();
     (!lines.is_empty()).then(|| format!("{title}{lines}"))
-}
-
-fn skipped(files: &[SkippedFile]) -> Option<String> {
-    let listed = files.iter().take(LISTED_FILES).map(|skipped| format!("{} ({})", skipped.file, skipped.reason));
-    let rest = (files.len() > LISTED_FILES).then(|| format!("and {} more", files.len() - LISTED_FILES));
-    section("Not copied", listed.chain(rest))
 }
 
 fn paragraphs(parts: impl IntoIterator<Item = Option<String>>) -> String {

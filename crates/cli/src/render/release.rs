@@ -1,9 +1,9 @@
 //! The reports of `batch`, `check` and `finish`.
 
-use narrowcast_api::{BatchReport, CheckReport, FinishReport, JobReport};
+use narrowcast_api::{BatchReport, CheckReport, FinishReport, JobReport, JobStatus};
 
 use super::convert::verdict;
-use super::{count, paragraphs, section, size, table};
+use super::{count, files, paragraphs, section, size, table};
 
 pub fn batch(report: &BatchReport) -> String {
     let row = |job: &JobReport| {
@@ -20,13 +20,17 @@ pub fn batch(report: &BatchReport) -> String {
         ]
     };
     let ran = report.seconds > 0.0;
-    paragraphs([
-        Some(table(["job", "result", ">size", ">mean KL", ">limit", ">top-1", ">time"], report.jobs.iter().map(row))),
-        Some(match ran {
-            true => format!("{} has the checkpoints, results.json, results.md and results.xml", report.output),
-            false => "Dry run: every job is valid".into(),
-        }),
-    ])
+    let results =
+        table(["job", "result", ">size", ">mean KL", ">limit", ">top-1", ">time"], report.jobs.iter().map(row));
+    let replaced =
+        report.jobs.iter().flat_map(|job| files::replaced(&job.output, ran, &job.removed_files, &job.renamed_files));
+    let failed = report.jobs.iter().filter(|job| job.status == JobStatus::Failed).map(|job| job.output.clone());
+    let closing = match ran {
+        true => format!("{} has the checkpoints, results.json, results.md and results.xml", report.output),
+        false => "Dry run: every job is valid".into(),
+    };
+    let rest = [section("Not released, and kept for a look", failed), Some(closing)];
+    paragraphs([Some(results)].into_iter().chain(replaced).chain(rest))
 }
 
 pub fn check(report: &CheckReport) -> String {

@@ -14,16 +14,18 @@ use narrowcast_job::{Compute, on_backend};
 use narrowcast_model::Description;
 use narrowcast_plan::{Action, OutputShard, Plan};
 use narrowcast_weights::{Stash, Weight};
-pub(crate) use outcome::no_gain;
+pub(crate) use outcome::proof_warning;
 
 use self::data::Data;
-use self::savepoint::Savepoint;
+use self::savepoint::{Contents, Savepoint};
 use crate::Error;
 use crate::watcher::Watcher;
 
 /// The most work that a kill loses, apart from the layer in progress.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
 const STASH: &str = "calibrated";
+/// The findings of a calibration that was worse than plain rounding.
+const REJECTED: &str = "rejected";
 
 /// Everything that can be settled from the headers and the data.
 pub(crate) struct Prepared<'a> {
@@ -102,21 +104,21 @@ impl<'a> Prepared<'a> {
         stash: &'b Stash,
         scratch: &'b Path,
         settings: Settings,
+        is_rejected: bool,
         progress: &'b (dyn Fn(u64) + Sync),
     ) -> Setup<'b> {
         let Self { plan, description, treatments, data: Data { sequences, held_out, .. }, needs, .. } = self;
-        let (gptq, fold, kernels) = (plan.recipe.uses_gptq(), plan.recipe.fold != Some(false), settings.kernels);
         Setup {
             description,
             treatments,
             sequences,
-            held_out,
-            gptq,
-            fold,
+            held_out: if is_rejected { &[] } else { held_out },
+            gptq: plan.recipe.uses_gptq() && !is_rejected,
+            fold: plan.recipe.fold != Some(false),
             needs: *needs,
             scratch,
             stash,
-            kernels,
+            kernels: settings.kernels,
             progress,
         }
     }
@@ -124,26 +126,37 @@ impl<'a> Prepared<'a> {
     /// Finds where an earlier run stopped. Shards of two calibrations do not fit together, so without a sound
     /// savepoint none stays.
     pub fn resume(&self, job: &mut Job, settings: Settings) -> Result<Resumed, Error> {
-        if let Some(savepoint) = Savepoint::open(job).filter(|_| job.continues()) {
+        let rejected: Option<Findings> = job.load_state(REJECTED);
+        if rejected.is_some() && !self.measures_kv_scales() {
+            return Ok(Resumed::fresh(job, rejected));
+        }
+        if let Some(savepoint) = job.continues().then(|| Savepoint::open(job)).flatten() {
             let stash = Stash::new(job.state(STASH), savepoint.contents.stashed.clone());
-            let is_whole = !job
-                .pending()
-                .into_iter()
-                .flat_map(|shard| self.plan.weights_of(shard))
-                .any(|weight| stash.has_lost(weight));
-            let (checkpoint, setup) =
-                (&self.plan.model.checkpoint, self.setup(&stash, Path::new(""), settings, &|_| {}));
+            let mut waiting = job.pending().into_iter().flat_map(|shard| self.plan.weights_of(shard));
+            let is_whole = !waiting.any(|weight| stash.has_lost(weight));
+            let checkpoint = &self.plan.model.checkpoint;
+            let setup = self.setup(&stash, Path::new(""), settings, rejected.is_some(), &|_| {});
             let is_pinned = checkpoint.shards.iter().all(|shard| checkpoint.store.known_hash(&shard.file).is_some());
-            let findings = &savepoint.contents.findings;
+            let Contents { findings, was_rejected, .. } = &savepoint.contents;
             if is_whole
+                && *was_rejected == rejected.is_some()
                 && (is_pinned
                     || settings.workers.install(|| Calibration::<Cpu>::source_is_unchanged(&setup, findings))?)
             {
-                return Ok(Resumed { stash, savepoint: Some(savepoint) });
+                return Ok(Resumed { stash, savepoint: Some(savepoint), rejected });
             }
         }
         job.start_over();
-        Ok(Resumed { stash: Stash::new(job.state(STASH), Default::default()), savepoint: None })
+        Ok(Resumed::fresh(job, None))
+    }
+
+    /// Whether a pass from here runs the model. Plain rounding in a calibration's place needs that only for KV scales.
+    pub fn runs_model(&self, resumed: &Resumed) -> bool {
+        resumed.rejected.is_none() || self.measures_kv_scales()
+    }
+
+    fn measures_kv_scales(&self) -> bool {
+        self.plan.model.weights.iter().any(Weight::is_measured)
     }
 
     /// Calibrates the remaining layers, and writes every shard.
@@ -154,13 +167,30 @@ impl<'a> Prepared<'a> {
         scratch: Option<&Path>,
         settings: Settings,
         watcher: &Watcher,
-    ) -> Result<Calibrated, Error> {
-        let (Resumed { stash, savepoint }, own_scratch) = (resumed, job.state("scratch"));
-        let progress = |bytes| watcher.add(bytes);
-        let setup = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, &progress);
-        let findings =
-            on_backend!(self.compute, |backend| self.drive(backend, &setup, job, savepoint, settings, watcher))?;
-        Ok(outcome::outcome(findings, &self.data, &self.description))
+    ) -> Result<Pass, Error> {
+        let runs_model = self.runs_model(&resumed);
+        let Resumed { stash, savepoint, rejected } = resumed;
+        let mut findings = Findings::default();
+        if runs_model {
+            let own_scratch = job.state("scratch");
+            let progress = |bytes| watcher.add(bytes);
+            let setup = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, rejected.is_some(), &progress);
+            findings =
+                on_backend!(self.compute, |backend| self.drive(backend, &setup, job, savepoint, settings, watcher))?;
+        } else {
+            job.write(job.pending().len(), None, watcher)?;
+        }
+        if let Some(rejected) = rejected {
+            return Ok(Pass::Done(Some(outcome::rejected(rejected, self.plan, &self.data, &self.description))));
+        }
+        if !findings.proof.is_some_and(|proof| proof.is_worse()) {
+            return Ok(Pass::Done(Some(outcome::outcome(findings, &self.data, &self.description))));
+        }
+        // The calibrated shards must be gone before anything says that the shards here are plainly rounded.
+        job.start_over();
+        job.begin()?;
+        job.save_state(REJECTED, &findings)?;
+        Ok(Pass::Again(Resumed::fresh(job, Some(findings))))
     }
 
     fn drive<B: Backend>(
@@ -190,7 +220,9 @@ impl<'a> Prepared<'a> {
             settings.workers.install(|| calibration.step())?;
             // A shard is written only once the state after it is safe.
             if self.ready(job, layer + 1) > 0 || saved.elapsed() >= SAVE_INTERVAL {
-                settings.workers.install(|| Savepoint::write(job, &calibration, setup.stash))?;
+                self.plan.model.checkpoint.store.check_unchanged()?;
+                let was_rejected = self.plan.recipe.uses_gptq() && !setup.gptq;
+                settings.workers.install(|| Savepoint::write(job, &calibration, setup.stash, was_rejected))?;
                 saved = Instant::now();
             }
         }
@@ -207,9 +239,23 @@ impl<'a> Prepared<'a> {
 pub(crate) struct Resumed {
     stash: Stash,
     savepoint: Option<Savepoint>,
+    /// What calibration found, once it has proved worse than plain rounding.
+    rejected: Option<Findings>,
+}
+
+/// How one pass over the source ended.
+pub(crate) enum Pass {
+    /// Every shard is written.
+    Done(Option<Calibrated>),
+    /// Calibration was rejected, and the shards are to be written again.
+    Again(Resumed),
 }
 
 impl Resumed {
+    fn fresh(job: &Job, rejected: Option<Findings>) -> Self {
+        Self { stash: Stash::new(job.state(STASH), Default::default()), savepoint: None, rejected }
+    }
+
     /// How many layers an earlier run finished.
     pub fn layers(&self) -> usize {
         self.savepoint.as_ref().map_or(0, |savepoint| savepoint.contents.findings.layers())

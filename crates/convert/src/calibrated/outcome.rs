@@ -3,7 +3,7 @@
 use narrowcast_calibrate::Findings;
 use narrowcast_execute::{Calibrated, CalibrationRecord, HeldOut};
 use narrowcast_model::Description;
-use narrowcast_plan::Fallback;
+use narrowcast_plan::{Action, Fallback, Plan};
 
 use super::data::{Data, tokens_of};
 
@@ -19,6 +19,8 @@ pub(super) fn outcome(findings: Findings, data: &Data, description: &Description
         let mut held_out = HeldOut::default();
         (held_out.sequences, held_out.tokens) = (data.held_out.len() as u64, tokens_of(&data.held_out));
         ([held_out.mean_kl, held_out.rtn_mean_kl], [held_out.top1, held_out.rtn_top1]) = (proof.mean_kl, proof.top1);
+        held_out.gap_standard_error = Some(proof.gap_standard_error);
+        held_out.rejected = proof.is_worse();
         held_out
     });
     let statistics = description.architecture.experts.as_ref().zip(description.function.routing).map(|(experts, routing)| {
@@ -28,6 +30,17 @@ pub(super) fn outcome(findings: Findings, data: &Data, description: &Description
     let fallbacks =
         findings.fallbacks.into_iter().map(|(reason, names)| Fallback::naming(reason, Vec::from_iter(names)));
     Calibrated { record, fallbacks: fallbacks.collect(), statistics }
+}
+
+/// [`outcome`], where every weight was rounded to nearest after all.
+pub(super) fn rejected(mut findings: Findings, plan: &Plan, data: &Data, description: &Description) -> Calibrated {
+    let planned = plan.model.weights.iter().zip(&plan.actions);
+    let rounded =
+        planned.filter(|(_, action)| matches!(action, Action::Encode(..))).map(|(weight, _)| weight.spec.name.clone());
+    let reason = "rounded to nearest: calibration measured worse on held-out text".to_owned();
+    findings.fallbacks = [(reason, rounded.collect())].into();
+    findings.folds = 0;
+    outcome(findings, data, description)
 }
 
 /// Before the run, so that a dry run gives it too.
@@ -40,9 +53,14 @@ pub(super) fn thin_data(data: &Data, description: &Description) -> Option<String
     })
 }
 
-pub(crate) fn no_gain(record: &CalibrationRecord) -> Option<String> {
-    let HeldOut { mean_kl, rtn_mean_kl, .. } = record.held_out.as_ref()?;
-    (mean_kl > rtn_mean_kl).then(|| {
-        format!("on held-out text, calibration is worse than plain rounding (mean KL {mean_kl:.6} against {rtn_mean_kl:.6}). Give it more data, or use --method rtn")
-    })
+/// What the user should know of a calibration that gained nothing.
+pub(crate) fn proof_warning(record: &CalibrationRecord) -> Option<String> {
+    let HeldOut { mean_kl, rtn_mean_kl, rejected, .. } = record.held_out.as_ref()?;
+    let figures = format!("mean KL {mean_kl:.6} against {rtn_mean_kl:.6}");
+    let finding = match rejected {
+        true => format!("was worse than plain rounding ({figures}), so the output is plainly rounded"),
+        false => format!("is no better than plain rounding ({figures}, which is within the error bar)"),
+    };
+    (mean_kl > rtn_mean_kl)
+        .then(|| format!("on held-out text, calibration {finding}. Give it more data, or use --method rtn"))
 }

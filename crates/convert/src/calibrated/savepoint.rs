@@ -1,24 +1,30 @@
-//! What a killed calibration continues from: a line of JSON, then the activations.
+//! What a killed calibration continues from: a line of JSON, the activations, and a digest of both.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::hash::Hasher;
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::PathBuf;
 
 use narrowcast_calibrate::{Calibration, Findings};
 use narrowcast_compute::Backend;
 use narrowcast_execute::Job;
-use narrowcast_weights::Stash;
+use narrowcast_weights::{Stash, digest_of};
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash3_64;
 
 use crate::Error;
 
 const NAME: &str = "savepoint";
+const DIGEST_BYTES: usize = size_of::<u64>();
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Contents {
     pub findings: Findings,
-    pub stashed: BTreeSet<String>,
+    /// The digest of each tensor that waits for its shard.
+    pub stashed: BTreeMap<String, u64>,
+    /// Whether it is of the plain rounding that takes a rejected calibration's place.
+    pub was_rejected: bool,
 }
 
 pub(super) struct Savepoint {
@@ -29,18 +35,34 @@ pub(super) struct Savepoint {
 
 impl Savepoint {
     /// Replaces the last one, once it is whole and on the disk.
-    pub fn write<B: Backend>(job: &Job, calibration: &Calibration<B>, stash: &Stash) -> Result<(), Error> {
-        let contents = Contents { findings: calibration.findings.clone(), stashed: stash.sync()? };
+    pub fn write<B: Backend>(
+        job: &Job,
+        calibration: &Calibration<B>,
+        stash: &Stash,
+        was_rejected: bool,
+    ) -> Result<(), Error> {
+        let contents = Contents { findings: calibration.findings.clone(), stashed: stash.sync()?, was_rejected };
         job.write_state(NAME, |write| {
-            write((serde_json::to_string(&contents).expect("it has string keys") + "\n").as_bytes())?;
-            calibration.save(|bytes| Ok::<_, Error>(write(bytes)?))
+            let mut digest = XxHash3_64::new();
+            let mut write_digested = |bytes: &[u8]| {
+                digest.write(bytes);
+                Ok::<_, Error>(write(bytes)?)
+            };
+            write_digested((serde_json::to_string(&contents).expect("it has string keys") + "\n").as_bytes())?;
+            calibration.save(write_digested)?;
+            Ok(write(&digest.finish().to_le_bytes())?)
         })
     }
 
-    /// `None` if there is none that can be read.
+    /// `None` if there is none, or it is damaged.
     pub fn open(job: &Job) -> Option<Self> {
-        let (path, mut line) = (job.state(NAME), String::new());
-        let mut activations = BufReader::new(File::open(&path).ok()?);
+        let path = job.state(NAME);
+        let mut file = File::open(&path).ok()?;
+        if !is_sound(&mut file).ok()? {
+            return None;
+        }
+        let mut activations = BufReader::new(file);
+        let mut line = String::new();
         activations.read_line(&mut line).ok()?;
         Some(Self { contents: serde_json::from_str(&line).ok()?, path, activations })
     }
@@ -52,4 +74,14 @@ impl Savepoint {
         };
         calibration.restore(|bytes| Ok(self.activations.read_exact(bytes).map_err(damaged)?))
     }
+}
+
+/// Reads the whole file, and goes back to its start.
+fn is_sound(file: &mut File) -> io::Result<bool> {
+    let content_bytes = file.metadata()?.len().saturating_sub(DIGEST_BYTES as u64);
+    let found = digest_of(file.take(content_bytes))?;
+    let mut recorded = [0; DIGEST_BYTES];
+    file.read_exact(&mut recorded)?;
+    file.rewind()?;
+    Ok(found == u64::from_le_bytes(recorded))
 }

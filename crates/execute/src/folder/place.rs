@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use crate::Error;
 
 /// The absolute path, with the links in its existing part followed.
-pub(super) fn resolve(path: &Path) -> Result<PathBuf, Error> {
+pub(crate) fn resolve(path: &Path) -> Result<PathBuf, Error> {
     let mut resolved = PathBuf::new();
     for part in std::path::absolute(path).map_err(Error::writing(path))?.components() {
         if part == Component::ParentDir {

@@ -40,7 +40,7 @@ pub fn finish(output: &Path) -> Result<FinishReport, Error> {
         return Err(Error::folder(output, "is not a folder. Name the one that convert --part wrote to"));
     }
     let folder = Folder::claim(output, None)?;
-    let (manifest, parts) = match folder.read::<Identity>(IDENTITY) {
+    let (manifest, parts) = match folder.read::<Identity>(IDENTITY).filter(|_| !folder.has_key_file()) {
         Some(identity) => join(&folder, &identity).map(|(manifest, parts)| (manifest, Some(parts as u64)))?,
         None => {
             let nothing = || {
@@ -51,6 +51,7 @@ pub fn finish(output: &Path) -> Result<FinishReport, Error> {
             };
             let manifest: Manifest = folder.read(MANIFEST).ok_or_else(nothing)?;
             check_files(&folder, manifest.files.iter().map(|file| (file, "Run convert with --overwrite".to_owned())))?;
+            folder.clear_state()?;
             (manifest, None)
         }
     };
@@ -73,7 +74,7 @@ fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error
     }
     let (parts, mut notes) = (complete_set(folder).map_err(refuse)?, Vec::new());
     for &part in &parts {
-        let note: Note = folder.read(&part.note_name()).ok_or_else(|| damaged(part))?;
+        let note: Note = folder.read_checked(&part.note_name()).ok_or_else(|| damaged(part))?;
         if let Some(difference) = note.identity.difference(identity, false) {
             return Err(refuse(format!(
                 "part {part} is of another conversion: {difference}. Run every part with one source and recipe"
@@ -92,9 +93,7 @@ fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error
     let files = shards
         .chain(closing.manifest.files.iter().filter(|file| file.name != closing.key).map(|file| (file, &parts[0])));
     let ours: BTreeSet<_> = files.clone().map(|(file, _)| file.name.as_str()).chain([MANIFEST, &closing.key]).collect();
-    if let Some(stray) =
-        folder.entries()?.iter().find(|name| folder.is_for_loaders(name) && !ours.contains(name.as_str()))
-    {
+    if let Some(stray) = folder.loader_files()?.iter().find(|name| !ours.contains(name.as_str())) {
         return Err(refuse(format!("holds {stray}, which no part wrote and a loader would read. Remove it")));
     }
     check_files(folder, files.map(|(file, part)| (file, format!("Run part {part} again"))))?;
@@ -136,8 +135,6 @@ fn check_files<'a>(folder: &Folder, files: impl Iterator<Item = (&'a FileRecord,
     let Some((file, remedy)) = Vec::from_iter(files).into_par_iter().find_first(|(file, _)| !folder.holds(file)) else {
         return Ok(());
     };
-    // Its receipt would vouch for it on a rerun, if its size and time are as they were.
-    folder.forget_receipt(&file.name);
     let fate = if folder.size_of(&file.name).is_some() { "has changed since it was written" } else { "is missing" };
     Err(Error::folder(&folder.path.join(&file.name), format!("{fate}. {remedy}")))
 }

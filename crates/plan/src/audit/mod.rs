@@ -50,6 +50,15 @@ fn findings(model: &Model, engine: Engine) -> Vec<Finding> {
         problem: "is no part of this family's model, so it reaches no parameter. Remove it".into(),
     }));
 
+    let embedding = model.outside_layers(Role::Embedding).filter(|_| engine != Engine::Transformers);
+    faults.extend(embedding.filter(|embedding| model.source_name(embedding).ends_with("lm_head.weight")).map(
+        |embedding| Fault {
+            status: Status::Misreads,
+            subject: embedding.spec.name.clone(),
+            problem: "is on disk only under the tied head's name. `narrowcast convert` gives it its own".into(),
+        },
+    ));
+
     let lacking =
         key_that_sglang_needs(model).filter(|(key, _)| engine == Engine::Sglang && model.config().get(key).is_none());
     let lacking = lacking.filter(|(key, value)| (*key, value.as_u64()) != ("full_attention_interval", Some(4)));

@@ -1,13 +1,16 @@
 //! What each engine's loader makes of an output. `docs/engines.md` gives the versions and the evidence.
 //!
-//! `routes` has the rules on spellings and families, and `shapes` those on blocks and ranks.
+//! `routes` has the rules on spellings and families, and `shapes` those on blocks and ranks. Where a
+//! loader would misread an output, `stop` has the config key that makes it raise instead.
 
+pub(crate) mod heads;
 mod kv_scales;
 mod routes;
 mod shapes;
 mod stacks;
+pub(crate) mod stop;
 
-pub use kv_scales::kv_scale_name;
+pub(crate) use kv_scales::kv_scale_name;
 use narrowcast_arch::Role;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -157,7 +160,14 @@ impl Case<'_> {
         findings.extend(
             self.profile.audit.iter().filter(|(engine, _)| *engine == self.engine).map(|(_, finding)| finding.clone()),
         );
+        findings.extend(self.head_finding());
         findings.extend(self.shape_finding(parallel));
+        if let Some((_, key)) = self.profile.stops.iter().find(|(engine, _)| *engine == self.engine) {
+            for finding in findings.iter_mut().filter(|finding| finding.status == Status::Misreads) {
+                finding.status = Status::Refused;
+            }
+            findings.push(Finding::new(Status::Refused, format!("`{key}` in config.json makes it stop with an error")));
+        }
         let order = [Status::Refused, Status::Misreads, Status::Unverified, Status::Caveat, Status::Loads];
         findings.sort_by_key(|finding| order.iter().position(|&status| status == finding.status));
         findings

@@ -73,7 +73,6 @@ impl Case<'_> {
             profile.routed().filter(|linear| !linear.site.draft).map(|linear| linear.format).collect();
         expert_formats.dedup();
         let quantized_experts = expert_formats.iter().any(Option::is_some);
-        let mut blocks = profile.linears.iter().filter(|linear| linear.format == Some(Format::Fp8Block));
         match self.spelling {
             _ if profile.family() == Some(Family::GraniteMoe) && quantized_experts => {
                 Some(Finding::new(Misreads, "it leaves GraniteMoE's quantized experts randomly initialised"))
@@ -84,15 +83,32 @@ impl Case<'_> {
             Spelling::CompressedTensors if expert_formats.len() > 1 => {
                 Some(Finding::new(Refused, "it applies one scheme to the experts of every layer"))
             }
-            Spelling::Fp8 => blocks.find(|linear| linear.rows % FP8_BLOCK != 0 || linear.columns % FP8_BLOCK != 0).map(|ragged| {
-                let reason = format!(
-                    "only on a GPU of SM89 or later: elsewhere it misjudges the partial blocks of {}, and fails or answers wrongly",
-                    ragged.module
-                );
-                Finding::new(Caveat, reason)
-            }),
+            Spelling::Fp8 => self.partial_block_finding(),
             _ => None,
         }
+    }
+
+    /// Below SM89, transformers decodes native FP8 and takes a block's size to be the matrix's over its scales'.
+    fn partial_block_finding(self) -> Option<Finding> {
+        let blocks =
+            self.profile.linears.iter().filter(|linear| linear.format == Some(Format::Fp8Block) && !linear.site.draft);
+        let with_side =
+            |is_such: fn(usize) -> bool| blocks.clone().find(|linear| is_such(linear.rows) || is_such(linear.columns));
+        // It raises where that division leaves a remainder.
+        if let Some(linear) = with_side(|side| !side.is_multiple_of(side.div_ceil(FP8_BLOCK))) {
+            let reason = format!(
+                "only on a GPU of SM89 or later: elsewhere it stops at the partial blocks of {}",
+                linear.module
+            );
+            return Some(Finding::new(Caveat, reason));
+        }
+        with_side(|side| side > FP8_BLOCK && !side.is_multiple_of(FP8_BLOCK)).map(|linear| {
+            let reason = format!(
+                "without a GPU of SM89 or later, it shifts the scales of the partial blocks of {}",
+                linear.module
+            );
+            Finding::new(Misreads, reason)
+        })
     }
 
     /// Whether SGLang would load the shared expert as one more routed expert, unless told not to.

@@ -38,6 +38,13 @@ pub struct Placement {
     plain: Slots,
     /// Set if there are loads or copies.
     pub balance: Option<Balance>,
+    is_obeyed: bool,
+}
+
+/// Whether both SGLang's loader and its router follow `--init-expert-location`. For gpt-oss only the router does, so
+/// tokens reach the wrong experts. For Mixtral and GraniteMoE the router raises.
+fn sglang_obeys_placement(family: Family) -> bool {
+    family.is_deepseek() || matches!(family, Family::Qwen3Moe | Family::Qwen3Next)
 }
 
 impl Placement {
@@ -78,8 +85,9 @@ impl Placement {
             return refuse(format!("--nodes {nodes} does not divide the {tp} ranks. Change it"));
         }
         let plain = balance(&vec![0.0; count], ep, redundant, [1, 1]);
+        let is_obeyed = sglang_obeys_placement(family);
         if !is_balanced {
-            return Ok(Some(Self { balanced: Vec::new(), plain, balance: None }));
+            return Ok(Some(Self { balanced: Vec::new(), plain, balance: None, is_obeyed }));
         }
         let even = || Ok(vec![vec![1.0; count]; experts.layers.len()]);
         let loads = recipe.loads.as_deref().map_or_else(even, |path| loads::read(path, experts))?;
@@ -100,22 +108,22 @@ impl Placement {
             (spare != redundant).then(|| {
                 format!("SGLang needs equal slots on every rank, so it gets no map. --redundant {spare} gives those")
             }),
-            matches!(family, Family::Mixtral | Family::GraniteMoe)
-                .then(|| format!("SGLang takes no placement for {}", family.name())),
+            (!is_obeyed)
+                .then(|| format!("SGLang does not follow a placement for {}, so it gets no map", family.name())),
         ];
         notes.warnings.extend(warnings.into_iter().flatten());
         let balance = Balance { before, after, redundant: redundant as u64, nodes: nodes as u64, fingerprint };
-        Ok(Some(Self { balanced, plain, balance: Some(balance) }))
+        Ok(Some(Self { balanced, plain, balance: Some(balance), is_obeyed }))
     }
 
     pub(crate) fn slots(&self, layer: usize) -> &Slots {
         self.balanced.get(layer).unwrap_or(&self.plain)
     }
 
-    /// What SGLang's `--init-expert-location` takes. It allows no other key.
+    /// What SGLang's `--init-expert-location` takes, where SGLang follows it. It allows no other key.
     pub fn map(&self) -> Option<Value> {
         let is_even = self.plain.iter().all(|slots| slots.len() == self.plain[0].len());
         let rows = Vec::from_iter(self.balanced.iter().map(|slots| slots.concat()));
-        (self.balance.is_some() && is_even).then(|| json!({"physical_to_logical_map": rows}))
+        (self.balance.is_some() && is_even && self.is_obeyed).then(|| json!({"physical_to_logical_map": rows}))
     }
 }

@@ -147,6 +147,9 @@ pub struct Recipe {
         deserialize_with = "toml_file::one_or_many"
     )]
     pub keep_roles: Vec<String>,
+    /// Patterns of further files to copy from the source, beside those that loaders read and the licence.
+    #[serde(deserialize_with = "toml_file::one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub include: Vec<String>,
     /// Exceptions to `scheme`. Where several select a tensor, the last one decides.
     #[serde(alias = "rule")]
     pub rules: Vec<Rule>,

@@ -43,6 +43,16 @@ impl Spelling {
         }
     }
 
+    /// Whether its config declares an FP8 KV cache if there are scales for one. Both servers then switch to it unasked.
+    pub(crate) fn declares_kv_cache(self) -> bool {
+        self == Self::CompressedTensors
+    }
+
+    /// Whether any engine reads KV-cache scales from it.
+    pub(crate) fn holds_kv_scales(self) -> bool {
+        !matches!(self, Self::Plain | Self::GptOss)
+    }
+
     /// The spellings that can express a conversion, the most established first.
     pub(crate) fn candidates(profile: &Profile) -> Vec<Self> {
         let only = |format| profile.linears.iter().all(|linear| linear.format.is_none_or(|own| own == format));
