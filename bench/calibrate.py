@@ -30,6 +30,7 @@ print(f"seconds={time.perf_counter() - start}")
 
 def mean_kl(source: str, candidate: Path, text: Path) -> str:
     command: Command = [NARROWCAST, "verify", source, candidate, "--text", text, "--sequences", "8", "--json"]
+    command.append("--activations=false")
     return f"{json.loads(subprocess.run(command, capture_output=True).stdout)['mean_kl']:.3f}"
 
 

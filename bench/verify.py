@@ -52,6 +52,8 @@ def main() -> None:
             report("transformers, 8 x 512", [run], peer := run[0])
         # Random tokens are for timing, so the gate is opened.
         verify: Command = [NARROWCAST, "verify", source, out, "--max-kl", "1e9", "--min-top1", "0", "--text", ids]
+        # The peer runs the decoded weights, with inputs as they are.
+        verify.append("--activations=false")
         for sequences, length in [(8, 512), (1, 8192)]:
             random_ids(ids, sequences, length)
             report(f"narrowcast verify, {sequences} x {length}", [measure(verify)], peer if length == 512 else None)

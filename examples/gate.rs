@@ -13,7 +13,6 @@ pub fn objections(source: &Path, candidate: &Path, text: Option<&Path>) -> Resul
     }
     let mut options = VerifyOptions::new(source, candidate);
     options.text.file = text.map(Path::to_owned);
-    options.activations = true;
     Ok(narrowcast::verify(&options)?.failures.into_iter().map(|failure| failure.message).collect())
 }
 
