@@ -213,7 +213,10 @@ fn other_content_needs_overwrite_which_spares_what_no_loader_reads() {
     work.run(&format!("{COMMAND} --overwrite")).succeeds();
     let mut files = files_of(work.path("out"));
     assert!(
-        ["notes.txt", "old.safetensors"].iter().all(|name| files.remove(*name).is_some()) && files == uninterrupted()
+        ["notes.txt", "old.safetensors", "chat_template.jinja.replaced", "config.json.replaced"]
+            .iter()
+            .all(|name| files.remove(*name).is_some())
+            && files == uninterrupted()
     );
 }
 

@@ -99,3 +99,17 @@ fn a_part_downloads_only_its_own_sources() {
     assert!(hub.take_seen().is_empty());
     work.run("check out").succeeds();
 }
+
+#[test]
+fn parts_cannot_mix_two_versions_of_a_source_that_differ_in_a_few_values() {
+    let work = prepared(FLAGS);
+    part(&work, "0/3");
+    // Saved again with the same values, it is the same source.
+    let mut model = Model::of("qwen3_moe");
+    model.save(&work.path("source"));
+    part(&work, "1/3");
+    model.tensor("model.embed_tokens.weight").data[1000] ^= 1;
+    model.save(&work.path("source"));
+    work.run(&format!("convert source out {FLAGS} --part 2/3")).fails_with(&["part 0/3", "another version"]);
+    work.run("finish out").fails_with(&["missing part 2/3"]);
+}

@@ -83,7 +83,8 @@ fn an_unquantized_checkpoint_that_we_did_not_write_is_never_replaced() {
     let work = Work::with(&model());
     work.convert(FP8);
     work.convert("source decoded --scheme bf16");
-    // Saved over one of our outputs, whose records are left behind; saved over an unfinished one; and as a pickle.
+    // Saved over one of our outputs, whose records are left behind; saved over an unfinished one; as a pickle; and
+    // under a name of its own.
     let mut tuned = model();
     tuned.tensor("model.norm.weight").map(|_, value| -value);
     work.script("cp -R decoded tuned && rm tuned/model*").succeeds();
@@ -91,7 +92,9 @@ fn an_unquantized_checkpoint_that_we_did_not_write_is_never_replaced() {
     work.convert("source begun --scheme bf16 --part 0/1");
     tuned.save_with(&work.path("begun"), |_| 0);
     work.write("pickled/pytorch_model.bin", "weights");
-    for original in ["source", "tuned", "begun", "pickled"] {
+    work.write("renamed/config.json", "{}");
+    tuned.save_file(&work.path("renamed/ours-v2.safetensors"), |_| true);
+    for original in ["source", "tuned", "begun", "pickled", "renamed"] {
         let before = files_of(work.path(original));
         for flags in ["", "--overwrite", "--overwrite --dry-run"] {
             let run = work.run(&format!("convert out {original} --scheme mxfp4 {flags}"));
@@ -101,6 +104,11 @@ fn an_unquantized_checkpoint_that_we_did_not_write_is_never_replaced() {
         assert!(files_of(work.path(original)) == before);
     }
     work.convert("out decoded --scheme mxfp4 --overwrite");
+
+    // Not even a resume writes over them.
+    work.convert("source resumed --scheme fp8-block --part 0/1");
+    tuned.save_file(&work.path("resumed/model-00001-of-00001.safetensors"), |_| true);
+    work.run("convert source resumed --scheme fp8-block").fails_with(&["unquantized"]);
 }
 
 #[test]
@@ -110,7 +118,8 @@ fn another_tools_quantized_checkpoint_is_replaced_unless_it_is_the_sources_origi
     work.script("rm published/narrowcast*").succeeds();
     work.write("published/hf_quant_config.json", "{}");
     work.convert("published smaller --scheme mxfp4");
-    work.run("convert smaller published --scheme mxfp4 --overwrite").fails_with(&["made from", "swapped"]);
+    work.script("cp -R published moved").succeeds();
+    work.run("convert smaller moved --scheme mxfp4 --overwrite").fails_with(&["made from", "swapped"]);
     let removed = work.convert("source published --scheme mxfp4 --overwrite")["removed_files"].to_string();
     assert!(removed.contains("hf_quant_config.json") && removed.contains("model-00001"));
     work.run("check published").succeeds();
@@ -150,6 +159,7 @@ fn a_url_is_no_place_to_write() {
         "convert source out --scheme mxfp4 --scratch s3://bucket/x",
         "convert https://example.com/org/model out --scheme mxfp4",
         "repack source hf://org/name --layout stacked",
+        "convert source user@host:models --scheme mxfp4",
         "finish s3://bucket/x",
         "batch jobs.toml",
         "logits source --out s3://bucket/x",

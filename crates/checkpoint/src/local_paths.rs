@@ -10,14 +10,15 @@ use serde_json::{Map, Value};
 static PATH: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^(file://|~/|\.\.?/|/[\w.@+-][^/\n]*/|[A-Za-z]:[\\/]|\\\\\w)[^\n]*$").expect("a valid pattern")
 });
-/// An absolute path within prose, and what precedes it. Trainers also paste one after the Hub's address.
+/// A path within prose, and what precedes it. Trainers also paste one after the Hub's address.
 static PATH_IN_TEXT: LazyLock<Regex> = LazyLock::new(|| {
-    let before = r#"(?m)(^|[\s"'`(\[=,|>]|file://|huggingface\.co/)"#;
-    let path = r#"((?:~|/[\w.@+-]+)/[^\s"'`)\],|<]+|[A-Za-z]:\\[^\s"'`)\],|<]+)"#;
+    let before = r"(?m)(^|[^\w/.<)}~-]|file://|huggingface\.co/)";
+    let rest = r#"[^\s"'`”)\]},|<*]+"#;
+    let path = format!(r"((?:~|\.\.|/[\w.@+-]+)/{rest}|[A-Za-z]:\\[A-Za-z]\w+\\{rest})");
     Regex::new(&format!("{before}{path}")).expect("a valid pattern")
 });
 /// The paths that model cards give as examples, which are the same on every machine.
-const PUBLIC_PATHS: [&str; 7] = ["/v1/", "/api/", "/path/to/", "/usr/", "/bin/", "/dev/null", "/etc/"];
+const PUBLIC_PATHS: [&str; 7] = ["/v1/", "/api/", "/assets/", "/path/to/", "/usr/bin/", "/bin/", "/dev/null"];
 
 /// Whether a string is a path, rather than a Hub id or text.
 pub fn is_path(text: &str) -> bool {
@@ -32,11 +33,11 @@ pub fn remove_from_config(config: &mut Map<String, Value>) -> Vec<String> {
         let is_origin =
             key.trim_start_matches('_') == "name_or_path" && value.as_str().is_some_and(|text| !text.is_empty());
         let is_own_file = key.ends_with("_file") && value.as_str().is_some_and(is_path);
-        if is_origin || is_own_file {
+        if is_origin || is_own_file || is_path(key) {
             keys.push(key.clone());
             return false;
         }
-        if !holds_model_text(key) {
+        if !holds_tokens(key) {
             shorten(key, value, &mut keys);
         }
         true
@@ -45,11 +46,16 @@ pub fn remove_from_config(config: &mut Map<String, Value>) -> Vec<String> {
     keys
 }
 
-/// Tokens, templates and prompts are the model's own, whatever they look like.
-fn holds_model_text(key: &str) -> bool {
-    ["_token", "_tokens", "_tokens_decoder", "template", "prompts", "stop_strings", "label", "label2id"]
+/// Tokens and labels are the model's own, whatever they look like.
+fn holds_tokens(key: &str) -> bool {
+    ["_token", "_tokens", "_tokens_decoder", "stop_strings", "label", "label2id"]
         .iter()
         .any(|ending| key.ends_with(ending))
+}
+
+/// A path within a template or a prompt is part of what the model is told.
+fn is_prompt(key: &str) -> bool {
+    ["template", "prompt", "instruction", "query", "document", "passage"].iter().any(|word| key.contains(word))
 }
 
 /// Leaves a path its last part, since a model's own code may need the key.
@@ -63,6 +69,11 @@ fn shorten(key: &str, value: &mut Value, keys: &mut Vec<String>) {
             let class = last.rsplit_once("--").filter(|_| key.starts_with("Auto")).map(|(_, class)| class);
             *text = class.unwrap_or(last).to_owned();
             keys.push(key.to_owned());
+        }
+        Value::String(text) if !is_prompt(key) && !text.contains("{%") => {
+            let cleaned = remove_from_text(text).into_owned();
+            keys.extend((cleaned != *text).then(|| key.to_owned()));
+            *text = cleaned;
         }
         _ => {}
     }
@@ -86,12 +97,14 @@ mod tests {
     fn a_config_loses_its_paths_and_keeps_its_tokens() {
         let mut config = json!({
             "_name_or_path": "runs/7", "vocab_file": "/home/a/vocab.json", "eos_token": "/a/b", "mode": "/think",
+            "mix": {"/data/a.jsonl": 1}, "args": "--out /home/a/run -v", "chat_template": "Read /a/b",
             "text_config": {"_name_or_path": "", "tower": "C:\\Users\\a\\clip", "from": ["~/x/y/", "org/name"]},
             "auto_map": {"AutoModel": "/mnt/base--modeling_x.X", "AutoConfig": "org/name--configuration_x.X"},
         });
         remove_from_config(config.as_object_mut().unwrap());
         let expected = json!({
             "eos_token": "/a/b", "mode": "/think",
+            "mix": {}, "args": "--out LOCAL-PATH -v", "chat_template": "Read /a/b",
             "text_config": {"_name_or_path": "", "tower": "clip", "from": ["y", "org/name"]},
             "auto_map": {"AutoModel": "modeling_x.X", "AutoConfig": "org/name--configuration_x.X"},
         });
@@ -102,6 +115,10 @@ mod tests {
     fn a_card_loses_its_paths_and_keeps_its_links() {
         let kept = "See https://example.com/a/b and/or org/name, then POST /v1/chat/completions </a>";
         assert_eq!(remove_from_text(kept), kept);
+        for text in ["**/home/alice/run**", "node:/home/alice/q", "{/home/alice/y}", "“/home/alice/w”", "../alice/runs"]
+        {
+            assert!(!remove_from_text(text).contains("alice"), "{text}");
+        }
         assert_eq!(
             remove_from_text("base_model: /n/lab/base\n[/n/lab/base](https://huggingface.co//n/lab/base) ~/data.jsonl"),
             "base_model: LOCAL-PATH\n[LOCAL-PATH](https://huggingface.co/LOCAL-PATH) LOCAL-PATH"

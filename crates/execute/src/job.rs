@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::closing::{Closing, planned_files};
 use crate::folder::{Folder, IDENTITY, PLANNED_FILES, receipt_name, state_name};
-use crate::parts::Note;
+use crate::parts::{Note, check_other_parts, source_times};
 use crate::piece::pieces;
 use crate::receipt::{Identity, Receipt};
 use crate::resume::{Found, Survey};
@@ -313,7 +313,7 @@ impl<'a> Job<'a> {
             extras.map(|extras| Closing::prepare(self.plan, self.folder, &self.identity, extras)).transpose()?;
         self.plan.model.checkpoint.store.check_unchanged()?;
         self.check_claim()?;
-        let Self { folder, identity, found, settings, .. } = self;
+        let Self { plan, folder, identity, found, settings, .. } = self;
         let receipts =
             Vec::from_iter(found.receipts.into_iter().map(|receipt| receipt.expect("every shard is written")));
         let is_sound = |Receipt { file, stamp, .. }: &Receipt| folder.stamp(&file.name) == *stamp || folder.holds(file);
@@ -324,7 +324,9 @@ impl<'a> Job<'a> {
         let Some(part) = settings.part else {
             return Ok(Ended::Whole(Box::new(closing.expect("a whole run has extras").close(folder, receipts)?)));
         };
-        let note = Note { identity, receipts, closing };
+        let source_times = source_times(plan)?;
+        settings.workers.install(|| check_other_parts(plan, folder, &identity, &source_times))?;
+        let note = Note { identity, source_times, receipts, closing };
         folder.write_checked(&part.note_name(), &note)?;
         Ok(Ended::Part(note.receipts.into_iter().flat_map(|receipt| receipt.tensors).collect()))
     }

@@ -1,19 +1,19 @@
 //! Decides what, in a folder, belongs to this conversion and can stay. Whatever stays has been hashed by this run.
 
 use std::collections::HashMap;
+use std::fs::File;
 
-use narrowcast_checkpoint::{FAILED, MANIFEST, Stamp, read_json};
+use narrowcast_checkpoint::{CONFIG, Checkpoint, FAILED, MANIFEST, Stamp, TensorFile, read_range};
 use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
-use serde::Deserialize;
+use serde_json::Value;
 
 use crate::closing::{key_file, planned_files};
-use crate::destination::Occupant;
-use crate::folder::place::resolve;
+use crate::destination::{Occupant, holds_codes, read_json};
 use crate::folder::{Folder, receipt_name};
 use crate::receipt::{Identity, Receipt};
 use crate::shard::source_digest;
-use crate::{Error, FileRecord, Manifest, SourceRecord};
+use crate::{Error, FileRecord, Manifest};
 
 /// What a folder holds of a conversion.
 pub(crate) struct Found {
@@ -73,6 +73,8 @@ impl Survey<'_> {
                 found.receipts =
                     self.shards.par_iter().map(|shard| stored(shard).filter(is_ours).and_then(hashed)).collect();
                 found.continues = true;
+                let foreign = self.shards.iter().find(|shard| is_foreign(folder, shard));
+                found.object(foreign.map(|shard| format!("holds a {} that this conversion did not write", shard.file)));
                 self.check_source(&mut found)?;
             }
         }
@@ -154,24 +156,32 @@ impl Survey<'_> {
 
     /// Refuses to replace what may be the only copy of a model, whatever the flags.
     pub fn check_replaceable(&self, folder: &Folder, occupant: &Occupant) -> Result<(), Error> {
-        #[derive(Deserialize)]
-        struct Lineage {
-            source: SourceRecord,
-        }
         occupant.check_replaceable(folder)?;
         // Some models are published quantized, so that does not make a checkpoint a copy.
-        let store = self.plan.model.checkpoint.store;
-        let may_be_origin =
-            occupant.manifest.is_none() && folder.has_key_file() && store.files().contains_key(MANIFEST);
-        let origin = may_be_origin.then(|| read_json::<Lineage>(store, MANIFEST).ok()).flatten();
-        if origin.is_some_and(|origin| resolve(&folder.path).is_ok_and(|path| path.ends_with(origin.source.name))) {
+        let Checkpoint { store, config, .. } = &self.plan.model.checkpoint;
+        let may_be_swapped = occupant.manifest.is_none() && store.files().contains_key(MANIFEST);
+        let is_same_model = |theirs: Value| {
+            let mut sizes = config.iter().filter(|(key, value)| value.is_number() && theirs.get(key).is_some());
+            config.get("model_type") == theirs.get("model_type") && sizes.all(|(key, value)| theirs[key] == *value)
+        };
+        if may_be_swapped && read_json(&folder.path.join(CONFIG)).is_some_and(is_same_model) {
             let problem = format!(
-                "holds the checkpoint that {} was made from, and that is never replaced. If SOURCE and OUT are not \
-                 swapped, choose another folder",
+                "holds the model that {} was made from, and narrowcast did not write it, so it is never replaced. If \
+                 SOURCE and OUT are not swapped, choose another folder",
                 store.name()
             );
             return Err(Error::folder(&folder.path, problem));
         }
         Ok(())
     }
+}
+
+/// Whether someone has saved unquantized weights under a shard's name.
+fn is_foreign(folder: &Folder, shard: &OutputShard) -> bool {
+    let path = folder.path.join(&shard.file);
+    let has_other_header = || {
+        let header = shard.header();
+        File::open(&path).and_then(|file| read_range(&file, 0..header.len() as u64)).is_ok_and(|start| start != header)
+    };
+    path.is_file() && has_other_header() && TensorFile::open(&path).is_ok() && !holds_codes(&path)
 }

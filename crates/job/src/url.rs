@@ -4,13 +4,17 @@ use std::path::Path;
 
 use crate::Error;
 
-/// Whether a path starts with a scheme. One slash after it is enough, since Python's `pathlib` drops the second.
+/// Whether a path starts with a scheme, or with `user@host:`. One slash after a scheme is enough, since Python's
+/// `pathlib` drops the second.
 pub fn is_url(path: &Path) -> bool {
     let is_scheme = |scheme: &str| {
         scheme.starts_with(|first: char| first.is_ascii_alphabetic())
             && scheme.chars().all(|char| char.is_ascii_alphanumeric() || "+-.".contains(char))
     };
-    path.to_string_lossy().split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme))
+    let text = path.to_string_lossy();
+    let Some((start, rest)) = text.split_once(':') else { return false };
+    let is_login = start.contains('@') && !start.contains('/');
+    is_login || (is_scheme(start) && rest.starts_with('/'))
 }
 
 /// Refuses to write to a URL.

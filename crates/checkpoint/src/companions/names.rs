@@ -69,14 +69,22 @@ static WEIGHTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("^({})$", patterns.join("|"))).expect("a valid pattern")
 });
 const OTHER_INDEXES: [&str; 3] = ["pytorch_model.bin.index.json", "consolidated.safetensors.index.json", "params.json"];
-/// `LICENSE`, `MODEL_LICENSE.md`, `LICENSE-APACHE-2.0`, `LICENSES/MIT.txt`, `THIRD_PARTY_NOTICES.txt` and the like.
+/// Licences, notices and terms. In capitals, a word marks them. Otherwise the name must be a usual one as a whole,
+/// since `customer_notices.txt` may be training data.
 static LEGAL: LazyLock<Regex> = LazyLock::new(|| {
-    let kind = r"(?i:licen[cs]es?|notices?|copying|copyright|patents|(use|usage)[-_ ]policy|terms[-_ ]of[-_ ]use)";
-    let qualifier = r"([-_ /][\w -]+|\.[A-Z\d][\w-]*)*";
-    Regex::new(&format!(r"^([\w. -]+[-_ ])?{kind}{qualifier}(?i:\.(md|txt|rst|pdf|html))?$")).expect("a valid pattern")
+    let document = r"(?i:\.(md|txt|rst|pdf|html))";
+    let usual = r"licen[cs]es?|notices?|copying|copyright|patents|eula|terms(.of.(use|service))?|(use|usage).policy";
+    let patterns = [
+        format!(r"(?i:((model|code|acceptable|third.?party).)?({usual})(.(model|code))?){document}?"),
+        r"([^/]+[-_ ])?(LICEN[CS]ES?|NOTICES?|COPYING|EULA)([-_ .][^/]*)?".to_owned(),
+        format!(r"[^/]*( Licen[cs]e|Licen[cs]e |许可协议)[^/]*{document}"),
+        format!(r"LICENSES/[^/]+{document}"),
+    ];
+    Regex::new(&format!("^({})$", patterns.join("|"))).expect("a valid pattern")
 });
-/// A `license_key.txt` is a credential.
-const CREDENTIAL_WORDS: [&str; 5] = ["key", "token", "secret", "password", "server"];
+/// With one of these among its words, such a name is a credential's, a program's or a log's.
+const NOT_LEGAL: [&str; 14] =
+    ["key", "keys", "token", "secret", "password", "server", "env", "py", "sh", "json", "jsonl", "csv", "log", "sig"];
 
 pub(super) fn is_settings(file: &str) -> bool {
     SETTINGS.contains(&file) || POOLING_CONFIG.is_match(file)
@@ -89,7 +97,8 @@ pub(super) fn is_tokenizer(file: &str) -> bool {
 /// Whether a file holds a licence or a notice.
 pub fn is_legal(file: &str) -> bool {
     let lowercase = file.to_lowercase();
-    !file.starts_with('.') && LEGAL.is_match(file) && !CREDENTIAL_WORDS.iter().any(|word| lowercase.contains(word))
+    let mut words = lowercase.split(|char: char| !char.is_alphanumeric());
+    !file.starts_with('.') && LEGAL.is_match(file) && !words.any(|word| NOT_LEGAL.contains(&word))
 }
 
 /// Whether a loader would take a file of this name for the model's weights.
@@ -117,9 +126,11 @@ mod tests {
     #[test]
     fn licences_are_told_from_their_namesakes() {
         let legal = "LICENSE licence.md LICENSE-MODEL LICENSE.DeepSeek LICENSE-APACHE-2.0 MODEL_LICENSE.txt NOTICE \
-                     Notice.txt THIRD_PARTY_NOTICES.md USE_POLICY.md USAGE_POLICY LICENSES/MIT.txt COPYING.LESSER";
-        legal.split(' ').for_each(|file| assert!(is_legal(file), "{file}"));
-        let others = "license.key license_key.txt licenses.py notice.json license_server.env data/LICENSE noticed.txt";
+                     Notice.txt THIRD_PARTY_NOTICES.md USE_POLICY.md USAGE_POLICY LICENSES/MIT.txt COPYING.LESSER \
+                     LICENSE.llama3 LICENSE_TOKENIZER EULA.txt TERMS.md PATENTS 模型社区许可协议.pdf";
+        legal.split(' ').chain(["Community License for X.pdf"]).for_each(|file| assert!(is_legal(file), "{file}"));
+        let others = "license.key license_key.txt licenses.py notice.json license_server.env data/LICENSE noticed.txt \
+                      LICENSE_KEY.txt patents/1.txt patents_train.txt notices/acme customer_notices.txt gurobi_license.txt";
         others.split(' ').for_each(|file| assert!(!is_legal(file), "{file}"));
     }
 }

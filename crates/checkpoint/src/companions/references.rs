@@ -16,7 +16,9 @@ static COMMENT: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"#.*").expect("a 
 static VOCABULARY_FILES: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?i)vocab_files_names[^=\n]*=\s*\{([^}]*)\}").expect("a valid pattern"));
 static DICTIONARY_VALUE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r#":\s*["'](?:\./)?([^"']+)["']"#).expect("a valid pattern"));
+    LazyLock::new(|| Regex::new(r#":\s*(?:["'](?:\./)?([^"']+)["']|(\w+))"#).expect("a valid pattern"));
+static STRING_CONSTANT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?m)^\s*(\w+)[^=\n]*=\s*["'](?:\./)?([^"'\n]+)["']"#).expect("a valid pattern"));
 
 /// The modules of the classes that a config names in `auto_map` or `custom_pipelines`, at any depth.
 pub(super) fn in_settings(settings: &Value) -> Vec<String> {
@@ -76,7 +78,11 @@ pub(super) fn in_code(file: &str, code: &str) -> Vec<String> {
         }
     }
     for dictionary in VOCABULARY_FILES.captures_iter(&code) {
-        files.extend(DICTIONARY_VALUE.captures_iter(&dictionary[1]).map(|value| value[1].to_owned()));
+        let constant =
+            |name: &str| Some(STRING_CONSTANT.captures_iter(&code).find(|found| &found[1] == name)?[2].to_owned());
+        for value in DICTIONARY_VALUE.captures_iter(&dictionary[1]) {
+            files.extend(value.get(1).map_or_else(|| constant(&value[2]), |name| Some(name.as_str().to_owned())));
+        }
     }
     files
 }
@@ -95,9 +101,11 @@ mod tests {
     fn every_form_of_relative_import_is_followed_and_no_other() {
         let code = "import secrets\nfrom train import x\n# from .old import y\nfrom .a import B\n\
                     from . import (\n  c as d,\n  e,\n)\ntry: from ..kernels.f import g\n\
-                    VOCAB_FILES_NAMES = {'vocab_file': 'own.model'}\n";
+                    MERGES = 'own.merges'\nVOCAB_FILES_NAMES = {'vocab_file': 'own.model', 'merges_file': MERGES}\n";
         let files = in_code("pkg/modeling.py", code);
-        for file in ["pkg/a.py", "pkg/c.py", "pkg/e.py", "kernels/f.py", "kernels/__init__.py", "own.model"] {
+        for file in
+            ["pkg/a.py", "pkg/c.py", "pkg/e.py", "kernels/f.py", "kernels/__init__.py", "own.model", "own.merges"]
+        {
             assert!(files.iter().any(|found| found == file), "{file}");
         }
         assert!(!files.iter().any(|file| ["secrets", "train", "old", "d.py"].iter().any(|word| file.contains(word))));

@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 
 pub use gated::Judged;
 use narrowcast_checkpoint::{MANIFEST, UNVERIFIED};
-pub(crate) use occupant::Occupant;
 pub use occupant::Replacement;
+pub(crate) use occupant::{Occupant, holds_codes, read_json};
 
 use self::versions::Versions;
 use crate::folder::place::resolve;

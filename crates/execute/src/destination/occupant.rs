@@ -9,8 +9,8 @@ use narrowcast_checkpoint::{
 use rayon::prelude::*;
 use serde_json::Value;
 
-use crate::folder::{Folder, IDENTITY, PLANNED_FILES};
-use crate::receipt::Identity;
+use crate::folder::{Folder, IDENTITY, PLANNED_FILES, receipt_name};
+use crate::receipt::{Identity, Receipt};
 use crate::{Error, Manifest};
 
 /// What replacing a folder's checkpoint does to its files. All others stay as they are.
@@ -51,11 +51,17 @@ impl Occupant {
                 folder.state_entries().iter().filter_map(|name| Some(name.strip_suffix(".receipt")?.to_owned())),
             );
         } else if folder.has(CONFIG) {
-            let shards = indexed_shards(folder);
-            let is_shard = |name: &str| shards.is_empty() && name.starts_with("model");
-            names.extend(loader_files.iter().filter(|name| !is_weights(name) || is_shard(name)).cloned());
-            names.extend(shards);
-            names.push(CARD.to_owned());
+            let mut shards = indexed_shards(folder);
+            if shards.is_empty() {
+                shards
+                    .extend(loader_files.iter().filter(|name| is_weights(name) && name.starts_with("model")).cloned());
+            }
+            // A config without weights that we can name may be the config of weights that we cannot.
+            if shards.iter().any(|shard| folder.has(shard)) {
+                names.extend(loader_files.iter().filter(|name| !is_weights(name)).cloned());
+                names.extend(shards);
+                names.push(CARD.to_owned());
+            }
         }
         let is_file = |name: &String| {
             folder.inside(name).is_ok_and(|path| path.symlink_metadata().is_ok_and(|file| !file.is_dir()))
@@ -98,10 +104,19 @@ impl Occupant {
         if may_be_quantized && own.iter().any(|name| holds_codes(&folder.path.join(name))) {
             return Ok(());
         }
-        let recorded = |name: &str| self.manifest.as_ref()?.files.iter().find(|file| file.name == name);
-        let is_ours = |name: &&String| self.started.is_some() || recorded(name).is_some_and(|file| folder.holds(file));
-        let mut strays = self.strays.iter().filter(is_weight_file);
-        let foreign = strays.find(|name| !holds_codes(&folder.path.join(name)));
+        let recorded = |name: &str| match &self.manifest {
+            Some(manifest) => manifest.files.iter().find(|file| file.name == name).cloned(),
+            None => Some(folder.read_checked::<Receipt>(&receipt_name(name))?.file),
+        };
+        let is_ours = |name: &&String| recorded(name).is_some_and(|file| folder.holds(&file));
+        let mut others: Vec<_> = self.strays.iter().filter(is_weight_file).cloned().collect();
+        if self.strays.contains(CONFIG) {
+            let is_model =
+                |name: &String| !name.starts_with("adapter_") && TensorFile::open(&folder.path.join(name)).is_ok();
+            others
+                .extend(folder.entries()?.into_iter().filter(|name| name.ends_with(".safetensors") && is_model(name)));
+        }
+        let foreign = others.iter().find(|name| !holds_codes(&folder.path.join(name)));
         match foreign.or_else(|| own.into_par_iter().find_first(|name| !is_ours(name))) {
             Some(name) => Err(Error::folder(
                 &folder.path,
@@ -138,7 +153,7 @@ pub(super) fn spare_name(folder: &Folder, name: &str) -> String {
     names.find(|name| !folder.has(name)).expect("there is no end to the names")
 }
 
-fn read_json(path: &Path) -> Option<Value> {
+pub(crate) fn read_json(path: &Path) -> Option<Value> {
     json::parse(&std::fs::read(path).ok()?).ok()
 }
 
@@ -149,7 +164,7 @@ fn indexed_shards(folder: &Folder) -> BTreeSet<String> {
 }
 
 /// Whether a file has quantized weights, in any tool's format.
-fn holds_codes(path: &Path) -> bool {
+pub(crate) fn holds_codes(path: &Path) -> bool {
     let is_codes = |tensor: &Tensor| {
         let is_packed = matches!(tensor.dtype, Dtype::I32 | Dtype::U32) || tensor.dtype.bitsize() <= 8;
         // Masks and positions are integers too.

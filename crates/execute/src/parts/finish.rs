@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Note, Part};
+use super::{Note, Part, finished_parts};
 use crate::folder::{Folder, IDENTITY};
 use crate::manifest::PROGRAM;
 use crate::receipt::Identity;
@@ -103,13 +103,9 @@ fn join(folder: &Folder, identity: &Identity) -> Result<(Manifest, usize), Error
 /// All the parts of one count, or what is missing from the fullest set.
 fn complete_set(folder: &Folder) -> Result<Vec<Part>, String> {
     let mut done: BTreeMap<usize, BTreeSet<usize>> = BTreeMap::new();
-    let part =
-        |name: &String| name.strip_prefix("part-")?.strip_suffix(".json")?.replace("-of-", "/").parse::<Part>().ok();
-    folder
-        .state_entries()
-        .iter()
-        .filter_map(part)
-        .for_each(|part| _ = done.entry(part.count).or_default().insert(part.index));
+    for part in finished_parts(folder) {
+        done.entry(part.count).or_default().insert(part.index);
+    }
     let fullest = done.iter().min_by_key(|(count, indices)| *count - indices.len());
     let (&count, indices) = fullest.ok_or("no part has finished here. Run convert with each --part, or without one")?;
     let all = (0..count).map(|index| Part { index, count });

@@ -1,6 +1,7 @@
 //! A conversion that is spread over machines. Each part writes its own shards and a note; [`finish`] joins them.
 
 mod finish;
+mod versions;
 
 use std::fmt;
 use std::ops::Range;
@@ -10,9 +11,10 @@ pub use finish::{FinishReport, finish};
 use narrowcast_plan::OutputShard;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub(crate) use versions::{check_other_parts, source_times};
 
 use crate::closing::Closing;
-use crate::folder::state_name;
+use crate::folder::{Folder, state_name};
 use crate::receipt::{Identity, Receipt};
 
 const MOST_PARTS: usize = 100_000;
@@ -83,10 +85,17 @@ impl fmt::Display for Part {
     }
 }
 
+/// The parts that have left a note in a folder.
+fn finished_parts(folder: &Folder) -> Vec<Part> {
+    let part = |name: &String| name.strip_prefix("part-")?.strip_suffix(".json")?.replace("-of-", "/").parse().ok();
+    folder.state_entries().iter().filter_map(part).collect()
+}
+
 /// What a part leaves when it is done.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Note {
     pub identity: Identity,
+    pub source_times: String,
     pub receipts: Vec<Receipt>,
     /// Part 0's: with it, finishing needs no source.
     pub closing: Option<Closing>,
