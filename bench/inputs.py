@@ -46,6 +46,7 @@ def granite_as_mixtral(folder: Path, copies: int) -> None:
         save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, file)
     mixtral = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "tie_word_embeddings": False}
+    config = {key: value for key, value in config.items() if not key.endswith(("_multiplier", "_scaling"))}
     write_model_files(folder, config | mixtral | {"num_hidden_layers": depth * copies}, weight_map)
 
 
