@@ -36,6 +36,7 @@ fn a_loader_that_would_misread_gets_a_key_that_stops_it() {
             "loads refused loads",
         ),
         ("qwen3_moe", "--scheme bf16 --layout stacked", "/hc_mult", "loads refused loads"),
+        ("mixtral", "--scheme fp8-channel --keep model.layers.0", "/transformers_weights", "loads loads refused"),
         ("mixtral", "--scheme bf16 --layout stacked --engine transformers", "/head_dtype", "refused refused loads"),
     ] {
         let work = Work::with(&Model::lively(family));

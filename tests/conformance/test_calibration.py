@@ -47,5 +47,7 @@ def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case):
     stored = oracle.load(out)
     for number, layer in enumerate(run(tmp_path / "model", ids[:4], out).past_key_values.layers):
         for name, cached in (("k", layer.keys), ("v", layer.values)):
-            scale = stored[f"model.layers.{number}.self_attn.{name}_scale"]
+            # SGLang reads Qwen2's scales only under the attention kernel's name.
+            module = "self_attn.attn" if case == "qwen2" else "self_attn"
+            scale = stored[f"model.layers.{number}.{module}.{name}_scale"]
             assert scale.item() == pytest.approx(cached.abs().max().item() / 448, rel=1e-4)

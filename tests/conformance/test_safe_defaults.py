@@ -48,3 +48,10 @@ def test_a_trained_head_under_a_tied_config_is_the_one_that_counts(tmp_path, con
     (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
     narrowcast("logits", source, "--text", tmp_path / "ids.jsonl", "--out", tmp_path / "logits.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "logits.safetensors")["logits.0"], expected, atol=1e-4, rtol=0)
+
+
+def test_transformers_stops_at_experts_that_are_quantized_in_some_layers_only(tmp_path, convert):
+    source = tiny.save("mixtral", tmp_path / "source", published_names=True)
+    out = convert(source, "--scheme", "mxfp4", "--keep", "*.layers.0.*")[0]
+    with pytest.raises(ValueError, match="narrowcast stops this load"):
+        load("mixtral", out)

@@ -77,11 +77,12 @@ impl Case<'_> {
             _ if profile.family() == Some(Family::GraniteMoe) && quantized_experts => {
                 Some(Finding::new(Misreads, "it leaves GraniteMoE's quantized experts randomly initialised"))
             }
+            Spelling::CompressedTensors if expert_formats.len() > 1 => Some(Finding::new(
+                Misreads,
+                "it applies one scheme to the experts of every layer, and leaves the others randomly initialised",
+            )),
             Spelling::CompressedTensors if expert_formats.contains(&Some(Format::Fp8Block)) => {
                 Some(Finding::new(Refused, "it cannot expand the block scales of compressed-tensors experts"))
-            }
-            Spelling::CompressedTensors if expert_formats.len() > 1 => {
-                Some(Finding::new(Refused, "it applies one scheme to the experts of every layer"))
             }
             Spelling::Fp8 => self.partial_block_finding(),
             _ => None,
