@@ -12,4 +12,4 @@
 //! # Ok::<(), narrowcast::Error>(())
 //! ```
 
-pub use narrowcast_api::*;
+pub use narrowcast_jobs::*;

@@ -48,7 +48,7 @@ fn tensors_that_contradict_the_config_are_found_from_the_headers() {
         model.add("model.layers.0.block_sparse_moe.experts.4.w1.weight", &[128, 256])
     });
     refuses("granitemoe", &["input_linear", "each expert"], |model| model.config["intermediate_size"] = 256.into());
-    refuses("qwen3_moe", &["two spellings"], |model| model.add("model.layers.0.mlp.experts.down_proj", &[4, 256, 128]));
+    refuses("qwen3_moe", &["two names"], |model| model.add("model.layers.0.mlp.experts.down_proj", &[4, 256, 128]));
     refuses("qwen3_next", &["mtp.", "no shard holds"], |model| model.add("mtp.fc.weight", &[256, 512]));
 }
 

@@ -59,7 +59,8 @@ fn a_batch_gives_the_figures_of_verify_and_then_has_nothing_to_do() {
     assert!(!work.path("release").exists());
     let found = batch(&work, 0, "verification");
     let alone = work.verify("source release/source-fp8 --text ids.jsonl");
-    let (kl, expected) = (found[1]["mean_kl"].as_f64().unwrap(), alone["mean_kl"].as_f64().unwrap());
+    let kl = found[1]["mean_kl"].as_f64().unwrap();
+    let expected = alone["mean_kl"].as_f64().unwrap();
     assert!(expected > 0.0 && (kl / expected - 1.0).abs() < 1e-3);
     assert_eq!(read_json(work.path("release/reports/source-fp8.json"))["tensors"], alone["tensors"]);
     assert_eq!(read_json(work.path("release/source-fp8/narrowcast.json"))["verification"], found[1]);
@@ -89,7 +90,8 @@ fn a_missed_gate_marks_its_folder_and_spares_the_others() {
     );
     assert_eq!(batch(&work, 1, "up_to_date"), json!([true, true, true]));
     assert!(work.run("check release/source-fp4.failed").code == Some(1) && !work.path("release/source-fp4").exists());
-    let (junit, markdown) = (text(&work, "release/results.xml"), text(&work, "release/results.md"));
+    let junit = text(&work, "release/results.xml");
+    let markdown = text(&work, "release/results.md");
     assert!(
         junit.contains(r#"tests="3" failures="1" errors="0""#) && junit.contains(r#"name="a&lt;b-fp8""#),
         "{junit}"

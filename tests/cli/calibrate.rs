@@ -87,7 +87,7 @@ fn kept_tensors_and_no_fold_leave_norms_and_routers_alone() {
     };
     assert_eq!(changed(""), ["input_layernorm.weight", "mlp.gate.weight", "post_attention_layernorm.weight"]);
     assert_eq!(changed("--keep-role router"), ["input_layernorm.weight"]);
-    assert!(named(&work, "without a fold").contains(&"model.layers.1.mlp.experts.0.gate_proj.weight".into()));
+    assert!(named(&work, "without smoothing").contains(&"model.layers.1.mlp.experts.0.gate_proj.weight".into()));
     assert_eq!(changed("--keep '*.k_proj' --keep '*.post_attention_layernorm'"), [""; 0]);
     assert_eq!(changed("--no-fold"), [""; 0]);
 }
@@ -98,7 +98,8 @@ fn experts_without_tokens_and_draft_layers_are_rounded_and_named() {
     work.write_ids("data.jsonl", &[1]);
     let plain = work.converted("--scheme mxfp4");
     let out = work.converted(&format!("{CALIBRATE} --no-fold"));
-    let (unvisited, drafts) = (named(&work, "no token chose"), named(&work, "multi-token"));
+    let unvisited = named(&work, "no token chose");
+    let drafts = named(&work, "multi-token");
     assert!(!unvisited.is_empty() && !drafts.is_empty() && !named(&work, "under 64 tokens").is_empty());
     let [plain, out] = [plain, out].map(|model| model.decoded());
     assert!(unvisited.iter().chain(&drafts).all(|name| out[name] == plain[name]));

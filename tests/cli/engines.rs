@@ -145,7 +145,8 @@ fn a_deepseek_with_the_published_256_experts_gets_a_spelling_that_sglang_loads_u
     for (name, tensor) in
         source.tensors.iter_mut().filter(|(name, _)| name.contains(".experts.") || name.contains("mlp.gate."))
     {
-        (tensor.shape[0], tensor.data) = (256, tensor.data.repeat(64));
+        tensor.shape[0] = 256;
+        tensor.data = tensor.data.repeat(64);
         assert!(name.starts_with("model.layers.1."));
     }
     let work = Work::with(&source);

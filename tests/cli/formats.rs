@@ -23,7 +23,8 @@ fn the_schemas_are_current() {
         ("manifest", written().into_root_schema_for::<Manifest>()),
     ];
     for (name, schema) in schemas {
-        let (path, text) = (repository(&format!("formats/schemas/{name}.json")), format!("{:#}\n", schema.as_value()));
+        let path = repository(&format!("formats/schemas/{name}.json"));
+        let text = format!("{:#}\n", schema.as_value());
         if std::env::var_os("UPDATE_SCHEMAS").is_some() {
             fs::write(&path, &text).unwrap();
         }

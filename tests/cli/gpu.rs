@@ -35,7 +35,8 @@ fn doctor_holds_every_operation_and_whole_jobs_against_the_cpu() {
 #[test]
 fn every_family_gives_transformers_logits() {
     for case in forward_cases() {
-        let (work, expected) = (emulated(Work::with(&Model::lively(&case))), read_tensors(forward_fixture(&case)));
+        let work = emulated(Work::with(&Model::lively(&case)));
+        let expected = read_tensors(forward_fixture(&case));
         work.write("ids.jsonl", json!({"input_ids": expected["input_ids.0"].ids()}).to_string());
         let found = work.logits("source --text ids.jsonl --device cuda");
         assert!(largest_difference(&found["logits.0"], &expected["logits.0"]) < 2e-4, "{case}");

@@ -98,7 +98,8 @@ fn passing_faults_are_retried_and_broken_transfers_continue() {
 #[test]
 fn wrong_bytes_are_never_cached_and_a_rerun_continues() {
     for (status, word) in [(Some(403), "HF_TOKEN"), (None, "hash")] {
-        let (mut work, broken) = (Work::new(), Arc::new(AtomicBool::new(true)));
+        let mut work = Work::new();
+        let broken = Arc::new(AtomicBool::new(true));
         let is_broken = broken.clone();
         let _hub = serve(&mut work, move |seen, _| {
             match is_shard_download(seen) && seen.file.starts_with("model-00011") && is_broken.load(SeqCst) {
@@ -140,8 +141,10 @@ fn conversion_starts_before_the_last_shard_has_arrived() {
 
 #[test]
 fn dropped_downloads_never_pile_up() {
-    let (mut work, most) = (Work::new(), Arc::new(AtomicUsize::new(0)));
-    let (scratch, seen_most) = (work.path("scratch"), most.clone());
+    let mut work = Work::new();
+    let most = Arc::new(AtomicUsize::new(0));
+    let scratch = work.path("scratch");
+    let seen_most = most.clone();
     let _hub = serve(&mut work, move |_, _| {
         let files = walkdir::WalkDir::new(&scratch).into_iter().flatten();
         seen_most.fetch_max(files.filter(|file| file.file_name().len() == 64).count(), SeqCst);

@@ -7,7 +7,8 @@ use crate::support::{Model, Work, edit_json, forward_cases, forward_fixture, lar
 #[test]
 fn every_family_gives_transformers_logits() {
     for case in forward_cases() {
-        let (work, expected) = (Work::with(&Model::lively(&case)), read_tensors(forward_fixture(&case)));
+        let work = Work::with(&Model::lively(&case));
+        let expected = read_tensors(forward_fixture(&case));
         let record = |number| json!({"input_ids": expected[&format!("input_ids.{number}")].ids()});
         work.write("ids.jsonl", format!("{}\n{}", record(0), record(1)));
         let found = work.logits("source --text ids.jsonl");

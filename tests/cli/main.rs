@@ -11,7 +11,6 @@ mod contradictions;
 mod engines;
 mod examples;
 mod families;
-mod folds;
 mod formats;
 #[cfg(target_os = "linux")]
 mod gpu;
@@ -28,6 +27,7 @@ mod quantized_sources;
 mod recipes;
 mod repack;
 mod replacing;
+mod smoothing;
 mod stops;
 mod support;
 mod text;

@@ -72,8 +72,10 @@ fn the_manifest_has_every_hash_and_every_error() {
     assert!(files.is_empty());
     assert_eq!(manifest["recipe"]["scheme"], "fp8-block");
 
-    let (source, out) = (model().decoded(), work.load("out"));
-    let (decoded, records) = (out.decoded(), manifest["tensors"].as_array().unwrap());
+    let source = model().decoded();
+    let out = work.load("out");
+    let decoded = out.decoded();
+    let records = manifest["tensors"].as_array().unwrap();
     assert_eq!(records.len(), source.len());
     for record in records {
         let name = record["name"].as_str().unwrap();

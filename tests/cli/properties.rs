@@ -29,7 +29,8 @@ proptest! {
         limit in 1000..200_000usize,
     ) {
         let source = Model::llama(hidden * step, [heads, 1, 128], width * step);
-        let (work, command) = (Work::with(&source), format!("source out --scheme {scheme} --shard-size {limit}"));
+let work = Work::with(&source);
+let command = format!("source out --scheme {scheme} --shard-size {limit}");
         let planned = work.convert(&format!("{command} --dry-run"));
         work.convert(&command);
         let shards = files_of(work.path("out")).into_keys().filter(|name| name.ends_with(".safetensors"));

@@ -101,10 +101,8 @@ fn stacked_fp8_experts_come_apart_with_their_scales() {
                 parts.iter().map(move |part| format!("model.layers.0.mlp.experts.{expert}.{part}.weight{suffix}"))
             });
             let all: Vec<_> = names.map(|name| stacked.tensors.remove(&name).unwrap()).collect();
-            let (shape, data) = (
-                vec![4, parts.len() * all[0].shape[0], all[0].shape[1]],
-                all.iter().flat_map(|one| one.data.clone()).collect(),
-            );
+            let shape = vec![4, parts.len() * all[0].shape[0], all[0].shape[1]];
+            let data = all.iter().flat_map(|one| one.data.clone()).collect();
             stacked.tensors.insert(
                 format!("model.layers.0.mlp.experts.{stack}{suffix}"),
                 Tensor { dtype: all[0].dtype, shape, data },

@@ -217,7 +217,8 @@ fn loads_place_the_experts_and_give_sglang_its_map() {
 /// NumPy and torchao made the vectors from the specification.
 #[test]
 fn the_conformance_vectors_are_what_is_written() {
-    let (work, vectors) = (Work::new(), repository("formats/vectors/layouts"));
+    let work = Work::new();
+    let vectors = repository("formats/vectors/layouts");
     let source = vectors.join("per-expert");
     for (layout, flags) in [("grouped", "--ep 2 --tp 4"), ("grouped-sm100", "--ep 2 --tp 4"), ("stacked", "")] {
         repack(&work, &format!("'{}' out --layout {layout} {flags}", source.display()));

@@ -48,7 +48,8 @@ fn sound_conversions_of_every_family_pass() {
 #[test]
 fn the_figures_are_those_of_the_logits() {
     // More than one tile of the vocabulary, and a partial one.
-    let (mut model, vocab) = (Model::lively("granitemoe"), 4500);
+    let mut model = Model::lively("granitemoe");
+    let vocab = 4500;
     model.config["vocab_size"] = vocab.into();
     *model.tensor("model.embed_tokens.weight") = Tensor::noise("wide", &[vocab, 256], 0.0, 0.1);
     let (work, _) = prepared(&model, "mxfp4");

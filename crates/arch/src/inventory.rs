@@ -1,250 +1,191 @@
-//! The tensors that an [`Architecture`] has, under their published names.
+//! The tensors that an [`Architecture`] has, under their published names. Their order is that of an output's shards.
 
-use crate::{Architecture, DeltaNet, Experts, Family, Latent, Norm, Part, Role};
+use std::convert::Infallible;
 
-/// Where in the model a tensor sits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Site {
-    /// The decoder layer. Draft layers are numbered on from the last one.
-    pub layer: Option<usize>,
-    /// The routed expert.
-    pub expert: Option<usize>,
-    /// Whether it belongs to multi-token prediction, which plays no part in the logits.
-    pub draft: bool,
-}
-
-/// One logical tensor. A matrix is `[out, in]`, and each routed expert's is a tensor of its own.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TensorSpec {
-    /// The published name. Where experts are published stacked, the name that engines give one expert.
-    pub name: String,
-    /// What it is for.
-    pub role: Role,
-    /// Which of that role's tensors it is.
-    pub part: Part,
-    /// Where it sits.
-    pub site: Site,
-    /// Its shape.
-    pub shape: Vec<usize>,
-    /// Whether a checkpoint may omit it, as a copy of another tensor.
-    pub optional: bool,
-}
-
-impl TensorSpec {
-    /// The name of the layer that this is the weight of.
-    pub fn module(&self) -> &str {
-        self.name.strip_suffix(".weight").unwrap_or(&self.name)
-    }
-
-    /// Whether it is the weight of a linear layer that engines can take quantized.
-    pub fn is_quantizable(&self) -> bool {
-        self.role.split().is_some() && self.shape.len() == 2 && self.name.ends_with(".weight")
-    }
-}
+use crate::architecture::Architecture;
+use crate::layer::feed_forward::{Experts, Mlp};
+use crate::layer::mixer::{Attention, DeltaNet, LatentAttention, Mixer};
+use crate::layer::{Branch, Layer, Visitor};
+use crate::role::Role;
+use crate::tensor::{Norm, Parameter, Site, TensorSpec};
 
 impl Architecture {
-    /// Every tensor of the language model and its draft layers, in the order that they run.
+    /// Every tensor of the language model and its draft layers.
     pub fn tensors(&self) -> Vec<TensorSpec> {
-        let root = if self.family == Family::Gemma3Multimodal { "language_model." } else { "" };
-        let mut list = Inventory { model: self, prefix: root.to_owned(), site: Site::default(), tensors: Vec::new() };
-        list.weight("model.embed_tokens", Role::Embedding, &[self.vocab, self.hidden]);
-        for layer in 0..self.layers {
-            list.site.layer = Some(layer);
-            list.layer(format!("{root}model.layers.{layer}."), layer);
+        let mut list = Inventory { hidden: self.hidden, prefix: "", site: Site::default(), tensors: Vec::new() };
+        list.weight(self.modules.embedding, Role::Embedding, &[self.vocab, self.hidden]);
+        for (index, layer) in self.layers.iter().enumerate() {
+            list.layer(layer, Site { layer: Some(index), ..Site::default() });
         }
-        (list.prefix, list.site) = (root.to_owned(), Site::default());
-        list.norm("model.norm", Norm::Final, self.hidden);
-        list.weight("lm_head", Role::Head, &[self.vocab, self.hidden]).optional = self.tied;
-        for draft in 0..self.draft_layers {
-            list.draft(draft);
+        list.norm(self.modules.final_norm, Norm::Final, self.hidden);
+        list.weight(self.modules.head, Role::Head, &[self.vocab, self.hidden]).optional = self.tied;
+        for (index, draft) in self.draft_layers.iter().enumerate() {
+            let site = Site { layer: Some(self.layers.len() + index), expert: None, draft: true };
+            let placed = |tensor: &TensorSpec| TensorSpec { site, ..tensor.clone() };
+            list.tensors.extend(draft.before.iter().map(placed));
+            list.layer(&draft.layer, site);
+            list.tensors.extend(draft.after.iter().map(placed));
         }
         list.tensors
     }
 }
 
 struct Inventory<'a> {
-    model: &'a Architecture,
-    prefix: String,
+    hidden: usize,
+    prefix: &'a str,
     site: Site,
     tensors: Vec<TensorSpec>,
 }
 
-impl Inventory<'_> {
-    fn tensor(&mut self, name: &str, role: Role, shape: &[usize]) -> &mut TensorSpec {
-        let name = format!("{}{name}", self.prefix);
-        self.tensors.push(TensorSpec {
-            name,
-            role,
-            part: Part::Weight,
-            site: self.site,
-            shape: shape.to_vec(),
-            optional: false,
-        });
-        self.tensors.last_mut().expect("just pushed")
+impl Visitor for Inventory<'_> {
+    type Input = ();
+    type Error = Infallible;
+
+    fn normalize(&mut self, branch: &Branch) -> Result<(), Infallible> {
+        self.norm(branch.input_norm_module, branch.input_norm(), self.hidden);
+        Ok(())
+    }
+
+    fn mixer(&mut self, branch: &Branch, mixer: &Mixer, (): &()) -> Result<(), Infallible> {
+        match mixer {
+            Mixer::Attention(attention) => self.attention(attention),
+            Mixer::Latent(latent) => self.latent_attention(latent),
+            Mixer::DeltaNet(delta) => self.delta_net(delta),
+        }
+        self.output_norm(branch);
+        Ok(())
+    }
+
+    fn mlp(&mut self, branch: &Branch, mlp: &Mlp, (): &()) -> Result<(), Infallible> {
+        self.output_norm(branch);
+        for (name, role, shape) in self.matrices_of(mlp) {
+            self.linear(&format!("{}.{name}", mlp.module), role, shape, mlp.bias);
+        }
+        if let Some(module) = mlp.output_gate {
+            self.weight(module, Role::SharedWeight, &[1, self.hidden]);
+        }
+        Ok(())
+    }
+
+    fn experts(&mut self, experts: &Experts, (): &()) -> Result<(), Infallible> {
+        let Experts { count, mlp, .. } = *experts;
+        self.linear(experts.router, Role::Router, [count, self.hidden], experts.router_bias);
+        if let Some(name) = experts.choice_bias {
+            self.tensor(name, Role::Router, Parameter::ChoiceBias, &[count]);
+        }
+        let matrices = self.matrices_of(&mlp);
+        if mlp.bias {
+            for &(name, role, [rows, _]) in &matrices {
+                self.tensor(&format!("{}.{name}_bias", mlp.module), role, Parameter::Bias, &[count, rows]);
+            }
+        }
+        for expert in 0..count {
+            for (name, role, shape) in &matrices {
+                self.weight(&format!("{}.{expert}.{name}", mlp.module), *role, shape).site.expert = Some(expert);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Inventory<'a> {
+    fn layer(&mut self, layer: &'a Layer, site: Site) {
+        self.prefix = &layer.prefix;
+        self.site = site;
+        let Ok(()) = layer.walk(self);
+        self.prefix = "";
+        self.site = Site::default();
+    }
+
+    fn tensor(&mut self, name: &str, role: Role, parameter: Parameter, shape: &[usize]) -> &mut TensorSpec {
+        let spec = TensorSpec::new(format!("{}{name}", self.prefix), role, shape);
+        self.tensors.push(TensorSpec { parameter, site: self.site, ..spec });
+        self.tensors.last_mut().expect("one was just pushed")
     }
 
     fn weight(&mut self, module: &str, role: Role, shape: &[usize]) -> &mut TensorSpec {
-        self.tensor(&format!("{module}.weight"), role, shape)
+        self.tensor(&format!("{module}.weight"), role, Parameter::Weight, shape)
     }
 
     fn norm(&mut self, module: &str, norm: Norm, size: usize) {
-        self.weight(module, Role::Norm, &[size]).part = Part::Norm(norm);
+        self.weight(module, Role::Norm, &[size]).parameter = Parameter::Norm(norm);
+    }
+
+    fn output_norm(&mut self, branch: &Branch) {
+        if let Some((module, norm)) = branch.output_norm_module.zip(branch.output_norm()) {
+            self.norm(module, norm, self.hidden);
+        }
     }
 
     fn linear(&mut self, module: &str, role: Role, shape: [usize; 2], bias: bool) {
         self.weight(module, role, &shape);
         if bias {
-            self.tensor(&format!("{module}.bias"), role, &shape[..1]).part = Part::Bias;
+            self.tensor(&format!("{module}.bias"), role, Parameter::Bias, &shape[..1]);
         }
     }
 
-    fn layer(&mut self, prefix: String, layer: usize) {
-        let model = self.model;
-        self.prefix = prefix;
-        self.norm("input_layernorm", Norm::BeforeMixer, model.hidden);
-        match (model.delta_net_at(layer), &model.attention.latent) {
-            (Some(delta), _) => self.delta_net(delta),
-            (None, Some(latent)) => self.latent_attention(latent),
-            (None, None) => self.attention(),
-        }
-        let after_attention = if model.family.is_gemma() { Norm::AfterMixer } else { Norm::BeforeFeedForward };
-        self.norm("post_attention_layernorm", after_attention, model.hidden);
-        if model.family.is_gemma() {
-            self.norm("pre_feedforward_layernorm", Norm::BeforeFeedForward, model.hidden);
-            self.norm("post_feedforward_layernorm", Norm::AfterFeedForward, model.hidden);
-        }
-        if let Some(experts) = model.experts_at(layer) {
-            self.mixture(experts);
-        } else if let Some(width) = model.mlp_width {
-            self.feed_forward("mlp", [Role::MlpGate, Role::MlpUp, Role::MlpDown], width);
-        }
+    fn matrices_of(&self, mlp: &Mlp) -> Vec<(&'static str, Role, [usize; 2])> {
+        let inputs = mlp.input_projections().into_iter().map(|(input, rows)| (input, [rows, self.hidden]));
+        let all = inputs.chain([(mlp.down(), [self.hidden, mlp.width])]);
+        all.map(|(projection, shape)| (projection.name, projection.role, shape)).collect()
     }
 
-    fn attention(&mut self) {
-        let Architecture { family, hidden, ref attention, .. } = *self.model;
-        let (queries, keys) = (attention.heads * attention.head_size, attention.kv_heads * attention.head_size);
-        let with_gates = if family == Family::Qwen3Next { 2 * queries } else { queries };
-        self.linear("self_attn.q_proj", Role::Query, [with_gates, hidden], attention.input_bias);
-        self.linear("self_attn.k_proj", Role::Key, [keys, hidden], attention.input_bias);
-        self.linear("self_attn.v_proj", Role::Value, [keys, hidden], attention.input_bias);
+    fn attention(&mut self, attention: &Attention) {
+        let hidden = self.hidden;
+        let within = |leaf: &str| format!("{}.{leaf}", attention.module);
+        let queries = attention.heads * attention.head_size;
+        let keys = attention.kv_heads * attention.head_size;
+        let queries_and_gates = if attention.output_gate { 2 * queries } else { queries };
+        self.linear(&within("q_proj"), Role::Query, [queries_and_gates, hidden], attention.input_bias);
+        self.linear(&within("k_proj"), Role::Key, [keys, hidden], attention.input_bias);
+        self.linear(&within("v_proj"), Role::Value, [keys, hidden], attention.input_bias);
         if attention.qk_norm {
-            self.norm("self_attn.q_norm", Norm::Query, attention.head_size);
-            self.norm("self_attn.k_norm", Norm::Key, attention.head_size);
+            self.norm(&within("q_norm"), Norm::Query, attention.head_size);
+            self.norm(&within("k_norm"), Norm::Key, attention.head_size);
         }
-        if family == Family::GptOss {
-            self.tensor("self_attn.sinks", Role::Sinks, &[attention.heads]);
+        if attention.sinks {
+            self.tensor(&within("sinks"), Role::Sinks, Parameter::Weight, &[attention.heads]);
         }
-        self.linear("self_attn.o_proj", Role::AttentionOutput, [hidden, queries], attention.output_bias);
+        self.linear(&within("o_proj"), Role::AttentionOutput, [hidden, queries], attention.output_bias);
     }
 
-    fn latent_attention(&mut self, latent: &Latent) {
-        let Architecture { hidden, ref attention, .. } = *self.model;
-        let queries = attention.heads * (latent.plain_size + latent.rotary_size);
+    fn latent_attention(&mut self, latent: &LatentAttention) {
+        let hidden = self.hidden;
+        let queries = latent.heads * latent.key_size();
         if let Some(rank) = latent.query_rank {
-            self.linear("self_attn.q_a_proj", Role::QueryLatent, [rank, hidden], attention.input_bias);
+            self.linear("self_attn.q_a_proj", Role::QueryLatent, [rank, hidden], latent.bias);
             self.norm("self_attn.q_a_layernorm", Norm::QueryLatent, rank);
             self.weight("self_attn.q_b_proj", Role::Query, &[queries, rank]);
         } else {
             self.weight("self_attn.q_proj", Role::Query, &[queries, hidden]);
         }
         let cached = latent.kv_rank + latent.rotary_size;
-        self.linear("self_attn.kv_a_proj_with_mqa", Role::KvLatent, [cached, hidden], attention.input_bias);
+        self.linear("self_attn.kv_a_proj_with_mqa", Role::KvLatent, [cached, hidden], latent.bias);
         self.norm("self_attn.kv_a_layernorm", Norm::KvLatent, latent.kv_rank);
-        let expanded = attention.heads * (latent.plain_size + attention.head_size);
+        let expanded = latent.heads * (latent.plain_size + latent.value_size);
         self.weight("self_attn.kv_b_proj", Role::KvExpand, &[expanded, latent.kv_rank]);
-        if let Some([heads, size]) = latent.indexer {
-            self.weight(
-                "self_attn.indexer.wq_b",
-                Role::IndexerQuery,
-                &[heads * size, latent.query_rank.unwrap_or(hidden)],
-            );
-            self.weight("self_attn.indexer.wk", Role::IndexerKey, &[size, hidden]);
-            self.norm("self_attn.indexer.k_norm", Norm::IndexerKey, size);
-            self.tensor("self_attn.indexer.k_norm.bias", Role::Norm, &[size]).part = Part::Bias;
-            self.weight("self_attn.indexer.weights_proj", Role::IndexerWeights, &[heads, hidden]);
+        if let Some(indexer) = latent.indexer {
+            let query_shape = [indexer.heads * indexer.head_size, latent.query_rank.unwrap_or(hidden)];
+            self.weight("self_attn.indexer.wq_b", Role::IndexerQuery, &query_shape);
+            self.weight("self_attn.indexer.wk", Role::IndexerKey, &[indexer.head_size, hidden]);
+            self.norm("self_attn.indexer.k_norm", Norm::IndexerKey, indexer.head_size);
+            self.tensor("self_attn.indexer.k_norm.bias", Role::Norm, Parameter::Bias, &[indexer.head_size]);
+            self.weight("self_attn.indexer.weights_proj", Role::IndexerWeights, &[indexer.heads, hidden]);
         }
-        let values = attention.heads * attention.head_size;
-        self.linear("self_attn.o_proj", Role::AttentionOutput, [hidden, values], attention.output_bias);
+        let values = latent.heads * latent.value_size;
+        self.linear("self_attn.o_proj", Role::AttentionOutput, [hidden, values], latent.bias);
     }
 
     fn delta_net(&mut self, delta: &DeltaNet) {
-        let hidden = self.model.hidden;
-        let (keys, values) = (delta.key_heads * delta.key_size, delta.value_heads * delta.value_size);
-        self.weight("linear_attn.in_proj_qkvz", Role::DeltaInput, &[2 * keys + 2 * values, hidden]);
+        let hidden = self.hidden;
+        let convolved = delta.convolved_channels();
+        let values = delta.value_heads * delta.value_size;
+        self.weight("linear_attn.in_proj_qkvz", Role::DeltaInput, &[convolved + values, hidden]);
         self.weight("linear_attn.in_proj_ba", Role::DeltaGates, &[2 * delta.value_heads, hidden]);
-        self.weight("linear_attn.conv1d", Role::DeltaState, &[2 * keys + values, 1, delta.taps]);
-        self.tensor("linear_attn.A_log", Role::DeltaState, &[delta.value_heads]).part = Part::Decay;
-        self.tensor("linear_attn.dt_bias", Role::DeltaState, &[delta.value_heads]).part = Part::Bias;
+        self.weight("linear_attn.conv1d", Role::DeltaState, &[convolved, 1, delta.taps]);
+        self.tensor("linear_attn.A_log", Role::DeltaState, Parameter::Decay, &[delta.value_heads]);
+        self.tensor("linear_attn.dt_bias", Role::DeltaState, Parameter::Bias, &[delta.value_heads]);
         self.norm("linear_attn.norm", Norm::Delta, delta.value_size);
         self.weight("linear_attn.out_proj", Role::DeltaOutput, &[hidden, values]);
-    }
-
-    fn feed_forward(&mut self, module: &str, roles: [Role; 3], width: usize) {
-        let Architecture { family, hidden, mlp_bias, .. } = *self.model;
-        let names = if family == Family::Mixtral { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
-        for ((name, role), shape) in
-            names.into_iter().zip(roles).zip([[width, hidden], [width, hidden], [hidden, width]])
-        {
-            self.linear(&format!("{module}.{name}"), role, shape, mlp_bias);
-        }
-    }
-
-    fn mixture(&mut self, experts: &Experts) {
-        let Architecture { family, hidden, .. } = *self.model;
-        let Experts { count, width, .. } = *experts;
-        let (block, router) = match family {
-            Family::Mixtral => ("block_sparse_moe", "gate"),
-            Family::GraniteMoe => ("block_sparse_moe", "router.layer"),
-            Family::GptOss => ("mlp", "router"),
-            _ => ("mlp", "gate"),
-        };
-        self.linear(&format!("{block}.{router}"), Role::Router, [count, hidden], family == Family::GptOss);
-        if family.is_deepseek() {
-            self.tensor("mlp.gate.e_score_correction_bias", Role::Router, &[count]).part = Part::ChoiceBias;
-        }
-        if family == Family::GptOss {
-            self.tensor("mlp.experts.gate_up_proj_bias", Role::ExpertGateUp, &[count, 2 * width]).part = Part::Bias;
-            self.tensor("mlp.experts.down_proj_bias", Role::ExpertDown, &[count, hidden]).part = Part::Bias;
-        }
-        for expert in 0..count {
-            self.site.expert = Some(expert);
-            let module = format!("{block}.experts.{expert}");
-            if family == Family::GptOss {
-                self.weight(&format!("{module}.gate_up_proj"), Role::ExpertGateUp, &[2 * width, hidden]);
-                self.weight(&format!("{module}.down_proj"), Role::ExpertDown, &[hidden, width]);
-            } else {
-                self.feed_forward(&module, [Role::ExpertGate, Role::ExpertUp, Role::ExpertDown], width);
-            }
-        }
-        self.site.expert = None;
-        if let Some(width) = experts.shared_width {
-            let module = if family.is_deepseek() { "mlp.shared_experts" } else { "mlp.shared_expert" };
-            self.feed_forward(module, [Role::SharedGate, Role::SharedUp, Role::SharedDown], width);
-            if family == Family::Qwen3Next {
-                self.weight("mlp.shared_expert_gate", Role::SharedWeight, &[1, hidden]);
-            }
-        }
-    }
-
-    fn draft(&mut self, draft: usize) {
-        let Architecture { family, hidden, vocab, layers, .. } = *self.model;
-        let layer = layers + draft;
-        self.site = Site { layer: Some(layer), expert: None, draft: true };
-        if family == Family::Qwen3Next {
-            self.prefix = "mtp.".to_owned();
-            for norm in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
-                self.weight(norm, Role::Norm, &[hidden]);
-            }
-            self.weight("fc", Role::MtpProjection, &[hidden, 2 * hidden]);
-            self.layer(format!("mtp.layers.{draft}."), layer);
-        } else {
-            self.layer(format!("model.layers.{layer}."), layer);
-            for norm in ["enorm", "hnorm", "shared_head.norm"] {
-                self.weight(norm, Role::Norm, &[hidden]);
-            }
-            self.weight("eh_proj", Role::MtpProjection, &[hidden, 2 * hidden]);
-            self.weight("embed_tokens", Role::Embedding, &[vocab, hidden]).optional = true;
-            self.weight("shared_head.head", Role::Head, &[vocab, hidden]).optional = true;
-        }
     }
 }

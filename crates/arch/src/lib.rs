@@ -1,26 +1,53 @@
-//! Model families: from `config.json` to the tensors that a model must have, and what each is for.
+//! Model families: from `config.json` to the layers that a model has, its tensors, and what each is for. No I/O.
 //!
-//! [`Architecture::from_config`] gives a known family's [`Architecture::tensors`], each with a
-//! [`Role`], under its published name and with routed experts one by one. For any other model,
-//! [`guess_role`] goes by names. [`Function`] holds the settings of the forward pass. No I/O happens here.
+//! A [`Family`] is one file in `families/`. It reads a config into an [`Architecture`], whose every [`Layer`] is a list
+//! of [`Branch`]es with shapes of their own. [`Layer::walk`] takes a [`Visitor`] through them: that one walk gives the
+//! [tensors](Architecture::tensors) and the [smoothing sites](Layer::smoothing_sites) here, and the forward pass and
+//! calibration in other crates. [`ForwardSettings`] holds what the forward pass needs beyond the shapes. For a model of
+//! no known family, [`guess_role`] goes by names.
+//!
+//! ```
+//! use narrowcast_arch::{Config, Family, Role};
+//!
+//! let json = serde_json::json!({
+//!     "model_type": "llama", "vocab_size": 100, "hidden_size": 64, "intermediate_size": 96,
+//!     "num_hidden_layers": 2, "num_attention_heads": 4,
+//! });
+//! let config = Config(json.as_object().unwrap());
+//! let tensors = Family::of(config)?.unwrap().architecture(config)?.tensors();
+//! let down = tensors.iter().find(|tensor| tensor.role == Role::MlpDown).unwrap();
+//! assert_eq!(down.shape, [64, 96]);
+//! # Ok::<(), narrowcast_arch::Error>(())
+//! ```
 
 mod architecture;
 mod config;
 mod contradictions;
 mod families;
-mod folds;
-mod function;
+mod family;
+mod forward;
+mod fusion;
 mod guess;
 mod inventory;
-mod part;
+mod layer;
 mod role;
-mod tower;
+pub mod samples;
+mod smoothing;
+mod tensor;
 
-pub use architecture::{Architecture, Attention, DeltaNet, Experts, Family, Latent};
+pub use architecture::{Architecture, VisionTower};
 pub use config::{Config, Error, STOP_MARK};
-pub use folds::{FoldSite, Writer};
-pub use function::{Function, Gating, Reach, Rotary, Routing};
+pub use families::kimi_k2::TIKTOKEN;
+pub use family::{ExpertStorage, Family, TiktokenRules, renamed};
+pub use forward::rotary::Rotary;
+pub use forward::routing::Routing;
+pub use forward::rules::Sparsity;
+pub use forward::settings::{Activation, AttentionSettings, ForwardSettings};
+pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};
-pub use inventory::{Site, TensorSpec};
-pub use part::{Norm, Part};
+pub use layer::feed_forward::{Experts, Mlp, MlpLayout, Projection};
+pub use layer::mixer::{Attention, DeltaNet, Indexer, LatentAttention, Mixer};
+pub use layer::{Block, Branch, Layer, Visitor};
 pub use role::{Role, RoleSet, Split};
+pub use smoothing::{Producer, SmoothingSite};
+pub use tensor::{Norm, Parameter, Site, TensorSpec};

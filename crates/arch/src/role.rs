@@ -87,18 +87,6 @@ impl Role {
     pub fn is_shared(self) -> bool {
         matches!(self, Self::SharedGate | Self::SharedUp | Self::SharedDown)
     }
-
-    /// Engines fuse the roles of a layer that have the same leader into one parameter, with one format.
-    pub fn fusion_leader(self) -> Self {
-        match self {
-            Self::Key | Self::Value => Self::Query,
-            Self::KvLatent => Self::QueryLatent,
-            Self::MlpUp => Self::MlpGate,
-            Self::SharedUp => Self::SharedGate,
-            role if role.is_routed() => Self::ExpertGate,
-            role => role,
-        }
-    }
 }
 
 /// What a user's word for a role selects.

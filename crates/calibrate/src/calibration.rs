@@ -5,50 +5,54 @@ use std::sync::Mutex;
 use narrowcast_arch::Role;
 use narrowcast_codec::{E4M3, Loss};
 use narrowcast_compute::{Backend, tiles};
-use narrowcast_model::{Batch, CachePeaks, Decoder, Layer, Spool};
-use narrowcast_weights::Revised;
+use narrowcast_decoder::{ActivationStore, Batch, CachePeaks, Decoder, LayerRunner};
+use narrowcast_weights::StashedWeight;
 
-use crate::layer::Pass;
-use crate::rounded::Rounded;
+use crate::layer::LayerCalibration;
+use crate::rounded::PlainRounding;
 use crate::setup::chunks;
 use crate::survey::{digest, survey};
-use crate::{Error, Findings, Setup, Treatment, proof};
+use crate::{CalibrationSetup, Error, Findings, Treatment, held_out};
 
 const SAVED_ROWS: usize = 256;
 
 /// A calibration in progress.
 pub struct Calibration<'a, B: Backend> {
     backend: &'a B,
-    setup: &'a Setup<'a>,
+    setup: &'a CalibrationSetup<'a>,
     source: Decoder<'a, B>,
     revised: Decoder<'a, B>,
     /// The source's and the quantized model's. Without GPTQ, the second alone.
-    streams: Vec<Spool<'a, B>>,
+    streams: Vec<ActivationStore<'a, B>>,
     /// Those two on the held-out tokens, and the plainly rounded model's.
-    held_out: Vec<Spool<'a, B>>,
+    held_out: Vec<ActivationStore<'a, B>>,
     /// What it has learned.
     pub findings: Findings,
 }
 
 impl<'a, B: Backend> Calibration<'a, B> {
     /// With the findings of an earlier run, follow with [`Self::restore`].
-    pub fn new(backend: &'a B, setup: &'a Setup<'a>, findings: Findings) -> Result<Self, Error> {
+    pub fn new(backend: &'a B, setup: &'a CalibrationSetup<'a>, findings: Findings) -> Result<Self, Error> {
         let spools = |sequences: &[Vec<u32>], count: usize| {
-            let shape = [sequences.iter().map(Vec::len).sum(), setup.description.architecture.hidden];
-            (0..count.min(count * shape[0])).map(|_| setup.spool(backend, shape)).collect::<Result<Vec<_>, _>>()
+            let shape = [sequences.iter().map(Vec::len).sum(), setup.runnable.architecture.hidden];
+            (0..count.min(count * shape[0]))
+                .map(|_| setup.activation_store(backend, shape))
+                .collect::<Result<Vec<_>, _>>()
         };
-        let (streams, held_out) = (spools(setup.sequences, 1 + usize::from(setup.gptq))?, spools(setup.held_out, 3)?);
-        let (source, revised) = (setup.decoder(backend), setup.decoder(backend).revised(setup.stash));
+        let streams = spools(setup.sequences, 1 + usize::from(setup.gptq))?;
+        let held_out = spools(setup.held_out, 3)?;
+        let source = setup.decoder(backend);
+        let revised = setup.decoder(backend).with_overrides(setup.stash);
         Ok(Self { backend, setup, source, revised, streams, held_out, findings })
     }
 
     /// Whether every layer is done.
     pub fn is_finished(&self) -> bool {
-        self.findings.layers() == self.setup.description.architecture.layers
+        self.findings.layers() == self.setup.runnable.architecture.layers.len()
     }
 
     /// Whether the finished layers still have the weights that they had.
-    pub fn source_is_unchanged(setup: &Setup, findings: &Findings) -> Result<bool, Error> {
+    pub fn source_is_unchanged(setup: &CalibrationSetup, findings: &Findings) -> Result<bool, Error> {
         let digests = (0..findings.layers()).map(|layer| survey(setup, layer).map(|members| digest(&members)));
         Ok(digests.collect::<Result<Vec<_>, _>>()? == findings.digests)
     }
@@ -78,7 +82,9 @@ impl<'a, B: Backend> Calibration<'a, B> {
 
     /// Does the next layer, and after the last one the proof.
     pub fn step(&mut self) -> Result<(), Error> {
-        let (backend, setup, index) = (self.backend, self.setup, self.findings.layers());
+        let backend = self.backend;
+        let setup = self.setup;
+        let index = self.findings.layers();
         let members = survey(setup, index)?;
         for (streams, sequences) in [(&mut self.streams, setup.sequences), (&mut self.held_out, setup.held_out)] {
             streams
@@ -86,14 +92,17 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 .filter(|_| index == 0)
                 .try_for_each(|stream| setup.embed(&self.source, sequences, stream))?;
         }
-        let (rounding, peaks) = (Rounded::new(setup, index), CachePeaks::default());
-        let (rounded, batches) = (setup.decoder(backend).revised(&rounding), chunks::<B>(setup.sequences));
-        let loads = match <&mut [Spool<B>; 2]>::try_from(self.streams.as_mut_slice()) {
+        let rounding = PlainRounding::new(setup, index);
+        let peaks = CachePeaks::default();
+        let rounded = setup.decoder(backend).with_overrides(&rounding);
+        let batches = chunks::<B>(setup.sequences);
+        let loads = match <&mut [ActivationStore<B>; 2]>::try_from(self.streams.as_mut_slice()) {
             Ok(streams) => {
-                let (source, revised) = (self.source.layer(index), self.revised.layer(index).watched(Some(&peaks)));
-                let (sites, findings) =
-                    (setup.description.architecture.fold_sites(index), Mutex::new(&mut self.findings));
-                let pass = Pass {
+                let source = self.source.layer(index);
+                let revised = self.revised.layer(index).watched(&peaks);
+                let sites = setup.layer(index).smoothing_sites(setup.runnable.architecture.hidden);
+                let findings = Mutex::new(&mut self.findings);
+                let pass = LayerCalibration {
                     backend,
                     setup,
                     index,
@@ -106,9 +115,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 };
                 self.source.ahead(index, || pass.run(streams))?
             }
-            Err(_) => {
-                advance(setup, index, &rounded.layer(index).watched(Some(&peaks)), &batches, &mut self.streams[0])?
-            }
+            Err(_) => advance(setup, index, &rounded.layer(index).watched(&peaks), &batches, &mut self.streams[0])?,
         };
         for (decoder, stream) in [&self.source, &self.revised, &rounded].into_iter().zip(&mut self.held_out) {
             advance(setup, index, &decoder.layer(index), &chunks::<B>(setup.held_out), stream)?;
@@ -130,7 +137,9 @@ impl<'a, B: Backend> Calibration<'a, B> {
             }
             let scale = Some(peak / E4M3.largest()).filter(|scale| scale.is_normal()).unwrap_or(1.0);
             let data = scale.to_le_bytes().to_vec();
-            self.setup.stash.put(weight, &Revised { format: None, data, scales: Vec::new(), loss: Loss::default() })?;
+            self.setup
+                .stash
+                .put(weight, &StashedWeight { format: None, data, scales: Vec::new(), loss: Loss::default() })?;
         }
         Ok(())
     }
@@ -142,7 +151,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
             }
         }
         if !self.held_out.is_empty() {
-            let proof = proof::judge(self.backend, &self.source, &self.held_out)?;
+            let proof = held_out::judge(self.backend, &self.source, &self.held_out)?;
             self.findings.proof = Some(proof).filter(|proof| proof.mean_kl[1] < f64::MAX);
         }
         (self.streams, self.held_out) = Default::default();
@@ -152,13 +161,13 @@ impl<'a, B: Backend> Calibration<'a, B> {
 
 /// Takes a stream through a layer as it stands. Gives each expert's load.
 fn advance<B: Backend>(
-    setup: &Setup,
+    setup: &CalibrationSetup,
     index: usize,
-    layer: &Layer<B>,
+    layer: &LayerRunner<B>,
     chunks: &[Batch],
-    stream: &mut Spool<B>,
+    stream: &mut ActivationStore<B>,
 ) -> Result<Vec<u64>, Error> {
-    let mut loads = vec![0; setup.description.architecture.experts_at(index).map_or(0, |experts| experts.count)];
+    let mut loads = vec![0; setup.layer(index).experts().map_or(0, |experts| experts.count)];
     for Batch { tokens, lengths } in chunks {
         let mut values = stream.read(tokens.clone())?;
         let routes = layer.advance(&mut values, lengths)?.unwrap_or_default();

@@ -17,12 +17,12 @@ pub struct Findings {
     /// How many sets of channels were rescaled.
     pub folds: u64,
     /// The result on the held-out tokens, after the last layer.
-    pub proof: Option<Proof>,
+    pub proof: Option<HeldOutResult>,
 }
 
 /// Each figure is for the calibrated model, then for plain rounding.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Proof {
+pub struct HeldOutResult {
     /// The mean divergence from the source.
     pub mean_kl: [f64; 2],
     /// The share of tokens that keep the source's first choice.
@@ -31,7 +31,7 @@ pub struct Proof {
     pub gap_standard_error: f64,
 }
 
-impl Proof {
+impl HeldOutResult {
     /// Whether calibration is worse than plain rounding by more than the error bar.
     pub fn is_worse(&self) -> bool {
         self.mean_kl[0] - self.mean_kl[1] > self.gap_standard_error

@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use narrowcast_codec::{Format, ScaleRule};
-use narrowcast_weights::{Band, Error, Revision, Scratch, Weight};
+use narrowcast_weights::{Band, Error, Overrides, Scratch, Weight};
 
-use crate::{Setup, Treatment};
+use crate::{CalibrationSetup, Treatment};
 
-pub(crate) struct Rounded<'a> {
-    setup: &'a Setup<'a>,
+pub(crate) struct PlainRounding<'a> {
+    setup: &'a CalibrationSetup<'a>,
     formats: HashMap<&'a str, (Format, ScaleRule)>,
 }
 
-impl<'a> Rounded<'a> {
-    pub fn new(setup: &'a Setup<'a>, layer: usize) -> Self {
+impl<'a> PlainRounding<'a> {
+    pub fn new(setup: &'a CalibrationSetup<'a>, layer: usize) -> Self {
         let formats = setup.weights().filter_map(|(weight, treatment)| match treatment {
             Treatment::Quantize(format, rule) if weight.spec.site.layer == Some(layer) => {
                 Some((weight.spec.name.as_str(), (format, rule)))
@@ -25,10 +25,11 @@ impl<'a> Rounded<'a> {
     }
 }
 
-impl Revision for Rounded<'_> {
+impl Overrides for PlainRounding<'_> {
     fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error> {
         let Some(&target) = self.formats.get(weight.spec.name.as_str()) else { return Ok(None) };
-        let (model, mut encoded) = (self.setup.description.model, [Vec::new(), Vec::new()]);
+        let model = self.setup.runnable.model;
+        let mut encoded = [Vec::new(), Vec::new()];
         let band = model.band(weight, rows.clone())?;
         band.encode(target, self.setup.kernels, &mut Scratch::default(), encoded.each_mut())
             .map_err(|_| model.not_finite(weight))?;

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use narrowcast_arch::Layer;
 use narrowcast_codec::{Format, Kernels, ScaleRule};
 use narrowcast_compute::Backend;
-use narrowcast_model::{Batch, Decoder, Description, Pieces, Spool, Widths, pack};
+use narrowcast_decoder::{ActivationStore, Batch, Decoder, LayerCosts, RunnableModel, StageLimits, pack};
 use narrowcast_weights::{Stash, Weight};
 
-use crate::{Error, Needs};
+use crate::{Error, MemoryPlan};
 
 /// What may become of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,15 +16,15 @@ pub enum Treatment {
     /// It is rounded to a format.
     Quantize(Format, ScaleRule),
     /// It keeps its float type, and a fold may rescale it.
-    Foldable,
+    Rescalable,
     /// It keeps its values.
     Fixed,
 }
 
 /// Everything but the device.
-pub struct Setup<'a> {
+pub struct CalibrationSetup<'a> {
     /// The source.
-    pub description: &'a Description<'a>,
+    pub runnable: &'a RunnableModel<'a>,
     /// One for each of its weights.
     pub treatments: &'a [Treatment],
     /// The tokens to calibrate on.
@@ -35,7 +36,7 @@ pub struct Setup<'a> {
     /// Whether channels may be rescaled.
     pub fold: bool,
     /// How the memory is divided.
-    pub needs: Needs,
+    pub memory: MemoryPlan,
     /// For activations, if they spill.
     pub scratch: &'a Path,
     /// For the results.
@@ -46,18 +47,26 @@ pub struct Setup<'a> {
     pub progress: &'a (dyn Fn(u64) + Sync),
 }
 
-impl<'a> Setup<'a> {
+impl<'a> CalibrationSetup<'a> {
     pub(crate) fn weights(&self) -> impl Iterator<Item = (&'a Weight, Treatment)> + use<'a> {
-        self.description.model.weights.iter().zip(self.treatments.iter().copied())
+        self.runnable.model.weights.iter().zip(self.treatments.iter().copied())
+    }
+
+    pub(crate) fn layer(&self, index: usize) -> &'a Layer {
+        &self.runnable.architecture.layers[index]
     }
 
     pub(crate) fn decoder<B: Backend>(&self, backend: &'a B) -> Decoder<'a, B> {
-        let pieces = Pieces::of(B::APPETITE, &Widths::of(self.description.architecture));
-        Decoder::new(self.description, backend, pieces, None)
+        let pieces = StageLimits::of(B::BATCH_TOKENS, &LayerCosts::of(self.runnable.architecture));
+        Decoder::new(self.runnable, backend, pieces, false)
     }
 
-    pub(crate) fn spool<B: Backend>(&self, backend: &'a B, shape: [usize; 2]) -> Result<Spool<'a, B>, Error> {
-        Spool::new(backend, shape, self.needs.spills.then_some(self.scratch))
+    pub(crate) fn activation_store<B: Backend>(
+        &self,
+        backend: &'a B,
+        shape: [usize; 2],
+    ) -> Result<ActivationStore<'a, B>, Error> {
+        ActivationStore::new(backend, shape, self.memory.spills.then_some(self.scratch))
     }
 
     /// The residual stream of some sequences before the first layer.
@@ -65,7 +74,7 @@ impl<'a> Setup<'a> {
         &self,
         decoder: &Decoder<B>,
         sequences: &[Vec<u32>],
-        into: &mut Spool<B>,
+        into: &mut ActivationStore<B>,
     ) -> Result<(), Error> {
         let ids = sequences.concat();
         chunks::<B>(sequences)
@@ -75,11 +84,11 @@ impl<'a> Setup<'a> {
 
     pub(crate) fn overflow(&self) -> Error {
         let problem = "describes a model that overflows f32 on the calibration text. Check its scales and its settings";
-        narrowcast_weights::Error::config(&self.description.model.checkpoint, problem).into()
+        narrowcast_weights::Error::config(&self.runnable.model.checkpoint, problem).into()
     }
 }
 
 /// The pieces in which tokens pass. They depend on no setting, so that no setting changes a sum.
 pub(crate) fn chunks<B: Backend>(sequences: &[Vec<u32>]) -> Vec<Batch> {
-    pack(&Vec::from_iter(sequences.iter().map(Vec::len)), B::APPETITE)
+    pack(&Vec::from_iter(sequences.iter().map(Vec::len)), B::BATCH_TOKENS)
 }

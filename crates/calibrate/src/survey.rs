@@ -1,17 +1,18 @@
 //! One reading of a layer's weights, before any token passes them.
 
 use narrowcast_arch::Role;
-use narrowcast_codec::{Element, FP8_BLOCK, Format};
+use narrowcast_codec::{Element, STRIP_ROWS};
 use narrowcast_weights::{Error, Scratch, Weight};
 use rayon::prelude::*;
 use twox_hash::XxHash3_64;
 
-use crate::{Setup, Treatment};
+use crate::gptq::limits;
+use crate::{CalibrationSetup, Treatment};
 
 const BAND_BYTES: usize = 1 << 20;
 
 /// A weight of the layer.
-pub(crate) struct Member<'a> {
+pub(crate) struct LayerWeight<'a> {
     pub weight: &'a Weight,
     pub treatment: Treatment,
     /// Whether it is on the format's grid, or nearly so, as a decoded checkpoint and its fine-tunes are.
@@ -22,7 +23,7 @@ pub(crate) struct Member<'a> {
     digest: u64,
 }
 
-impl Member<'_> {
+impl LayerWeight<'_> {
     /// Whether GPTQ rounds it.
     pub fn is_target(&self) -> bool {
         matches!(self.treatment, Treatment::Quantize(..)) && !self.is_on_grid
@@ -30,7 +31,7 @@ impl Member<'_> {
 }
 
 /// The weights that a layer brings in; the first also brings the embedding. Fails if one is not finite.
-pub(crate) fn survey<'a>(setup: &Setup<'a>, layer: usize) -> Result<Vec<Member<'a>>, Error> {
+pub(crate) fn survey<'a>(setup: &CalibrationSetup<'a>, layer: usize) -> Result<Vec<LayerWeight<'a>>, Error> {
     let belongs = |(Weight { spec, .. }, _): &(&Weight, _)| match spec.role {
         Role::Vision | Role::KvScale | Role::Other => false,
         Role::Embedding => layer == 0 && !spec.site.draft,
@@ -41,13 +42,15 @@ pub(crate) fn survey<'a>(setup: &Setup<'a>, layer: usize) -> Result<Vec<Member<'
     members.into_iter().collect()
 }
 
-pub(crate) fn digest(members: &[Member]) -> u64 {
+pub(crate) fn digest(members: &[LayerWeight]) -> u64 {
     XxHash3_64::oneshot(bytemuck::cast_slice(&Vec::from_iter(members.iter().map(|member| member.digest))))
 }
 
-fn read<'a>(setup: &Setup, weight: &'a Weight, treatment: Treatment) -> Result<Member<'a>, Error> {
-    let (model, [height, columns], mut scratch) = (setup.description.model, weight.matrix(), Scratch::default());
-    let mut member = Member { weight, treatment, is_on_grid: false, squares: vec![0.0; columns], digest: 0 };
+fn read<'a>(setup: &CalibrationSetup, weight: &'a Weight, treatment: Treatment) -> Result<LayerWeight<'a>, Error> {
+    let model = setup.runnable.model;
+    let [height, columns] = weight.matrix();
+    let mut scratch = Scratch::default();
+    let mut member = LayerWeight { weight, treatment, is_on_grid: false, squares: vec![0.0; columns], digest: 0 };
     for rows in weight.bands(BAND_BYTES) {
         let band = model.band(weight, rows)?;
         member.digest =
@@ -64,11 +67,9 @@ fn read<'a>(setup: &Setup, weight: &'a Weight, treatment: Treatment) -> Result<M
         }
     }
     if let Treatment::Quantize(format, rule) = treatment {
-        let sample = model.band(weight, 0..height.min(FP8_BLOCK))?;
+        let sample = model.band(weight, 0..height.min(STRIP_ROWS))?;
         let loss = sample.encode((format, rule), setup.kernels, &mut scratch, [&mut Vec::new(), &mut Vec::new()]);
-        // A third of what trained weights lose.
-        let little = if format == Format::Mxfp4 { 0.04 } else { 0.009 };
-        member.is_on_grid = loss.is_ok_and(|loss| loss.relative_error() < little);
+        member.is_on_grid = loss.is_ok_and(|loss| loss.relative_error() < limits::of(format).on_grid);
     }
     Ok(member)
 }

@@ -29,7 +29,8 @@ impl Assembly {
         let all = wanted.start / self.row_bytes..wanted.end.div_ceil(self.row_bytes);
         let mut bytes = vec![0; all.len() * self.row_bytes];
         for tile in &self.tiles {
-            let (rows, width) = (tile.rows.start.max(all.start)..tile.rows.end.min(all.end), tile.bytes.len());
+            let rows = tile.rows.start.max(all.start)..tile.rows.end.min(all.end);
+            let width = tile.bytes.len();
             if rows.is_empty() {
                 continue;
             }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use narrowcast_codec::Element;
 use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::{Map, Value};
@@ -28,15 +27,11 @@ impl Span {
         assert!(range.end <= self.len);
         Self { shard: self.shard, offset: self.offset + range.start as u64, len: range.len() }
     }
-}
 
-/// The codec's name for an unquantized type.
-pub fn element_of(dtype: Dtype) -> Option<Element> {
-    match dtype {
-        Dtype::BF16 => Some(Element::Bf16),
-        Dtype::F16 => Some(Element::F16),
-        Dtype::F32 => Some(Element::F32),
-        _ => None,
+    /// One of `count` equal parts of it.
+    pub fn share(self, index: usize, count: usize) -> Self {
+        let len = self.len / count;
+        self.slice(index * len..(index + 1) * len)
     }
 }
 
@@ -116,6 +111,11 @@ impl<'a> Checkpoint<'a> {
         };
         let shards = files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect();
         Ok(Self { store, config, shards, tensors, layout: None, assemblies: Vec::new() })
+    }
+
+    /// The tensor that has this name on disk.
+    pub fn find(&self, name: &str) -> Option<&Tensor> {
+        position(&self.tensors, name).ok().map(|index| &self.tensors[index])
     }
 
     /// Brings a span into memory.

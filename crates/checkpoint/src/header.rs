@@ -50,7 +50,7 @@ fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Va
         return Err(damaged(format!("is truncated: it has {size} bytes, and its header alone takes {data_start}")));
     };
     let mut parser = serde_json::Deserializer::from_slice(text);
-    let entries = parser.deserialize_map(Entries).and_then(|entries| parser.end().map(|()| entries));
+    let entries = parser.deserialize_map(HeaderEntries).and_then(|entries| parser.end().map(|()| entries));
     let (mut entries, metadata) =
         entries.map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
     entries.sort_by_key(|(_, info)| info.data_offsets);
@@ -90,9 +90,9 @@ fn check_entry(info: &TensorInfo, start: usize) -> Result<usize, String> {
 }
 
 /// Keeps every entry, where a map would let a repeated name hide the first.
-struct Entries;
+struct HeaderEntries;
 
-impl<'de> Visitor<'de> for Entries {
+impl<'de> Visitor<'de> for HeaderEntries {
     type Value = (Vec<(String, TensorInfo)>, Value);
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -100,7 +100,8 @@ impl<'de> Visitor<'de> for Entries {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut entries, mut metadata) = (Vec::new(), Value::Null);
+        let mut entries = Vec::new();
+        let mut metadata = Value::Null;
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 metadata = map.next_value()?;

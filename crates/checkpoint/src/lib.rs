@@ -5,8 +5,10 @@
 //! [`Companions::choose`] picks the other files that an output gets.
 
 mod assembly;
+mod atomic_file;
 mod checkpoint;
 mod companions;
+mod dtype;
 mod error;
 mod grouped;
 mod header;
@@ -18,12 +20,15 @@ mod shards;
 mod stamp;
 mod store;
 mod tensor_file;
+pub mod toml_file;
 
 pub use assembly::Assembly;
-pub use checkpoint::{Checkpoint, Shard, Span, Tensor, element_of};
+pub use atomic_file::{AtomicFile, folder_of, sync_folder};
+pub use checkpoint::{Checkpoint, Shard, Span, Tensor};
 pub use companions::{ChoiceError, Companion, Companions, Skipped, is_legal, is_read_by_loaders, is_weights};
+pub use dtype::{dtype_of_scales, element_of, scale_type_of};
 pub use error::Error;
-pub use grouped::{Grouped, GroupedLayer, Stack};
+pub use grouped::{Grouped, GroupedLayer, ScaleGrid, Stack};
 pub use header::{encode_header, encode_header_with};
 pub use listing::Listing;
 pub use map::Mapped;

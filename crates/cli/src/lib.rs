@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use console::style;
-use narrowcast_api::JobStatus;
+use narrowcast_jobs::JobStatus;
 use serde::Serialize;
 
 use crate::args::{Cli, Command};
@@ -33,20 +33,22 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
     match command {
         Command::Convert(args) => {
             let options = args.into_options()?;
-            let report =
-                Bar::during(quiet, |bar| narrowcast_api::convert_with_progress(&options, |done| bar.show_bytes(done)))?;
+            let report = Bar::during(quiet, |bar| {
+                narrowcast_jobs::convert_with_progress(&options, |done| bar.show_bytes(done))
+            })?;
             print(&report, json, render::convert, &render::warnings(&report))?;
         }
         Command::Repack(args) => {
             let report = Bar::during(quiet, |bar| {
-                narrowcast_api::repack_with_progress(&(*args).into(), |done| bar.show_bytes(done))
+                narrowcast_jobs::repack_with_progress(&(*args).into(), |done| bar.show_bytes(done))
             })?;
             print(&report, json, render::convert, &render::warnings(&report))?;
         }
         Command::Verify(mut args) => {
-            let (page, options) = (args.html.take().map(html::Destination::new).transpose()?, (*args).into());
+            let page = args.html.take().map(html::HtmlFile::new).transpose()?;
+            let options = (*args).into();
             let report = Bar::during(quiet, |bar| {
-                narrowcast_api::verify_with_progress(&options, |stage| bar.show_stage(stage))
+                narrowcast_jobs::verify_with_progress(&options, |stage| bar.show_stage(stage))
             })?;
             print(&report, json, render::verify::verify, &report.warnings)?;
             page.map_or(Ok(()), |page| page.write(&html::verify(&report)))?;
@@ -57,19 +59,19 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::Reference(args) => {
             let report = Bar::during(quiet, |bar| {
-                narrowcast_api::reference_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
+                narrowcast_jobs::reference_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
             })?;
             print(&report, json, render::verify::export, &report.warnings)?;
         }
         Command::Logits(args) => {
             let report = Bar::during(quiet, |bar| {
-                narrowcast_api::logits_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
+                narrowcast_jobs::logits_with_progress(&(*args).into(), |stage| bar.show_stage(stage))
             })?;
             print(&report, json, render::verify::export, &report.warnings)?;
         }
         Command::Capacity(mut args) => {
-            let page = args.html.take().map(html::Destination::new).transpose()?;
-            let report = narrowcast_api::capacity(&(*args).into())?;
+            let page = args.html.take().map(html::HtmlFile::new).transpose()?;
+            let report = narrowcast_jobs::capacity(&(*args).into())?;
             print(&report, json, render::capacity::capacity, &report.warnings)?;
             page.map_or(Ok(()), |page| page.write(&html::capacity(&report)))?;
             let misfit = report.setup.filter(|setup| !setup.fits).map(|setup| setup.reason);
@@ -79,7 +81,7 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             }
         }
         Command::Doctor(args) => {
-            let report = Bar::during(quiet, |_| narrowcast_api::doctor(&(*args).into()))?;
+            let report = Bar::during(quiet, |_| narrowcast_jobs::doctor(&(*args).into()))?;
             print(&report, json, render::doctor, &report.warnings)?;
             if let Some(check) = report.checks.iter().find(|check| !check.passed) {
                 alert("failed", &format!("the GPU differs from the CPU in `{}`. Use --device cpu", check.name));
@@ -88,7 +90,7 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
         }
         Command::Batch(args) => {
             let report = Bar::during(quiet, |bar| {
-                narrowcast_api::batch_with_progress(&(*args).into(), |stage| bar.show_job(stage))
+                narrowcast_jobs::batch_with_progress(&(*args).into(), |stage| bar.show_job(stage))
             })?;
             let warnings = report
                 .jobs
@@ -105,7 +107,7 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(code));
         }
         Command::Check(args) => {
-            let report = Bar::during(quiet, |_| narrowcast_api::check(&(*args).into()))?;
+            let report = Bar::during(quiet, |_| narrowcast_jobs::check(&(*args).into()))?;
             print(&report, json, render::release::check, &report.warnings)?;
             if let Some(first) = report.problems.first() {
                 alert("failed", &first.message);
@@ -113,14 +115,14 @@ fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<ExitCode> {
             }
         }
         Command::Finish { out } => {
-            print(&Bar::during(quiet, |_| narrowcast_api::finish(out))?, json, render::release::finish, &[])?
+            print(&Bar::during(quiet, |_| narrowcast_jobs::finish(out))?, json, render::release::finish, &[])?
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "narrowcast", &mut script);
             emit(&String::from_utf8(script)?)?;
         }
-        Command::Inspect { model } => print(&narrowcast_api::inspect(model)?, json, render::inspect, &[])?,
+        Command::Inspect { model } => print(&narrowcast_jobs::inspect(model)?, json, render::inspect, &[])?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use narrowcast_api::{BatchStage, Progress, Stage};
+use narrowcast_jobs::{BatchStage, Progress, Stage};
 
 use crate::render::size;
 

@@ -4,13 +4,14 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use half::bf16;
-use narrowcast_codec::{Element, Format, Kernels, Rows, ScaleRule};
+use narrowcast_codec::{Element, Encoding, Format, Kernels, Rows, ScaleRule, Stored};
 
 const ROWS: usize = 128;
 const COLUMNS: usize = 4096;
 
 fn report(kernels: Kernels, name: &str, mut work: impl FnMut()) {
-    let (start, mut runs) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut runs = 0;
     while start.elapsed() < Duration::from_millis(300) {
         work();
         runs += 1;
@@ -24,18 +25,17 @@ fn main() {
     let mut values: Vec<f32> = (0..ROWS * COLUMNS).map(|index| noise(index).powi(3)).collect();
     let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect();
     for kernels in Kernels::available() {
-        for format in [Format::Fp8Block, Format::Fp8Channel, Format::Mxfp4] {
+        for format in Format::written() {
             let mut codes = vec![0; format.code_bytes(ROWS, COLUMNS)];
             let mut scales = vec![0; format.scale_bytes(ROWS, COLUMNS)];
             let rows = Rows { element: Element::Bf16, columns: COLUMNS, bytes: &bytes };
-            report(kernels, &format!("encode {}", format.name()), || {
+            report(kernels, &format!("encode {format}"), || {
                 black_box(kernels.encode(format, ScaleRule::PowerOfTwo, rows, &mut codes, &mut scales)).ok();
             });
-            let ones = vec![1.0; ROWS * COLUMNS / format.block(COLUMNS)[1]];
-            report(kernels, &format!("decode {}", format.name()), || match format {
-                Format::Mxfp4 => kernels.decode_mxfp4(&codes, &ones, &mut values),
-                _ => kernels.decode_fp8(&codes, format.block(COLUMNS)[1], &ones, &mut values),
-            });
+            let ones = vec![1.0; format.scale_shape(ROWS, COLUMNS).iter().product()];
+            let encoding = Encoding::Quantized { format, scales: &ones };
+            let stored = Stored { encoding, rows: 0..ROWS, columns: COLUMNS, bytes: &codes };
+            report(kernels, &format!("decode {format}"), || stored.decode(kernels, 0..ROWS, &mut values));
         }
         let mut narrowed = vec![0; bytes.len()];
         report(kernels, "narrow to bf16", || _ = black_box(kernels.narrow_to_bf16(&values, &mut narrowed)));

@@ -1,137 +1,280 @@
-//! The shapes of things: plain element types and quantized block formats.
+//! The table of formats. Sizes, divisibility, GPTQ's grid and every list of formats follow from it.
+//!
+//! Code that must decide something for each format matches on [`Format`] or [`Codec`] without a wildcard, so a new row
+//! does not compile until each of those decisions has been made.
 
-use half::{bf16, f16};
+use std::fmt;
 
-use crate::{E2M1, E4M3, Minifloat};
+use crate::grid::Grid;
+use crate::minifloat::{E2M1, E4M3};
+use crate::scale::ScaleType;
 
 /// The side of an FP8 block.
 pub const FP8_BLOCK: usize = 128;
-/// How many consecutive elements of a row share an MXFP4 scale.
+/// How many consecutive values of a row share an MXFP4 scale.
 pub const MX_GROUP: usize = 32;
+/// A run of this many rows holds whole groups of every format that is written, so strips can be encoded apart.
+pub const STRIP_ROWS: usize = 128;
+/// The height of a group that spans every row. No matrix is as tall.
+const ALL_ROWS: usize = 1 << 40;
 
-/// An unquantized element type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    /// bfloat16.
-    Bf16,
-    /// IEEE half precision.
-    F16,
-    /// IEEE single precision.
-    F32,
+/// Defines [`Format`], its list and its table from one row for each. A row with a parameter is listed by an example.
+macro_rules! formats {
+    ($($(#[$doc:meta])* $format:ident $({ $field:ident: $type:ty = $example:expr })? => $spec:expr,)*) => {
+        /// A way to store a quantized matrix.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Format {
+            $($(#[$doc])* $format $({ #[doc = "As the checkpoint declares it."] $field: $type })?,)*
+        }
+
+        impl Format {
+            /// Every row of the table.
+            pub const ALL: &[Self] = &[$(Self::$format $({ $field: $example })?,)*];
+
+            /// Its row of the table.
+            #[inline(always)]
+            pub const fn spec(self) -> FormatSpec {
+                match self {
+                    $(Self::$format $({ $field })? => $spec,)*
+                }
+            }
+        }
+    };
 }
 
-impl Element {
-    /// Bytes in one element.
-    pub const fn size(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-
-    /// The element that `bytes` starts with.
-    #[inline(always)]
-    pub fn read(self, bytes: &[u8]) -> f32 {
-        match self {
-            Self::Bf16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-            Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
-            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-        }
-    }
-
-    /// Appends the nearest element to a value, and gives that.
-    pub fn write(self, value: f32, bytes: &mut Vec<u8>) -> f32 {
-        match self {
-            Self::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-            Self::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-            Self::F32 => bytes.extend(value.to_le_bytes()),
-        }
-        self.read(&bytes[bytes.len() - self.size()..])
-    }
-
-    /// The bits of the largest f32 that this type rounds to zero.
-    pub(crate) const fn underflow(self) -> u32 {
-        match self {
-            Self::Bf16 => 0x0000_8000,
-            Self::F16 => 0x3300_0000,
-            Self::F32 => 0,
-        }
-    }
+formats! {
+    /// E4M3 codes and a scale for each 128x128 block.
+    Fp8Block => FormatSpec {
+        name: "fp8-block",
+        codec: Codec::Fp8,
+        grid: Grid::Float(E4M3),
+        packing: Packing::Bytes,
+        group: Group::Block([FP8_BLOCK, FP8_BLOCK]),
+        group_scale: Some(ScaleType::F32),
+        tensor_scale: None,
+        gains_from_smoothing: false,
+        access: Access::Written,
+    },
+    /// E4M3 codes and a scale for each row.
+    Fp8Channel => FormatSpec { name: "fp8-channel", group: Group::Row, ..Self::Fp8Block.spec() },
+    /// E2M1 codes and an E8M0 scale for each 32 values of a row (OCP MX v1.0).
+    Mxfp4 => FormatSpec {
+        name: "mxfp4",
+        codec: Codec::Mxfp4,
+        grid: Grid::Float(E2M1),
+        packing: Packing::Nibbles,
+        group: Group::Run(MX_GROUP),
+        group_scale: Some(ScaleType::E8m0),
+        tensor_scale: None,
+        gains_from_smoothing: true,
+        access: Access::Written,
+    },
+    /// E4M3 codes and one scale for the whole matrix.
+    Fp8Tensor => FormatSpec {
+        name: "fp8-tensor",
+        group: Group::Tensor,
+        group_scale: None,
+        tensor_scale: Some(ScaleType::F32),
+        access: Access::ReadOnly,
+        ..Self::Fp8Block.spec()
+    },
+    /// E4M3 codes and a scale for each block of any other shape, such as MXFP8's 1x32.
+    Fp8OtherBlock { block: [usize; 2] = [1, MX_GROUP] } => FormatSpec {
+        name: "fp8",
+        group: Group::Block(block),
+        access: Access::ReadOnly,
+        ..Self::Fp8Block.spec()
+    },
 }
 
-/// Whole rows of an unquantized matrix.
+/// One row of the table.
 #[derive(Clone, Copy, Debug)]
-pub struct Rows<'a> {
-    /// The type of each value.
-    pub element: Element,
-    /// Values in a row.
-    pub columns: usize,
-    /// The values.
-    pub bytes: &'a [u8],
+pub struct FormatSpec {
+    name: &'static str,
+    /// What encodes and decodes it.
+    pub codec: Codec,
+    /// The values that a code can have.
+    pub grid: Grid,
+    /// How codes lie in bytes.
+    pub packing: Packing,
+    /// The values that share a scale.
+    pub group: Group,
+    /// The type in which each group's scale is written, if groups have scales of their own.
+    pub group_scale: Option<ScaleType>,
+    /// The type of a scale that multiplies the whole tensor, if there is one.
+    pub tensor_scale: Option<ScaleType>,
+    /// Whether its groups are so short, and its grid so coarse, that evening out the channels lowers the error.
+    pub gains_from_smoothing: bool,
+    /// Whether outputs can have it.
+    pub access: Access,
 }
 
-impl Rows<'_> {
-    pub(crate) fn row_bytes(&self) -> usize {
-        self.columns * self.element.size()
-    }
-}
-
-/// A quantized format that can be written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Format {
-    /// E4M3 codes and an F32 scale for each 128x128 block. Edge blocks are partial, never padded.
-    Fp8Block,
-    /// E4M3 codes and an F32 scale for each row.
-    Fp8Channel,
-    /// E2M1 codes, element `2j` in the low nibble of byte `j`, and an E8M0 byte for each 32 of a row.
+/// An encoder and a decoder. Formats that differ only in the shape of their groups share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    /// `codecs/fp8.rs`.
+    Fp8,
+    /// `codecs/mxfp4.rs`.
     Mxfp4,
 }
 
-impl Format {
-    /// The name in reports and manifests.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Fp8Block => "fp8-block",
-            Self::Fp8Channel => "fp8-channel",
-            Self::Mxfp4 => "mxfp4",
-        }
-    }
+/// How codes lie in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    /// One in each byte.
+    Bytes,
+    /// Two in each byte, the earlier in the low nibble.
+    Nibbles,
+}
 
-    /// What a scale multiplies.
+/// The values that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Group {
+    /// So many rows and columns. Blocks at the edge of a matrix are partial, never padded.
+    Block([usize; 2]),
+    /// So many consecutive values of a row. A row must be whole runs.
+    Run(usize),
+    /// A row.
+    Row,
+    /// The whole matrix.
+    Tensor,
+}
+
+/// What can be done with a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// It is read and written.
+    Written,
+    /// It is read from other tools' checkpoints, and never written.
+    ReadOnly,
+}
+
+/// One of the tensors that a quantized weight is stored as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Component {
+    /// The packed codes.
+    Codes,
+    /// The groups' scales, as a row-major grid.
+    GroupScales,
+    /// The one scale of the whole tensor.
+    TensorScale,
+}
+
+impl Packing {
+    /// The bits that one code takes.
     #[inline(always)]
-    pub const fn codes(self) -> Minifloat {
-        if matches!(self, Self::Mxfp4) { E2M1 } else { E4M3 }
-    }
-
-    /// The rows and columns that share a scale.
-    pub const fn block(self, columns: usize) -> [usize; 2] {
+    pub const fn bits(self) -> usize {
         match self {
-            Self::Fp8Block => [FP8_BLOCK, FP8_BLOCK],
-            Self::Fp8Channel => [1, columns],
-            Self::Mxfp4 => [1, MX_GROUP],
+            Self::Bytes => 8,
+            Self::Nibbles => 4,
+        }
+    }
+}
+
+impl Group {
+    /// Its rows and columns, if they do not depend on the matrix.
+    pub const fn fixed_shape(self) -> Option<[usize; 2]> {
+        match self {
+            Self::Block(block) => Some(block),
+            Self::Run(length) => Some([1, length]),
+            Self::Row | Self::Tensor => None,
         }
     }
 
-    /// The shape of a matrix's scales.
+    /// Its rows and columns, in a matrix with so many columns.
+    #[inline(always)]
+    pub const fn shape(self, columns: usize) -> [usize; 2] {
+        match self {
+            Self::Block(block) => block,
+            Self::Run(length) => [1, length],
+            Self::Row => [1, columns],
+            Self::Tensor => [ALL_ROWS, columns],
+        }
+    }
+}
+
+impl Format {
+    /// The formats that outputs can have.
+    pub fn written() -> impl DoubleEndedIterator<Item = Self> + Clone {
+        Self::ALL.iter().copied().filter(|format| format.is_written())
+    }
+
+    /// The format that [`Self::written`] lists under a name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::written().find(|format| format.spec().name == name)
+    }
+
+    /// FP8 with a scale for each block of this shape.
+    pub fn fp8_in_blocks(block: [usize; 2]) -> Self {
+        if block == [FP8_BLOCK; 2] { Self::Fp8Block } else { Self::Fp8OtherBlock { block } }
+    }
+
+    /// Whether outputs can have it.
+    pub const fn is_written(self) -> bool {
+        matches!(self.spec().access, Access::Written)
+    }
+
+    /// What encodes and decodes it.
+    #[inline(always)]
+    pub const fn codec(self) -> Codec {
+        self.spec().codec
+    }
+
+    /// The tensors that a weight is stored as, in the order that they are written.
+    pub fn components(self) -> impl Iterator<Item = Component> {
+        let spec = self.spec();
+        let group_scales = spec.group_scale.map(|_| Component::GroupScales);
+        let tensor_scale = spec.tensor_scale.map(|_| Component::TensorScale);
+        [Component::Codes].into_iter().chain(group_scales).chain(tensor_scale)
+    }
+
+    /// The rows and columns that share a scale, in a matrix with so many columns.
+    #[inline(always)]
+    pub const fn group_shape(self, columns: usize) -> [usize; 2] {
+        self.spec().group.shape(columns)
+    }
+
+    /// What a matrix's number of columns must be a multiple of.
+    pub const fn column_multiple(self) -> usize {
+        match self.spec().group {
+            Group::Run(length) => length,
+            Group::Block(_) | Group::Row | Group::Tensor => 1,
+        }
+    }
+
+    /// The steps of rows and of columns at which a matrix can be cut without cutting a group. The parts of a cut row or
+    /// tensor each get a copy of its scale.
+    pub fn slice_steps(self) -> [usize; 2] {
+        self.spec().group.fixed_shape().unwrap_or([1, 1])
+    }
+
+    /// How many groups a matrix has, down and across.
     pub const fn scale_shape(self, rows: usize, columns: usize) -> [usize; 2] {
-        let [height, width] = self.block(columns);
+        let [height, width] = self.group_shape(columns);
         [rows.div_ceil(height), columns.div_ceil(width)]
     }
 
     /// Bytes of codes in a matrix.
+    #[inline(always)]
     pub const fn code_bytes(self, rows: usize, columns: usize) -> usize {
-        match self {
-            Self::Fp8Block | Self::Fp8Channel => rows * columns,
-            Self::Mxfp4 => rows * columns / 2,
-        }
+        rows * columns * self.spec().packing.bits() / 8
     }
 
-    /// Bytes of scales in a matrix.
-    pub const fn scale_bytes(self, rows: usize, columns: usize) -> usize {
-        let [height, width] = self.scale_shape(rows, columns);
-        match self {
-            Self::Fp8Block | Self::Fp8Channel => height * width * size_of::<f32>(),
-            Self::Mxfp4 => height * width,
+    /// Bytes of scales in a matrix, as they are written: those of its groups, then any of the whole tensor.
+    pub fn scale_bytes(self, rows: usize, columns: usize) -> usize {
+        let spec = self.spec();
+        let [down, across] = self.scale_shape(rows, columns);
+        down * across * spec.group_scale.map_or(0, ScaleType::size) + spec.tensor_scale.map_or(0, ScaleType::size)
+    }
+}
+
+/// The name in reports and manifests.
+impl fmt::Display for Format {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.spec().name)?;
+        if let Self::Fp8OtherBlock { block: [rows, columns] } = self {
+            write!(formatter, "-{rows}x{columns}")?;
         }
+        Ok(())
     }
 }

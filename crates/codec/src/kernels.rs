@@ -1,48 +1,44 @@
 //! The safe entry points: each checks its lengths, then runs on the chosen instruction set.
 
-use crate::decode::{CheckE4m3, DecodeFp8, DecodeMxfp4, NarrowToBf16, Widen};
-use crate::encode::{CheckFinite, Encode, RowCoder};
-use crate::scalar::Scalar;
-use crate::simd::{self, Portable, Vector};
-use crate::{Element, Format, Loss, MX_GROUP, Rows, ScaleRule};
-
-/// The input held a NaN or an infinity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a value is NaN or infinite")]
-pub struct NonFinite;
-
-/// Work that is compiled once for each instruction set. `run` must be `#[inline(always)]`.
-pub(crate) trait Task {
-    type Output;
-    fn run<C: RowCoder>(self) -> Self::Output;
-}
+use crate::codecs::fp8::{Fp8Check, Fp8Decode, Fp8Encode};
+use crate::codecs::mxfp4::{Mxfp4Decode, Mxfp4Encode};
+use crate::codecs::{DecodeInput, EncodeInput};
+use crate::element::{Element, NonFinite, Rows};
+use crate::floats::{CheckFinite, NarrowToBf16, Widen};
+use crate::format::{Codec, Format};
+use crate::loss::Loss;
+use crate::scale::ScaleRule;
+use crate::simd::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::{avx2::Avx2Support, avx512::Avx512Support};
+use crate::task::Task;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Level {
+enum InstructionSet {
     Scalar,
     Portable,
     #[cfg(target_arch = "x86_64")]
-    Avx2(simd::avx2::Detected),
+    Avx2(Avx2Support),
     #[cfg(target_arch = "x86_64")]
-    Avx512(simd::avx512::Detected),
+    Avx512(Avx512Support),
 }
 
 /// The encoders and decoders on one instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kernels(Level);
+pub struct Kernels(InstructionSet);
 
 impl Kernels {
     /// Every instruction set that this CPU has, from the scalar specification to the fastest.
     pub fn available() -> Vec<Self> {
-        let levels = [
-            Some(Level::Scalar),
-            Some(Level::Portable),
+        let sets = [
+            Some(InstructionSet::Scalar),
+            Some(InstructionSet::Portable),
             #[cfg(target_arch = "x86_64")]
-            simd::avx2::Detected::new().map(Level::Avx2),
+            Avx2Support::new().map(InstructionSet::Avx2),
             #[cfg(target_arch = "x86_64")]
-            simd::avx512::Detected::new().map(Level::Avx512),
+            Avx512Support::new().map(InstructionSet::Avx512),
         ];
-        levels.into_iter().flatten().map(Self).collect()
+        sets.into_iter().flatten().map(Self).collect()
     }
 
     /// The fastest instruction set that this CPU has.
@@ -53,30 +49,30 @@ impl Kernels {
     /// `scalar`, `portable`, `avx2` or `avx512`.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Level::Scalar => "scalar",
-            Level::Portable => "portable",
+            InstructionSet::Scalar => "scalar",
+            InstructionSet::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "avx2",
+            InstructionSet::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "avx512",
+            InstructionSet::Avx512(_) => "avx512",
         }
     }
 
     fn run<T: Task>(self, task: T) -> T::Output {
         match self.0 {
-            Level::Scalar => task.run::<Scalar>(),
-            Level::Portable => task.run::<Vector<Portable>>(),
+            InstructionSet::Scalar => task.scalar(),
+            InstructionSet::Portable => task.vector::<Portable>(),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(cpu) => cpu.run(task),
+            InstructionSet::Avx2(cpu) => cpu.run(task),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512(cpu) => cpu.run(task),
+            InstructionSet::Avx512(cpu) => cpu.run(task),
         }
     }
 
-    /// Rounds `rows`, which start on a block boundary, to nearest with ties to even. `rule` applies to FP8.
+    /// Rounds `rows`, which start on a block boundary, to nearest with ties to even. `rule` applies to float scales.
     ///
     /// # Panics
-    /// If the buffers do not have the sizes that `format` gives, or MXFP4 rows are not whole groups.
+    /// If the buffers do not have the sizes that `format` gives, or it does not allow rows of this length.
     pub fn encode(
         self,
         format: Format,
@@ -85,24 +81,28 @@ impl Kernels {
         codes: &mut [u8],
         scales: &mut [u8],
     ) -> Result<Loss, NonFinite> {
-        let count = rows.bytes.len() / rows.row_bytes();
+        let count = rows.count();
         assert_eq!(rows.bytes.len(), count * rows.row_bytes());
-        assert!(format != Format::Mxfp4 || rows.columns.is_multiple_of(MX_GROUP));
+        assert!(rows.columns.is_multiple_of(format.column_multiple()));
         assert_eq!(codes.len(), format.code_bytes(count, rows.columns));
         assert_eq!(scales.len(), format.scale_bytes(count, rows.columns));
-        self.run(Encode { format, rule, rows, codes, scales })
+        let input = EncodeInput { format, rule, rows, codes, scales };
+        match format.codec() {
+            Codec::Fp8 => self.run(Fp8Encode(input)),
+            Codec::Mxfp4 => self.run(Mxfp4Encode(input)),
+        }
     }
 
-    /// Decodes E4M3 codes of which every `width` share a scale. A NaN code gives NaN.
-    pub fn decode_fp8(self, codes: &[u8], width: usize, scales: &[f32], values: &mut [f32]) {
-        assert_eq!((values.len(), scales.len()), (codes.len(), codes.len().div_ceil(width)));
-        self.run(DecodeFp8 { codes, width, scales, values });
-    }
-
-    /// Decodes whole MXFP4 groups, given the value of each one's scale.
-    pub fn decode_mxfp4(self, codes: &[u8], scales: &[f32], values: &mut [f32]) {
-        assert_eq!((values.len(), values.len()), (2 * codes.len(), MX_GROUP * scales.len()));
-        self.run(DecodeMxfp4 { codes, scales, values });
+    /// Decodes one row, given the value of each of its groups' scales. A NaN code gives NaN.
+    pub fn decode_row(self, format: Format, codes: &[u8], scales: &[f32], values: &mut [f32]) {
+        assert!(values.len().is_multiple_of(format.column_multiple()));
+        assert_eq!(codes.len(), format.code_bytes(1, values.len()));
+        assert_eq!(scales.len(), format.scale_shape(1, values.len())[1]);
+        let input = DecodeInput { format, codes, scales, values };
+        match format.codec() {
+            Codec::Fp8 => self.run(Fp8Decode(input)),
+            Codec::Mxfp4 => self.run(Mxfp4Decode(input)),
+        }
     }
 
     /// Reads floats as f32.
@@ -120,11 +120,15 @@ impl Kernels {
     /// Fails on a NaN or an infinity.
     pub fn check_finite(self, element: Element, bytes: &[u8]) -> Result<(), NonFinite> {
         assert!(bytes.len().is_multiple_of(element.size()));
-        self.run(CheckFinite(element, bytes))
+        self.run(CheckFinite { element, bytes })
     }
 
-    /// Fails on an E4M3 NaN code.
-    pub fn check_e4m3(self, codes: &[u8]) -> Result<(), NonFinite> {
-        if self.run(CheckE4m3(codes)) { Ok(()) } else { Err(NonFinite) }
+    /// Fails on a code that is NaN.
+    pub fn check_codes(self, format: Format, codes: &[u8]) -> Result<(), NonFinite> {
+        match format.codec() {
+            Codec::Fp8 => self.run(Fp8Check(codes)),
+            // Every E2M1 code is a number.
+            Codec::Mxfp4 => Ok(()),
+        }
     }
 }

@@ -50,8 +50,37 @@ fn total(mut lanes: [f32; LANES]) -> f32 {
 /// Turns sums of squares in units of `scale` into absolute ones. The bounds, far beyond any trained
 /// weight, keep a row's f32 sums finite and nonzero.
 #[inline(always)]
-pub(crate) fn weight(scale: f32) -> f32 {
+pub(crate) fn squared_scale(scale: f32) -> f32 {
     const BOUND: f32 = (1u64 << 40) as f32;
     let bounded = f32::from_bits(scale.to_bits().clamp((1.0 / BOUND).to_bits(), BOUND.to_bits()));
     bounded * bounded
+}
+
+/// The scalar encoders' sums, in the lanes that the vector encoders use.
+#[derive(Default)]
+pub(crate) struct ScalarSums {
+    error: [f32; LANES],
+    energy: [f32; LANES],
+    changed: u32,
+}
+
+impl ScalarSums {
+    pub fn add(&mut self, index: usize, scaled: f32, rounded: f32) {
+        let difference = scaled - rounded;
+        self.error[index % LANES] += difference * difference;
+        self.energy[index % LANES] += scaled * scaled;
+        self.changed += u32::from(difference != 0.0);
+    }
+
+    pub fn add_group(&mut self, group: &Self, scale: f32) {
+        for lane in 0..LANES {
+            self.error[lane] += group.error[lane] * squared_scale(scale);
+            self.energy[lane] += group.energy[lane] * squared_scale(scale);
+        }
+        self.changed += group.changed;
+    }
+
+    pub fn loss(self) -> Loss {
+        Loss::from_lanes(self.error, self.energy, self.changed)
+    }
 }

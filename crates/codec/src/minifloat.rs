@@ -6,7 +6,7 @@ pub(crate) const EXPONENT: u32 = 0x7F80_0000;
 pub(crate) const F32_MANTISSA_BITS: u32 = 23;
 
 /// A small sign-magnitude float with subnormals and no infinity.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Minifloat {
     pub(crate) mantissa_bits: u32,
     pub(crate) smallest_normal: f32,

@@ -1,46 +1,79 @@
-//! How a block's scale follows from its largest magnitude, its "peak".
+//! How scales are chosen and stored.
 
-use crate::minifloat::{E4M3, EXPONENT, F32_MANTISSA_BITS};
+use crate::element::Element;
+use crate::minifloat::F32_MANTISSA_BITS;
 
-/// How FP8 scales are chosen. The codes are always rounded against the scale that is stored.
+/// How a scale follows from the peak of its group, in the formats whose scales are floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ScaleRule {
-    /// `peak / 448`, raised to a power of two. Engines that want such scales need not round again.
+    /// The peak over the grid's largest value, raised to a power of two. Engines that want such scales need not round
+    /// again.
     PowerOfTwo,
-    /// `peak / 448`.
+    /// The peak over the grid's largest value.
     Float,
 }
 
-impl ScaleRule {
-    /// A normal, positive scale. Blocks of zeros and subnormals get 1, and so come back as zeros.
-    pub fn fp8_scale(self, peak: f32) -> f32 {
-        if peak < f32::MIN_POSITIVE {
-            return 1.0;
-        }
-        let exact = (peak / E4M3.largest()).max(f32::MIN_POSITIVE);
+/// The type in which a scale is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScaleType {
+    /// A float.
+    Float(Element),
+    /// One byte that holds an exponent.
+    E8m0,
+}
+
+impl ScaleType {
+    /// IEEE single precision.
+    pub const F32: Self = Self::Float(Element::F32);
+
+    /// Bytes in one scale.
+    pub const fn size(self) -> usize {
         match self {
-            Self::Float => exact,
-            Self::PowerOfTwo => f32::from_bits((exact.to_bits() + (1 << F32_MANTISSA_BITS) - 1) & EXPONENT),
+            Self::Float(element) => element.size(),
+            Self::E8m0 => 1,
         }
     }
-}
 
-/// The largest E4M3 value that is still finite once multiplied by `scale`.
-#[inline(always)]
-pub(crate) fn fp8_ceiling(scale: f32) -> f32 {
-    let mut code = E4M3.largest_code;
-    while (E4M3.value(code) * scale).is_infinite() {
-        code -= 1;
+    /// The scale that `bytes` starts with.
+    #[inline(always)]
+    pub fn read(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::Float(element) => element.read(bytes),
+            Self::E8m0 => e8m0_value(bytes[0]),
+        }
     }
-    E4M3.value(code)
-}
 
-/// An MXFP4 group's E8M0 byte, by compressed-tensors' rule: with `peak = m * 2^k`, the scale is
-/// `2^(k-2)`, or `2^(k-1)` from `m = 1.75` on. Byte 252 is the last under which 6 stays finite.
-#[inline(always)]
-pub(crate) fn mx_exponent(peak_bits: u32) -> u8 {
-    let rounded = (peak_bits + (1 << (F32_MANTISSA_BITS - 2))) >> F32_MANTISSA_BITS;
-    rounded.saturating_sub(2).min(252) as u8
+    /// The values of consecutive scales.
+    pub fn read_all(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::Float(element) => bytes.chunks(element.size()).map(|scale| element.read(scale)).collect(),
+            Self::E8m0 => bytes.iter().copied().map(e8m0_value).collect(),
+        }
+    }
+
+    /// The E8M0 byte of the scale that `bytes` starts with, if that is a power of two.
+    #[inline(always)]
+    pub fn exponent(self, bytes: &[u8]) -> Option<u8> {
+        match self {
+            Self::Float(element) => {
+                let scale = element.read(bytes);
+                Some((scale.to_bits() >> F32_MANTISSA_BITS) as u8).filter(|&exponent| e8m0_value(exponent) == scale)
+            }
+            Self::E8m0 => Some(bytes[0]),
+        }
+    }
+
+    /// Appends a scale, and says whether this type holds it exactly.
+    pub fn write(self, scale: f32, bytes: &mut Vec<u8>) -> bool {
+        match self {
+            Self::Float(element) => element.write(scale, bytes) == scale,
+            Self::E8m0 => {
+                let exponent = (scale.to_bits() >> F32_MANTISSA_BITS) as u8;
+                bytes.push(exponent);
+                e8m0_value(exponent) == scale
+            }
+        }
+    }
 }
 
 /// The value of an E8M0 byte: `2^(byte - 127)`, or NaN for `0xFF`.
@@ -51,10 +84,4 @@ pub fn e8m0_value(byte: u8) -> f32 {
         0xFF => f32::NAN,
         _ => f32::from_bits(u32::from(byte) << F32_MANTISSA_BITS),
     }
-}
-
-/// `1 / e8m0_value(byte)`, for a byte that [`mx_exponent`] gave.
-#[inline(always)]
-pub(crate) fn e8m0_reciprocal(byte: u8) -> f32 {
-    f32::from_bits(u32::from(254 - byte) << F32_MANTISSA_BITS)
 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Element, Kernels, MX_GROUP};
+use crate::element::Element;
+use crate::format::Format;
+use crate::kernels::Kernels;
 
 /// How a matrix's bytes give its values.
 #[derive(Clone, Copy, Debug)]
@@ -11,15 +13,13 @@ pub enum Encoding<'a> {
     Plain(Element),
     /// Floats, column after column.
     Transposed(Element),
-    /// E4M3 codes, and a row-major grid of scales.
-    Fp8 {
-        /// The rows and columns that share a scale.
-        block: [usize; 2],
-        /// The grid, from the block that holds the first row.
+    /// Codes.
+    Quantized {
+        /// Their format.
+        format: Format,
+        /// What multiplies each group, row-major from the group that holds the first row.
         scales: &'a [f32],
     },
-    /// E2M1 codes, and the value of each group's scale.
-    Mxfp4(&'a [f32]),
 }
 
 /// Consecutive rows of a matrix, as stored.
@@ -39,25 +39,24 @@ impl Stored<'_> {
     /// Writes the values of some of the rows, numbered as in the matrix. NaN codes come out as NaN.
     pub fn decode(&self, kernels: Kernels, rows: Range<usize>, values: &mut [f32]) {
         assert_eq!(values.len(), rows.len() * self.columns);
-        let (first, row_bytes) = (rows.start - self.rows.start, self.bytes.len() / self.rows.len());
+        let first = rows.start - self.rows.start;
+        let row_bytes = self.bytes.len() / self.rows.len();
         let bytes = &self.bytes[first * row_bytes..][..rows.len() * row_bytes];
         match self.encoding {
             Encoding::Plain(element) => kernels.widen(element, bytes, values),
             Encoding::Transposed(element) => {
-                let (from, mut upright) = (&self.bytes[first * element.size()..], vec![0; bytes.len()]);
+                let from = &self.bytes[first * element.size()..];
+                let mut upright = vec![0; bytes.len()];
                 transpose(element, from, self.rows.len(), [self.columns, rows.len()], &mut upright, self.columns);
                 kernels.widen(element, &upright, values);
             }
-            Encoding::Fp8 { block: [height, width], scales } => {
+            Encoding::Quantized { format, scales } => {
+                let [height, width] = format.group_shape(self.columns);
                 let across = self.columns.div_ceil(width);
                 for ((row, codes), values) in rows.zip(bytes.chunks(row_bytes)).zip(values.chunks_mut(self.columns)) {
                     let scales = &scales[(row / height - self.rows.start / height) * across..][..across];
-                    kernels.decode_fp8(codes, width, scales, values);
+                    kernels.decode_row(format, codes, scales, values);
                 }
-            }
-            Encoding::Mxfp4(scales) => {
-                let groups = self.columns / MX_GROUP;
-                kernels.decode_mxfp4(bytes, &scales[first * groups..][..rows.len() * groups], values);
             }
         }
     }
@@ -91,7 +90,8 @@ fn transpose_tiles<const N: usize>(
     let mut tile = [[[0; N]; TILE]; TILE];
     for top in (0..rows).step_by(TILE) {
         for left in (0..columns).step_by(TILE) {
-            let (height, width) = (TILE.min(rows - top), TILE.min(columns - left));
+            let height = TILE.min(rows - top);
+            let width = TILE.min(columns - left);
             for (row, slots) in tile[..height].iter_mut().enumerate() {
                 slots[..width].copy_from_slice(&from[(top + row) * from_stride + left..][..width]);
             }

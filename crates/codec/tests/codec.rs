@@ -1,12 +1,14 @@
 //! The kernels against the published vectors, and every instruction set against the scalar one.
 
 use half::{bf16, f16};
-use narrowcast_codec::{E2M1, E4M3, Element, Format, Kernels, Loss, NonFinite, Rows, ScaleRule, e8m0_value};
+use narrowcast_codec::{
+    E2M1, E4M3, Element, Encoding, Format, Grid, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, Stored,
+    e8m0_value,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use safetensors::SafeTensors;
 
-const FORMATS: [Format; 3] = [Format::Fp8Block, Format::Fp8Channel, Format::Mxfp4];
 const ELEMENTS: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 const RULES: [ScaleRule; 2] = [ScaleRule::PowerOfTwo, ScaleRule::Float];
 
@@ -46,8 +48,8 @@ fn encode(
 ) -> Result<Encoded, NonFinite> {
     let rows = bytes.len() / element.size() / columns;
     let mut results = Kernels::available().into_iter().map(|kernels| {
-        let (mut codes, mut scales) =
-            (vec![0xAA; format.code_bytes(rows, columns)], vec![0xAA; format.scale_bytes(rows, columns)]);
+        let mut codes = vec![0xAA; format.code_bytes(rows, columns)];
+        let mut scales = vec![0xAA; format.scale_bytes(rows, columns)];
         let loss = kernels.encode(format, rule, Rows { element, columns, bytes }, &mut codes, &mut scales);
         (kernels, loss.map(|loss| Encoded { codes, scales, loss }))
     });
@@ -56,35 +58,59 @@ fn encode(
     scalar
 }
 
+fn scales_of(format: Format, encoded: &Encoded) -> Vec<f32> {
+    format.spec().group_scale.or(format.spec().tensor_scale).unwrap().read_all(&encoded.scales)
+}
+
 fn decode(format: Format, columns: usize, encoded: &Encoded) -> Vec<f32> {
-    let scales = match format {
-        Format::Mxfp4 => encoded.scales.iter().copied().map(e8m0_value).collect(),
-        _ => floats(Element::F32, &encoded.scales),
-    };
-    let [height, width] = format.block(columns);
+    let rows = encoded.codes.len() / format.code_bytes(1, columns);
+    let encoding = Encoding::Quantized { format, scales: &scales_of(format, encoded) };
+    let stored = Stored { encoding, rows: 0..rows, columns, bytes: &encoded.codes };
     let mut results = Kernels::available().into_iter().map(|kernels| {
-        let rows = encoded.codes.chunks(format.code_bytes(1, columns)).enumerate().flat_map(|(row, codes)| {
-            let (mut values, scales) =
-                (vec![0.0; columns], scales.chunks(columns.div_ceil(width)).nth(row / height).unwrap());
-            match format {
-                Format::Mxfp4 => kernels.decode_mxfp4(codes, scales, &mut values),
-                _ => kernels.decode_fp8(codes, width, scales, &mut values),
-            }
-            values
-        });
-        rows.collect::<Vec<_>>()
+        let mut values = vec![0.0; rows * columns];
+        stored.decode(kernels, 0..rows, &mut values);
+        values
     });
     let scalar = results.next().unwrap();
     assert!(results.all(|values| values == scalar));
     scalar
 }
 
+/// Every other test goes through [`Kernels::available`], so a set that is missing there would go untested.
 #[test]
-fn the_instruction_sets_that_are_required_were_tested() {
+fn every_instruction_set_of_this_cpu_is_available_and_the_widest_is_used() {
+    let mut expected = vec!["scalar", "portable"];
+    if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+        let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+        let has = |flags: &[&str]| flags.iter().all(|flag| cpu.split_whitespace().any(|found| found == *flag));
+        expected.extend(has(&["avx2", "f16c"]).then_some("avx2"));
+        expected.extend(has(&["avx512f", "avx512bw", "avx512vl"]).then_some("avx512"));
+    }
     let names: Vec<_> = Kernels::available().into_iter().map(Kernels::name).collect();
-    eprintln!("tested: {names:?}");
-    let required = std::env::var("NARROWCAST_REQUIRE_KERNELS").unwrap_or("scalar,portable".into());
-    assert!(required.split(',').all(|name| names.contains(&name)), "this CPU has only {names:?}");
+    assert_eq!(names, expected);
+    assert_eq!(Some(&Kernels::best().name()), expected.last());
+    if let Ok(required) = std::env::var("NARROWCAST_REQUIRE_KERNELS") {
+        assert!(required.split(',').all(|name| names.contains(&name)), "this CPU has only {names:?}");
+    }
+}
+
+#[test]
+fn every_written_format_has_a_name_of_its_own_and_can_be_encoded_in_strips() {
+    for format in Format::written() {
+        assert_eq!(Format::named(&format.to_string()), Some(format));
+        assert!(STRIP_ROWS.is_multiple_of(format.group_shape(1)[0]), "{format}");
+    }
+}
+
+/// The codes are those of compressed-tensors' `pack-quantized`: the value plus 8.
+#[test]
+fn an_integer_grid_rounds_ties_to_even_and_saturates() {
+    let grid = Grid::Integer { bits: 4 };
+    for (value, nearest, code) in [(-9.0, -8.0, 0), (-0.5, 0.0, 8), (1.5, 2.0, 10), (2.5, 2.0, 10), (7.5, 7.0, 15)] {
+        assert_eq!(grid.nearest(value), nearest);
+        assert_eq!(grid.exact_code(nearest), code);
+        assert_eq!(grid.value(code), nearest);
+    }
 }
 
 #[test]
@@ -95,7 +121,7 @@ fn every_code_has_its_specified_value() {
         assert!(
             Kernels::available()
                 .iter()
-                .all(|kernels| kernels.check_e4m3(&[code as u8; 70]).is_err() == expected.is_nan())
+                .all(|kernels| kernels.check_codes(Format::Fp8Block, &[code as u8; 70]).is_err() == expected.is_nan())
         );
     }
     for (code, expected) in [0.0f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0].into_iter().enumerate() {
@@ -112,7 +138,8 @@ fn every_code_has_its_specified_value() {
 
 #[test]
 fn all_65536_bf16_inputs_agree_with_pytorch_where_it_is_finite() {
-    let (mut values, mut expected) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut expected = Vec::new();
     for (bits, &code) in vector("bf16_to_e4m3").iter().enumerate() {
         let value = bf16::from_bits(bits as u16).to_f32();
         if value.is_finite() {
@@ -153,20 +180,19 @@ fn matrices_encode_as_pytorch_and_compressed_tensors_do() {
 
 #[test]
 fn zero_and_subnormal_blocks_get_a_sound_scale_and_come_back_as_zeros() {
-    for (format, rule) in FORMATS.into_iter().flat_map(|format| RULES.map(|rule| (format, rule))) {
+    for (format, rule) in Format::ALL.iter().copied().flat_map(|format| RULES.map(|rule| (format, rule))) {
         for value in [0.0, -0.0, 1e-41] {
             let encoded = encode(format, rule, Element::F32, 64, &bytes_of(Element::F32, &[value; 128])).unwrap();
             assert!(decode(format, 64, &encoded).iter().all(|&value| value == 0.0));
-            assert!(
-                format == Format::Mxfp4 || floats(Element::F32, &encoded.scales).iter().all(|scale| scale.is_normal())
-            );
+            let is_sound = |&scale: &f32| scale.is_normal() || (format == Format::Mxfp4 && scale == e8m0_value(0));
+            assert!(scales_of(format, &encoded).iter().all(is_sound));
         }
     }
 }
 
 #[test]
 fn the_top_of_the_range_saturates() {
-    for (format, rule) in FORMATS.into_iter().flat_map(|format| RULES.map(|rule| (format, rule))) {
+    for (format, rule) in Format::ALL.iter().copied().flat_map(|format| RULES.map(|rule| (format, rule))) {
         for top in [f32::MAX, bf16::MAX.to_f32(), 449.0, 7.9] {
             let encoded =
                 encode(format, rule, Element::F32, 32, &bytes_of(Element::F32, &[top, -top].repeat(16))).unwrap();
@@ -179,8 +205,10 @@ fn the_top_of_the_range_saturates() {
 
 #[test]
 fn a_nan_or_infinity_is_found_wherever_it_is() {
-    for (element, format) in ELEMENTS.into_iter().flat_map(|element| FORMATS.map(|format| (element, format))) {
-        let columns = if format == Format::Mxfp4 { 64 } else { 67 };
+    for (element, format) in
+        ELEMENTS.into_iter().flat_map(|element| Format::ALL.iter().map(move |&format| (element, format)))
+    {
+        let columns = 67usize.next_multiple_of(format.column_multiple());
         for place in 0..2 * columns {
             let mut values = vec![1.0; 2 * columns];
             values[place] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][place % 3];
@@ -200,12 +228,12 @@ proptest! {
 
     #[test]
     fn any_shape_agrees_across_instruction_sets_and_reports_its_true_loss(
-        (format, element, rule) in (0..3usize, 0..3usize, 0..2usize).prop_map(|(f, e, r)| (FORMATS[f], ELEMENTS[e], RULES[r])),
+        (format, element, rule) in (0..Format::ALL.len(), 0..3usize, 0..2usize).prop_map(|(f, e, r)| (Format::ALL[f], ELEMENTS[e], RULES[r])),
         rows in 1..140usize,
         columns in 1..200usize,
         pool in prop::collection::vec(-2.0f32..2.0, 1..500),
     ) {
-        let columns = if format == Format::Mxfp4 { columns.next_multiple_of(32) } else { columns };
+        let columns = columns.next_multiple_of(format.column_multiple());
         let values: Vec<_> = pool.iter().map(|value| value.powi(5)).cycle().take(rows * columns).collect();
         // One byte in, since tensors in a file need not be aligned.
         let bytes = [&[0], &bytes_of(element, &values)[..]].concat();
@@ -222,7 +250,7 @@ proptest! {
 
     #[test]
     fn any_finite_bits_decode_to_finite_values(values in prop::collection::vec(finite_bits(), 96), rule in 0..2usize) {
-        for format in FORMATS {
+        for &format in Format::ALL {
             let encoded = encode(format, RULES[rule], Element::F32, 32, &bytes_of(Element::F32, &values)).unwrap();
             prop_assert!(decode(format, 32, &encoded).iter().all(|value| value.is_finite()));
             prop_assert!(encoded.loss.relative_error().is_finite());

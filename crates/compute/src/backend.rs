@@ -1,16 +1,27 @@
 //! What a device must be able to do.
 
-use narrowcast_codec::{Format, ScaleRule, Stored};
+use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
 
 use crate::{
-    Attention, Axis, DeltaRule, Descent, Gate, LogitSums, Matrix, Normalization, Product, Room, Rotation, Rounding,
-    Router, Routes, View,
+    AttentionOperands, Axis, DeltaRuleOperands, DeviceMemory, Gate, GptqProblem, LogitSums, Matrix, Normalization,
+    Product, Rotation, RouterOperands, Routes, View,
 };
 
-/// The device failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
+/// The device failed, or cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}. {advice}")]
+pub struct Error {
+    /// What is wrong.
+    pub cause: String,
+    advice: String,
+}
+
+impl Error {
+    /// The advice is a sentence on what to do.
+    pub fn new(cause: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self { cause: cause.into(), advice: advice.into() }
+    }
+}
 
 type Result<T> = std::result::Result<T, Error>;
 
@@ -22,10 +33,10 @@ pub trait Backend: Sized + Sync {
     type Staged: Send + Sync;
 
     /// How many tokens, or rows of a weight, keep it busy.
-    const APPETITE: usize;
+    const BATCH_TOKENS: usize;
 
     /// `None` if its matrices are in the host's memory.
-    fn room(&self) -> Option<Room>;
+    fn device_memory(&self) -> Option<DeviceMemory>;
 
     /// Sends a whole weight ahead of its use. `None` if there is no room for it, or nothing to gain.
     fn stage(&self, stored: &Stored) -> Result<Option<Self::Staged>>;
@@ -58,13 +69,13 @@ pub trait Backend: Sized + Sync {
     fn rotate(&self, heads: &mut Matrix<Self>, sequences: &[usize], rotation: &Rotation) -> Result<()>;
 
     /// Causal softmax attention, in memory that is linear in the length.
-    fn attend(&self, sequences: &[usize], attention: &Attention<Self>) -> Result<Matrix<Self>>;
+    fn attend(&self, sequences: &[usize], attention: &AttentionOperands<Self>) -> Result<Matrix<Self>>;
 
     /// A causal convolution of each channel over time, then SiLU. `taps` is one row of `[channel, tap]`.
     fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>>;
 
     /// The gated delta rule, from a state of zeros in each sequence.
-    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRule<Self>) -> Result<Matrix<Self>>;
+    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>>;
 
     /// `kind(gates) * values`. A single column of gates serves the whole row.
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>>;
@@ -76,7 +87,7 @@ pub trait Backend: Sized + Sync {
     fn scale(&self, values: &mut Matrix<Self>, factor: f32, cap: Option<f32>) -> Result<()>;
 
     /// Chooses and weighs each token's experts. The host needs the choice, to fetch their weights.
-    fn route(&self, logits: View<Self>, router: &Router<Self>) -> Result<Routes>;
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes>;
 
     /// Copies the listed rows.
     fn gather(&self, from: View<Self>, rows: &[usize]) -> Result<Matrix<Self>>;
@@ -134,7 +145,7 @@ pub trait Backend: Sized + Sync {
     ) -> Result<Matrix<Self>>;
 
     /// Rounds a weight. The values that it gives are off their grid by f32's rounding.
-    fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>>;
+    fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>>;
 
     /// The nearest codes of a weight that is `[out, in]`, under scales that are `[out, group]`.
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>>;

@@ -6,18 +6,20 @@
 //! number of threads.
 
 mod backend;
-mod bound;
+mod budget;
 mod cpu;
 mod matrix;
 mod operands;
+mod report;
 mod statistics;
 
 pub use backend::{Backend, Error};
-pub use bound::{Bound, Least, Room, Shortage};
+pub use budget::{DeviceMemory, MemoryBudget, MemoryShortage, MinimumMemory};
 pub use cpu::Cpu;
 pub use matrix::{Matrix, View, positions, tiles};
 pub use operands::{
-    Attention, Axis, DeltaRule, Descent, Factor, Gate, Indexer, LogitSums, Normalization, Product, Rotation, Rounding,
-    Router, Routes,
+    AttentionOperands, Axis, DeltaRuleOperands, Gate, GptqProblem, IndexerOperands, LogitSums, Normalization, Product,
+    Rotation, RouterOperands, Routes, WeightOperand,
 };
+pub use report::DeviceReport;
 pub use statistics::mean_and_standard_error;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_codec::{Format, ScaleRule, Stored};
+use narrowcast_codec::{Format, Stored};
 
 use crate::{Backend, View};
 
@@ -11,7 +11,7 @@ pub struct Product<'a, B: Backend> {
     /// The rows of the input and of the output.
     pub tokens: Range<usize>,
     /// Some rows of an `[out, in]` matrix.
-    pub weight: Factor<'a, B>,
+    pub weight: WeightOperand<'a, B>,
     /// The column of the output that the first of those rows gives.
     pub column: usize,
     /// One row, with a value for each row of the whole matrix.
@@ -19,7 +19,7 @@ pub struct Product<'a, B: Backend> {
 }
 
 /// Where a product's weight is.
-pub enum Factor<'a, B: Backend> {
+pub enum WeightOperand<'a, B: Backend> {
     /// On the host.
     Stored(Stored<'a>),
     /// These rows of one that is on the device.
@@ -37,7 +37,7 @@ pub enum Axis {
 
 /// Rounds a weight so that its error `E` keeps `trace(E^T H E)` small. Inputs are taken from the last to the first,
 /// each to the best value given those before it: GPTQ (Frantar et al., 2022) in the form of Chee et al., 2023.
-pub struct Descent<'a, B: Backend> {
+pub struct GptqProblem<'a, B: Backend> {
     /// The weight, `[in, out]`.
     pub target: View<'a, B>,
     /// `H`.
@@ -52,20 +52,6 @@ pub struct Descent<'a, B: Backend> {
     pub groups: &'a [usize],
     /// How often each input is then rounded again, given all the others.
     pub sweeps: usize,
-}
-
-/// A format for activations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
-    /// E4M3, with a scale for each `group` values of a token, or for all of them.
-    Fp8 {
-        /// How many values share a scale.
-        group: Option<usize>,
-        /// How it is chosen.
-        rule: ScaleRule,
-    },
-    /// MXFP4.
-    Mxfp4,
 }
 
 /// `x / sqrt(mean(x^2) + epsilon) * (offset + weight)`.
@@ -96,7 +82,7 @@ pub struct Rotation<'a> {
 }
 
 /// Grouped-query attention. Each matrix holds its heads side by side.
-pub struct Attention<'a, B: Backend> {
+pub struct AttentionOperands<'a, B: Backend> {
     /// The queries.
     pub queries: View<'a, B>,
     /// The keys.
@@ -116,11 +102,11 @@ pub struct Attention<'a, B: Backend> {
     /// One row, with an extra logit for each head that takes weight and has no value.
     pub sinks: Option<View<'a, B>>,
     /// Restricts each token to some keys.
-    pub indexer: Option<Indexer<'a, B>>,
+    pub indexer: Option<IndexerOperands<'a, B>>,
 }
 
 /// Ranks key `s` for token `t` by the sum over heads of `weights[t, h] * relu(queries[t, h] . keys[s])`.
-pub struct Indexer<'a, B: Backend> {
+pub struct IndexerOperands<'a, B: Backend> {
     /// The heads, side by side.
     pub queries: View<'a, B>,
     /// One head, for all of them.
@@ -132,7 +118,7 @@ pub struct Indexer<'a, B: Backend> {
 }
 
 /// Gated DeltaNet's recurrence. Each query and key head is brought to unit length first.
-pub struct DeltaRule<'a, B: Backend> {
+pub struct DeltaRuleOperands<'a, B: Backend> {
     /// All query heads, then all key heads, then all value heads.
     pub channels: View<'a, B>,
     /// For each value head the logit of the write strength, then for each the logit of the time step.
@@ -159,7 +145,7 @@ pub enum Gate {
 }
 
 /// How logits choose experts. Ties go to the lower number.
-pub struct Router<'a, B: Backend> {
+pub struct RouterOperands<'a, B: Backend> {
     /// Experts for each token.
     pub chosen: usize,
     /// Whether a score is the logit's sigmoid, rather than the softmax over all experts.
@@ -213,7 +199,8 @@ impl LogitSums {
 
     fn merge(&mut self, tile: &Self, first: usize) {
         let peak = [0, 1].map(|side| self.peak[side].max(tile.peak[side]));
-        let (mut mass, mut gap) = ([0.0; 2], 0.0);
+        let mut mass = [0.0; 2];
+        let mut gap = 0.0;
         for part in [&*self, tile] {
             let shift = [0, 1].map(|side| f64::from(part.peak[side]) - f64::from(peak[side]));
             mass = [0, 1].map(|side| mass[side] + part.mass[side] * shift[side].exp());

@@ -1,7 +1,7 @@
 //! The operations of calibration, against their definitions in f64.
 
 use narrowcast_codec::{E2M1, E4M3, Format, Kernels, ScaleRule};
-use narrowcast_compute::{Backend, Cpu, Descent, Matrix};
+use narrowcast_compute::{Backend, Cpu, GptqProblem, Matrix};
 
 fn noise(cpu: &Cpu, rows: usize, columns: usize) -> Matrix<Cpu> {
     let mut state = (rows * columns) as u64;
@@ -29,8 +29,10 @@ fn system(cpu: &Cpu, size: usize) -> [Matrix<Cpu>; 2] {
 
 #[test]
 fn gram_factor_and_solve_hold_across_tiles() {
-    let (cpu, size) = (Cpu::new(Kernels::best()), 421);
-    let ([hessian, factor], inputs) = (system(&cpu, size), noise(&cpu, 90, size));
+    let cpu = Cpu::new(Kernels::best());
+    let size = 421;
+    let [hessian, factor] = system(&cpu, size);
+    let inputs = noise(&cpu, 90, size);
     let mut solved = noise(&cpu, size, 401);
     cpu.solve(factor.view(), &mut solved).unwrap();
     let mut missed = noise(&cpu, size, 401);
@@ -49,13 +51,16 @@ fn gram_factor_and_solve_hold_across_tiles() {
 
 #[test]
 fn descent_is_gptq_and_sweeps_lower_its_loss() {
-    let (cpu, size, outputs) = (Cpu::new(Kernels::best()), 160, 150);
-    let ([hessian, factor], target) = (system(&cpu, size), noise(&cpu, size, outputs));
+    let cpu = Cpu::new(Kernels::best());
+    let size = 160;
+    let outputs = 150;
+    let [hessian, factor] = system(&cpu, size);
+    let target = noise(&cpu, size, outputs);
     let scales = cpu.choose_scales(target.view(), &vec![1.0; size], Format::Mxfp4, ScaleRule::PowerOfTwo).unwrap();
     let [plain, swept] = [0, 2].map(|sweeps| {
         let [target, hessian, factor, scales] = [&target, &hessian, &factor, &scales].map(Matrix::view);
         let groups = &Vec::from_iter((0..size).map(|input| input / 32));
-        cpu.descend(&Descent { target, hessian, factor, format: Format::Mxfp4, scales, groups, sweeps }).unwrap()
+        cpu.gptq(&GptqProblem { target, hessian, factor, format: Format::Mxfp4, scales, groups, sweeps }).unwrap()
     });
 
     // The paper's own form: round an input, spread its error by the inverse Hessian, and eliminate it from that.
@@ -69,7 +74,8 @@ fn descent_is_gptq_and_sweeps_lower_its_loss() {
         let shares =
             Vec::from_iter((0..input).map(|other| inverse[input * size + other] / inverse[input * size + input]));
         for output in 0..outputs {
-            let (weight, scale) = (weights[input * outputs + output], at(&scales, input / 32, output));
+            let weight = weights[input * outputs + output];
+            let scale = at(&scales, input / 32, output);
             let rounded = f64::from(E2M1.value(E2M1.code((weight / scale) as f32))) * scale;
             unequal += usize::from((rounded - at(&plain, input, output)).abs() > 1e-4);
             for (other, share) in shares.iter().enumerate() {

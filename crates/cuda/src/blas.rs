@@ -4,14 +4,14 @@ use std::ops::Range;
 
 /// Rows and columns of f32 on the device, as a kernel's `View`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
+pub(crate) struct DeviceView {
     pub address: u64,
     pub stride: usize,
     pub rows: usize,
     pub columns: usize,
 }
 
-impl Span {
+impl DeviceView {
     pub fn dense(address: u64, rows: usize, columns: usize) -> Self {
         Self { address, stride: columns, rows, columns }
     }
@@ -42,7 +42,7 @@ impl Span {
 /// The first of a batch of matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Operand {
-    pub span: Span,
+    pub span: DeviceView,
     pub transposed: bool,
     /// The values from one to the next.
     pub step: usize,
@@ -71,7 +71,8 @@ pub(crate) struct Gemm {
 impl Gemm {
     /// `to = left * right`, which cuBLAS computes as `to^T = right^T * left^T`.
     pub fn new(to: Operand, left: Operand, right: Operand) -> Self {
-        let ([rows, depth], columns) = (left.shape(), right.shape()[1]);
+        let [rows, depth] = left.shape();
+        let columns = right.shape()[1];
         assert!(!to.transposed && to.shape() == [rows, columns] && right.shape()[0] == depth);
         Self { mnk: [columns, rows, depth], abc: [right, left, to], alpha: 1.0, beta: 0.0, batches: 1 }
     }
@@ -95,7 +96,8 @@ mod tests {
     #[test]
     fn row_major_products_come_out_row_major() {
         // [[1, 2, 3], [4, 5, 6]], then room for a result with a stride of 4.
-        let (matrix, result) = (Span::dense(0, 2, 3), Span::dense(24, 3, 4));
+        let matrix = DeviceView::dense(0, 2, 3);
+        let result = DeviceView::dense(24, 3, 4);
         let product = |shape: [usize; 2], left, right| {
             let mut memory = [[1.0, 2.0, 3.0, 4.0, 5.0, 6.0].as_slice(), &[0.0; 12]].concat();
             run(Gemm::new(result.rows(0..shape[0]).columns(0, shape[1]).plain(), left, right), &mut memory);

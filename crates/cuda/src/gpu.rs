@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Condvar, Mutex};
 
-use narrowcast_compute::{Error, Room};
+use narrowcast_compute::{DeviceMemory, Error};
 
 use crate::Installation;
 use crate::driver::{Context, Lane, PINNED_BYTES, Result};
@@ -25,7 +25,7 @@ const UNPOISONED: &str = "nothing panics under this lock";
 pub struct Gpu {
     /// Its product name.
     pub name: String,
-    pub(crate) room: Room,
+    pub(crate) room: DeviceMemory,
     /// How much more of the weights may be staged.
     pub(crate) staging: Arc<AtomicUsize>,
     pub(crate) tile_values: usize,
@@ -37,27 +37,28 @@ pub struct Gpu {
 impl Gpu {
     /// Takes no more than `bound` bytes of its memory, or else what is free.
     pub fn open(installation: &Installation, index: usize, bound: Option<usize>) -> Result<Self> {
-        let name = installation.card(index).map_err(Error)?.name.clone();
+        let name = installation.card(index)?.name.clone();
         let context = Arc::new(Context::open(index)?);
         let free = context.free_bytes()?;
         let given = bound.unwrap_or(free).min(free);
         let lanes = (given / (4096 * MIB)).clamp(2, 8);
         let reserved = DRIVER_BYTES + lanes * (HANDLE_BYTES + LANE_BYTES);
         let Some(spare) = given.checked_sub(reserved).filter(|&spare| spare >= 512 * MIB) else {
-            let (needed, given) = (reserved / MIB + 512, given / MIB);
-            return Err(Error(match bound.filter(|&bound| bound <= free) {
-                Some(_) => format!("--device-memory is {given} MiB, and the least is {needed} MiB. Raise it"),
-                None => {
-                    format!("{name} has {given} MiB free, and the least is {needed} MiB. Stop other programs on it")
-                }
-            }));
+            let needed = reserved / MIB + 512;
+            let given = given / MIB;
+            let (has, advice) = match bound.filter(|&bound| bound <= free) {
+                Some(_) => (format!("--device-memory is {given} MiB"), "Raise it"),
+                None => (format!("{name} has {given} MiB free"), "Stop other programs on it"),
+            };
+            return Err(Error::new(format!("{has}, and the least is {needed} MiB"), advice));
         };
         // The rest is for the pool's own fragments.
-        let (matrices, staging) = (spare / 16 * 11, spare / 4);
+        let matrices = spare / 16 * 11;
+        let staging = spare / 4;
         context.set_bound(matrices + staging + lanes * LANE_BYTES)?;
         Ok(Self {
             name,
-            room: Room { device_bytes: matrices, host_bytes: DRIVER_HOST_BYTES + lanes * 2 * PINNED_BYTES },
+            room: DeviceMemory { device_bytes: matrices, host_bytes: DRIVER_HOST_BYTES + lanes * 2 * PINNED_BYTES },
             staging: Arc::new(AtomicUsize::new(staging)),
             tile_values: TILE_BYTES / 4,
             idle: Mutex::new((0..lanes).map(|_| Lane::new(&context)).collect::<Result<_>>()?),
@@ -71,7 +72,8 @@ impl Gpu {
         self.context.enter()?;
         let idle = self.returned.wait_while(self.idle.lock().expect(UNPOISONED), |idle| idle.is_empty());
         let mut lane = idle.expect(UNPOISONED).pop().expect("one was waited for");
-        let (result, finished) = (work(&mut lane), lane.finish());
+        let result = work(&mut lane);
+        let finished = lane.finish();
         self.idle.lock().expect(UNPOISONED).push(lane);
         self.returned.notify_one();
         result.and_then(|result| finished.map(|()| result))

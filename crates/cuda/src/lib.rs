@@ -11,6 +11,6 @@ mod exercises;
 mod gpu;
 mod operations;
 
-pub use driver::{Card, Installation};
-pub use exercises::{Comparison, Depth, compare};
+pub use driver::{Installation, InstalledGpu};
+pub use exercises::{Depth, OperationCheck, compare};
 pub use gpu::Gpu;

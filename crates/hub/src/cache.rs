@@ -13,12 +13,12 @@ const MAX_LINKS: usize = 40;
 
 /// One repository's part of the cache.
 #[derive(Debug)]
-pub(crate) struct Cache {
+pub(crate) struct HubCache {
     root: PathBuf,
     folder: String,
 }
 
-impl Cache {
+impl HubCache {
     pub fn new(root: &Path, id: &RepoId) -> Self {
         Self { root: root.to_owned(), folder: format!("models--{}", id.name.replace('/', "--")) }
     }
@@ -68,7 +68,7 @@ pub(crate) fn create_parent(path: &Path) -> Result<(), Error> {
 
 /// The cached folder of a revision, for use without a network.
 pub fn cached_snapshot(root: &Path, id: &RepoId) -> Result<PathBuf, Error> {
-    let cache = Cache::new(root, id);
+    let cache = HubCache::new(root, id);
     let commit = fs::read_to_string(cache.reference(&id.revision)).unwrap_or_else(|_| id.revision.clone());
     let snapshot = cache.snapshot(commit.trim());
     if is_hex(commit.trim(), SHA1_DIGITS) && snapshot.is_dir() {

@@ -3,14 +3,13 @@
 //! The lock only saves work, since some file systems have none. Each download writes a file of its own, so the bytes
 //! that it hashes are the bytes on disk whoever else is downloading.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tempfile::NamedTempFile;
+use narrowcast_checkpoint::AtomicFile;
 
 use crate::cache::create_parent;
 use crate::client::{Client, with_retries};
@@ -32,7 +31,7 @@ pub(crate) struct Download<'a> {
 /// The part of a file that has arrived, and its hash so far. It stays on disk for the next run to continue from.
 struct Partial<'a> {
     listed: &'a RemoteFile,
-    file: NamedTempFile,
+    file: AtomicFile,
     len: u64,
     hasher: Hasher,
 }
@@ -41,12 +40,8 @@ impl<'a> Partial<'a> {
     /// Starts with a copy of the longest partial file that another download has left, or is still writing.
     fn create(target: &Path, listed: &'a RemoteFile) -> io::Result<Self> {
         let earlier = partial_files(target, listed);
-        let file = tempfile::Builder::new()
-            .prefix(&format!("{}.", listed.hash))
-            .suffix(INCOMPLETE)
-            .permissions(Permissions::from_mode(0o666))
-            .disable_cleanup(true)
-            .tempfile_in(target.parent().expect("a blob has a folder"))?;
+        let folder = target.parent().expect("a blob has a folder");
+        let file = AtomicFile::create_in(folder, &format!("{}.", listed.hash), INCOMPLETE)?.kept_if_unfinished();
         let mut partial = Self { listed, file, len: 0, hasher: Hasher::new(listed) };
         let longest = earlier.iter().max_by_key(|path| path.metadata().map_or(0, |file| file.len()));
         if let Some(mut longest) = longest.and_then(|path| File::open(path).ok()) {
@@ -65,7 +60,7 @@ impl<'a> Partial<'a> {
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)?;
+        self.file.file().write_all(bytes)?;
         self.len += bytes.len() as u64;
         self.hasher.update(bytes);
         Ok(())
@@ -74,7 +69,7 @@ impl<'a> Partial<'a> {
     fn restart(&mut self) -> Result<(), Error> {
         self.len = 0;
         self.hasher = Hasher::new(self.listed);
-        self.file.as_file().set_len(0).and_then(|()| self.file.rewind()).map_err(Error::disk(self.file.path()))
+        self.file.file().set_len(0).and_then(|()| self.file.file().rewind()).map_err(Error::disk(self.file.path()))
     }
 
     fn is_whole(&self) -> bool {
@@ -83,14 +78,7 @@ impl<'a> Partial<'a> {
 
     /// Fails if the name is taken, since another run may be reading the file that has it.
     fn publish(self, path: &Path) -> io::Result<Verified> {
-        self.file.as_file().sync_data()?;
-        match self.file.persist_noclobber(path) {
-            // Object stores can neither link nor rename without replacing.
-            Err(refusal) if refusal.error.kind() != ErrorKind::AlreadyExists && !path.exists() => {
-                refusal.file.persist(path)?
-            }
-            persisted => persisted?,
-        };
+        self.file.commit_as_new(path)?;
         Ok(Verified { path: path.to_owned(), metadata: path.metadata()? })
     }
 }
@@ -153,7 +141,8 @@ impl Download<'_> {
         if response.status() == 200 {
             partial.restart()?;
         }
-        let (mut body, mut chunk) = (response.into_body().into_reader(), vec![0; CHUNK]);
+        let mut body = response.into_body().into_reader();
+        let mut chunk = vec![0; CHUNK];
         while partial.len <= size {
             if self.stop.load(Ordering::Relaxed) {
                 return Err(Error::Stopped);

@@ -21,6 +21,6 @@ pub use hash::{SHA256_DIGITS, Verified};
 pub use id::RepoId;
 pub use prefetch::{LOOKAHEAD, Prefetcher};
 pub use repo::{RemoteFile, Repo};
-pub use settings::Settings;
+pub use settings::HubSettings;
 
 const UNPOISONED: &str = "nothing panics under this lock";

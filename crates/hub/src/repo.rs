@@ -11,12 +11,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cache::Cache;
+use crate::cache::HubCache;
 use crate::client::{Client, with_retries};
 use crate::download::Download;
 use crate::hash::SHA1_DIGITS;
 use crate::id::{is_file_hash, is_hex, is_relative};
-use crate::{Error, RepoId, Settings, UNPOISONED, Verified};
+use crate::{Error, HubSettings, RepoId, UNPOISONED, Verified};
 
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 const MAX_PAGES: usize = 1000;
@@ -36,7 +36,7 @@ pub struct RemoteFile {
 pub struct Repo {
     id: RepoId,
     client: Client,
-    cache: Cache,
+    cache: HubCache,
     damaged: Mutex<BTreeSet<String>>,
     /// The commit.
     pub commit: String,
@@ -66,8 +66,9 @@ struct Lfs {
 
 impl Repo {
     /// Resolves the revision and lists the files.
-    pub fn open(settings: &Settings, id: RepoId) -> Result<Self, Error> {
-        let (client, what) = (Client::new(settings), format!("{id} (no such folder here, so taken as a Hub id)"));
+    pub fn open(settings: &HubSettings, id: RepoId) -> Result<Self, Error> {
+        let client = Client::new(settings);
+        let what = format!("{id} (no such folder here, so taken as a Hub id)");
         let api = format!("{}/api/models/{}", client.endpoint, id.name);
         let revision = utf8_percent_encode(&id.revision, SEGMENT);
         let (Revision { sha: commit }, _) = get_json(&client, &what, &format!("{api}/revision/{revision}"))?;
@@ -85,7 +86,7 @@ impl Repo {
         let mut next = Some(format!("{api}/tree/{commit}?recursive=true&expand=false"));
         for _ in 0..MAX_PAGES {
             let Some(url) = next else {
-                let cache = Cache::new(&settings.cache, &id);
+                let cache = HubCache::new(&settings.cache, &id);
                 return Ok(Self { cache, damaged: Mutex::default(), id, client, commit, files });
             };
             // A mirror passes on the Hub's own links. The token goes to the endpoint alone.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 /// How to reach the Hub, and where to keep its files.
 #[derive(Clone)]
-pub struct Settings {
+pub struct HubSettings {
     pub(crate) endpoint: String,
     pub(crate) token: Option<String>,
     pub(crate) timeout: Duration,
@@ -16,7 +16,7 @@ pub struct Settings {
     pub offline: bool,
 }
 
-impl Settings {
+impl HubSettings {
     /// Reads the `HF_*` variables.
     pub fn from_env() -> Self {
         let home = path("HF_HOME")

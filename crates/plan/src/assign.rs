@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use narrowcast_arch::{Family, Role};
-use narrowcast_codec::{Format, MX_GROUP, ScaleRule};
+use narrowcast_arch::Role;
+use narrowcast_codec::{Codec, Format, ScaleRule};
+use narrowcast_engines::reason_to_leave_unquantized;
 use narrowcast_weights::{Model, Weight};
 
-use crate::recipe::select::{Pattern, Selection, role_set};
+use crate::recipe::select::{Pattern, RuleSelection, role_set};
 use crate::{Error, Notes, Recipe, Scales, Scheme};
 
 /// What becomes of one weight.
@@ -31,26 +32,30 @@ impl Action {
         }
     }
 
-    /// What a weight takes in the output, scales included.
-    pub fn bytes(self, weight: &Weight) -> u64 {
-        let [rows, columns] = weight.matrix();
-        match self.format() {
-            Some(format) => (format.code_bytes(rows, columns) + format.scale_bytes(rows, columns)) as u64,
-            None => (weight.values() * if self == Self::Decode { 16 } else { weight.dtype.bitsize() } / 8) as u64,
-        }
-    }
-
     fn new(weight: &Weight, format: Option<Format>, scales: Option<Scales>) -> Self {
         let Some(format) = format else {
-            return if weight.quantized.is_some() { Self::Decode } else { Self::Copy };
+            return if weight.is_quantized() { Self::Decode } else { Self::Copy };
         };
-        if weight.format() == Some(format) && (scales.is_none() || format == Format::Mxfp4) {
+        let scales = scales.filter(|_| follows_scales_option(format));
+        if weight.format == Some(format) && scales.is_none() {
             return Self::CopyCodes(format);
         }
-        // No engine rounds per-row scales again, so they need be powers of two only to hold a source's grid.
-        let float =
-            scales.map_or(format == Format::Fp8Channel && weight.quantized.is_none(), |given| given == Scales::Float);
-        Self::Encode(format, if float { ScaleRule::Float } else { ScaleRule::PowerOfTwo })
+        let rule = match scales {
+            Some(Scales::Float) => ScaleRule::Float,
+            Some(Scales::Pow2) => ScaleRule::PowerOfTwo,
+            // No engine rounds per-row scales again, so they need be powers of two only to hold a source's grid.
+            None if format == Format::Fp8Channel && !weight.is_quantized() => ScaleRule::Float,
+            None => ScaleRule::PowerOfTwo,
+        };
+        Self::Encode(format, rule)
+    }
+}
+
+/// Whether `--scales` has a say in a format's scales.
+pub(crate) fn follows_scales_option(format: Format) -> bool {
+    match format.codec() {
+        Codec::Fp8 => true,
+        Codec::Mxfp4 => false,
     }
 }
 
@@ -61,7 +66,7 @@ pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Resul
     formats.iter_mut().zip(kept(model, recipe)?).filter(|(_, kept)| *kept).for_each(|(format, _)| *format = None);
     for (weight, format) in model.weights.iter().zip(&mut formats) {
         if let Some(reason) =
-            format.and_then(|format| engines_need_unquantized(model.family(), weight.spec.role, format))
+            format.and_then(|format| reason_to_leave_unquantized(model.family, weight.spec.role, format))
         {
             notes.fall_back(reason, &weight.spec.name);
             *format = None;
@@ -86,7 +91,9 @@ pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Resul
         model.weights.iter().try_for_each(check_expert_is_understood)?;
     }
     let planned = model.weights.iter().zip(formats);
-    planned.map(|(weight, format)| check(weight, format).map(|()| Action::new(weight, format, recipe.scales))).collect()
+    planned
+        .map(|(weight, format)| check_columns(weight, format).map(|()| Action::new(weight, format, recipe.scales)))
+        .collect()
 }
 
 fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Error> {
@@ -101,7 +108,7 @@ fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Erro
     let mut formats: Vec<_> = model.weights.iter().map(|weight| format(scheme, weight)).collect();
     for (index, rule) in recipe.rules.iter().enumerate() {
         let in_rule = |error| Error::Recipe(format!("rule {} of the recipe: {error}", index + 1));
-        let selection = Selection::of_rule(rule, model).map_err(in_rule)?;
+        let selection = RuleSelection::of_rule(rule, model).map_err(in_rule)?;
         let mut applied = false;
         for (weight, slot) in
             model.weights.iter().zip(&mut formats).filter(|(weight, _)| selection.contains(&weight.spec))
@@ -140,25 +147,9 @@ pub(crate) fn kept(model: &Model, recipe: &Recipe) -> Result<Vec<bool>, Error> {
     Ok(kept)
 }
 
-fn engines_need_unquantized(family: Option<Family>, role: Role, format: Format) -> Option<&'static str> {
-    match (role, format) {
-        _ if family == Some(Family::GptOss) && !role.is_routed() => {
-            Some("left unquantized: engines take only gpt-oss's experts quantized")
-        }
-        (Role::IndexerKey, Format::Mxfp4 | Format::Fp8Channel) => {
-            Some("left unquantized: engines take the indexer's key projection only in FP8 blocks")
-        }
-        // SGLang's post_load_weights reads `kv_b_proj.weight`, which an MXFP4 layer does not have.
-        (Role::KvExpand, Format::Mxfp4) => {
-            Some("left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4")
-        }
-        _ => None,
-    }
-}
-
 /// Engines hold q, k and v as one parameter, as they do gate and up, and all of a layer's experts.
 fn unify_fused(model: &Model, formats: &mut [Option<Format>], notes: &mut Notes) -> Result<(), Error> {
-    let group = |weight: &Weight| (weight.spec.site.layer, weight.spec.role.fusion_leader());
+    let group = |weight: &Weight| model.fusion_key(weight);
     let linears = || model.weights.iter().enumerate().filter(|(_, weight)| weight.spec.is_quantizable());
     let mut agreed = HashMap::new();
     for (index, weight) in linears() {
@@ -166,11 +157,8 @@ fn unify_fused(model: &Model, formats: &mut [Option<Format>], notes: &mut Notes)
         match (*format, formats[index]) {
             (Some(one), Some(other)) if one != other => {
                 return Err(Error::Recipe(format!(
-                    "{} would be {} and {} would be {}, but engines fuse them into one parameter. Give both one scheme",
-                    first.spec.name,
-                    one.name(),
-                    weight.spec.name,
-                    other.name()
+                    "{} would be {one} and {} would be {other}, but engines fuse them into one parameter. Give both one scheme",
+                    first.spec.name, weight.spec.name,
                 )));
             }
             (_, None) => *format = None,
@@ -185,13 +173,17 @@ fn unify_fused(model: &Model, formats: &mut [Option<Format>], notes: &mut Notes)
     Ok(())
 }
 
-fn check(weight: &Weight, format: Option<Format>) -> Result<(), Error> {
-    let columns = weight.matrix()[1];
-    if format == Some(Format::Mxfp4) && !columns.is_multiple_of(MX_GROUP) {
-        let name = &weight.spec.name;
-        return Err(Error::Refused(format!("{name} has {columns} columns, and MXFP4 needs a multiple of {MX_GROUP}")));
+fn check_columns(weight: &Weight, format: Option<Format>) -> Result<(), Error> {
+    let [_, columns] = weight.matrix();
+    match format {
+        Some(format) if !columns.is_multiple_of(format.column_multiple()) => Err(Error::Refused(format!(
+            "{} has {columns} columns, and {} needs a multiple of {}",
+            weight.spec.name,
+            format.to_string().to_uppercase(),
+            format.column_multiple()
+        ))),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// An engine quantizes a layer's experts as a whole, so none of their matrices can be left behind on a guess.

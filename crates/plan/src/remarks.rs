@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use narrowcast_arch::{Family, Role};
-use narrowcast_codec::Format;
+use narrowcast_arch::Role;
 use narrowcast_weights::Model;
 
+use crate::assign::follows_scales_option;
 use crate::{Action, Notes, Recipe, Scheme};
 
 pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mut Notes) {
@@ -26,7 +26,7 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
 
     let mut warn_if = |condition: bool, warning: &str| notes.warnings.extend(condition.then(|| warning.to_owned()));
     warn_if(
-        planned().any(|(weight, action)| weight.quantized.is_some() && matches!(action, Action::Encode(..))),
+        planned().any(|(weight, action)| weight.is_quantized() && matches!(action, Action::Encode(..))),
         "the source is already quantized: errors are measured from its values, not from the model before that",
     );
     warn_if(
@@ -34,12 +34,11 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
         "this model has no routed experts, so mxfp4-fp8 is the same as fp8-block",
     );
     warn_if(
-        recipe.scales.is_some()
-            && actions.iter().all(|action| action.format().is_none_or(|format| format == Format::Mxfp4)),
+        recipe.scales.is_some() && !actions.iter().filter_map(|action| action.format()).any(follows_scales_option),
         "--scales has no effect, since nothing becomes FP8",
     );
-    let declares_drafts =
-        model.architecture.as_ref().is_some_and(|known| known.draft_layers > 0 && known.family != Family::Qwen3Next);
+    let declares_drafts = model.family.is_some_and(|family| family.declares_draft_layers)
+        && model.architecture.as_ref().is_some_and(|known| known.has_draft_layers());
     warn_if(
         declares_drafts && !planned().any(|(weight, _)| weight.spec.site.draft),
         "config.json declares a multi-token-prediction layer that the source lacks: do not serve it with MTP speculative decoding",

@@ -16,20 +16,20 @@ use crate::Error;
 /// How far into a file of records it reads.
 const MAX_BYTES: u64 = 1 << 30;
 
-pub(crate) enum Form {
+pub(crate) enum DataFormat {
     Plain,
     Records,
 }
 
-pub(crate) fn form_of(path: &Path) -> Result<Form, Error> {
+pub(crate) fn form_of(path: &Path) -> Result<DataFormat, Error> {
     match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
-        "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(Form::Records),
+        "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(DataFormat::Records),
         ending @ ("csv" | "tsv" | "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" | "pt" | "npy" | "pdf"
         | "docx" | "xlsx") => {
             let problem = format!("is a .{ending} file, which is not read. Save it as plain text or as .jsonl");
             Err(Error::invalid(path.display().to_string(), problem))
         }
-        _ => Ok(Form::Plain),
+        _ => Ok(DataFormat::Plain),
     }
 }
 
@@ -60,7 +60,8 @@ pub(crate) fn each_record(
     take: &mut dyn FnMut(Value) -> ControlFlow<()>,
 ) -> Result<(), Error> {
     let mut limited = utf8(from).take(MAX_BYTES);
-    let (mut parser, mut stopped) = (serde_json::Deserializer::from_reader(BufReader::new(&mut limited)), false);
+    let mut parser = serde_json::Deserializer::from_reader(BufReader::new(&mut limited));
+    let mut stopped = false;
     let mut outcome = Ok(());
     while outcome.is_ok() && parser.end().is_err() {
         outcome = parser.deserialize_any(Records { take, stopped: &mut stopped });

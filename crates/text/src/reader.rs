@@ -10,7 +10,7 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use narrowcast_checkpoint::Store;
 
-use crate::data::{self, Form};
+use crate::data::{self, DataFormat};
 use crate::record::Record;
 use crate::template::Template;
 use crate::tokenizer::Tokenizer;
@@ -121,11 +121,12 @@ impl<'a> Reader<'a> {
 
     /// A user's file.
     pub fn file(&self, path: &Path, selection: Selection) -> Result<Sample, Error> {
-        let (form, name) = (data::form_of(path)?, path.display().to_string());
+        let form = data::form_of(path)?;
+        let name = path.display().to_string();
         let file = File::open(path).map_err(Error::reading(path))?;
         let sample = match form {
-            Form::Records => self.records(file, &name, selection, false)?,
-            Form::Plain => self.plain(file, name, selection)?,
+            DataFormat::Records => self.records(file, &name, selection, false)?,
+            DataFormat::Plain => self.plain(file, name, selection)?,
         };
         if sample.sequences.is_empty() {
             return Err(Error::invalid(sample.name, "is empty. Name a file that has text or records"));
@@ -174,7 +175,9 @@ impl<'a> Reader<'a> {
     }
 
     fn records(&self, from: impl Read, name: &str, selection: Selection, built_in: bool) -> Result<Sample, Error> {
-        let (mut sample, mut template, mut tokens) = (Sample { name: name.to_owned(), ..Sample::default() }, None, 0);
+        let mut sample = Sample { name: name.to_owned(), ..Sample::default() };
+        let mut template = None;
+        let mut tokens = 0;
         let mut add = |record| {
             let number = sample.sequences.len() + 1;
             let fault =

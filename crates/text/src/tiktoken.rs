@@ -1,16 +1,11 @@
-//! Kimi's tokenizer. Its file has the ranks alone; the rest is in Python that is never run here.
+//! A tokenizer from `tiktoken.model`. That file has the ranks alone, and the rest comes from the family that uses it.
 
 use std::collections::{BTreeSet, HashMap};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use narrowcast_arch::TIKTOKEN;
 use tiktoken_rs::CoreBPE;
-
-/// Kimi encodes this many characters at a time.
-const CHUNK: usize = 400_000;
-/// It also cuts a run of spaces, or of anything else, at this length.
-const LONGEST_RUN: usize = 25_000;
-const SPECIAL_IDS: u32 = 256;
 
 pub(crate) struct Tiktoken(CoreBPE);
 
@@ -37,24 +32,27 @@ impl Tiktoken {
             return Err(format!("it has no token for the byte {byte}"));
         }
         let mut specials: HashMap<_, _> =
-            (count..count + SPECIAL_IDS).map(|id| (id, format!("<|reserved_token_{id}|>"))).collect();
+            (count..count + TIKTOKEN.special_ids).map(|id| (id, format!("<|reserved_token_{id}|>"))).collect();
         specials.extend(named.filter(|(name, id)| *id >= count && !name.is_empty()).map(|(name, id)| (id, name)));
         let specials = specials.into_iter().map(|(id, name)| (name, id)).collect();
-        CoreBPE::new(ranks, specials, &pattern()).map(Self).map_err(|error| error.to_string())
+        CoreBPE::new(ranks, specials, &(TIKTOKEN.split_pattern)()).map(Self).map_err(|error| error.to_string())
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
-        let (mut cuts, mut run, mut in_spaces) = (Vec::new(), 0, false);
+        let mut cuts = Vec::new();
+        let mut run = 0;
+        let mut in_spaces = false;
         for (count, (at, char)) in text.char_indices().enumerate() {
             run = if char.is_whitespace() == in_spaces { run + 1 } else { 1 };
             in_spaces = char.is_whitespace();
-            if count % CHUNK == 0 || run > LONGEST_RUN {
+            if count % TIKTOKEN.chunk_chars == 0 || run > TIKTOKEN.longest_run {
                 cuts.push(at);
                 run = 1;
             }
         }
         cuts.push(text.len());
-        let (mut ids, specials) = (Vec::new(), self.0.special_tokens());
+        let mut ids = Vec::new();
+        let specials = self.0.special_tokens();
         for piece in cuts.windows(2) {
             ids.extend(self.0.encode(&text[piece[0]..piece[1]], &specials).map_err(|error| error.to_string())?.0);
         }
@@ -64,22 +62,4 @@ impl Tiktoken {
     pub fn decode(&self, ids: &[u32]) -> Option<String> {
         Some(String::from_utf8_lossy(&self.0.decode_bytes(ids).ok()?).into_owned())
     }
-}
-
-fn pattern() -> String {
-    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
-    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
-    let (lead, ending) = (r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
-    let words = [format!("{lead}{upper}*{lower}+{ending}"), format!("{lead}{upper}+{lower}*{ending}")];
-    [
-        r"[\p{Han}]+",
-        &words[0],
-        &words[1],
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-    .join("|")
 }

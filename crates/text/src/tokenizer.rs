@@ -1,7 +1,8 @@
-//! A model's tokenizer, from `tokenizer.json` or from Kimi's `tiktoken.model`.
+//! A model's tokenizer, from `tokenizer.json` or from `tiktoken.model`.
 
 use std::collections::BTreeMap;
 
+use narrowcast_arch::Family;
 use narrowcast_checkpoint::{CONFIG, Store, read_json, read_whole};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -110,13 +111,14 @@ pub fn same_files(stores: [&dyn Store; 2]) -> bool {
     })
 }
 
-/// For a Llama that names GPT-2's class, as SmolLM2 does, transformers ignores how the file splits text. The engines
+/// In some families, transformers ignores how the file splits text if the tokenizer names GPT-2's class. The engines
 /// tokenize through it.
 fn plain_splitting(store: &dyn Store, settings: &Map<String, Value>) -> Option<ByteLevel> {
     let is_gpt2 = settings.get("tokenizer_class")?.as_str()?.starts_with("GPT2Tokenizer");
     let config: Value = read_json(store, store.files().get_key_value(CONFIG)?.0).ok()?;
     let adds_a_space = settings.get("add_prefix_space") == Some(&Value::Bool(true));
-    (is_gpt2 && config["model_type"] == "llama").then(|| ByteLevel::new(adds_a_space, true, true))
+    let family = Family::named(config["model_type"].as_str()?)?;
+    (is_gpt2 && family.follows_gpt2_tokenizer_class).then(|| ByteLevel::new(adds_a_space, true, true))
 }
 
 fn from_json(

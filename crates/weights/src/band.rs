@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Mapped, Span};
+use narrowcast_checkpoint::{Mapped, Span, element_of};
 use narrowcast_codec::{
-    Element, Encoding, FP8_BLOCK, Format, Kernels, Loss, NonFinite, Rows, ScaleRule, Stored, e8m0_value, transpose,
+    Component, Element, Encoding, Format, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, Stored, transpose,
 };
 
 use crate::form::Form;
-use crate::{Bytes, Codes, Error, Model, Weight, element_of};
+use crate::{Bytes, Error, Model, Weight};
 
 /// Consecutive rows of a weight, resident in memory until this is dropped.
 pub struct Band {
     form: Form,
     rows: Range<usize>,
     data: Bytes,
-    scale_bytes: Bytes,
+    scale_bytes: Vec<u8>,
     scales: Vec<f32>,
 }
 
-/// Reusable room for rows that cannot be read in place.
+/// A reusable buffer for rows that cannot be read in place.
 #[derive(Debug, Default)]
 pub struct Scratch {
     values: Vec<f32>,
@@ -47,27 +47,23 @@ impl Model<'_> {
         read: impl Fn(Span) -> Result<Mapped, narrowcast_checkpoint::Error>,
     ) -> Result<Band, Error> {
         let form = Form::of(weight);
-        let data = Bytes::Mapped(read(weight.data.slice(form.data_of(&rows)))?);
-        let scales = match weight.quantized {
-            Some(quantized) => Bytes::Mapped(read(quantized.scales.slice(form.scales_of(&rows)))?),
-            None => Bytes::Made(Vec::new()),
-        };
+        let data = Bytes::Mapped(read(weight.data.slice(form.range_in(Component::Codes, &rows)))?);
+        let mut scales = Vec::new();
+        for tensor in &weight.side_tensors {
+            scales.extend_from_slice(&read(tensor.span.slice(form.range_in(tensor.component, &rows)))?);
+        }
         Ok(Band::new(form, rows, data, scales))
     }
 }
 
 impl Band {
-    pub(crate) fn new(form: Form, rows: Range<usize>, data: Bytes, scale_bytes: Bytes) -> Self {
-        let scales = match form.quantized.and_then(|(.., dtype)| element_of(dtype)) {
-            Some(element) => scale_bytes.chunks(element.size()).map(|scale| element.read(scale)).collect(),
-            None => scale_bytes.iter().copied().map(e8m0_value).collect(),
-        };
-        Self { form, rows, data, scale_bytes, scales }
+    pub(crate) fn new(form: Form, rows: Range<usize>, data: Bytes, scale_bytes: Vec<u8>) -> Self {
+        Self { form, rows, data, scales: form.scale_values(&scale_bytes), scale_bytes }
     }
 
     /// Rows of a weight as the encoders write them.
     pub fn encoded(weight: &Weight, format: Format, rows: Range<usize>, [codes, scales]: [Vec<u8>; 2]) -> Self {
-        Self::new(Form::encoded(weight, format), rows, Bytes::Made(codes), Bytes::Made(scales))
+        Self::new(Form::encoded(weight, format), rows, Bytes::Made(codes), scales)
     }
 
     /// The values or codes as they are stored.
@@ -93,7 +89,7 @@ impl Band {
     /// Some of the band's rows, numbered as in the weight. NaN codes come out as NaN.
     pub fn rows<'a>(&'a self, rows: Range<usize>, kernels: Kernels, scratch: &'a mut Scratch) -> Rows<'a> {
         let [height, columns] = self.form.matrix;
-        if self.form.quantized.is_some() {
+        if self.form.format.is_some() {
             return Rows {
                 element: Element::F32,
                 columns,
@@ -102,7 +98,8 @@ impl Band {
         }
         let element = element_of(self.form.dtype).expect("only float weights are read as rows");
         if !self.form.transposed {
-            let bytes = &self.data[self.form.data_of(&(rows.start - self.rows.start..rows.end - self.rows.start))];
+            let bytes = &self.data
+                [self.form.range_in(Component::Codes, &(rows.start - self.rows.start..rows.end - self.rows.start))];
             return Rows { element, columns, bytes };
         }
         scratch.values.resize(rows.len() * columns, 0.0);
@@ -118,9 +115,9 @@ impl Band {
         &scratch.values
     }
 
-    /// Its rows, in runs that hold whole blocks.
+    /// Its rows, in runs that hold whole groups.
     pub fn strips(&self) -> impl Iterator<Item = Range<usize>> {
-        self.rows.clone().step_by(FP8_BLOCK).map(|start| start..self.rows.end.min(start + FP8_BLOCK))
+        self.rows.clone().step_by(STRIP_ROWS).map(|start| start..self.rows.end.min(start + STRIP_ROWS))
     }
 
     /// Rounds every value to the nearest of a format. The buffers are resized to fit.
@@ -131,11 +128,12 @@ impl Band {
         scratch: &mut Scratch,
         [codes, scales]: [&mut Vec<u8>; 2],
     ) -> Result<Loss, NonFinite> {
-        let (columns, mut loss) = (self.form.matrix[1], Loss::default());
+        let columns = self.form.matrix[1];
+        let mut loss = Loss::default();
         codes.resize(format.code_bytes(self.rows.len(), columns), 0);
         scales.resize(format.scale_bytes(self.rows.len(), columns), 0);
-        let codes = codes.chunks_mut(format.code_bytes(FP8_BLOCK, columns));
-        let outputs = codes.zip(scales.chunks_mut(format.scale_bytes(FP8_BLOCK, columns)));
+        let codes = codes.chunks_mut(format.code_bytes(STRIP_ROWS, columns));
+        let outputs = codes.zip(scales.chunks_mut(format.scale_bytes(STRIP_ROWS, columns)));
         for (strip, (codes, scales)) in self.strips().zip(outputs) {
             loss += kernels.encode(format, rule, self.rows(strip, kernels, scratch), codes, scales)?;
         }
@@ -144,11 +142,10 @@ impl Band {
 
     /// The band with all that is needed to decode it. Of a transposed weight, that is every row.
     pub fn stored(&self) -> Stored<'_> {
-        let ([height, columns], scales) = (self.form.matrix, self.scales.as_slice());
+        let [height, columns] = self.form.matrix;
         let element = || element_of(self.form.dtype).expect("a weight without scales is read only if it holds floats");
-        let (encoding, rows) = match self.form.quantized {
-            Some((Codes::E4m3, block, _)) => (Encoding::Fp8 { block, scales }, self.rows.clone()),
-            Some(_) => (Encoding::Mxfp4(scales), self.rows.clone()),
+        let (encoding, rows) = match self.form.format {
+            Some(format) => (Encoding::Quantized { format, scales: &self.scales }, self.rows.clone()),
             None if self.form.transposed => (Encoding::Transposed(element()), 0..height),
             None => (Encoding::Plain(element()), self.rows.clone()),
         };

@@ -2,14 +2,14 @@
 
 use std::ops::{Deref, Range};
 
-use narrowcast_checkpoint::{Dtype, Mapped};
-use narrowcast_codec::Format;
+use narrowcast_checkpoint::{Dtype, Mapped, scale_type_of};
+use narrowcast_codec::{Component, Format, ScaleType};
 
-use crate::{Codes, Weight};
+use crate::Weight;
 
 /// Stored values, codes or scales.
 pub enum Bytes {
-    /// Part of a file, which is resident until this is dropped.
+    /// Parameter of a file, which is resident until this is dropped.
     Mapped(Mapped),
     /// A buffer.
     Made(Vec<u8>),
@@ -36,40 +36,74 @@ impl Bytes {
     }
 }
 
+/// All that is needed to find and read some rows of a weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Form {
     pub matrix: [usize; 2],
     pub dtype: Dtype,
     pub transposed: bool,
-    /// The codes, the block that shares a scale, and the type of that.
-    pub quantized: Option<(Codes, [usize; 2], Dtype)>,
+    pub format: Option<Format>,
+    group_scale: Option<ScaleType>,
+    tensor_scale: Option<ScaleType>,
 }
 
 impl Form {
+    /// As the checkpoint stores a weight.
     pub fn of(weight: &Weight) -> Self {
-        let quantized = weight.quantized.map(|scales| (scales.codes, scales.block, scales.scale_dtype));
-        Self { matrix: weight.matrix(), dtype: weight.dtype, transposed: weight.transposed, quantized }
+        let type_of = |component| {
+            let tensor = weight.side_tensors.iter().find(|tensor| tensor.component == component)?;
+            scale_type_of(tensor.dtype)
+        };
+        Self {
+            matrix: weight.matrix(),
+            dtype: weight.dtype,
+            transposed: weight.transposed,
+            format: weight.format,
+            group_scale: type_of(Component::GroupScales),
+            tensor_scale: type_of(Component::TensorScale),
+        }
     }
 
-    /// As the encoders write a weight.
+    /// As the encoders write it.
     pub fn encoded(weight: &Weight, format: Format) -> Self {
-        let (codes, scales) =
-            if format == Format::Mxfp4 { (Codes::E2m1, Dtype::U8) } else { (Codes::E4m3, Dtype::F32) };
-        let quantized = Some((codes, format.block(weight.matrix()[1]), scales));
-        Self { matrix: weight.matrix(), dtype: Dtype::U8, transposed: false, quantized }
+        Self {
+            matrix: weight.matrix(),
+            dtype: Dtype::U8,
+            transposed: false,
+            format: Some(format),
+            group_scale: format.spec().group_scale,
+            tensor_scale: format.spec().tensor_scale,
+        }
     }
 
-    /// Where some rows lie in the values or codes.
-    pub fn data_of(&self, rows: &Range<usize>) -> Range<usize> {
-        let bits = self.quantized.map_or(self.dtype.bitsize(), |(codes, ..)| if codes == Codes::E2m1 { 4 } else { 8 });
-        let rows = if self.transposed { &(0..self.matrix[0]) } else { rows };
-        rows.start * self.matrix[1] * bits / 8..rows.end * self.matrix[1] * bits / 8
+    /// The bytes of one of its tensors that some rows need.
+    pub fn range_in(&self, component: Component, rows: &Range<usize>) -> Range<usize> {
+        let [height, columns] = self.matrix;
+        match component {
+            Component::Codes => {
+                let bits = self.format.map_or(self.dtype.bitsize(), |format| format.spec().packing.bits());
+                let rows = if self.transposed { &(0..height) } else { rows };
+                rows.start * columns * bits / 8..rows.end * columns * bits / 8
+            }
+            Component::GroupScales => {
+                let Some((format, scale_type)) = self.format.zip(self.group_scale) else { return 0..0 };
+                let [group_height, group_width] = format.group_shape(columns);
+                let row_bytes = columns.div_ceil(group_width) * scale_type.size();
+                rows.start / group_height * row_bytes..rows.end.div_ceil(group_height) * row_bytes
+            }
+            Component::TensorScale => 0..self.tensor_scale.map_or(0, ScaleType::size),
+        }
     }
 
-    /// Where their scales lie in the grid.
-    pub fn scales_of(&self, rows: &Range<usize>) -> Range<usize> {
-        let Some((_, [height, width], dtype)) = self.quantized else { return 0..0 };
-        let row_bytes = self.matrix[1].div_ceil(width) * dtype.bitsize() / 8;
-        rows.start / height * row_bytes..rows.end.div_ceil(height) * row_bytes
+    /// What multiplies each group, from the stored scales of the groups and then that of the tensor.
+    pub fn scale_values(&self, stored: &[u8]) -> Vec<f32> {
+        let (of_groups, of_tensor) = stored.split_at(stored.len() - self.tensor_scale.map_or(0, ScaleType::size));
+        let factor = self.tensor_scale.map(|scale_type| scale_type.read(of_tensor));
+        let Some(group_scale) = self.group_scale else { return Vec::from_iter(factor) };
+        let mut scales = group_scale.read_all(of_groups);
+        if let Some(factor) = factor {
+            scales.iter_mut().for_each(|scale| *scale *= factor);
+        }
+        scales
     }
 }

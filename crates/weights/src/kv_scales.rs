@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use narrowcast_arch::{Role, TensorSpec};
 use narrowcast_checkpoint::Dtype;
 
-use crate::{Model, Weight};
+use crate::{Model, QuantizationConfig, Weight};
 
 /// The module that holds a layer's key scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,13 +49,7 @@ impl Model<'_> {
             for leaf in name.leaves() {
                 let name = format!("{attention}.{leaf}");
                 let spec = TensorSpec { name, role: Role::KvScale, shape: Vec::new(), ..output.spec.clone() };
-                self.weights.push(Weight {
-                    spec,
-                    dtype: Dtype::F32,
-                    data: output.data.slice(0..0),
-                    quantized: None,
-                    ..output
-                });
+                self.weights.push(Weight::unquantized(spec, output.source, Dtype::F32, output.data.slice(0..0)));
             }
         }
     }
@@ -63,8 +57,6 @@ impl Model<'_> {
     /// Why its scales are not what an output can declare: a number for the keys and one for the values of each layer.
     pub fn kv_scale_defect(&self) -> Option<&'static str> {
         let scales: Vec<_> = self.weights.iter().filter(|weight| weight.spec.role == Role::KvScale).collect();
-        let section = self.config().section("quantization_config");
-        let scheme = section.and_then(|section| section.get("kv_cache_scheme"));
         let is_covered = |output: &Weight| {
             let own = scales.iter().filter(|scale| scale.spec.site == output.spec.site);
             let mut leaves: Vec<_> = own.filter_map(|scale| scale.spec.name.rsplit('.').next()).collect();
@@ -73,9 +65,7 @@ impl Model<'_> {
         };
         if scales.iter().any(|scale| scale.values() != 1) {
             Some("KV-cache scales for each head or channel, and the output declares one for a layer")
-        } else if scheme
-            .is_some_and(|scheme| scheme["type"] == "int" || scheme["num_bits"].as_u64().is_some_and(|bits| bits != 8))
-        {
+        } else if self.quantization.as_ref().is_some_and(QuantizationConfig::has_other_kv_cache) {
             Some("scales of a KV cache that is not FP8")
         } else if !self.attention_outputs().filter(|output| !output.spec.site.draft).all(is_covered) {
             Some("KV-cache scales that do not cover the keys and values of every layer")

@@ -1,29 +1,42 @@
-//! A checkpoint's logical tensors, whatever their spelling on disk.
+//! A checkpoint's logical tensors, whatever [`Convention`] names and declares them on disk.
 //!
-//! [`Model::open`] pairs codes with their scales, undoes renamings, splits stacked experts, and holds
-//! the result against the config, all from the headers. Each [`Weight`] is then read in [`Band`]s of
-//! rows, as `[out, in]`, whether it is stored as BF16, F16, F32, FP8 or MXFP4. A [`Revision`] gives other
-//! values for some of them, as calibration does.
+//! [`Model::open`] pairs codes with their scales, undoes renamings, splits stacked experts, and holds the result against
+//! the config, all from the headers. Each [`Weight`] is then read in [`Band`]s of rows, as `[out, in]`, whether it is
+//! stored as floats or in any format of the codec's table. [`Overrides`] give other values for some of them, as
+//! calibration does. `conventions/` has the one reader and the one writer of `quantization_config`.
+//!
+//! ```no_run
+//! # fn first_rows(store: &dyn narrowcast_checkpoint::Store) -> Result<(), narrowcast_weights::Error> {
+//! use narrowcast_weights::{Model, Scratch};
+//!
+//! let model = Model::open(store)?;
+//! let band = model.band(&model.weights[0], 0..4)?;
+//! let mut scratch = Scratch::default();
+//! let values = band.decode(0..4, narrowcast_codec::Kernels::best(), &mut scratch);
+//! # Ok(()) }
+//! ```
 
 mod band;
-mod bare;
-mod declared;
+mod config_only;
+pub mod conventions;
 mod error;
 mod form;
 mod kv_scales;
+mod matching;
 mod model;
-mod names;
 mod pairing;
+mod stacks;
 mod stash;
 mod tied_head;
 mod verbatim;
 mod weight;
 
 pub use band::{Band, Scratch};
+pub use conventions::{Convention, QuantizationConfig};
 pub use error::Error;
 pub use form::Bytes;
 pub use kv_scales::KvScaleName;
-pub use model::{Dropped, Model};
-pub use narrowcast_checkpoint::element_of;
-pub use stash::{Revised, Revision, Stash, digest_of};
-pub use weight::{Codes, Quantized, Weight};
+pub use matching::Dropped;
+pub use model::Model;
+pub use stash::{Overrides, Stash, StashedWeight, digest_of};
+pub use weight::{SideTensor, Weight};

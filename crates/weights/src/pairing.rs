@@ -1,10 +1,11 @@
-//! Pairs quantized tensors with their scales, across shards and in every known spelling.
+//! Pairs quantized tensors with their scales, across shards and in every known convention.
 
-use narrowcast_checkpoint::{Checkpoint, Dtype, Span, Tensor};
-use narrowcast_codec::MX_GROUP;
+use narrowcast_checkpoint::{Checkpoint, Dtype, Span, Tensor, element_of, scale_type_of};
+use narrowcast_codec::{Codec, Format};
 
-use crate::declared::Declared;
-use crate::{Codes, Error, Quantized, element_of};
+use crate::Error;
+use crate::conventions::{QuantizationConfig, declared_blocks, readable_formats};
+use crate::weight::SideTensor;
 
 /// Tensors that only formats we cannot read have.
 const FOREIGN: [&str; 6] =
@@ -20,17 +21,20 @@ pub(crate) struct Paired {
     pub source: usize,
     pub data: Span,
     pub transposed: bool,
-    pub quantized: Option<Quantized>,
+    pub format: Option<Format>,
+    pub side_tensors: Vec<SideTensor>,
 }
 
 pub(crate) fn refuse_foreign(checkpoint: &Checkpoint) -> Result<(), Error> {
     let foreign = checkpoint.tensors.iter().find(|tensor| FOREIGN.iter().any(|ending| tensor.name.ends_with(ending)));
-    let problem = "belongs to a quantized format other than FP8 and MXFP4. Start from the original model";
+    let problem =
+        format!("belongs to a quantized format other than {}. Start from the original model", readable_formats());
     foreign.map_or(Ok(()), |tensor| Err(Error::tensor(checkpoint, tensor, problem)))
 }
 
-pub(crate) fn pair(checkpoint: &Checkpoint, declared: &Declared) -> Result<Vec<Paired>, Error> {
+pub(crate) fn pair(checkpoint: &Checkpoint, declared: Option<&QuantizationConfig>) -> Result<Vec<Paired>, Error> {
     refuse_foreign(checkpoint)?;
+    let blocks = declared_blocks(declared);
     let tensors = &checkpoint.tensors;
     let find = |name: &String| tensors.binary_search_by(|tensor| tensor.name.cmp(name)).ok();
     let mut is_scale = vec![false; tensors.len()];
@@ -57,7 +61,8 @@ pub(crate) fn pair(checkpoint: &Checkpoint, declared: &Declared) -> Result<Vec<P
             source,
             data: tensor.span,
             transposed: false,
-            quantized: None,
+            format: None,
+            side_tensors: Vec::new(),
         };
         match candidates.iter().filter_map(find).collect::<Vec<_>>()[..] {
             [] if needs_scale(tensor, marked.is_some()) => {
@@ -69,10 +74,11 @@ pub(crate) fn pair(checkpoint: &Checkpoint, declared: &Declared) -> Result<Vec<P
             [] => {}
             [scale] => {
                 is_scale[scale] = true;
-                attach(&mut paired, tensor, &tensors[scale], declared).map_err(fault)?;
+                attach(&mut paired, tensor, &tensors[scale], &blocks).map_err(fault)?;
             }
             [first, second, ..] => {
-                let (first, second) = (&tensors[first].name, &tensors[second].name);
+                let first = &tensors[first].name;
+                let second = &tensors[second].name;
                 return Err(fault(format!("has two scales, {first} and {second}. Remove the stale one")));
             }
         }
@@ -98,59 +104,63 @@ fn needs_scale(tensor: &Tensor, marked_as_packed: bool) -> bool {
     }
 }
 
-fn attach(paired: &mut Paired, tensor: &Tensor, scale: &Tensor, declared: &Declared) -> Result<(), String> {
+/// Tells the format from the tensors themselves, since configs often list their layers wrongly.
+fn attach(paired: &mut Paired, codes: &Tensor, scales: &Tensor, blocks: &[[usize; 2]]) -> Result<(), String> {
+    let is_matrix = codes.shape.len() >= 2 && !codes.shape.contains(&0);
     let mismatch = || {
         format!(
             "is {} {:?} with a scale that is {} {:?}, which fits neither FP8 as the config declares it nor MXFP4. \
              Start from the original model",
-            tensor.dtype, tensor.shape, scale.dtype, scale.shape
+            codes.dtype, codes.shape, scales.dtype, scales.shape
         )
     };
-    let scale_is_readable = element_of(scale.dtype).is_some() || matches!(scale.dtype, Dtype::U8 | Dtype::F8_E8M0);
-    if !scale_is_readable || tensor.shape.len() < 2 || tensor.shape.contains(&0) {
+    if !is_matrix || scale_type_of(scales.dtype).is_none() {
         return Err(mismatch());
     }
-    let (codes, block) = match tensor.dtype {
-        Dtype::F8_E4M3 => (Codes::E4m3, fp8_block(&tensor.shape, &scale.shape, declared).ok_or_else(mismatch)?),
-        Dtype::U8 | Dtype::I8 | Dtype::F4 => {
-            paired.shape = mxfp4_shape(tensor, &scale.shape).ok_or_else(mismatch)?;
-            (Codes::E2m1, [1, MX_GROUP])
-        }
-        dtype if element_of(dtype).is_some() => {
-            return Err(format!(
-                "is {dtype} but has a scale, {}, which may or may not have been applied. Remove the scales if they \
-                 have, or start from the quantized original",
-                scale.name
-            ));
-        }
-        _ => return Err(mismatch()),
+    if element_of(codes.dtype).is_some() {
+        return Err(format!(
+            "is {} but has a scale, {}, which may or may not have been applied. Remove the scales if they have, or \
+             start from the quantized original",
+            codes.dtype, scales.name
+        ));
+    }
+    let recognize = |format: &Format| match format.codec() {
+        Codec::Fp8 => as_fp8(codes, &scales.shape, blocks),
+        Codec::Mxfp4 => as_mxfp4(codes, &scales.shape),
     };
-    paired.quantized = Some(Quantized { codes, block, scales: scale.span, scale_dtype: scale.dtype });
+    let (format, shape) = Format::ALL.iter().find_map(recognize).ok_or_else(mismatch)?;
+    let component = format.components().nth(1).expect("every format has scales after its codes");
+    paired.shape = shape;
+    paired.format = Some(format);
+    paired.side_tensors = vec![SideTensor { component, dtype: scales.dtype, span: scales.span }];
     Ok(())
 }
 
 /// The block is never inferred by dividing shapes: 192 rows over 2 scales are not blocks of 96.
-fn fp8_block(shape: &[usize], scale: &[usize], declared: &Declared) -> Option<[usize; 2]> {
-    let (stack, &[rows, columns]) = shape.split_last_chunk()?;
-    let grid = scale.strip_prefix(stack)?;
-    let declared_block =
-        declared.blocks.iter().find(|[height, width]| grid == [rows.div_ceil(*height), columns.div_ceil(*width)]);
-    match grid {
-        _ if declared_block.is_some() => declared_block.copied(),
-        [count] | [count, 1] if *count == rows => Some([1, columns]),
-        [] | [1] | [1, 1] => Some([rows, columns]),
-        _ => None,
-    }
+fn as_fp8(codes: &Tensor, scale_shape: &[usize], blocks: &[[usize; 2]]) -> Option<(Format, Vec<usize>)> {
+    let (stack, &[rows, columns]) = codes.shape.split_last_chunk().filter(|_| codes.dtype == Dtype::F8_E4M3)?;
+    let grid = scale_shape.strip_prefix(stack)?;
+    let declared = blocks.iter().find(|[height, width]| grid == [rows.div_ceil(*height), columns.div_ceil(*width)]);
+    let format = match (declared, grid) {
+        (Some(&block), _) if block == [1, columns] => Format::Fp8Channel,
+        (Some(&block), _) => Format::fp8_in_blocks(block),
+        (None, [count] | [count, 1]) if *count == rows => Format::Fp8Channel,
+        (None, [] | [1] | [1, 1]) => Format::Fp8Tensor,
+        (None, _) => return None,
+    };
+    Some((format, codes.shape.clone()))
 }
 
-fn mxfp4_shape(tensor: &Tensor, scale: &[usize]) -> Option<Vec<usize>> {
-    let (groups, rows) = scale.split_last().filter(|(_, rows)| !rows.is_empty())?;
-    let columns = groups.checked_mul(MX_GROUP)?;
-    let fits = match *tensor.shape.strip_prefix(rows)? {
-        [values] if tensor.dtype == Dtype::F4 => values == columns,
-        [bytes] => bytes == columns / 2,
-        [count, bytes] => tensor.dtype != Dtype::F4 && count == *groups && bytes == MX_GROUP / 2,
+fn as_mxfp4(codes: &Tensor, scale_shape: &[usize]) -> Option<(Format, Vec<usize>)> {
+    let format = Format::Mxfp4;
+    let (&groups, rows) = scale_shape.split_last().filter(|(_, rows)| !rows.is_empty())?;
+    let group_bytes = format.code_bytes(1, format.column_multiple());
+    let columns = groups.checked_mul(format.column_multiple())?;
+    let fits = match (codes.dtype, codes.shape.strip_prefix(rows)?) {
+        // An F4 tensor's shape counts values.
+        (Dtype::F4, row) => row == [columns],
+        (Dtype::U8 | Dtype::I8, row) => row == [groups * group_bytes] || row == [groups, group_bytes],
         _ => false,
     };
-    fits.then(|| [rows, &[columns]].concat())
+    fits.then(|| (format, [rows, &[columns]].concat()))
 }

@@ -9,25 +9,26 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
-use narrowcast_codec::{Format, Loss};
+use narrowcast_codec::{Component, Format, Loss};
 use twox_hash::XxHash3_64;
 
 use crate::form::Form;
 use crate::{Band, Bytes, Error, Weight};
 
-/// A file starts with its format's place here, and its loss. Then come the values or codes, and the scales.
-const FORMATS: [Option<Format>; 4] = [None, Some(Format::Fp8Block), Some(Format::Fp8Channel), Some(Format::Mxfp4)];
+/// A file starts with the place of its format in the table, or -1 for floats, and with its loss. Then come the values or
+/// codes, and the scales.
 type Header = [f64; 4];
+const UNQUANTIZED: f64 = -1.0;
 const READ_BYTES: usize = 1 << 20;
 
 /// Other values for some of a model's weights.
-pub trait Revision: Sync {
-    /// Rows from a multiple of 128 on. `None` if the weight is as the checkpoint has it.
+pub trait Overrides: Sync {
+    /// Rows from the start of a strip on. `None` if the weight is as the checkpoint has it.
     fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error>;
 }
 
 /// A weight's new content.
-pub struct Revised {
+pub struct StashedWeight {
     /// `None` for floats of the weight's own type.
     pub format: Option<Format>,
     /// The values or codes.
@@ -38,7 +39,7 @@ pub struct Revised {
     pub loss: Loss,
 }
 
-/// A folder of revised weights.
+/// A folder of calibrated weights.
 pub struct Stash {
     folder: PathBuf,
     /// The digest of each file. Only these count: a killed run leaves others.
@@ -52,10 +53,11 @@ impl Stash {
     }
 
     /// Stores a weight of a known family, whose name is fit for a file.
-    pub fn put(&self, weight: &Weight, revised: &Revised) -> Result<(), Error> {
-        let Revised { format, data, scales, loss } = revised;
-        let place = FORMATS.iter().position(|known| known == format).expect("every format is listed");
-        let header: Header = [place as f64, loss.error, loss.energy, loss.changed as f64];
+    pub fn put(&self, weight: &Weight, stashed: &StashedWeight) -> Result<(), Error> {
+        let StashedWeight { format, data, scales, loss } = stashed;
+        let place =
+            Format::ALL.iter().position(|known| Some(*known) == *format).map_or(UNQUANTIZED, |place| place as f64);
+        let header: Header = [place, loss.error, loss.energy, loss.changed as f64];
         let parts = [bytemuck::bytes_of(&header), data, scales];
         self.with_file(&weight.spec.name, |path| {
             let mut file = fs::create_dir_all(&self.folder).and_then(|()| File::create(path))?;
@@ -80,7 +82,7 @@ impl Stash {
         })
     }
 
-    /// Frees a weight's room. What cannot be deleted now goes with the folder.
+    /// Frees a weight's space. What cannot be deleted now goes with the folder.
     pub fn discard(&self, weight: &Weight) {
         if self.names().contains_key(&weight.spec.name) {
             fs::remove_file(self.folder.join(&weight.spec.name)).ok();
@@ -110,7 +112,8 @@ impl Stash {
             return Ok(None);
         }
         self.with_file(&weight.spec.name, |path| {
-            let (file, mut header) = (File::open(path)?, Header::default());
+            let file = File::open(path)?;
+            let mut header = Header::default();
             file.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0)?;
             rest(&file, header).map(Some)
         })
@@ -129,18 +132,25 @@ pub fn digest_of(file: impl Read) -> io::Result<u64> {
     Ok(digest.finish())
 }
 
-impl Revision for Stash {
+impl Overrides for Stash {
     fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error> {
         self.read(weight, |file, [place, ..]| {
-            let format = FORMATS.get(place as usize).ok_or(io::ErrorKind::InvalidData)?;
-            let form = format.map_or(Form::of(weight), |format| Form::encoded(weight, format));
-            let part = |skipped: usize, range: Range<usize>| {
-                let mut bytes = vec![0; range.len()];
-                file.read_exact_at(&mut bytes, (size_of::<Header>() + skipped + range.start) as u64)
-                    .map(|()| Bytes::Made(bytes))
+            let form = if place == UNQUANTIZED {
+                Form::of(weight)
+            } else {
+                Form::encoded(weight, *Format::ALL.get(place as usize).ok_or(io::ErrorKind::InvalidData)?)
             };
-            let scales = part(form.data_of(&(0..form.matrix[0])).end, form.scales_of(&rows))?;
-            Ok(Band::new(form, rows.clone(), part(0, form.data_of(&rows))?, scales))
+            let mut start = size_of::<Header>();
+            let mut read = |component| {
+                let range = form.range_in(component, &rows);
+                let mut bytes = vec![0; range.len()];
+                file.read_exact_at(&mut bytes, (start + range.start) as u64)?;
+                start += form.range_in(component, &(0..form.matrix[0])).end;
+                Ok::<_, io::Error>(bytes)
+            };
+            let data = read(Component::Codes)?;
+            let scales = [read(Component::GroupScales)?, read(Component::TensorScale)?].concat();
+            Ok(Band::new(form, rows.clone(), Bytes::Made(data), scales))
         })
     }
 }

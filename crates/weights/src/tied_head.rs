@@ -8,7 +8,7 @@ use narrowcast_checkpoint::Span;
 use narrowcast_codec::Kernels;
 use serde_json::Value;
 
-use crate::{Error, Model, Scratch, Weight, element_of};
+use crate::{Error, Model, Scratch, Weight};
 
 const TIE_KEY: &str = "tie_word_embeddings";
 const BAND_BYTES: usize = 4 << 20;
@@ -35,11 +35,11 @@ impl Model<'_> {
     /// Whether the config ties the head, and a head with other values is on disk. It reads up to the first difference.
     pub fn has_trained_head(&self) -> Result<bool, Error> {
         let Some([embedding, head]) = self.tied_pair() else { return Ok(false) };
-        let is_readable = |weight: &Weight| weight.quantized.is_some() || element_of(weight.dtype).is_some();
-        if head.spec.shape != embedding.spec.shape || !is_readable(head) || !is_readable(embedding) {
+        if head.spec.shape != embedding.spec.shape || !head.is_readable() || !embedding.is_readable() {
             return Ok(true);
         }
-        let [mut first, mut second] = [Scratch::default(), Scratch::default()];
+        let mut first = Scratch::default();
+        let mut second = Scratch::default();
         for rows in head.bands(BAND_BYTES) {
             let sample = |span: Span| self.checkpoint.sample(span);
             let of_embedding = self.read_band(embedding, rows.clone(), sample)?;

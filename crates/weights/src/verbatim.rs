@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use narrowcast_arch::{Part, Role, Site, TensorSpec};
+use narrowcast_arch::{Role, TensorSpec};
 
-use crate::{Model, Weight, names};
+use crate::{Model, Weight};
 
 impl Model<'_> {
     /// Makes every other stored tensor, scales and dropped ones included, a weight of its own, to be copied as it is.
     pub fn unpair_all_but_experts(&mut self) {
-        let (family, stored) = (self.family(), &self.checkpoint.tensors);
+        let stored = &self.checkpoint.tensors;
         let by_place: HashMap<_, _> = stored
             .iter()
             .enumerate()
@@ -17,28 +17,22 @@ impl Model<'_> {
             .collect();
         let verbatim = |source: usize, like: &TensorSpec| {
             let tensor = &stored[source];
-            let name = family.map_or(tensor.name.clone(), |family| names::canonical(family, &tensor.name));
+            let name = self.family.map_or(tensor.name.clone(), |family| (family.published_name)(&tensor.name));
             let spec = TensorSpec { name, shape: tensor.shape.clone(), ..like.clone() };
-            Weight { spec, source, dtype: tensor.dtype, data: tensor.span, transposed: false, quantized: None }
+            Weight::unquantized(spec, source, tensor.dtype, tensor.span)
         };
         let mut weights = Vec::new();
         for weight in std::mem::take(&mut self.weights) {
-            match weight.quantized.filter(|_| !weight.spec.role.is_routed()) {
-                Some(quantized) => {
-                    let scales = by_place[&(quantized.scales.shard, quantized.scales.offset, quantized.scales.len)];
-                    weights.extend([weight.source, scales].map(|source| verbatim(source, &weight.spec)));
-                }
-                None => weights.push(weight),
+            if !weight.is_quantized() || weight.spec.role.is_routed() {
+                weights.push(weight);
+                continue;
+            }
+            weights.push(verbatim(weight.source, &weight.spec));
+            for span in weight.side_tensors.iter().map(|tensor| tensor.span) {
+                weights.push(verbatim(by_place[&(span.shard, span.offset, span.len)], &weight.spec));
             }
         }
-        let stray = TensorSpec {
-            name: String::new(),
-            role: Role::Other,
-            part: Part::Weight,
-            site: Site::default(),
-            shape: Vec::new(),
-            optional: false,
-        };
+        let stray = TensorSpec::new(String::new(), Role::Other, &[]);
         let dropped = self
             .dropped
             .drain(..)

@@ -3,32 +3,10 @@
 use std::ops::Range;
 
 use narrowcast_arch::TensorSpec;
-use narrowcast_checkpoint::{Dtype, Span};
-use narrowcast_codec::{FP8_BLOCK, Format};
+use narrowcast_checkpoint::{Dtype, Span, element_of};
+use narrowcast_codec::{Component, Format, STRIP_ROWS};
 
-/// The element format of a quantized tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Codes {
-    /// One byte a value.
-    E4m3,
-    /// Two values a byte, the earlier in the low nibble.
-    E2m1,
-}
-
-/// The scales of a quantized matrix: a row-major grid of multipliers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Quantized {
-    /// What the scales multiply.
-    pub codes: Codes,
-    /// The rows and columns that share a scale.
-    pub block: [usize; 2],
-    /// Where the grid is.
-    pub scales: Span,
-    /// A float type, or a one-byte type that holds E8M0.
-    pub scale_dtype: Dtype,
-}
-
-/// A logical tensor of a checkpoint.
+/// A logical tensor of a checkpoint. A quantized one is a list of tensors: its codes, then its side tensors.
 #[derive(Clone, Debug)]
 pub struct Weight {
     /// Its published name, role and shape.
@@ -39,13 +17,31 @@ pub struct Weight {
     pub dtype: Dtype,
     /// Its values or codes.
     pub data: Span,
-    /// Whether the data is `[in, out]`, as gpt-oss's unquantized experts are.
+    /// Whether the data is `[in, out]`, as some families' unquantized experts are.
     pub transposed: bool,
-    /// Its scales, if the data is codes.
-    pub quantized: Option<Quantized>,
+    /// Its format, if the data is codes.
+    pub format: Option<Format>,
+    /// The format's other components, in its order.
+    pub side_tensors: Vec<SideTensor>,
+}
+
+/// A tensor that is stored beside a weight's codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SideTensor {
+    /// What it holds.
+    pub component: Component,
+    /// Its type, which need not be the one that is written.
+    pub dtype: Dtype,
+    /// Its data.
+    pub span: Span,
 }
 
 impl Weight {
+    /// One that is stored as it is read.
+    pub(crate) fn unquantized(spec: TensorSpec, source: usize, dtype: Dtype, data: Span) -> Self {
+        Self { spec, source, dtype, data, transposed: false, format: None, side_tensors: Vec::new() }
+    }
+
     /// Its rows and columns. A tensor that is no matrix counts as one column of single values.
     pub fn matrix(&self) -> [usize; 2] {
         match self.spec.shape[..] {
@@ -54,12 +50,23 @@ impl Weight {
         }
     }
 
-    /// Bands of about `bytes` that cover it. They start on multiples of 128 rows.
+    /// Bands of about `bytes` that cover it. They are whole strips.
     pub fn bands(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let rows = self.matrix()[0];
-        let fitting = (bytes / (self.data.len / rows).max(1) / FP8_BLOCK).max(1) * FP8_BLOCK;
-        let height = if self.transposed { rows } else { fitting };
+        let [rows, _] = self.matrix();
+        let row_bytes = (self.data.len / rows).max(1);
+        let strips = (bytes / row_bytes / STRIP_ROWS).max(1);
+        let height = if self.transposed { rows } else { strips * STRIP_ROWS };
         (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
+    }
+
+    /// Whether it is stored as codes and scales.
+    pub fn is_quantized(&self) -> bool {
+        self.format.is_some()
+    }
+
+    /// Whether its values can be read as numbers.
+    pub fn is_readable(&self) -> bool {
+        self.is_quantized() || element_of(self.dtype).is_some()
     }
 
     /// Whether calibration is to measure it, since no file holds it.
@@ -77,30 +84,37 @@ impl Weight {
         self.spans().map(|span| span.len as u64).sum()
     }
 
-    /// Everything on disk that its values depend on.
-    pub fn spans(&self) -> impl Iterator<Item = Span> + use<> {
-        [Some(self.data), self.quantized.map(|quantized| quantized.scales)].into_iter().flatten()
+    /// What it would take in a format. Without one, it stays as it is or, if it is quantized, becomes BF16.
+    pub fn bytes_as(&self, format: Option<Format>) -> u64 {
+        let [rows, columns] = self.matrix();
+        let bytes = match format {
+            Some(format) => format.code_bytes(rows, columns) + format.scale_bytes(rows, columns),
+            None => self.values() * self.unquantized_dtype().bitsize() / 8,
+        };
+        bytes as u64
     }
 
-    /// The writable format that it is already in.
-    pub fn format(&self) -> Option<Format> {
-        let Quantized { codes, block, .. } = self.quantized?;
-        match codes {
-            Codes::E2m1 => Some(Format::Mxfp4),
-            Codes::E4m3 if block == [FP8_BLOCK; 2] => Some(Format::Fp8Block),
-            Codes::E4m3 if block == [1, self.matrix()[1]] => Some(Format::Fp8Channel),
-            Codes::E4m3 => None,
-        }
+    /// Its type in an output that does not quantize it.
+    pub fn unquantized_dtype(&self) -> Dtype {
+        if self.is_quantized() { Dtype::BF16 } else { self.dtype }
+    }
+
+    /// Everything on disk that its values depend on.
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        [self.data].into_iter().chain(self.side_tensors.iter().map(|tensor| tensor.span))
+    }
+
+    /// The type of its scales, if it has any.
+    pub fn scale_dtype(&self) -> Option<Dtype> {
+        self.side_tensors.first().map(|scales| scales.dtype)
     }
 
     /// How it is stored, for reports: `bf16`, `fp8-block` and so on.
     pub fn storage(&self) -> String {
-        match (self.format(), self.quantized) {
-            (Some(format), _) => format.name().to_owned(),
-            (None, Some(Quantized { block, .. })) if block == self.matrix() => "fp8-tensor".to_owned(),
-            (None, Some(Quantized { block: [rows, columns], .. })) => format!("fp8-{rows}x{columns}"),
-            (None, None) if self.is_measured() => "none".to_owned(),
-            (None, None) => self.dtype.to_string().to_lowercase(),
+        match self.format {
+            Some(format) => format.to_string(),
+            None if self.is_measured() => "none".to_owned(),
+            None => self.dtype.to_string().to_lowercase(),
         }
     }
 }

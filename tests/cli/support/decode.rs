@@ -43,7 +43,8 @@ impl Tensor {
             let codes = self.data.iter().flat_map(|pair| [pair & 15, pair >> 4]);
             return codes.enumerate().map(|(index, code)| E2M1[code as usize] * multipliers[index / 32]).collect();
         }
-        let (rows, columns) = (self.shape[0], self.shape[1]);
+        let rows = self.shape[0];
+        let columns = self.shape[1];
         let [height, width] = if scales.shape == [rows, 1] { [1, columns] } else { [128, 128] };
         assert_eq!(scales.shape, [rows.div_ceil(height), columns.div_ceil(width)]);
         let scale = |index: usize| multipliers[index / columns / height * scales.shape[1] + index % columns / width];
@@ -66,7 +67,8 @@ impl Model {
             assert_eq!(scales.is_some(), tensor.dtype.bitsize() == 8, "{name}");
             let mut values = scales.map_or_else(|| tensor.values(), |scales| tensor.decode(scales));
             if let [_, rows, groups, 16] = tensor.shape[..] {
-                let (columns, size) = (groups * 32, rows * groups * 32);
+                let columns = groups * 32;
+                let size = rows * groups * 32;
                 values = (0..values.len())
                     .map(|at| values[at / size * size + at % rows * columns + at % size / rows])
                     .collect();
@@ -95,7 +97,8 @@ pub fn relative_error(source: &[f32], found: &[f32]) -> f64 {
 
 /// Requires the same weights, each within `bound`. Rounding costs under 3% in FP8 and under 13% in MXFP4.
 pub fn assert_close(source: &Model, found: &Model, bound: f64) {
-    let (source, found) = (source.decoded(), found.decoded());
+    let source = source.decoded();
+    let found = found.decoded();
     assert!(source.keys().eq(found.keys()), "{:?} became {:?}", source.keys(), found.keys());
     for (name, values) in &source {
         let error = relative_error(values, &found[name]);

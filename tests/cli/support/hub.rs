@@ -43,7 +43,9 @@ impl Hub {
         answer: impl Fn(&Seen, usize) -> Answer + Send + Sync + 'static,
     ) -> Self {
         let hub = Self { server: Arc::new(Server::http("127.0.0.1:0").unwrap()), seen: Arc::default() };
-        let (server, seen, endpoint) = (hub.server.clone(), hub.seen.clone(), hub.endpoint());
+        let server = hub.server.clone();
+        let seen = hub.seen.clone();
+        let endpoint = hub.endpoint();
         thread::spawn(move || {
             let state = State { files, seen, endpoint, answer: &answer };
             thread::scope(|scope| {

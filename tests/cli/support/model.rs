@@ -169,7 +169,8 @@ impl Model {
         for norm in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
             model.add(&format!("model.{norm}.weight"), &[hidden]);
         }
-        let (queries, keys) = (heads * head_size, kv_heads * head_size);
+        let queries = heads * head_size;
+        let keys = kv_heads * head_size;
         for (name, rows) in [
             ("self_attn.q", queries),
             ("self_attn.k", keys),

@@ -32,7 +32,8 @@ pub fn edit_json(path: impl AsRef<Path>, edit: impl FnOnce(&mut Value)) {
 
 /// In the middle of a file, leaving its size and its time as they were.
 pub fn flip_a_bit(path: impl AsRef<Path>) {
-    let (mut bytes, modified) = (fs::read(&path).unwrap(), path.as_ref().metadata().unwrap().modified().unwrap());
+    let mut bytes = fs::read(&path).unwrap();
+    let modified = path.as_ref().metadata().unwrap().modified().unwrap();
     let middle = bytes.len() / 2;
     bytes[middle] ^= 1;
     fs::write(&path, bytes).unwrap();
@@ -133,8 +134,8 @@ impl Work {
     /// A tokenizer that splits at spaces, numbers `words` from 1, and gives 0 for all others.
     pub fn add_tokenizer(&self, model: &str, words: &[&str]) {
         let vocab = BTreeMap::from_iter(["?"].iter().chain(words).zip(0..));
-        let (split, lookup) =
-            (json!({"type": "WhitespaceSplit"}), json!({"type": "WordLevel", "vocab": vocab, "unk_token": "?"}));
+        let split = json!({"type": "WhitespaceSplit"});
+        let lookup = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "?"});
         self.write(&format!("{model}/tokenizer.json"), json!({"pre_tokenizer": split, "model": lookup}).to_string());
     }
 

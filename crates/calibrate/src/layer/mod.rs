@@ -1,82 +1,78 @@
 //! One layer: attention, then the feed-forward, each calibrated on what the quantized model before it gives.
 
-mod branch;
 mod experts;
-mod site;
+mod inputs;
+mod sublayer;
 
 use std::sync::{Mutex, MutexGuard};
 
-use narrowcast_arch::{FoldSite, Norm, Part, Role};
+use narrowcast_arch::{Branch, Experts, Mixer, Mlp, Norm, Parameter, Role, SmoothingSite, Visitor};
 use narrowcast_compute::{Axis, Backend, Gate, Matrix};
-use narrowcast_model::{Batch, DENSE, Layer, SHARED, Spool};
+use narrowcast_decoder::{ActivationStore, Batch, LayerRunner};
 
-use self::branch::{Branch, Kind};
-use self::site::Site;
-use crate::folds::Rescaling;
-use crate::gptq::{Aim, Solver, Task};
-use crate::survey::Member;
-use crate::{Error, Findings, Setup, Treatment};
+use self::inputs::InputStatistics;
+use self::sublayer::{Sublayer, SublayerKind};
+use crate::gptq::{ErrorPropagation, GptqTask, Solver};
+use crate::smoothing::Rescaling;
+use crate::survey::LayerWeight;
+use crate::{CalibrationSetup, Error, Findings, Treatment};
 
 /// The source's activations, then the quantized model's.
-pub(crate) type Pair<'a, B> = [Spool<'a, B>; 2];
+pub(crate) type BothModels<'a, B> = [ActivationStore<'a, B>; 2];
 
-pub(crate) struct Pass<'a, 'b, B: Backend> {
+pub(crate) struct LayerCalibration<'a, 'b, B: Backend> {
     pub backend: &'a B,
-    pub setup: &'a Setup<'a>,
+    pub setup: &'a CalibrationSetup<'a>,
     pub index: usize,
-    pub members: &'b [Member<'a>],
-    pub sites: Vec<FoldSite>,
+    pub members: &'b [LayerWeight<'a>],
+    pub sites: Vec<SmoothingSite>,
     pub chunks: &'b [Batch],
-    pub source: Layer<'b, B>,
+    pub source: LayerRunner<'b, B>,
     /// The layer as far as it has been calibrated.
-    pub revised: Layer<'b, B>,
+    pub revised: LayerRunner<'b, B>,
     pub findings: Mutex<&'b mut Findings>,
 }
 
 /// A norm's output in both models, before any fold, and what is known of it.
-struct Inputs<'a, B: Backend> {
-    values: Pair<'a, B>,
-    site: Site<B>,
+struct BranchInputs<'a, B: Backend> {
+    values: BothModels<'a, B>,
+    site: InputStatistics<B>,
     /// How much an error in each token's stream counts: the next norm divides it by the stream's size.
-    emphasis: Vec<f32>,
+    token_weights: Vec<f32>,
 }
 
-impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
+impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
     /// Calibrates the layer, and takes the streams through it. Gives each expert's load.
-    pub fn run(&self, streams: &mut Pair<'a, B>) -> Result<Vec<u64>, Error> {
+    pub fn run(&self, streams: &mut BothModels<'a, B>) -> Result<Vec<u64>, Error> {
         let mut nearest = Solver::new(self.backend, self.setup, None);
         for member in self.members.iter().filter(|member| member.is_on_grid) {
-            self.quantize(&mut nearest, member, Rescaling::default(), Aim::Weights)?;
+            self.quantize(&mut nearest, member, Rescaling::default(), ErrorPropagation::None)?;
             self.findings()
                 .fall_back("rounded to nearest: the source is on the format's grid, or nearly so", member.weight);
         }
-        let tokens = streams[0].shape[0];
-        let whole = |kind, weights| Branch {
-            kind,
-            expert: None,
-            tokens: Vec::from_iter(0..tokens),
-            weights,
-            chunks: self.chunks.to_vec(),
-        };
-        let inputs = self.normalize(Norm::BeforeMixer, streams)?;
-        self.add_branches(&[whole(Kind::Mixer, vec![1.0; tokens])], &inputs, streams)?;
-        drop(inputs);
-
-        let inputs = self.normalize(Norm::BeforeFeedForward, streams)?;
-        let Some(experts) = self.setup.description.architecture.experts_at(self.index) else {
-            self.add_branches(&[whole(Kind::Network(DENSE), vec![1.0; tokens])], &inputs, streams)?;
-            return Ok(Vec::new());
-        };
-        let loads = self.add_experts(experts.count, &inputs, streams)?;
-        if experts.shared_width.is_some() {
-            self.add_branches(&[whole(Kind::Network(SHARED), self.shared_weights(&inputs)?)], &inputs, streams)?;
-        }
-        Ok(loads)
+        let mut walk = LayerWalk { calibration: self, streams, loads: Vec::new() };
+        self.setup.layer(self.index).walk(&mut walk)?;
+        Ok(walk.loads)
     }
 
-    fn normalize(&self, norm: Norm, streams: &Pair<'a, B>) -> Result<Inputs<'a, B>, Error> {
-        let spool = || self.setup.spool(self.backend, streams[0].shape);
-        let (mut values, mut sizes, mut moments) = ([spool()?, spool()?], Vec::new(), self.moments(norm)?);
+    /// A block that every token visits, with the weight on its output at each.
+    fn visited_by_all(&self, branch: &Branch, kind: SublayerKind, weights: Vec<f32>) -> Sublayer {
+        Sublayer {
+            kind,
+            expert: None,
+            output_norm: branch.output_norm(),
+            is_alone: branch.blocks().len() == 1,
+            tokens: Vec::from_iter(0..weights.len()),
+            weights,
+            chunks: self.chunks.to_vec(),
+        }
+    }
+
+    fn normalize(&self, norm: Norm, streams: &BothModels<'a, B>) -> Result<BranchInputs<'a, B>, Error> {
+        let activation_store = || self.setup.activation_store(self.backend, streams[0].shape);
+        let mut values = [activation_store()?, activation_store()?];
+        let mut sizes = Vec::new();
+        let mut moments = self.moments(norm)?;
         for Batch { tokens, .. } in self.chunks {
             let mut normalize = |side: usize| {
                 let stream = streams[side].read(tokens.clone())?;
@@ -95,16 +91,19 @@ impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
         let mut sorted = sizes.clone();
         let median = *sorted.select_nth_unstable_by(sizes.len() / 2, f32::total_cmp).1;
 
-        let emphasis = sizes.iter().map(|size| (median / size).sqrt().min(2.0)).collect();
-        Ok(Inputs { values, site: self.settle(norm, moments)?, emphasis })
+        let token_weights = sizes.iter().map(|size| (median / size).sqrt().min(2.0)).collect();
+        Ok(BranchInputs { values, site: self.settle(norm, moments)?, token_weights })
     }
 
-    /// The weight that the source gives the shared expert at each token.
-    fn shared_weights(&self, inputs: &Inputs<B>) -> Result<Vec<f32>, Error> {
+    /// The weight that the source gives a feed-forward's output at each token.
+    fn output_weights(&self, mlp: &Mlp, inputs: &BranchInputs<B>) -> Result<Vec<f32>, Error> {
+        if mlp.output_gate.is_none() {
+            return Ok(vec![1.0; inputs.token_weights.len()]);
+        }
         let mut weights = Vec::new();
         for Batch { tokens, .. } in self.chunks {
             let ones = self.backend.upload(vec![1.0; tokens.len()], 1)?;
-            let logits = self.source.shared_logits(inputs.values[0].read(tokens.clone())?.view())?;
+            let logits = self.source.output_gate_logits(mlp, inputs.values[0].read(tokens.clone())?.view())?;
             let gated =
                 logits.map(|logits| self.backend.gate(Gate::Sigmoid, logits.view(), ones.view())).transpose()?;
             weights.extend(self.backend.download(gated.as_ref().unwrap_or(&ones).view())?);
@@ -112,37 +111,70 @@ impl<'a, 'b, B: Backend> Pass<'a, 'b, B> {
         Ok(weights)
     }
 
-    fn member(&self, expert: Option<usize>, role: Role, part: Part) -> Option<&'b Member<'a>> {
-        self.members.iter().find(|Member { weight, .. }| {
-            (weight.spec.site.expert, weight.spec.role, weight.spec.part) == (expert, role, part)
+    fn member(&self, expert: Option<usize>, role: Role, part: Parameter) -> Option<&'b LayerWeight<'a>> {
+        self.members.iter().find(|LayerWeight { weight, .. }| {
+            (weight.spec.site.expert, weight.spec.role, weight.spec.parameter) == (expert, role, part)
         })
     }
 
     fn quantize(
         &self,
         solver: &mut Solver<B>,
-        member: &Member,
+        member: &LayerWeight,
         rescaling: Rescaling,
-        aim: Aim<B>,
+        propagation: ErrorPropagation<B>,
     ) -> Result<(), Error> {
-        let Member { weight, treatment: Treatment::Quantize(format, rule), .. } = *member else { return Ok(()) };
-        if let Some(reason) = solver.quantize(&Task { weight, format, rule, rescaling, aim })? {
+        let LayerWeight { weight, treatment: Treatment::Quantize(format, rule), .. } = *member else { return Ok(()) };
+        if let Some(reason) = solver.quantize(&GptqTask { weight, format, rule, rescaling, propagation })? {
             self.findings().fall_back(reason, weight);
         }
         (self.setup.progress)(weight.bytes());
         Ok(())
     }
 
-    /// Some tokens' input to a branch of the quantized model.
-    fn folded_input(&self, inputs: &Inputs<B>, tokens: &[usize]) -> Result<Matrix<B>, Error> {
+    /// Some tokens' input to a sublayer of the quantized model.
+    fn smoothed_input(&self, inputs: &BranchInputs<B>, tokens: &[usize]) -> Result<Matrix<B>, Error> {
         let mut input = inputs.values[1].gather(tokens)?;
         if !inputs.site.factors.is_empty() {
-            self.backend.rescale(&mut input, Axis::Columns, &crate::folds::reciprocals(&inputs.site.factors))?;
+            self.backend.rescale(&mut input, Axis::Columns, &crate::smoothing::reciprocals(&inputs.site.factors))?;
         }
         Ok(input)
     }
 
     fn findings(&self) -> MutexGuard<'_, &'b mut Findings> {
         self.findings.lock().expect("nothing panics under this lock")
+    }
+}
+
+/// Calibrates each block of a layer in turn, on what the quantized blocks before it give.
+struct LayerWalk<'w, 'a, 'b, B: Backend> {
+    calibration: &'w LayerCalibration<'a, 'b, B>,
+    streams: &'w mut BothModels<'a, B>,
+    loads: Vec<u64>,
+}
+
+impl<'a, B: Backend> Visitor for LayerWalk<'_, 'a, '_, B> {
+    type Input = BranchInputs<'a, B>;
+    type Error = Error;
+
+    fn normalize(&mut self, branch: &Branch) -> Result<Self::Input, Error> {
+        self.calibration.normalize(branch.input_norm(), self.streams)
+    }
+
+    fn mixer(&mut self, branch: &Branch, mixer: &Mixer, inputs: &Self::Input) -> Result<(), Error> {
+        let weights = vec![1.0; inputs.token_weights.len()];
+        let sublayer = self.calibration.visited_by_all(branch, SublayerKind::Mixer(mixer.clone()), weights);
+        self.calibration.add_sublayers(&[sublayer], inputs, self.streams)
+    }
+
+    fn mlp(&mut self, branch: &Branch, mlp: &Mlp, inputs: &Self::Input) -> Result<(), Error> {
+        let weights = self.calibration.output_weights(mlp, inputs)?;
+        let sublayer = self.calibration.visited_by_all(branch, SublayerKind::Mlp(*mlp), weights);
+        self.calibration.add_sublayers(&[sublayer], inputs, self.streams)
+    }
+
+    fn experts(&mut self, experts: &Experts, inputs: &Self::Input) -> Result<(), Error> {
+        self.loads = self.calibration.add_experts(experts, inputs, self.streams)?;
+        Ok(())
     }
 }

@@ -1,12 +1,14 @@
 //! The grouped layouts' descriptor, and the tensors that it implies. `formats/layouts.md` specifies them.
 
 mod open;
+mod scale_grid;
 
 use std::ops::Range;
 
-use narrowcast_codec::{Format, ScaleGrid};
+use narrowcast_codec::{Codec, Format};
 pub(crate) use open::open;
 use safetensors::Dtype;
+pub use scale_grid::ScaleGrid;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -40,9 +42,9 @@ pub struct GroupedLayer {
     pub layer: usize,
     /// What its tensors' names start with.
     pub module: String,
-    /// An expert's matrices in the ordinary checkpoint: gate, up and down, or gpt-oss's two.
+    /// An expert's matrices in the ordinary checkpoint: gate, up and down, or two where gate and up are one.
     pub matrices: Vec<String>,
-    /// `fp8-block`, `fp8-channel` or `mxfp4`, unless it is unquantized.
+    /// The name of its format, unless it is unquantized.
     pub format: Option<String>,
     /// The type of its scales in the ordinary checkpoint.
     pub scale_dtype: Option<Dtype>,
@@ -80,15 +82,21 @@ impl Grouped {
     /// The `layout` with Blackwell's scales.
     pub const BLACKWELL: &str = "grouped-sm100";
 
+    /// Whether these layouts hold experts in a format.
+    pub fn holds(format: Format) -> bool {
+        ScaleGrid::new(format, 1, [1, 1], false).is_some()
+    }
+
     /// A rank's two stacks in a layer, and the experts in their slots.
     pub fn stacks<'a>(&self, layer: &'a GroupedLayer, rank: usize) -> ([Stack; 2], &'a [usize]) {
-        let ([start, end], down) = (layer.slices[rank % layer.slices.len()], layer.matrices.len() - 1);
-        // gpt-oss's one matrix has a gate row and an up row for each unit of width.
+        let [start, end] = layer.slices[rank % layer.slices.len()];
+        let down = layer.matrices.len() - 1;
+        // Where gate and up are one matrix, it has a row of each for every unit of width.
         let rows = 2 / down;
         let stack = |leaf: &str, matrices: Range<usize>, cut: [Range<usize>; 2], whole| {
-            let (parts, matrix, blackwell) =
-                (matrices.len(), cut.clone().map(|range| range.len()), self.layout == Self::BLACKWELL);
-            let grid = layer.format().map(|format| ScaleGrid { format, parts, matrix, blackwell });
+            let matrix = cut.clone().map(|range| range.len());
+            let for_blackwell = self.layout == Self::BLACKWELL;
+            let grid = layer.format().and_then(|format| ScaleGrid::new(format, matrices.len(), matrix, for_blackwell));
             Stack { name: format!("{}.{leaf}", layer.module), matrices, cut, whole, grid }
         };
         let stacks = [
@@ -101,9 +109,7 @@ impl Grouped {
 
 impl GroupedLayer {
     fn format(&self) -> Option<Format> {
-        [Format::Fp8Block, Format::Fp8Channel, Format::Mxfp4]
-            .into_iter()
-            .find(|format| self.format.as_deref() == Some(format.name()))
+        Format::named(self.format.as_deref()?).filter(|&format| Grouped::holds(format))
     }
 }
 
@@ -116,18 +122,18 @@ impl Stack {
     /// The name and shape of its values or codes, and the type of codes.
     pub fn values(&self, slots: usize) -> (String, Option<Dtype>, Vec<usize>) {
         let columns = self.grid.map_or(self.cut[1].len(), |grid| grid.format.code_bytes(1, self.cut[1].len()));
-        let dtype = self.grid.map(|grid| if grid.format == Format::Mxfp4 { Dtype::U8 } else { Dtype::F8_E4M3 });
+        let dtype = self.grid.map(|grid| match grid.format.codec() {
+            Codec::Fp8 => Dtype::F8_E4M3,
+            Codec::Mxfp4 => Dtype::U8,
+        });
         (format!("{}_weight", self.name), dtype, vec![slots, self.rows(), columns])
     }
 
     /// The name, type and shape of its scales.
     pub fn scales(&self, slots: usize) -> Option<(String, Dtype, Vec<usize>)> {
         let grid = self.grid?;
-        let (ending, dtype) = match grid.format {
-            Format::Fp8Block => ("_inv", if grid.blackwell { Dtype::I32 } else { Dtype::F32 }),
-            Format::Fp8Channel => ("", Dtype::F32),
-            Format::Mxfp4 => ("", Dtype::U8),
-        };
-        Some((format!("{}_weight_scale{ending}", self.name), dtype, [&[slots], &grid.shape()[..]].concat()))
+        // The engines' parameter for block scales has this ending, though its values multiply.
+        let ending = if grid.format == Format::Fp8Block { "_inv" } else { "" };
+        Some((format!("{}_weight_scale{ending}", self.name), grid.dtype(), [&[slots], &grid.shape()[..]].concat()))
     }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use narrowcast_codec::{FP8_BLOCK, Format, MX_GROUP, write_scale};
+use narrowcast_codec::Format;
 use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{Grouped, GroupedLayer, Stack};
 use crate::assembly::{Assembly, RowReader, Tile};
-use crate::{Checkpoint, Error, GROUPED, Span, Store, Tensor, element_of, header, read_json};
+use crate::{Checkpoint, Error, GROUPED, Span, Store, Tensor, element_of, header, read_json, scale_type_of};
 
 const LARGEST_SIZE: usize = 1 << 24;
 
@@ -50,7 +50,7 @@ pub(crate) fn open(store: &dyn Store) -> Result<Checkpoint<'_>, Error> {
             Ok(tensors)
         })
         .collect::<Result<Vec<_>, _>>()?;
-    let mut found = Found::default();
+    let mut found = ExpertTensors::default();
     for (rank, tensors) in headers.split_off(grouped.common.len()).iter().enumerate() {
         let stored = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
         for layer in &grouped.layers {
@@ -65,7 +65,8 @@ pub(crate) fn open(store: &dyn Store) -> Result<Checkpoint<'_>, Error> {
             )?;
         }
     }
-    let (mut tensors, mut assemblies) = (headers.concat(), Vec::new());
+    let mut tensors = headers.concat();
+    let mut assemblies = Vec::new();
     for (name, (dtype, shape, tiles)) in found.0 {
         let row_bytes = shape[1] * dtype.bitsize() / 8;
         let span = match &tiles[..] {
@@ -83,20 +84,23 @@ pub(crate) fn open(store: &dyn Store) -> Result<Checkpoint<'_>, Error> {
 }
 
 fn is_sound(grouped: &Grouped, layer: &GroupedLayer) -> bool {
-    let step = layer
-        .format()
-        .map_or(1, |format| if format == Format::Mxfp4 { MX_GROUP } else { format.block(1)[0].min(FP8_BLOCK) });
+    let format = layer.format();
+    let has_known_types = match format {
+        Some(_) => layer.scale_dtype.and_then(scale_type_of).is_some(),
+        None => layer.format.is_none() && layer.scale_dtype.is_none(),
+    };
+    let has_whole_groups = [grouped.hidden, grouped.width]
+        .iter()
+        .all(|size| size.is_multiple_of(format.map_or(1, Format::column_multiple)));
+    let step = format.map_or(1, |format| format.slice_steps()[1]);
     let follows =
         |end, &[start, next]: &[usize; 2]| (start == end && start < next && start % step == 0).then_some(next);
     let placed = BTreeSet::from_iter(layer.slots.iter().flatten());
     [grouped.experts, grouped.hidden, grouped.width].iter().all(|size| (1..=LARGEST_SIZE).contains(size))
         && ["grouped", Grouped::BLACKWELL].contains(&grouped.layout.as_str())
         && (2..=3).contains(&layer.matrices.len())
-        && [
-            layer.format.is_some(),
-            layer.scale_dtype.is_some_and(|dtype| dtype.bitsize() == 8 || element_of(dtype).is_some()),
-        ] == [layer.format().is_some(); 2]
-        && (step != MX_GROUP || (grouped.hidden | grouped.width).is_multiple_of(MX_GROUP))
+        && has_known_types
+        && has_whole_groups
         && layer.slots.len() * layer.slices.len() == grouped.ranks.len()
         && layer.slices.iter().try_fold(0, follows) == Some(grouped.width)
         && placed.len() == grouped.experts
@@ -105,9 +109,9 @@ fn is_sound(grouped: &Grouped, layer: &GroupedLayer) -> bool {
 
 /// Each ordinary tensor's type, shape and tiles.
 #[derive(Default)]
-struct Found(BTreeMap<String, (Dtype, [usize; 2], Vec<Tile>)>);
+struct ExpertTensors(BTreeMap<String, (Dtype, [usize; 2], Vec<Tile>)>);
 
-impl Found {
+impl ExpertTensors {
     /// Fails with the name of a tensor that is missing or of the wrong shape.
     fn add_stack(
         &mut self,
@@ -123,9 +127,6 @@ impl Found {
             };
             stored.get(name.as_str()).copied().filter(fits).ok_or(name)
         };
-        let share = |span: Span, index: usize, count: usize| {
-            span.slice(index * (span.len / count)..(index + 1) * (span.len / count))
-        };
         let values = find(stack.values(slots.len()))?;
         let scales =
             stack.scales(slots.len()).map(|(name, dtype, shape)| find((name, Some(dtype), shape))).transpose()?;
@@ -134,11 +135,13 @@ impl Found {
             .contains_key(bias.as_str())
             .then(|| find((bias, None, vec![slots.len(), stack.rows()])))
             .transpose()?;
-        let (Stack { cut: [rows, columns], whole, .. }, parts) = (stack, stack.matrices.len());
+        let Stack { cut: [rows, columns], whole, .. } = stack;
+        let parts = stack.matrices.len();
         for (slot, &expert) in slots.iter().enumerate() {
             for (part, leaf) in layer.matrices[stack.matrices.clone()].iter().enumerate() {
-                let (name, place, places) =
-                    (format!("{}.{expert}.{leaf}.weight", layer.module), slot * parts + part, slots.len() * parts);
+                let name = format!("{}.{expert}.{leaf}.weight", layer.module);
+                let place = slot * parts + part;
+                let places = slots.len() * parts;
                 let stored = |count: usize| stack.grid.map_or(count, |grid| grid.format.code_bytes(1, count));
                 let cut = [rows.clone(), stored(columns.start)..stored(columns.end)];
                 self.add(
@@ -146,29 +149,30 @@ impl Found {
                     values.dtype,
                     [whole[0], stored(whole[1])],
                     cut,
-                    share(values.span, place, places),
+                    values.span.share(place, places),
                     None,
                 )?;
                 if let Some(((grid, scales), dtype)) = stack.grid.zip(scales).zip(layer.scale_dtype) {
-                    let [height, width] = grid.format.block(whole[1]);
+                    let [height, width] = grid.format.group_shape(whole[1]);
                     let cut = [
                         rows.start / height..rows.end.div_ceil(height),
                         columns.start / width..columns.end.div_ceil(width),
                     ];
                     let across = cut[1].len();
+                    let scale_type = scale_type_of(dtype).expect("the descriptor was checked");
                     let convert = move |stored: &[u8], row: usize| {
                         let mut bytes = Vec::new();
                         for column in 0..across {
                             // A value that the type does not hold is damage, and shows as that.
                             let scale = grid.value(stored, part, [row, column]);
-                            let is_exact = write_scale(element_of(dtype), scale, &mut Vec::new());
-                            write_scale(element_of(dtype), if is_exact { scale } else { f32::NAN }, &mut bytes);
+                            let is_exact = scale_type.write(scale, &mut Vec::new());
+                            scale_type.write(if is_exact { scale } else { f32::NAN }, &mut bytes);
                         }
                         bytes
                     };
-                    let is_same = grid.is_plain() && dtype.bitsize() == scales.dtype.bitsize();
+                    let is_same = grid.is_row_major() && dtype.bitsize() == scales.dtype.bitsize();
                     let span =
-                        if is_same { share(scales.span, place, places) } else { share(scales.span, slot, slots.len()) };
+                        if is_same { scales.span.share(place, places) } else { scales.span.share(slot, slots.len()) };
                     let reader = (!is_same).then(|| Box::new(convert) as RowReader);
                     self.add(
                         format!("{name}_scale"),
@@ -181,15 +185,9 @@ impl Found {
                 }
                 // Of the ranks that slice an expert, the first has the down projection's bias.
                 if let Some(bias) = bias.filter(|_| columns.start == 0) {
-                    let (name, cut) = (format!("{}.{leaf}_bias", layer.module), [expert..expert + 1, rows.clone()]);
-                    self.add(
-                        name,
-                        bias.dtype,
-                        [grouped.experts, whole[0]],
-                        cut,
-                        share(bias.span, place, places),
-                        None,
-                    )?;
+                    let name = format!("{}.{leaf}_bias", layer.module);
+                    let cut = [expert..expert + 1, rows.clone()];
+                    self.add(name, bias.dtype, [grouped.experts, whole[0]], cut, bias.span.share(place, places), None)?;
                 }
             }
         }
@@ -205,8 +203,8 @@ impl Found {
         span: Span,
         reader: Option<RowReader>,
     ) -> Result<(), String> {
-        let ((known, _, tiles), size) =
-            (self.0.entry(name.clone()).or_insert((dtype, shape, Vec::new())), dtype.bitsize() / 8);
+        let (known, _, tiles) = self.0.entry(name.clone()).or_insert((dtype, shape, Vec::new()));
+        let size = dtype.bitsize() / 8;
         let bytes = columns.start * size..columns.end * size;
         let is_copy = tiles.iter().any(|tile| tile.rows == rows && tile.bytes == bytes);
         tiles.push(Tile { span, rows, bytes, reader, is_copy });

@@ -4,17 +4,19 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
-use narrowcast_api::{CapacityOptions, Engine, KvDtype, Scheme};
+use narrowcast_jobs::{CapacityOptions, Engine, KvDtype, Scheme};
+
+use super::choice::choice;
 
 #[derive(Args)]
 pub struct CapacityArgs {
     /// A checkpoint, a bare config.json, or a Hub id. No weights are read or downloaded
     model: PathBuf,
-    /// fp8-block, mxfp4, mxfp4-fp8, fp8-channel or bf16 [default: as the model is stored]
-    #[arg(long)]
+    /// The scheme to size the model in [default: as the model is stored]
+    #[arg(long, value_parser = choice::<Scheme>())]
     scheme: Option<Scheme>,
-    /// vllm or sglang [default: vllm]
-    #[arg(long)]
+    /// The server: vllm or sglang [default: vllm]
+    #[arg(long, value_parser = choice::<Engine>(), hide_possible_values = true)]
     engine: Option<Engine>,
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
@@ -25,8 +27,8 @@ pub struct CapacityArgs {
     /// How many such requests must fit at once [default: 1]
     #[arg(long, value_name = "N", help_heading = "Load")]
     requests: Option<usize>,
-    /// The KV cache's type: bf16 or fp8
-    #[arg(long, value_name = "TYPE", default_value = "bf16", help_heading = "Load")]
+    /// The KV cache's type
+    #[arg(long, value_name = "TYPE", default_value = "bf16", help_heading = "Load", value_parser = choice::<KvDtype>())]
     kv_dtype: KvDtype,
     /// A100, A100-40GB, H100, H200, B200, L40S, RTX4090, RTX5090, MI300X, or a TOML file [default: each of those]
     #[arg(long, value_name = "NAME", help_heading = "Hardware")]
@@ -76,12 +78,20 @@ fn tokens(text: &str) -> Result<usize, String> {
 impl From<CapacityArgs> for CapacityOptions {
     fn from(args: CapacityArgs) -> Self {
         let mut options = Self::new(args.model);
-        (options.scheme, options.engine, options.kv_dtype) = (args.scheme, args.engine, args.kv_dtype);
-        (options.context, options.requests) = (args.context, args.requests);
-        (options.gpu, options.gpus, options.memory_fraction) = (args.gpu, args.gpus, args.memory_fraction);
+        options.scheme = args.scheme;
+        options.engine = args.engine;
+        options.kv_dtype = args.kv_dtype;
+        options.context = args.context;
+        options.requests = args.requests;
+        options.gpu = args.gpu;
+        options.gpus = args.gpus;
+        options.memory_fraction = args.memory_fraction;
         [options.gpu_memory, options.overhead] =
             [args.gpu_memory, args.overhead].map(|size| size.map(|size| size.as_u64()));
-        (options.tp, options.ep, options.dp, options.pp) = (args.tp, args.ep, args.dp, args.pp);
+        options.tp = args.tp;
+        options.ep = args.ep;
+        options.dp = args.dp;
+        options.pp = args.pp;
         options
     }
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use narrowcast_api::{ConvertOptions, Engine, Layout, Method, Part, Recipe, Scales, Scheme, read_recipe};
+use narrowcast_jobs::{ConvertOptions, Engine, Layout, Method, Part, Recipe, Scales, Scheme, read_recipe};
 
 use super::ResourceArgs;
+use super::choice::choice;
 use super::repack::PlacementArgs;
 
 #[derive(Args)]
@@ -16,15 +17,15 @@ pub struct ConvertArgs {
     source: PathBuf,
     /// The folder to write
     out: PathBuf,
-    /// fp8-block, mxfp4, mxfp4-fp8 (MXFP4 experts, FP8 elsewhere), fp8-channel, or bf16 (decode)
-    #[arg(long)]
+    /// What to quantize, and to what
+    #[arg(long, value_parser = choice::<Scheme>())]
     scheme: Option<Scheme>,
     /// A TOML recipe, which can choose schemes by role and layer. Flags override it
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
 
-    /// FP8 scales: pow2 or float. Also requantizes an FP8 source [default: pow2 for blocks]
-    #[arg(long)]
+    /// How FP8 scales are chosen. Also requantizes an FP8 source [default: pow2 for blocks]
+    #[arg(long, value_parser = choice::<Scales>())]
     scales: Option<Scales>,
     /// Leave matching tensors or modules unquantized, such as '*.o_proj' or model.layers.0. Repeatable
     #[arg(long, value_name = "GLOB")]
@@ -33,8 +34,8 @@ pub struct ConvertArgs {
     #[arg(long, value_name = "ROLE")]
     keep_role: Vec<String>,
 
-    /// rtn rounds to nearest; gptq calibrates on text, and loses far less [default: rtn, or gptq with --calibration]
-    #[arg(long, help_heading = "Calibration")]
+    /// How values are rounded. gptq calibrates on text, and loses far less [default: rtn, or gptq with --calibration]
+    #[arg(long, help_heading = "Calibration", value_parser = choice::<Method>())]
     method: Option<Method>,
     /// Plain text, or .jsonl or .json records with text, input_ids or messages [default: the built-in text]
     #[arg(long, value_name = "FILE", help_heading = "Calibration")]
@@ -52,8 +53,8 @@ pub struct ConvertArgs {
     #[arg(long, help_heading = "Calibration")]
     kv_scales: bool,
 
-    /// vllm, sglang or transformers: refuse what it would not load [default: vLLM, and as many others as possible]
-    #[arg(long, help_heading = "Engine")]
+    /// Refuse what this engine would not load [default: vLLM, and as many others as possible]
+    #[arg(long, help_heading = "Engine", value_parser = choice::<Engine>())]
     engine: Option<Engine>,
     /// Refuse what would not load on N ranks [default: --ep]
     #[arg(long, value_name = "N", help_heading = "Engine")]
@@ -62,8 +63,8 @@ pub struct ConvertArgs {
     #[arg(long, value_name = "N", help_heading = "Engine")]
     ep: Option<usize>,
 
-    /// How experts are stored: per-expert, stacked, grouped or grouped-sm100 [default: as every engine loads them]
-    #[arg(long, help_heading = "Output")]
+    /// How experts are stored [default: as every engine loads them]
+    #[arg(long, help_heading = "Output", value_parser = choice::<Layout>())]
     layout: Option<Layout>,
     /// The most tensor bytes in one file [default: 2GB]
     #[arg(long, value_name = "SIZE", help_heading = "Output")]

@@ -1,7 +1,7 @@
 //! The flags of `doctor`.
 
 use clap::Args;
-use narrowcast_api::DoctorOptions;
+use narrowcast_jobs::DoctorOptions;
 
 use super::ResourceArgs;
 
@@ -23,7 +23,9 @@ pub struct DoctorArgs {
 impl From<DoctorArgs> for DoctorOptions {
     fn from(args: DoctorArgs) -> Self {
         let mut options = Self::default();
-        (options.bench, options.sequences, options.length) = (args.bench, args.sequences, args.length);
+        options.bench = args.bench;
+        options.sequences = args.sequences;
+        options.length = args.length;
         options.resources = args.resources.into();
         options
     }

@@ -1,6 +1,7 @@
 //! The flags, and their translation into options.
 
 mod capacity;
+mod choice;
 mod convert;
 mod doctor;
 mod release;
@@ -11,7 +12,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
-use narrowcast_api::{Device, Resources};
+use narrowcast_jobs::{Device, Resources};
 
 use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use narrowcast_api::{BatchOptions, CheckOptions, Engine};
+use narrowcast_jobs::{BatchOptions, CheckOptions, Engine};
 
 use super::ResourceArgs;
+use super::choice::choice;
 
 #[derive(Args)]
 pub struct BatchArgs {
@@ -24,7 +25,9 @@ pub struct BatchArgs {
 impl From<BatchArgs> for BatchOptions {
     fn from(args: BatchArgs) -> Self {
         let mut options = Self::new(args.jobs);
-        (options.dry_run, options.overwrite, options.resources) = (args.dry_run, args.overwrite, args.resources.into());
+        options.dry_run = args.dry_run;
+        options.overwrite = args.overwrite;
+        options.resources = args.resources.into();
         options
     }
 }
@@ -33,8 +36,8 @@ impl From<BatchArgs> for BatchOptions {
 pub struct CheckArgs {
     /// A folder or a Hub id, from any tool. No weights are downloaded
     checkpoint: PathBuf,
-    /// Who must load it: vllm, sglang or transformers [default: the one that it was converted for, or vllm]
-    #[arg(long)]
+    /// Who must load it [default: the one that it was converted for, or vllm]
+    #[arg(long, value_parser = choice::<Engine>())]
     engine: Option<Engine>,
     /// On N ranks [default: --ep]
     #[arg(long, value_name = "N")]
@@ -56,9 +59,12 @@ pub struct CheckArgs {
 impl From<CheckArgs> for CheckOptions {
     fn from(args: CheckArgs) -> Self {
         let mut options = Self::new(args.checkpoint);
-        (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
-        (options.headers_only, options.edited, options.resources.threads) =
-            (args.headers_only, args.edited, args.threads);
+        options.engine = args.engine;
+        options.tp = args.tp;
+        options.ep = args.ep;
+        options.headers_only = args.headers_only;
+        options.edited = args.edited;
+        options.resources.threads = args.threads;
         options
     }
 }

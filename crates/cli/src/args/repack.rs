@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
-use narrowcast_api::{Engine, Layout, RepackOptions};
+use narrowcast_jobs::{Engine, Layout, RepackOptions};
+
+use super::choice::choice;
 
 #[derive(Args)]
 pub struct RepackArgs {
@@ -12,11 +14,11 @@ pub struct RepackArgs {
     checkpoint: PathBuf,
     /// The folder to write
     out: PathBuf,
-    /// grouped (a file for each rank), grouped-sm100 (experimental), stacked (3-D experts) or per-expert
-    #[arg(long)]
+    /// How to store the routed experts
+    #[arg(long, value_parser = choice::<Layout>())]
     layout: Layout,
-    /// Whose names a stack gets, and who must load it: vllm, sglang or transformers [default: vllm]
-    #[arg(long)]
+    /// Whose names a stack gets, and who must load it [default: vllm]
+    #[arg(long, value_parser = choice::<Engine>())]
     engine: Option<Engine>,
     /// The number of ranks [default: --ep]
     #[arg(long, value_name = "N")]
@@ -63,10 +65,14 @@ pub struct PlacementArgs {
 impl From<RepackArgs> for RepackOptions {
     fn from(args: RepackArgs) -> Self {
         let mut options = Self::new(args.checkpoint, args.out, args.layout);
-        (options.engine, options.tp, options.ep) = (args.engine, args.tp, args.ep);
+        options.engine = args.engine;
+        options.tp = args.tp;
+        options.ep = args.ep;
         options.include = args.include;
         PlacementArgs { loads: options.loads, redundant: options.redundant, nodes: options.nodes } = args.placement;
-        (options.dry_run, options.overwrite, options.resources.threads) = (args.dry_run, args.overwrite, args.threads);
+        options.dry_run = args.dry_run;
+        options.overwrite = args.overwrite;
+        options.resources.threads = args.threads;
         [options.shard_size, options.resources.memory] =
             [args.shard_size, args.memory].map(|size| size.map(|size| size.as_u64()));
         options

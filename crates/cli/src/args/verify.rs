@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
-use narrowcast_api::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+use narrowcast_jobs::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
 use super::ResourceArgs;
 
@@ -89,7 +89,9 @@ struct TextArgs {
 impl From<TextArgs> for TextOptions {
     fn from(args: TextArgs) -> Self {
         let mut text = Self::default();
-        (text.file, text.sequences, text.length) = (args.text, args.sequences, args.length);
+        text.file = args.text;
+        text.sequences = args.sequences;
+        text.length = args.length;
         text
     }
 }
@@ -97,10 +99,12 @@ impl From<TextArgs> for TextOptions {
 impl From<VerifyArgs> for VerifyOptions {
     fn from(args: VerifyArgs) -> Self {
         let mut options = Self::new(args.source, args.candidate);
-        (options.max_kl, options.min_top1, options.max_tensor_error) =
-            (args.max_kl, args.min_top1, args.max_tensor_error);
-        (options.activations, options.text, options.resources) =
-            (args.activations, args.text.into(), args.resources.into());
+        options.max_kl = args.max_kl;
+        options.min_top1 = args.min_top1;
+        options.max_tensor_error = args.max_tensor_error;
+        options.activations = args.activations;
+        options.text = args.text.into();
+        options.resources = args.resources.into();
         options
     }
 }
@@ -108,8 +112,10 @@ impl From<VerifyArgs> for VerifyOptions {
 impl From<LogitsArgs> for LogitsOptions {
     fn from(LogitsArgs { model, activations, export }: LogitsArgs) -> Self {
         let mut options = Self::new(model, export.out);
-        (options.activations, options.overwrite) = (activations, export.overwrite);
-        (options.text, options.resources) = (export.text.into(), export.resources.into());
+        options.activations = activations;
+        options.overwrite = export.overwrite;
+        options.text = export.text.into();
+        options.resources = export.resources.into();
         options
     }
 }
@@ -117,8 +123,10 @@ impl From<LogitsArgs> for LogitsOptions {
 impl From<ReferenceArgs> for ReferenceOptions {
     fn from(ReferenceArgs { source, with_head, export }: ReferenceArgs) -> Self {
         let mut options = Self::new(source, export.out);
-        (options.with_head, options.overwrite) = (with_head, export.overwrite);
-        (options.text, options.resources) = (export.text.into(), export.resources.into());
+        options.with_head = with_head;
+        options.overwrite = export.overwrite;
+        options.text = export.text.into();
+        options.resources = export.resources.into();
         options
     }
 }

@@ -1,7 +1,7 @@
-use narrowcast_api::{CapacityReport, KvDtype, Setup};
+use narrowcast_jobs::{CapacityReport, KvDtype, Setup};
 use serde_json::json;
 
-use super::plot::{self, Bar, Plot};
+use super::plot::{self, Plot, PlotBar};
 use crate::render::capacity::{facts, notes, setups, split, summary, tables, verdict};
 use crate::render::size;
 
@@ -28,7 +28,7 @@ pub fn capacity(report: &CapacityReport) -> String {
 fn bytes(sizes: Vec<(String, u64, bool)>) -> Plot {
     let (unit, name) =
         if sizes.iter().any(|(_, bytes, _)| *bytes >= 1_000_000_000) { (1e9, " GB") } else { (1e6, " MB") };
-    let bar = |(label, bytes, marked): (String, u64, bool)| Bar {
+    let bar = |(label, bytes, marked): (String, u64, bool)| PlotBar {
         value: bytes as f64 / unit,
         title: format!("{label}: {}", size(bytes)),
         label: Some(label.replace('-', "- ")),
@@ -54,7 +54,7 @@ fn cache(report: &CapacityReport) -> Plot {
 }
 
 fn requests(splits: &[Setup]) -> Plot {
-    let bar = |(row, setup): (usize, &Setup)| Bar {
+    let bar = |(row, setup): (usize, &Setup)| PlotBar {
         value: if setup.status.is_usable() { setup.requests } else { 0.0 },
         label: Some((row + 1).to_string()),
         title: format!("{}: {}", split(setup), verdict(setup)),

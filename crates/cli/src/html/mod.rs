@@ -17,12 +17,12 @@ pub use verify::verify;
 const DOCTYPE: &[u8] = b"<!doctype html";
 
 /// Where a page will go, checked before the long work.
-pub struct Destination(PathBuf);
+pub struct HtmlFile(PathBuf);
 
-impl Destination {
+impl HtmlFile {
     /// Replaces only a page, or an empty file.
     pub fn new(path: PathBuf) -> anyhow::Result<Self> {
-        narrowcast_api::check_local(&path)?;
+        narrowcast_jobs::check_local(&path)?;
         let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
         let mut start = Vec::new();
         let writable = fs::create_dir_all(folder).and_then(|()| match path.is_file() || path.is_dir() {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-pub struct Bar {
+pub struct PlotBar {
     pub value: f64,
     /// Shown under it, a word on each line.
     pub label: Option<String>,
@@ -29,7 +29,7 @@ struct Placed {
 }
 
 /// `unit` follows each number on the axis. A value that is not finite fills the height.
-pub fn bars(bars: Vec<Bar>, unit: &str) -> Plot {
+pub fn bars(bars: Vec<PlotBar>, unit: &str) -> Plot {
     let largest = bars
         .iter()
         .map(|bar| bar.value)
@@ -42,10 +42,11 @@ pub fn bars(bars: Vec<Bar>, unit: &str) -> Plot {
         .into_iter()
         .find(|step| 5.0 * step >= largest)
         .unwrap_or(largest);
-    let (steps, width) = ((largest / step).ceil(), 100.0 / bars.len() as f64);
+    let steps = (largest / step).ceil();
+    let width = 100.0 / bars.len() as f64;
     let decimals = (-step.log10().floor()).max(0.0) as usize;
     let line = |index: u8| (100.0 * f64::from(index) / steps, format!("{:.decimals$}{unit}", f64::from(index) * step));
-    let place = |(index, Bar { value, label, title, marked }): (usize, Bar)| Placed {
+    let place = |(index, PlotBar { value, label, title, marked }): (usize, PlotBar)| Placed {
         left: index as f64 * width,
         height: (100.0 * value / (steps * step)).min(100.0),
         label,

@@ -1,7 +1,7 @@
-use narrowcast_api::{Histogram, LayerReport, VerifyReport};
+use narrowcast_jobs::{Histogram, LayerReport, VerifyReport};
 use serde_json::json;
 
-use super::plot::{self, Bar, Plot};
+use super::plot::{self, Plot, PlotBar};
 use crate::render::verify::{figure, figures, percent, text};
 
 const LAYER_LABELS: usize = 12;
@@ -42,7 +42,7 @@ fn distribution(Histogram { edges, counts, .. }: &Histogram) -> Plot {
     let first = counts.iter().position(|&count| count > 0).unwrap_or(0);
     let first = edges[..=first].iter().rposition(|&edge| is_decade(edge)).unwrap_or(0);
     let end = counts.iter().rposition(|&count| count > 0).unwrap_or(0).max(first + 8) + 2;
-    let bar = |(&edge, &count): (&f64, &u64)| Bar {
+    let bar = |(&edge, &count): (&f64, &u64)| PlotBar {
         value: count as f64,
         label: is_decade(edge).then(|| format!("1e{:.0}", edge.log10())),
         title: format!("{count} tokens from {}", figure(edge)),
@@ -53,7 +53,7 @@ fn distribution(Histogram { edges, counts, .. }: &Histogram) -> Plot {
 
 fn by_layer(report: &VerifyReport, share: fn(&LayerReport) -> Option<f64>) -> Option<Plot> {
     let every = report.layers.len().div_ceil(LAYER_LABELS) as u64;
-    let bar = |layer: &LayerReport| Bar {
+    let bar = |layer: &LayerReport| PlotBar {
         value: 100.0 * share(layer).unwrap_or(0.0),
         label: layer.layer.is_multiple_of(every).then(|| layer.layer.to_string()),
         title: format!("layer {}: {}", layer.layer, share(layer).map_or("no experts".into(), percent)),

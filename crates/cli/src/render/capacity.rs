@@ -1,7 +1,7 @@
 //! A capacity report's lines and tables, which its page shares.
 
 use indicatif::HumanCount;
-use narrowcast_api::{CapacityReport, KvDtype, Setup, Status};
+use narrowcast_jobs::{CapacityReport, KvDtype, Setup, Status};
 
 use super::{count, grid, paragraphs, section, size};
 
@@ -151,7 +151,8 @@ pub fn tables(report: &CapacityReport) -> Vec<(String, Table)> {
         .fewest
         .iter()
         .map(|setup| [setup.gpu.clone(), setup.gpus.to_string()].into_iter().chain(figures(setup)).collect());
-    let (context, gpus) = (HumanCount(report.context), report.setup.as_ref().map_or(0, |setup| setup.gpus));
+    let context = HumanCount(report.context);
+    let gpus = report.setup.as_ref().map_or(0, |setup| setup.gpus);
     let mut tables: Vec<(String, Table)> = vec![
         ("Weights".into(), (header.collect(), groups.chain([all]).collect())),
         (

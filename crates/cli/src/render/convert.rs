@@ -1,4 +1,4 @@
-use narrowcast_api::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
+use narrowcast_jobs::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
 
 use super::{count, device, files, paragraphs, section, size, table};
 

@@ -1,4 +1,4 @@
-use narrowcast_api::DoctorReport;
+use narrowcast_jobs::DoctorReport;
 
 use super::{count, device, paragraphs, section, size, table};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use narrowcast_api::SkippedFile;
+use narrowcast_jobs::SkippedFile;
 
 use super::{count, section};
 

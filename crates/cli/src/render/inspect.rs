@@ -1,5 +1,5 @@
 use indicatif::HumanCount;
-use narrowcast_api::InspectReport;
+use narrowcast_jobs::InspectReport;
 
 use super::{count, files, paragraphs, size, table};
 

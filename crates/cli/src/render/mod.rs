@@ -13,7 +13,7 @@ use comfy_table::{CellAlignment, Table, presets};
 pub use convert::{convert, warnings};
 pub use doctor::doctor;
 pub use inspect::inspect;
-use narrowcast_api::DeviceReport;
+use narrowcast_jobs::DeviceReport;
 
 /// Names come from checkpoints, and must not be able to drive the terminal.
 pub fn printable(text: &str) -> String {

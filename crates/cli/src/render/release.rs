@@ -1,6 +1,6 @@
 //! The reports of `batch`, `check` and `finish`.
 
-use narrowcast_api::{BatchReport, CheckReport, FinishReport, JobReport, JobStatus};
+use narrowcast_jobs::{BatchReport, CheckReport, FinishReport, JobReport, JobStatus};
 
 use super::convert::verdict;
 use super::{count, files, paragraphs, section, size, table};

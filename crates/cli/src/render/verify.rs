@@ -1,4 +1,4 @@
-use narrowcast_api::{ExportReport, LayerReport, TextReport, TokenReport, VerifyReport};
+use narrowcast_jobs::{ExportReport, LayerReport, TextReport, TokenReport, VerifyReport};
 
 use super::{count, device, paragraphs, section, size, table};
 
@@ -61,7 +61,8 @@ pub fn text(text: &TextReport) -> String {
 
 /// Each figure's name, value and note.
 pub fn figures(report: &VerifyReport) -> Vec<[String; 3]> {
-    let (limits, tails) = (&report.limits, &report.kl_percentiles);
+    let limits = &report.limits;
+    let tails = &report.kl_percentiles;
     let [median, p90, p99, p999, max] = [tails.p50, tails.p90, tails.p99, tails.p999, tails.max].map(figure);
     let mut rows = vec![
         (

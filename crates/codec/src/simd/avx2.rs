@@ -5,15 +5,15 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Lanes, Vector};
-use crate::kernels::Task;
+use super::lanes::Lanes;
 use crate::loss::LANES;
+use crate::task::Task;
 
 /// Proof that this CPU has AVX2 and F16C.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Detected(());
+pub(crate) struct Avx2Support(());
 
-impl Detected {
+impl Avx2Support {
     pub fn new() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Self(()))
     }
@@ -21,7 +21,7 @@ impl Detected {
     pub fn run<T: Task>(self, task: T) -> T::Output {
         #[target_feature(enable = "avx2,f16c")]
         fn enabled<T: Task>(task: T) -> T::Output {
-            task.run::<Vector<Avx2>>()
+            task.vector::<Avx2>()
         }
         // SAFETY: `self` exists only where both features were detected.
         unsafe { enabled(task) }
@@ -33,7 +33,7 @@ struct Avx2([__m256i; 2]);
 
 macro_rules! avx2 {
     ($intrinsics:expr) => {
-        // SAFETY: `Avx2` is private and is named only inside `Detected::run`. No intrinsic here takes a pointer.
+        // SAFETY: `Avx2` is private and is named only inside `Avx2Support::run`. No intrinsic here takes a pointer.
         unsafe { $intrinsics }
     };
 }
@@ -42,7 +42,8 @@ macro_rules! lanewise {
     ($($name:ident => $intrinsic:ident,)*) => {$(
         #[inline(always)]
         fn $name(self, other: Self) -> Self {
-            let (a, b) = (self.0, other.0);
+let a = self.0;
+let b = other.0;
             Self(cast(avx2!([$intrinsic(cast(a[0]), cast(b[0])), $intrinsic(cast(a[1]), cast(b[1]))])))
         }
     )*};
@@ -96,7 +97,8 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn where_greater(self, left: Self, right: Self) -> Self {
-        let (a, b) = (left.0, right.0);
+        let a = left.0;
+        let b = right.0;
         self.and(Self(avx2!([_mm256_cmpgt_epi32(a[0], b[0]), _mm256_cmpgt_epi32(a[1], b[1])])))
     }
 

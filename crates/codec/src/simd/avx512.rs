@@ -5,15 +5,15 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Lanes, Vector};
-use crate::kernels::Task;
+use super::lanes::Lanes;
 use crate::loss::LANES;
+use crate::task::Task;
 
 /// Proof that this CPU has AVX-512 F, BW and VL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Detected(());
+pub(crate) struct Avx512Support(());
 
-impl Detected {
+impl Avx512Support {
     pub fn new() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
@@ -24,7 +24,7 @@ impl Detected {
     pub fn run<T: Task>(self, task: T) -> T::Output {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn enabled<T: Task>(task: T) -> T::Output {
-            task.run::<Vector<Avx512>>()
+            task.vector::<Avx512>()
         }
         // SAFETY: `self` exists only where all three features were detected.
         unsafe { enabled(task) }
@@ -36,7 +36,7 @@ struct Avx512(__m512i);
 
 macro_rules! avx512 {
     ($intrinsics:expr) => {
-        // SAFETY: `Avx512` is private and is named only inside `Detected::run`. No intrinsic here takes a pointer.
+        // SAFETY: `Avx512` is private and is named only inside `Avx512Support::run`. No intrinsic here takes a pointer.
         unsafe { $intrinsics }
     };
 }

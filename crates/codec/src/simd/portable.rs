@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Lanes;
+use super::lanes::Lanes;
 use crate::loss::LANES;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,8 @@ macro_rules! lanewise {
         #[inline(always)]
         fn $name(mut self, other: Self) -> Self {
             for lane in 0..LANES {
-                let ($left, $right) = (self.0[lane], other.0[lane]);
+let $left = self.0[lane];
+let $right = other.0[lane];
                 self.0[lane] = $result;
             }
             self

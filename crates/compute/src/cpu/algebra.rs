@@ -50,7 +50,8 @@ pub(super) fn cross(into: &mut Matrix<Cpu>, [left, right]: [View<Cpu>; 2], facto
         let left = left.columns(rows.start, rows.len()).faer().transpose();
         let right = right.columns(columns.start, columns.len()).faer();
         if upper && rows == columns {
-            let (half, whole) = (BlockStructure::TriangularUpper, BlockStructure::Rectangular);
+            let half = BlockStructure::TriangularUpper;
+            let whole = BlockStructure::Rectangular;
             triangular::matmul(tile, half, Accum::Add, left, whole, right, whole, factor, Par::Seq);
         } else {
             multiply(tile, Accum::Add, left, right, factor);
@@ -81,18 +82,21 @@ pub(super) fn mirror(cpu: &Cpu, matrix: &mut Matrix<Cpu>) {
 
 /// Goes down in panels of rows, each of which takes off what the rows above it explain.
 pub(super) fn factor(cpu: &Cpu, matrix: &mut Matrix<Cpu>) -> bool {
-    let (size, mut whole) = (matrix.rows, matrix.faer());
+    let size = matrix.rows;
+    let mut whole = matrix.faer();
     let mut room = MemBuffer::new(cholesky_in_place_scratch::<f32>(PANEL, Par::Seq, Default::default()));
     for rows in tiles(0..size, PANEL) {
         let (_, above, _, below) = whole.rb_mut().split_at_mut(rows.start, rows.start);
-        let (above, panel) = (above.rb(), below.subrows_mut(0, rows.len()));
+        let above = above.rb();
+        let panel = below.subrows_mut(0, rows.len());
         let reduce = |tile: MatMut<f32>, first: usize| {
             let right = above.subcols(first, tile.ncols());
             multiply(tile, Accum::Add, above.subcols(0, rows.len()).transpose(), right, -1.0);
         };
         let (mut corner, rest) = panel.split_at_col_mut(rows.len());
         reduce(corner.rb_mut(), 0);
-        let (lower, stack) = (corner.rb_mut().transpose_mut(), MemStack::new(&mut room));
+        let lower = corner.rb_mut().transpose_mut();
+        let stack = MemStack::new(&mut room);
         if cholesky_in_place(lower, Default::default(), Par::Seq, stack, Default::default()).is_err() {
             return false;
         }

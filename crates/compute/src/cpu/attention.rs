@@ -6,15 +6,17 @@ use faer::{Accum, MatMut, MatRef};
 use rayon::prelude::*;
 
 use super::{Cpu, math, multiply, tiles, zeros};
-use crate::{Attention, Indexer, Matrix};
+use crate::{AttentionOperands, IndexerOperands, Matrix};
 
 const TILE_QUERIES: usize = 128;
 const TILE_KEYS: usize = 512;
 
-pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &Attention<Cpu>) -> Matrix<Cpu> {
+pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperands<Cpu>) -> Matrix<Cpu> {
     let width = attention.values.columns / attention.kv_heads * attention.heads;
     let mut output = zeros(attention.queries.rows, width);
-    let (mut tasks, mut rest, mut origin) = (Vec::new(), output.buffer.as_mut_slice(), 0);
+    let mut tasks = Vec::new();
+    let mut rest = output.buffer.as_mut_slice();
+    let mut origin = 0;
     for &length in sequences {
         for queries in tiles(origin..origin + length, TILE_QUERIES) {
             let rows = rest.split_off_mut(..queries.len() * width).expect("the lengths add up to the rows");
@@ -23,10 +25,10 @@ pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &Attention<Cpu>)
         origin += length;
     }
     tasks.into_par_iter().with_max_len(1).for_each(|(origin, queries, output)| {
-        let selects = |indexer: &&Indexer<Cpu>| queries.end - origin > indexer.kept;
+        let selects = |indexer: &&IndexerOperands<Cpu>| queries.end - origin > indexer.kept;
         let hidden =
             attention.indexer.as_ref().filter(selects).map(|indexer| unselected(cpu, indexer, origin, &queries));
-        let tile = Tile { cpu, attention, origin, queries, hidden };
+        let tile = QueryTile { cpu, attention, origin, queries, hidden };
         let mut scores = vec![0.0; tile.queries.len() * TILE_KEYS];
         (0..attention.heads).for_each(|head| tile.head(head, &mut scores, output));
     });
@@ -34,9 +36,9 @@ pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &Attention<Cpu>)
 }
 
 /// Some queries of one sequence. Tokens are numbered by their rows in the batch.
-struct Tile<'a> {
+struct QueryTile<'a> {
     cpu: &'a Cpu,
-    attention: &'a Attention<'a, Cpu>,
+    attention: &'a AttentionOperands<'a, Cpu>,
     /// The sequence's first token.
     origin: usize,
     queries: Range<usize>,
@@ -44,21 +46,24 @@ struct Tile<'a> {
     hidden: Option<Vec<Vec<bool>>>,
 }
 
-impl Tile<'_> {
+impl QueryTile<'_> {
     fn visible(&self, query: usize) -> Range<usize> {
         (query + 1).saturating_sub(self.attention.window.unwrap_or(usize::MAX)).max(self.origin)..query + 1
     }
 
     fn head(&self, head: usize, scores: &mut [f32], output: &mut [f32]) {
-        let Attention { queries, keys, values, heads, kv_heads, scale, sinks, .. } = *self.attention;
-        let (key_size, size, height) = (keys.columns / kv_heads, values.columns / kv_heads, self.queries.len());
+        let AttentionOperands { queries, keys, values, heads, kv_heads, scale, sinks, .. } = *self.attention;
+        let key_size = keys.columns / kv_heads;
+        let size = values.columns / kv_heads;
+        let height = self.queries.len();
         let kv_head = head * kv_heads / heads;
         let queries = queries.rows(self.queries.clone()).columns(head * key_size, key_size).faer();
         // Each query's largest score so far, and its sum of `exp(score - largest)`.
         let mut running = vec![sinks.map_or((f32::MIN, 0.0), |sinks| (sinks.row(0)[head], 1.0)); height];
         let mut mixed = vec![0.0; height * size];
         for span in tiles(self.visible(self.queries.start).start..self.queries.end, TILE_KEYS) {
-            let (width, scores) = (span.len(), &mut scores[..height * span.len()]);
+            let width = span.len();
+            let scores = &mut scores[..height * span.len()];
             let keys = keys.rows(span.clone()).columns(kv_head * key_size, key_size).faer();
             multiply(
                 MatMut::from_row_major_slice_mut(scores, height, width),
@@ -106,16 +111,21 @@ impl Tile<'_> {
             *score = math::exp(*score - raised);
         }
         let shrink = math::exp(*peak - raised);
-        (*peak, *mass) = (raised, *mass * shrink + math::total(scores));
+        *peak = raised;
+        *mass = *mass * shrink + math::total(scores);
         shrink
     }
 }
 
-fn unselected(cpu: &Cpu, indexer: &Indexer<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<Vec<bool>> {
-    let (size, height, length) = (indexer.keys.columns, queries.len(), queries.end - origin);
-    let (mut ranks, mut scores) = (vec![0.0; height * length], vec![0.0; height * TILE_KEYS]);
+fn unselected(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<Vec<bool>> {
+    let size = indexer.keys.columns;
+    let height = queries.len();
+    let length = queries.end - origin;
+    let mut ranks = vec![0.0; height * length];
+    let mut scores = vec![0.0; height * TILE_KEYS];
     for span in tiles(origin..queries.end, TILE_KEYS) {
-        let (keys, scores) = (indexer.keys.rows(span.clone()).faer().transpose(), &mut scores[..height * span.len()]);
+        let keys = indexer.keys.rows(span.clone()).faer().transpose();
+        let scores = &mut scores[..height * span.len()];
         for head in 0..indexer.weights.columns {
             let own = indexer.queries.rows(queries.clone()).columns(head * size, size).faer();
             multiply(MatMut::from_row_major_slice_mut(scores, height, span.len()), Accum::Replace, own, keys, 1.0);
@@ -135,7 +145,8 @@ fn unselected(cpu: &Cpu, indexer: &Indexer<Cpu>, origin: usize, queries: &Range<
         }
     }
     let hide = |(query, ranks): (usize, &[f32])| {
-        let (mut hidden, mut keys) = (vec![false; length], Vec::from_iter(0..=query - origin));
+        let mut hidden = vec![false; length];
+        let mut keys = Vec::from_iter(0..=query - origin);
         if keys.len() > indexer.kept {
             keys.select_nth_unstable_by(indexer.kept, |&left, &right| {
                 ranks[right].total_cmp(&ranks[left]).then(left.cmp(&right))

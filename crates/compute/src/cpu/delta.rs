@@ -3,12 +3,13 @@
 use rayon::prelude::*;
 
 use super::{Cpu, math, positions};
-use crate::{DeltaRule, Matrix, View};
+use crate::{DeltaRuleOperands, Matrix, View};
 
 const LENGTH_EPSILON: f32 = 1e-6;
 
 pub(super) fn convolve(cpu: &Cpu, input: View<Cpu>, sequences: &[usize], taps: View<Cpu>) -> Matrix<Cpu> {
-    let (count, positions) = (taps.columns / input.columns, positions(sequences));
+    let count = taps.columns / input.columns;
+    let positions = positions(sequences);
     // The last tap is the current token.
     let by_delay: Vec<Vec<f32>> =
         (0..count).rev().map(|tap| taps.row(0)[tap..].iter().step_by(count).copied().collect()).collect();
@@ -29,11 +30,13 @@ pub(super) fn convolve(cpu: &Cpu, input: View<Cpu>, sequences: &[usize], taps: V
     )
 }
 
-pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRule<Cpu>) -> Matrix<Cpu> {
+pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRuleOperands<Cpu>) -> Matrix<Cpu> {
     let heads = rule.decay.columns;
     let size = (rule.channels.columns - 2 * rule.key_heads * rule.key_size) / heads;
     let mut output = super::zeros(rule.channels.rows, heads * size);
-    let (mut tasks, mut rows, mut origin) = (Vec::new(), output.buffer.chunks_mut(heads * size), 0);
+    let mut tasks = Vec::new();
+    let mut rows = output.buffer.chunks_mut(heads * size);
+    let mut origin = 0;
     for &length in sequences {
         let mut by_head: Vec<_> = (0..heads).map(|head| (origin, head, Vec::with_capacity(length))).collect();
         for row in rows.by_ref().take(length) {
@@ -53,14 +56,17 @@ pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRule<Cpu>) 
 
 /// One value head over one sequence.
 #[inline(always)]
-fn recur(rule: &DeltaRule<Cpu>, origin: usize, head: usize, size: usize, outputs: Vec<&mut [f32]>) {
-    let DeltaRule { channels, gates, decay, step_bias, key_heads, key_size } = *rule;
-    let (heads, keys_start) = (decay.columns, key_heads * key_size);
+fn recur(rule: &DeltaRuleOperands<Cpu>, origin: usize, head: usize, size: usize, outputs: Vec<&mut [f32]>) {
+    let DeltaRuleOperands { channels, gates, decay, step_bias, key_heads, key_size } = *rule;
+    let heads = decay.columns;
+    let keys_start = key_heads * key_size;
     let key_head = head * key_heads / heads * key_size;
-    let (mut state, mut update) = (vec![0.0; key_size * size], vec![0.0; size]);
+    let mut state = vec![0.0; key_size * size];
+    let mut update = vec![0.0; size];
     for (token, output) in (origin..).zip(outputs) {
         let row = channels.row(token);
-        let (query, key) = (&row[key_head..][..key_size], &row[keys_start + key_head..][..key_size]);
+        let query = &row[key_head..][..key_size];
+        let key = &row[keys_start + key_head..][..key_size];
         let key_factor = (math::dot(key, key) + LENGTH_EPSILON).sqrt().recip();
         let query_factor = ((math::dot(query, query) + LENGTH_EPSILON) * key_size as f32).sqrt().recip();
         let step = gates.row(token)[heads + head] + step_bias.row(0)[head];

@@ -7,7 +7,7 @@ use faer::{Accum, MatRef};
 use rayon::prelude::*;
 
 use super::{Cpu, multiply, tiles};
-use crate::{Factor, Matrix, Product, View};
+use crate::{Matrix, Product, View, WeightOperand};
 
 const TILE_TOKENS: usize = 1024;
 const TILE_OUTPUTS: usize = 256;
@@ -18,17 +18,19 @@ thread_local! {
 
 pub(super) fn linear(cpu: &Cpu, input: View<Cpu>, products: &[Product<Cpu>], output: &mut Matrix<Cpu>) {
     let mut tasks = Vec::new();
-    let (mut below, mut done) = (output.faer(), 0);
+    let mut below = output.faer();
+    let mut done = 0;
     for product in products {
         let weight = match &product.weight {
-            Factor::Stored(stored) => stored,
-            Factor::Staged(never, _) => match **never {},
+            WeightOperand::Stored(stored) => stored,
+            WeightOperand::Staged(never, _) => match **never {},
         };
         assert_eq!(weight.columns, input.columns);
         let even_height = product.tokens.len().div_ceil(product.tokens.len().div_ceil(TILE_TOKENS));
         for tokens in tiles(product.tokens.clone(), even_height) {
             let (stripe, rest) = below.split_at_row_mut(tokens.start - done).1.split_at_row_mut(tokens.len());
-            (below, done) = (rest, tokens.end);
+            below = rest;
+            done = tokens.end;
             let mut right = stripe.split_at_col_mut(product.column).1;
             for outputs in tiles(weight.rows.clone(), TILE_OUTPUTS) {
                 let tile;

@@ -8,13 +8,18 @@ const RUN: usize = 512;
 #[inline(always)]
 pub(super) fn compare([source, candidate]: [&[f32]; 2], target: Option<usize>) -> LogitSums {
     let peak = [math::peak(source), math::peak(candidate)];
-    let (mut mass, mut gap) = ([0.0; 2], 0.0);
-    let (mut weights, mut gaps) = ([[0.0; RUN]; 2], [0.0; RUN]);
+    let mut mass = [0.0; 2];
+    let mut gap = 0.0;
+    let mut weights = [[0.0; RUN]; 2];
+    let mut gaps = [0.0; RUN];
     for (source, candidate) in source.chunks(RUN).zip(candidate.chunks(RUN)) {
         let count = source.len().min(candidate.len()).min(RUN);
         for index in 0..count {
-            let (p, q) = (source[index] - peak[0], candidate[index] - peak[1]);
-            (weights[0][index], weights[1][index], gaps[index]) = (math::exp(p), math::exp(q), p - q);
+            let p = source[index] - peak[0];
+            let q = candidate[index] - peak[1];
+            weights[0][index] = math::exp(p);
+            weights[1][index] = math::exp(q);
+            gaps[index] = p - q;
         }
         mass[0] += f64::from(math::total(&weights[0][..count]));
         mass[1] += f64::from(math::total(&weights[1][..count]));

@@ -42,7 +42,8 @@ pub(super) fn gelu_tanh(x: f32) -> f32 {
 #[inline(always)]
 fn tanh(x: f32) -> f32 {
     // The quotient cancels near zero, where the series is exact to f32.
-    let (decay, square) = (exp(-2.0 * x.abs()), x * x);
+    let decay = exp(-2.0 * x.abs());
+    let square = x * x;
     let series =
         x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * (-17.0 / 315.0 + square * (62.0 / 2835.0))));
     if x.abs() < 0.25 { series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
@@ -59,7 +60,8 @@ pub(super) fn soft_cap(values: &mut [f32], cap: Option<f32>) {
 /// The sum of `term` over two slices of one length.
 #[inline(always)]
 pub(super) fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let (left, left_rest) = left.as_chunks::<LANES>();
+    let (right, right_rest) = right.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
     for (left, right) in left.iter().zip(right) {
         for lane in 0..LANES {

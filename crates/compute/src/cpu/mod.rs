@@ -4,7 +4,7 @@
 mod algebra;
 mod attention;
 mod delta;
-mod descent;
+mod gptq;
 mod linear;
 mod logits;
 mod math;
@@ -14,12 +14,12 @@ mod route;
 use std::convert::Infallible;
 
 use faer::{MatMut, MatRef};
-use narrowcast_codec::{Format, Kernels, ScaleRule, Stored};
+use narrowcast_codec::{Format, Kernels, Rounding, ScaleRule, Stored};
 use rayon::prelude::*;
 
 use crate::{
-    Attention, Axis, Backend, DeltaRule, Descent, Error, Gate, LogitSums, Matrix, Normalization, Product, Room,
-    Rotation, Rounding, Router, Routes, View, positions, tiles,
+    AttentionOperands, Axis, Backend, DeltaRuleOperands, DeviceMemory, Error, Gate, GptqProblem, LogitSums, Matrix,
+    Normalization, Product, Rotation, RouterOperands, Routes, View, positions, tiles,
 };
 
 /// Values that are worth a task of their own.
@@ -40,7 +40,8 @@ impl Cpu {
 
     /// Runs `work` on each row, compiled for this CPU's vectors. It must be `#[inline(always)]`.
     fn each_row(&self, matrix: &mut Matrix<Self>, work: impl Fn(usize, &mut [f32]) + Sync) {
-        let (columns, height) = (matrix.columns, TASK_VALUES.div_ceil(matrix.columns));
+        let columns = matrix.columns;
+        let height = TASK_VALUES.div_ceil(matrix.columns);
         matrix.buffer.par_chunks_mut(height * columns).enumerate().for_each(|(task, rows)| {
             self.simd.dispatch(
                 #[inline(always)]
@@ -102,9 +103,9 @@ impl Backend for Cpu {
 
     type Staged = Infallible;
 
-    const APPETITE: usize = 2048;
+    const BATCH_TOKENS: usize = 2048;
 
-    fn room(&self) -> Option<Room> {
+    fn device_memory(&self) -> Option<DeviceMemory> {
         None
     }
 
@@ -160,7 +161,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn attend(&self, sequences: &[usize], attention: &Attention<Self>) -> Result<Matrix<Self>, Error> {
+    fn attend(&self, sequences: &[usize], attention: &AttentionOperands<Self>) -> Result<Matrix<Self>, Error> {
         Ok(attention::attend(self, sequences, attention))
     }
 
@@ -168,7 +169,7 @@ impl Backend for Cpu {
         Ok(delta::convolve(self, input, sequences, taps))
     }
 
-    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRule<Self>) -> Result<Matrix<Self>, Error> {
+    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>, Error> {
         Ok(delta::delta_rule(self, sequences, rule))
     }
 
@@ -192,7 +193,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn route(&self, logits: View<Self>, router: &Router<Self>) -> Result<Routes, Error> {
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes, Error> {
         let routes = self.map_rows(logits.rows, |row| route::route(logits.row(row), router));
         let (experts, weights) = routes.into_iter().flatten().unzip();
         Ok(Routes { chosen: router.chosen, experts, weights })
@@ -218,7 +219,8 @@ impl Backend for Cpu {
             reference.rows,
             #[inline(always)]
             |row| {
-                let (reference, other) = (reference.row(row), other.row(row));
+                let reference = reference.row(row);
+                let other = other.row(row);
                 let error = math::sum(reference, other, |left, right| (left - right) * (left - right));
                 if error == 0.0 { 0.0 } else { (error / math::dot(reference, reference)).sqrt() }
             },
@@ -295,14 +297,14 @@ impl Backend for Cpu {
         format: Format,
         rule: ScaleRule,
     ) -> Result<Matrix<Self>, Error> {
-        Ok(descent::choose_scales(self, weight, importance, format, rule))
+        Ok(gptq::choose_scales(self, weight, importance, format, rule))
     }
 
-    fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>, Error> {
-        Ok(descent::descend(self, descent))
+    fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(gptq::gptq(self, problem))
     }
 
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>, Error> {
-        Ok(descent::encode(self, values, scales, format))
+        Ok(gptq::encode(self, values, scales, format))
     }
 }

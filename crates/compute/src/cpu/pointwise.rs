@@ -1,12 +1,13 @@
 //! Operations on each row by itself.
 
-use narrowcast_codec::{Element, Format, Rows, ScaleRule, e8m0_value};
+use narrowcast_codec::{Element, NonFinite, Rounding, Rows};
 
 use super::{Cpu, math, positions, tiles};
-use crate::{Axis, Gate, Matrix, Normalization, Rotation, Rounding, View};
+use crate::{Axis, Gate, Matrix, Normalization, Rotation, View};
 
 pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) -> Matrix<Cpu> {
-    let (weights, size) = (norm.weight.row(0), norm.weight.columns);
+    let weights = norm.weight.row(0);
+    let size = norm.weight.columns;
     assert!(input.columns.is_multiple_of(size));
     cpu.build(
         input.rows,
@@ -30,11 +31,13 @@ pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) 
 
 pub(super) fn rotate(cpu: &Cpu, heads: &mut Matrix<Cpu>, sequences: &[usize], rotation: &Rotation) {
     let Rotation { head_size, start, frequencies, magnitude, interleaved } = *rotation;
-    let (pairs, positions) = (frequencies.len(), positions(sequences));
+    let pairs = frequencies.len();
+    let positions = positions(sequences);
     let table = cpu.build(sequences.iter().copied().max().unwrap_or(0), 2 * pairs, |position, row| {
         for (pair, frequency) in frequencies.iter().enumerate() {
             let (sine, cosine) = (position as f32 * frequency).sin_cos();
-            (row[pair], row[pairs + pair]) = (cosine * magnitude, sine * magnitude);
+            row[pair] = cosine * magnitude;
+            row[pairs + pair] = sine * magnitude;
         }
     });
     cpu.each_row(
@@ -43,7 +46,8 @@ pub(super) fn rotate(cpu: &Cpu, heads: &mut Matrix<Cpu>, sequences: &[usize], ro
         |token, row| {
             let (cosines, sines) = table.view().row(positions[token]).split_at(pairs);
             for head in row.chunks_mut(head_size) {
-                let (turning, angles) = (&mut head[start..][..2 * pairs], cosines.iter().zip(sines));
+                let turning = &mut head[start..][..2 * pairs];
+                let angles = cosines.iter().zip(sines);
                 if interleaved {
                     for ([a, b], (cos, sin)) in turning.as_chunks_mut().0.iter_mut().zip(angles) {
                         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
@@ -99,7 +103,8 @@ pub(super) fn clamped_gate(cpu: &Cpu, pairs: View<Cpu>, alpha: f32, limit: f32) 
 pub(super) fn scatter_add(cpu: &Cpu, to: &mut Matrix<Cpu>, from: View<Cpu>, rows: &[usize], factors: &[f32]) {
     assert_eq!([from.rows, factors.len(), from.columns], [rows.len(), rows.len(), to.columns]);
     // For each row of `to`, a linked list of the rows that it takes.
-    let (mut first, mut next) = (vec![None; to.rows], vec![None; rows.len()]);
+    let mut first = vec![None; to.rows];
+    let mut next = vec![None; rows.len()];
     for (index, &row) in rows.iter().enumerate().rev() {
         next[index] = first[row].replace(index);
     }
@@ -115,21 +120,18 @@ pub(super) fn scatter_add(cpu: &Cpu, to: &mut Matrix<Cpu>, from: View<Cpu>, rows
 }
 
 pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<Cpu> {
-    let (format, group, rule) = match rounding {
-        Rounding::Fp8 { group, rule } => (Format::Fp8Channel, group.unwrap_or(input.columns), rule),
-        Rounding::Mxfp4 => (Format::Mxfp4, input.columns, ScaleRule::PowerOfTwo),
-    };
+    let Rounding { format, rule } = rounding;
+    let group = rounding.group_length(input.columns);
+    let scale_type = format.spec().group_scale.expect("activations have a scale for each group");
     cpu.build(input.rows, input.columns, |row, rounded| {
-        let (mut codes, mut scales) = (vec![0; group], vec![0; format.scale_bytes(1, group)]);
+        let mut codes = vec![0; format.code_bytes(1, group)];
+        let mut scale = vec![0; scale_type.size()];
         for (values, rounded) in input.row(row).chunks(group).zip(rounded.chunks_mut(group)) {
             let rows = Rows { element: Element::F32, columns: values.len(), bytes: bytemuck::cast_slice(values) };
             let codes = &mut codes[..format.code_bytes(1, values.len())];
-            match (cpu.kernels.encode(format, rule, rows, codes, &mut scales), format) {
-                (Err(_), _) => rounded.fill(f32::NAN),
-                (_, Format::Mxfp4) => {
-                    cpu.kernels.decode_mxfp4(codes, &Vec::from_iter(scales.iter().copied().map(e8m0_value)), rounded);
-                }
-                _ => cpu.kernels.decode_fp8(codes, group, &[Element::F32.read(&scales)], rounded),
+            match cpu.kernels.encode(format, rule, rows, codes, &mut scale) {
+                Ok(_) => cpu.kernels.decode_row(format, codes, &[scale_type.read(&scale)], rounded),
+                Err(NonFinite) => rounded.fill(f32::NAN),
             }
         }
     })
@@ -155,7 +157,8 @@ pub(super) fn squares(cpu: &Cpu, from: View<Cpu>, axis: Axis) -> Vec<f32> {
             |row| math::dot(from.row(row), from.row(row)),
         );
     }
-    let (runs, mut total) = (Vec::from_iter(tiles(0..from.rows, 128)), vec![0.0; from.columns]);
+    let runs = Vec::from_iter(tiles(0..from.rows, 128));
+    let mut total = vec![0.0; from.columns];
     let partial = cpu.build(
         runs.len(),
         from.columns,

@@ -1,9 +1,9 @@
 //! One token's experts.
 
 use super::{Cpu, math};
-use crate::Router;
+use crate::RouterOperands;
 
-pub(super) fn route(logits: &[f32], router: &Router<Cpu>) -> Vec<(u32, f32)> {
+pub(super) fn route(logits: &[f32], router: &RouterOperands<Cpu>) -> Vec<(u32, f32)> {
     let peak = math::peak(logits);
     let score = |&logit: &f32| if router.sigmoid { math::sigmoid(logit) } else { math::exp(logit - peak) };
     let scores: Vec<f32> = logits.iter().map(score).collect();

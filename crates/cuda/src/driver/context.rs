@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use cudarc::driver::sys;
 use narrowcast_compute::Error;
 
-use super::{Result, Status, output};
+use super::{Result, ReturnCode, output};
 
 const PTX: &str = include_str!("../../kernels/all.ptx");
 
@@ -64,7 +64,8 @@ impl Context {
     /// Allows buffers of so many bytes in all, and has the pool keep that much for reuse.
     pub fn set_bound(&self, bytes: usize) -> Result<()> {
         self.bound.store(bytes, Relaxed);
-        let (attribute, mut threshold) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, bytes as u64);
+        let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let mut threshold = bytes as u64;
         // SAFETY: this attribute is a 64-bit integer.
         unsafe { sys::cuMemPoolSetAttribute(self.pool, attribute, (&raw mut threshold).cast()) }
             .doing("cuMemPoolSetAttribute")
@@ -88,8 +89,9 @@ impl Context {
     pub(super) fn allocate(self: &Arc<Self>, bytes: usize, stream: sys::CUstream) -> Result<Buffer> {
         let mut buffer = Buffer { context: self.clone(), address: 0, bytes };
         if self.used.fetch_add(bytes, Relaxed) + bytes > self.bound.load(Relaxed) {
-            return Err(Error(
-                "the run needs more GPU memory than it may take. Raise --device-memory, or lower --length".into(),
+            return Err(Error::new(
+                "the run needs more GPU memory than it may take",
+                "Raise --device-memory, or lower --length",
             ));
         }
         if bytes > 0 {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::libraries::Libraries;
-use super::{Buffer, Context, Result, Status, output};
-use crate::blas::Span;
+use super::{Buffer, Context, Result, ReturnCode, output};
+use crate::blas::DeviceView;
 
 /// A lane has two buffers of this size: the host fills one while the other is on its way.
 pub(crate) const PINNED_BYTES: usize = 8 << 20;
@@ -37,7 +37,7 @@ arguments! {
     usize: |count| [count as u64];
     bool: |flag| [u64::from(flag)];
     f32: |number| [f64::from(number).to_bits()];
-    Span: |span| [span.address, span.stride as u64, span.rows as u64, span.columns as u64];
+    DeviceView: |span| [span.address, span.stride as u64, span.rows as u64, span.columns as u64];
 }
 
 pub(crate) struct Lane {
@@ -79,14 +79,14 @@ impl Lane {
         self.context.allocate(bytes, self.stream)
     }
 
-    /// Room until the next [`Self::finish`].
+    /// DeviceMemory until the next [`Self::finish`].
     pub fn temporary(&mut self, bytes: usize) -> Result<u64> {
         let buffer = self.allocate(bytes)?;
         Ok(self.keep(buffer))
     }
 
-    pub fn temporary_matrix(&mut self, rows: usize, columns: usize) -> Result<Span> {
-        Ok(Span::dense(self.temporary(4 * rows * columns)?, rows, columns))
+    pub fn temporary_matrix(&mut self, rows: usize, columns: usize) -> Result<DeviceView> {
+        Ok(DeviceView::dense(self.temporary(4 * rows * columns)?, rows, columns))
     }
 
     /// Holds a buffer until the next [`Self::finish`].
@@ -136,7 +136,7 @@ impl Lane {
     }
 
     /// Sets a span without gaps to zeros.
-    pub fn clear(&mut self, span: Span) -> Result<()> {
+    pub fn clear(&mut self, span: DeviceView) -> Result<()> {
         if span.values() == 0 {
             return Ok(());
         }
@@ -155,7 +155,8 @@ impl Lane {
         fields.iter().for_each(|field| field.push(&mut words));
         words[0] = words.len() as u64;
         words.resize(MOST_WORDS, 0);
-        let (kernel, mut parameters) = (self.context.kernel(name)?, [words.as_mut_ptr().cast()]);
+        let kernel = self.context.kernel(name)?;
+        let mut parameters = [words.as_mut_ptr().cast()];
         let [blocks, threads] = [count.div_ceil(BLOCK_THREADS), BLOCK_THREADS].map(|size| size as u32);
         // SAFETY: the kernel has one parameter, which the driver copies before it returns.
         unsafe {

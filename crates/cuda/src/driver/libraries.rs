@@ -7,8 +7,8 @@ use cudarc::cublas::sys::{self as blas, cublasFillMode_t::CUBLAS_FILL_MODE_LOWER
 use cudarc::cusolver::sys as solver;
 use cudarc::driver::sys::CUstream;
 
-use super::{Lane, Result, Status, output};
-use crate::blas::{Gemm, Span};
+use super::{Lane, Result, ReturnCode, output};
+use crate::blas::{DeviceView, Gemm};
 
 pub(super) struct Libraries {
     blas: blas::cublasHandle_t,
@@ -43,7 +43,7 @@ fn int(size: usize) -> i32 {
     size.try_into().unwrap_or(-1)
 }
 
-fn pointer(span: Span) -> *mut f32 {
+fn pointer(span: DeviceView) -> *mut f32 {
     std::ptr::without_provenance_mut(span.address as usize)
 }
 
@@ -52,7 +52,8 @@ impl Lane {
         if mnk.contains(&0) {
             return Ok(());
         }
-        let ([m, n, k], [op_a, op_b, _]) = (mnk.map(int), abc.map(|of| if of.transposed { TRANSPOSED } else { PLAIN }));
+        let [m, n, k] = mnk.map(int);
+        let [op_a, op_b, _] = abc.map(|of| if of.transposed { TRANSPOSED } else { PLAIN });
         let [(a, lda, step_a), (b, ldb, step_b), (c, ldc, step_c)] =
             abc.map(|of| (pointer(of.span), int(of.span.stride), of.step as i64));
         // SAFETY: the only host memory is the two factors, which it reads before it returns.
@@ -82,7 +83,7 @@ impl Lane {
     }
 
     /// Adds `rows^T * rows` to the upper triangle.
-    pub fn gram(&mut self, to: Span, rows: Span) -> Result<()> {
+    pub fn gram(&mut self, to: DeviceView, rows: DeviceView) -> Result<()> {
         let [n, k, lda, ldc] = [rows.columns, rows.rows, rows.stride, to.stride].map(int);
         // SAFETY: as in `multiply`.
         unsafe {
@@ -104,9 +105,10 @@ impl Lane {
     }
 
     /// cuBLAS sees `L = factor^T` and `B = columns^T`, and solves `Z L^T = B`, then `X L = Z`.
-    pub fn solve(&mut self, factor: Span, columns: Span) -> Result<()> {
+    pub fn solve(&mut self, factor: DeviceView, columns: DeviceView) -> Result<()> {
         let [m, n, lda, ldb] = [columns.columns, columns.rows, factor.stride, columns.stride].map(int);
-        let (right, stored) = (blas::cublasSideMode_t::CUBLAS_SIDE_RIGHT, blas::cublasDiagType_t::CUBLAS_DIAG_NON_UNIT);
+        let right = blas::cublasSideMode_t::CUBLAS_SIDE_RIGHT;
+        let stored = blas::cublasDiagType_t::CUBLAS_DIAG_NON_UNIT;
         [TRANSPOSED, PLAIN].into_iter().try_for_each(|op| {
             // SAFETY: as in `multiply`.
             unsafe {
@@ -130,14 +132,18 @@ impl Lane {
     }
 
     /// Factors the upper triangle in place. False if the matrix is not positive definite.
-    pub fn factor(&mut self, square: Span) -> Result<bool> {
-        let (handle, lower) = (self.libraries.solver, solver::cublasFillMode_t::CUBLAS_FILL_MODE_LOWER);
-        let (n, a, lda) = (int(square.rows), pointer(square), int(square.stride));
+    pub fn factor(&mut self, square: DeviceView) -> Result<bool> {
+        let handle = self.libraries.solver;
+        let lower = solver::cublasFillMode_t::CUBLAS_FILL_MODE_LOWER;
+        let n = int(square.rows);
+        let a = pointer(square);
+        let lda = int(square.stride);
         // SAFETY: the size goes to a live integer.
         let values = output(0, "a factorization", |to| unsafe {
             solver::cusolverDnSpotrf_bufferSize(handle, lower, n, a, lda, to)
         })?;
-        let (room, failed_at) = (self.temporary_matrix(1, values.max(1) as usize)?, self.temporary_matrix(1, 1)?);
+        let room = self.temporary_matrix(1, values.max(1) as usize)?;
+        let failed_at = self.temporary_matrix(1, 1)?;
         // SAFETY: every pointer is to device memory.
         unsafe { solver::cusolverDnSpotrf(handle, lower, n, a, lda, pointer(room), values, pointer(failed_at).cast()) }
             .doing("a factorization")?;

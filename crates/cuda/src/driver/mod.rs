@@ -12,13 +12,13 @@ pub(crate) use context::{Buffer, Context};
 use cudarc::cublas::sys::cublasStatus_t;
 use cudarc::cusolver::sys::cusolverStatus_t;
 use cudarc::driver::sys::CUresult;
-pub use installation::{Card, Installation};
+pub use installation::{Installation, InstalledGpu};
 pub(crate) use lane::{Lane, PINNED_BYTES};
 use narrowcast_compute::Error;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
-trait Status: Debug + PartialEq + Sized {
+trait ReturnCode: Debug + PartialEq + Sized {
     const SUCCESS: Self;
 
     fn doing(self, what: &str) -> Result<()> {
@@ -33,23 +33,23 @@ trait Status: Debug + PartialEq + Sized {
         } else {
             "Check it with `narrowcast doctor --device cuda`, or use --device cpu"
         };
-        Err(Error(format!("the GPU gave {status} in {what}. {remedy}")))
+        Err(Error::new(format!("the GPU gave {status} in {what}"), remedy))
     }
 }
 
-impl Status for CUresult {
+impl ReturnCode for CUresult {
     const SUCCESS: Self = Self::CUDA_SUCCESS;
 }
 
-impl Status for cublasStatus_t {
+impl ReturnCode for cublasStatus_t {
     const SUCCESS: Self = Self::CUBLAS_STATUS_SUCCESS;
 }
 
-impl Status for cusolverStatus_t {
+impl ReturnCode for cusolverStatus_t {
     const SUCCESS: Self = Self::CUSOLVER_STATUS_SUCCESS;
 }
 
 /// For a call that gives its result through a pointer.
-fn output<T, S: Status>(mut empty: T, what: &str, call: impl FnOnce(*mut T) -> S) -> Result<T> {
+fn output<T, S: ReturnCode>(mut empty: T, what: &str, call: impl FnOnce(*mut T) -> S) -> Result<T> {
     call(&raw mut empty).doing(what).map(|()| empty)
 }

@@ -1,16 +1,19 @@
 //! The operations on whole matrices, and those of GPTQ.
 
 use narrowcast_codec::{Format, ScaleRule};
-use narrowcast_compute::{Axis, Backend, Descent};
+use narrowcast_compute::{Axis, Backend, GptqProblem};
 
-use super::{Bench, Match, Outcome, ROUNDING, noise};
+use super::{Bench, ExerciseResult, Match, ROUNDING, noise};
 use crate::driver::Result;
 
 impl<B: Backend> Bench<'_, B> {
     pub(super) fn matrices(&mut self) -> Result<()> {
-        let (backend, rows, columns) = (self.backend, self.tokens, 13 * self.size);
+        let backend = self.backend;
+        let rows = self.tokens;
+        let columns = 13 * self.size;
         let wide = self.noise(17, rows, columns + 2)?;
-        let (part, listed) = (wide.view().columns(2, columns), Vec::from_iter((0..rows).map(|row| row * row % rows)));
+        let part = wide.view().columns(2, columns);
+        let listed = Vec::from_iter((0..rows).map(|row| row * row % rows));
         self.record("splice", Match::Exact, &backend.splice(&[part, wide.view().columns(0, 1)])?)?;
         self.record("transpose", Match::Exact, &backend.transpose(part)?)?;
         let mut matrix = backend.gather(part, &listed)?;
@@ -22,34 +25,38 @@ impl<B: Backend> Bench<'_, B> {
         for (axis, count) in [(Axis::Rows, rows), (Axis::Columns, columns)] {
             backend.rescale(&mut matrix, axis, &noise(19, count))?;
             self.record("rescale", Match::Exact, &matrix)?;
-            self.outcomes.push(Outcome("squares", Match::Within(ROUNDING), backend.squares(part, axis)?));
+            self.outcomes.push(ExerciseResult("squares", Match::Within(ROUNDING), backend.squares(part, axis)?));
         }
-        self.outcomes.push(Outcome("peak", Match::Exact, vec![backend.peak(part)?]));
+        self.outcomes.push(ExerciseResult("peak", Match::Exact, vec![backend.peak(part)?]));
         let mut sums = self.noise(20, columns + 2, columns)?;
         backend.cross(&mut sums, wide.view(), part, -0.5)?;
         self.near("cross", sums)
     }
 
     pub(super) fn gptq(&mut self) -> Result<()> {
-        let (backend, inputs, outputs) = (self.backend, 32 * self.size, 37 * self.size);
-        let (tokens, mut hessian) = (self.noise(21, 70, inputs + 1)?, backend.zeros(inputs, inputs)?);
+        let backend = self.backend;
+        let inputs = 32 * self.size;
+        let outputs = 37 * self.size;
+        let tokens = self.noise(21, 70, inputs + 1)?;
+        let mut hessian = backend.zeros(inputs, inputs)?;
         [0..40, 40..70]
             .into_iter()
             .try_for_each(|rows| backend.gram(&mut hessian, tokens.view().rows(rows).columns(1, inputs)))?;
         backend.mirror(&mut hessian)?;
         backend.add_diagonal(&mut hessian, &vec![20.0; inputs])?;
         self.record("gram, mirror, add_diagonal", Match::Within(ROUNDING), &hessian)?;
-        let (mut factor, mut indefinite) = (backend.splice(&[hessian.view()])?, backend.splice(&[hessian.view()])?);
+        let mut factor = backend.splice(&[hessian.view()])?;
+        let mut indefinite = backend.splice(&[hessian.view()])?;
         backend.add_diagonal(&mut indefinite, &vec![-60.0; inputs])?;
         let verdicts = [backend.factor(&mut factor)?, backend.factor(&mut indefinite)?];
-        self.outcomes.push(Outcome("factor: verdict", Match::Exact, verdicts.map(f32::from).into()));
+        self.outcomes.push(ExerciseResult("factor: verdict", Match::Exact, verdicts.map(f32::from).into()));
         self.record("factor", Match::Within(ROUNDING), &factor)?;
         let mut solved = self.noise(22, inputs, outputs)?;
         backend.solve(factor.view(), &mut solved)?;
         self.near("solve", solved)?;
 
-        let (target, importance) =
-            (self.noise(23, inputs, outputs)?, Vec::from_iter(noise(24, inputs).iter().map(|value| value.exp())));
+        let target = self.noise(23, inputs, outputs)?;
+        let importance = Vec::from_iter(noise(24, inputs).iter().map(|value| value.exp()));
         for (format, rule) in [
             (Format::Mxfp4, ScaleRule::PowerOfTwo),
             (Format::Fp8Block, ScaleRule::PowerOfTwo),
@@ -62,13 +69,13 @@ impl<B: Backend> Bench<'_, B> {
                 backend.transpose(scales.view())?.view(),
                 format,
             )?;
-            self.outcomes.push(Outcome("encode", Match::Exact, codes.into_iter().map(f32::from).collect()));
-            let groups = &Vec::from_iter((0..inputs).map(|input| input / format.block(inputs)[1]));
+            self.outcomes.push(ExerciseResult("encode", Match::Exact, codes.into_iter().map(f32::from).collect()));
+            let groups = &Vec::from_iter((0..inputs).map(|input| input / format.group_shape(inputs)[1]));
             let [target, hessian, factor, scales] = [&target, &hessian, &factor, &scales].map(|matrix| matrix.view());
             self.record(
-                "descend",
+                "gptq",
                 Match::Mostly,
-                &backend.descend(&Descent { target, hessian, factor, format, scales, groups, sweeps: 2 })?,
+                &backend.gptq(&GptqProblem { target, hessian, factor, format, scales, groups, sweeps: 2 })?,
             )?;
         }
         Ok(())

@@ -22,7 +22,7 @@ pub enum Depth {
 
 /// One operation's worst result.
 #[derive(Clone, Debug)]
-pub struct Comparison {
+pub struct OperationCheck {
     /// The operation.
     pub name: &'static str,
     /// The largest difference, relative to the largest value. Where the limit is 0, or the operation is GPTQ, the share
@@ -40,16 +40,16 @@ enum Match {
     Mostly,
 }
 
-struct Outcome(&'static str, Match, Vec<f32>);
+struct ExerciseResult(&'static str, Match, Vec<f32>);
 
 /// One backend at one size.
 struct Bench<'a, B: Backend> {
     backend: &'a B,
     sequences: &'a [usize],
     tokens: usize,
-    /// Widths grow with it.
+    /// LayerCosts grow with it.
     size: usize,
-    outcomes: Vec<Outcome>,
+    outcomes: Vec<ExerciseResult>,
 }
 
 /// Bell-shaped between -2 and 2.
@@ -68,7 +68,7 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn record(&mut self, name: &'static str, kind: Match, matrix: &Matrix<B>) -> Result<()> {
-        self.outcomes.push(Outcome(name, kind, self.backend.download(matrix.view())?));
+        self.outcomes.push(ExerciseResult(name, kind, self.backend.download(matrix.view())?));
         Ok(())
     }
 
@@ -77,7 +77,7 @@ impl<B: Backend> Bench<'_, B> {
     }
 }
 
-fn exercise<B: Backend>(backend: &B, sequences: &[usize], size: usize) -> Result<Vec<Outcome>> {
+fn exercise<B: Backend>(backend: &B, sequences: &[usize], size: usize) -> Result<Vec<ExerciseResult>> {
     let mut bench = Bench { backend, sequences, tokens: sequences.iter().sum(), size, outcomes: Vec::new() };
     bench.weights()?;
     bench.tokens()?;
@@ -90,20 +90,21 @@ fn exercise<B: Backend>(backend: &B, sequences: &[usize], size: usize) -> Result
 }
 
 /// Gives each operation once, in order.
-pub fn compare(gpu: &mut Gpu, cpu: &Cpu, depth: Depth) -> Result<Vec<Comparison>> {
-    let (usual, mut comparisons) = (gpu.tile_values, Vec::<Comparison>::new());
+pub fn compare(gpu: &mut Gpu, cpu: &Cpu, depth: Depth) -> Result<Vec<OperationCheck>> {
+    let usual = gpu.tile_values;
+    let mut comparisons = Vec::<OperationCheck>::new();
     let cases: [(&[usize], _, _); 3] = [(&[9, 1, 4], 1, usual), (&[1], 2, usual), (&[3, 150, 2], 5, 9000)];
     for (sequences, size, tile_values) in cases.into_iter().take(if depth == Depth::Quick { 1 } else { cases.len() }) {
         gpu.tile_values = tile_values;
         let found = exercise(gpu, sequences, size);
         gpu.tile_values = usual;
-        for (Outcome(name, kind, expected), Outcome(.., found)) in
+        for (ExerciseResult(name, kind, expected), ExerciseResult(.., found)) in
             exercise(cpu, sequences, size)?.into_iter().zip(found?)
         {
             let (error, limit) = judge(kind, &expected, &found);
             match comparisons.iter_mut().find(|known| known.name == name) {
                 Some(known) => known.error = known.error.max(error),
-                None => comparisons.push(Comparison { name, error, limit }),
+                None => comparisons.push(OperationCheck { name, error, limit }),
             }
         }
     }

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use narrowcast_codec::{Element, Encoding, MX_GROUP, Stored};
-use narrowcast_compute::{Factor, Product, tiles};
+use narrowcast_codec::{Encoding, Stored};
+use narrowcast_compute::{Product, WeightOperand, tiles};
 
+use super::formats::StoredKind;
 use super::span;
 use crate::Gpu;
-use crate::blas::{Gemm, Span};
+use crate::blas::{DeviceView, Gemm};
 use crate::driver::{Buffer, Lane, Result};
 
 /// Stored rows on the device, as the kernel `decode` takes them.
@@ -36,24 +37,21 @@ impl Drop for Staged {
 
 fn scales_of<'a>(stored: &Stored<'a>) -> &'a [u8] {
     match stored.encoding {
-        Encoding::Fp8 { scales, .. } | Encoding::Mxfp4(scales) => bytemuck::cast_slice(scales),
-        _ => &[],
+        Encoding::Quantized { scales, .. } => bytemuck::cast_slice(scales),
+        Encoding::Plain(_) | Encoding::Transposed(_) => &[],
     }
 }
 
 impl Encoded {
     fn upload(lane: &mut Lane, stored: &Stored) -> Result<(Self, [Buffer; 2])> {
         let Stored { encoding, ref rows, columns, bytes } = *stored;
-        let kind = |element| match element {
-            Element::Bf16 => 0,
-            Element::F16 => 1,
-            Element::F32 => 2,
-        };
         let layout = match encoding {
-            Encoding::Plain(element) => [kind(element), columns, 1, 0, 1, 1],
-            Encoding::Transposed(element) => [kind(element), 1, rows.len(), 0, 1, 1],
-            Encoding::Fp8 { block: [height, width], .. } => [3, columns, 1, rows.start % height, height, width],
-            Encoding::Mxfp4(_) => [4, columns, 1, 0, 1, MX_GROUP],
+            Encoding::Plain(element) => [StoredKind::of_floats(element) as usize, columns, 1, 0, 1, 1],
+            Encoding::Transposed(element) => [StoredKind::of_floats(element) as usize, 1, rows.len(), 0, 1, 1],
+            Encoding::Quantized { format, .. } => {
+                let [height, width] = format.group_shape(columns);
+                [StoredKind::of_codes(format) as usize, columns, 1, rows.start % height, height, width]
+            }
         };
         let buffers = [lane.upload(bytes)?, lane.upload(scales_of(stored))?];
         Ok((Self { rows: rows.clone(), addresses: buffers.each_ref().map(|buffer| buffer.address), layout }, buffers))
@@ -67,8 +65,9 @@ impl Encoded {
     }
 
     /// Fills `to` with the rows from `first` on, numbered as in the weight.
-    pub fn decode(&self, lane: &mut Lane, to: Span, first: usize) -> Result<()> {
-        let ([bytes, scales], [kind, row_step, column_step, skipped, height, width]) = (&self.addresses, &self.layout);
+    pub fn decode(&self, lane: &mut Lane, to: DeviceView, first: usize) -> Result<()> {
+        let [bytes, scales] = &self.addresses;
+        let [kind, row_step, column_step, skipped, height, width] = &self.layout;
         lane.launch(
             c"decode",
             to.values(),
@@ -86,10 +85,16 @@ pub(super) fn stage(gpu: &Gpu, stored: &Stored) -> Result<Option<Staged>> {
     Ok(Some(Staged { encoded, buffers, allowance: gpu.staging.clone() }))
 }
 
-pub(super) fn linear(gpu: &Gpu, lane: &mut Lane, input: Span, products: &[Product<Gpu>], output: Span) -> Result<()> {
+pub(super) fn linear(
+    gpu: &Gpu,
+    lane: &mut Lane,
+    input: DeviceView,
+    products: &[Product<Gpu>],
+    output: DeviceView,
+) -> Result<()> {
     let rows_of = |product: &Product<Gpu>| match &product.weight {
-        Factor::Stored(stored) => stored.rows.clone(),
-        Factor::Staged(_, rows) => rows.clone(),
+        WeightOperand::Stored(stored) => stored.rows.clone(),
+        WeightOperand::Staged(_, rows) => rows.clone(),
     };
     let height = products
         .iter()
@@ -101,8 +106,8 @@ pub(super) fn linear(gpu: &Gpu, lane: &mut Lane, input: Span, products: &[Produc
     let room = lane.temporary_matrix(height, input.columns)?;
     for product in products {
         let encoded = match &product.weight {
-            Factor::Stored(stored) => Encoded::send(lane, stored)?,
-            Factor::Staged(staged, _) => staged.encoded.clone(),
+            WeightOperand::Stored(stored) => Encoded::send(lane, stored)?,
+            WeightOperand::Staged(staged, _) => staged.encoded.clone(),
         };
         let all = rows_of(product);
         for rows in tiles(all.clone(), height) {
@@ -110,7 +115,7 @@ pub(super) fn linear(gpu: &Gpu, lane: &mut Lane, input: Span, products: &[Produc
             let weight = room.rows(0..rows.len());
             encoded.decode(lane, weight, rows.start)?;
             if let Some(bias) = product.bias {
-                let each_row = Span { rows: to.rows, stride: 0, ..span(bias).columns(rows.start, rows.len()) };
+                let each_row = DeviceView { rows: to.rows, stride: 0, ..span(bias).columns(rows.start, rows.len()) };
                 lane.launch(c"copy", to.values(), &[&to, &each_row])?;
             }
             let beta = if product.bias.is_some() { 1.0 } else { 0.0 };

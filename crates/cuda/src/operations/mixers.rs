@@ -1,10 +1,10 @@
-//! Attention, as two batched products around a softmax for each tile of queries, and the delta rule.
+//! AttentionOperands, as two batched products around a softmax for each tile of queries, and the delta rule.
 
-use narrowcast_compute::{Attention, DeltaRule, tiles};
+use narrowcast_compute::{AttentionOperands, DeltaRuleOperands, tiles};
 
 use super::{WARP, address, span};
 use crate::Gpu;
-use crate::blas::{Gemm, Span};
+use crate::blas::{DeviceView, Gemm};
 use crate::driver::{Lane, Result};
 
 /// A tile's queries see all keys up to its last one, so a taller tile wastes more.
@@ -14,13 +14,16 @@ pub(super) fn attend(
     gpu: &Gpu,
     lane: &mut Lane,
     sequences: &[usize],
-    attention: &Attention<Gpu>,
-    output: Span,
+    attention: &AttentionOperands<Gpu>,
+    output: DeviceView,
 ) -> Result<()> {
-    let Attention { heads, kv_heads, scale, cap, window, sinks, ref indexer, .. } = *attention;
+    let AttentionOperands { heads, kv_heads, scale, cap, window, sinks, ref indexer, .. } = *attention;
     let [queries, keys, values] = [attention.queries, attention.keys, attention.values].map(span);
-    let (key_size, size, served) = (keys.columns / kv_heads, values.columns / kv_heads, heads / kv_heads);
-    let (longest, window) = (sequences.iter().copied().max().unwrap_or(1), window.unwrap_or(u32::MAX as usize));
+    let key_size = keys.columns / kv_heads;
+    let size = values.columns / kv_heads;
+    let served = heads / kv_heads;
+    let longest = sequences.iter().copied().max().unwrap_or(1);
+    let window = window.unwrap_or(u32::MAX as usize);
     let planes = indexer.as_ref().map_or(heads, |indexer| heads.max(indexer.weights.columns));
     let height = (gpu.tile_values / (planes * longest)).clamp(1, TILE_QUERIES.min(longest));
     let room = lane.temporary(4 * planes * height * longest)?;
@@ -35,12 +38,14 @@ pub(super) fn attend(
             let selecting = indexer.as_ref().filter(|indexer| own.end - origin > indexer.kept);
             let first_key =
                 if selecting.is_some() { origin } else { (own.start + 1).saturating_sub(window).max(origin) };
-            let (seen, lead) = (first_key..own.end, own.start - first_key);
+            let seen = first_key..own.end;
+            let lead = own.start - first_key;
             let plane = |head: usize| {
-                Span::dense(room, planes * own.len(), seen.len()).rows(head * own.len()..(head + 1) * own.len())
+                DeviceView::dense(room, planes * own.len(), seen.len()).rows(head * own.len()..(head + 1) * own.len())
             };
             if let Some(indexer) = selecting {
-                let (keys, weights) = (span(indexer.keys).rows(seen.clone()), span(indexer.weights).rows(own.clone()));
+                let keys = span(indexer.keys).rows(seen.clone());
+                let weights = span(indexer.weights).rows(own.clone());
                 let queries =
                     span(indexer.queries).rows(own.clone()).columns(0, keys.columns).plain().every(keys.columns);
                 let product = Gemm::new(plane(0).plain().every(plane(0).values()), queries, keys.transposed());
@@ -82,8 +87,8 @@ pub(super) fn delta_rule(
     gpu: &Gpu,
     lane: &mut Lane,
     sequences: &[usize],
-    rule: &DeltaRule<Gpu>,
-    output: Span,
+    rule: &DeltaRuleOperands<Gpu>,
+    output: DeviceView,
 ) -> Result<()> {
     let [channels, gates, decay, step_bias] = [rule.channels, rule.gates, rule.decay, rule.step_bias].map(span);
     let ends = sequences.iter().scan(0, |end, length| {

@@ -1,24 +1,25 @@
 //! Each operation of the backend, as launches on one lane. Only index lists and per-row results cross to the host.
 
-mod descent;
+mod formats;
+mod gptq;
 mod linear;
 mod mixers;
 
-use narrowcast_codec::{Format, MX_GROUP, ScaleRule, Stored};
+use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
 use narrowcast_compute::{
-    Attention, Axis, Backend, DeltaRule, Descent, Gate, LogitSums, Matrix, Normalization, Product, Room, Rotation,
-    Rounding, Router, Routes, View, positions,
+    AttentionOperands, Axis, Backend, DeltaRuleOperands, DeviceMemory, Gate, GptqProblem, LogitSums, Matrix,
+    Normalization, Product, Rotation, RouterOperands, Routes, View, positions,
 };
 
 use self::linear::{Encoded, Staged};
 use crate::Gpu;
-use crate::blas::{Gemm, Span};
+use crate::blas::{DeviceView, Gemm};
 use crate::driver::{Buffer, Lane, Result};
 
 const WARP: usize = 32;
 
-fn span(view: View<Gpu>) -> Span {
-    Span {
+fn span(view: View<Gpu>) -> DeviceView {
+    DeviceView {
         address: view.buffer.address + 4 * view.offset as u64,
         stride: view.stride,
         rows: view.rows,
@@ -31,7 +32,7 @@ fn address(view: Option<View<Gpu>>) -> u64 {
     view.map_or(0, |view| span(view).address)
 }
 
-fn transpose(lane: &mut Lane, to: Span, from: Span, lower_only: bool) -> Result<()> {
+fn transpose(lane: &mut Lane, to: DeviceView, from: DeviceView, lower_only: bool) -> Result<()> {
     lane.launch(c"transpose", to.rows.next_multiple_of(8) * to.columns.next_multiple_of(32), &[&to, &from, &lower_only])
 }
 
@@ -41,14 +42,14 @@ impl Gpu {
         &self,
         rows: usize,
         columns: usize,
-        fill: impl FnOnce(&mut Lane, Span) -> Result<()>,
+        fill: impl FnOnce(&mut Lane, DeviceView) -> Result<()>,
     ) -> Result<Matrix<Self>> {
         // It is made apart, so that it outlives the work on it even if that fails.
         let matrix = Matrix { buffer: self.run(|lane| lane.allocate(4 * rows * columns))?, rows, columns };
         self.change(&matrix, fill).map(|()| matrix)
     }
 
-    fn change<T>(&self, matrix: &Matrix<Self>, work: impl FnOnce(&mut Lane, Span) -> Result<T>) -> Result<T> {
+    fn change<T>(&self, matrix: &Matrix<Self>, work: impl FnOnce(&mut Lane, DeviceView) -> Result<T>) -> Result<T> {
         self.run(|lane| work(lane, span(matrix.view())))
     }
 
@@ -66,9 +67,9 @@ impl Backend for Gpu {
     type Buffer = Buffer;
     type Staged = Staged;
 
-    const APPETITE: usize = 16_384;
+    const BATCH_TOKENS: usize = 16_384;
 
-    fn room(&self) -> Option<Room> {
+    fn device_memory(&self) -> Option<DeviceMemory> {
         Some(self.room)
     }
 
@@ -115,10 +116,9 @@ impl Backend for Gpu {
     }
 
     fn round(&self, input: View<Self>, rounding: Rounding) -> Result<Matrix<Self>> {
-        let (group, is_fp4, is_power_of_two) = match rounding {
-            Rounding::Fp8 { group, rule } => (group.unwrap_or(input.columns), false, rule == ScaleRule::PowerOfTwo),
-            Rounding::Mxfp4 => (MX_GROUP, true, true),
-        };
+        let group = rounding.group_length(input.columns);
+        let is_fp4 = formats::is_fp4(rounding.format);
+        let is_power_of_two = rounding.rule == ScaleRule::PowerOfTwo;
         self.build(input.rows, input.columns, |lane, to| {
             lane.launch(
                 c"round_groups",
@@ -129,7 +129,9 @@ impl Backend for Gpu {
     }
 
     fn normalize(&self, input: View<Self>, norm: &Normalization<Self>) -> Result<Matrix<Self>> {
-        let (weight, bias, size) = (address(Some(norm.weight)), address(norm.bias), norm.weight.columns);
+        let weight = address(Some(norm.weight));
+        let bias = address(norm.bias);
+        let size = norm.weight.columns;
         self.build(input.rows, input.columns, |lane, to| {
             lane.launch(
                 c"normalize",
@@ -142,8 +144,9 @@ impl Backend for Gpu {
     fn rotate(&self, heads: &mut Matrix<Self>, sequences: &[usize], rotation: &Rotation) -> Result<()> {
         let Rotation { head_size, start, frequencies, magnitude, interleaved } = *rotation;
         self.change(heads, |lane, heads| {
-            let (positions, pairs, frequencies) =
-                (lane.send_indices(positions(sequences))?, frequencies.len(), lane.send(frequencies)?);
+            let positions = lane.send_indices(positions(sequences))?;
+            let pairs = frequencies.len();
+            let frequencies = lane.send(frequencies)?;
             lane.launch(
                 c"rotate",
                 heads.rows * pairs,
@@ -152,7 +155,7 @@ impl Backend for Gpu {
         })
     }
 
-    fn attend(&self, sequences: &[usize], attention: &Attention<Self>) -> Result<Matrix<Self>> {
+    fn attend(&self, sequences: &[usize], attention: &AttentionOperands<Self>) -> Result<Matrix<Self>> {
         let width = attention.values.columns / attention.kv_heads * attention.heads;
         self.build(attention.queries.rows, width, |lane, to| mixers::attend(self, lane, sequences, attention, to))
     }
@@ -168,7 +171,7 @@ impl Backend for Gpu {
         })
     }
 
-    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRule<Self>) -> Result<Matrix<Self>> {
+    fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>> {
         let width = rule.channels.columns - 2 * rule.key_heads * rule.key_size;
         self.build(rule.channels.rows, width, |lane, to| mixers::delta_rule(self, lane, sequences, rule, to))
     }
@@ -194,15 +197,13 @@ impl Backend for Gpu {
         self.change(values, |lane, to| lane.launch(c"scale", to.values(), &[&to, &factor, &cap.unwrap_or(0.0)]))
     }
 
-    fn route(&self, logits: View<Self>, router: &Router<Self>) -> Result<Routes> {
-        let Router { chosen, sigmoid, bias, groups: [groups, kept], renormalize, scale } = *router;
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes> {
+        let RouterOperands { chosen, sigmoid, bias, groups: [groups, kept], renormalize, scale } = *router;
         self.run(|lane| {
             let slots = logits.rows * chosen;
-            let (experts, weights, room) = (
-                lane.temporary(4 * slots)?,
-                lane.temporary(4 * slots)?,
-                lane.temporary(4 * logits.rows * (logits.columns + groups))?,
-            );
+            let experts = lane.temporary(4 * slots)?;
+            let weights = lane.temporary(4 * slots)?;
+            let room = lane.temporary(4 * logits.rows * (logits.columns + groups))?;
             lane.launch(
                 c"route",
                 logits.rows,
@@ -239,7 +240,8 @@ impl Backend for Gpu {
         self.change(to, |lane, to| {
             let targets = lane.send_indices(firsts.iter().map(|&at| rows[sources[at]]))?;
             let starts = lane.send_indices(firsts.iter().copied().chain([rows.len()]))?;
-            let (sources, factors) = (lane.send_indices(sources)?, lane.send(factors)?);
+            let sources = lane.send_indices(sources)?;
+            let factors = lane.send(factors)?;
             lane.launch(
                 c"scatter_add",
                 firsts.len() * to.columns,
@@ -300,10 +302,8 @@ impl Backend for Gpu {
             return Ok(self.row_sums(from, from)?.into_iter().map(|[squares, ..]| squares).collect());
         }
         self.run(|lane| {
-            let (runs, total) = (
-                lane.temporary_matrix(from.rows.div_ceil(RUN), from.columns)?,
-                lane.temporary_matrix(1, from.columns)?,
-            );
+            let runs = lane.temporary_matrix(from.rows.div_ceil(RUN), from.columns)?;
+            let total = lane.temporary_matrix(1, from.columns)?;
             lane.launch(c"column_sums", runs.values(), &[&runs, &span(from), &RUN, &true])?;
             lane.launch(c"column_sums", total.values(), &[&total, &runs, &runs.rows, &false])?;
             lane.download(total.address, total.values())
@@ -334,7 +334,7 @@ impl Backend for Gpu {
 
     fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<()> {
         self.run(|lane| {
-            let column = Span::dense(lane.send(values)?, values.len(), 1);
+            let column = DeviceView::dense(lane.send(values)?, values.len(), 1);
             lane.launch(c"add", values.len(), &[&span(square.view().diagonal()), &column])
         })
     }
@@ -358,24 +358,25 @@ impl Backend for Gpu {
         format: Format,
         rule: ScaleRule,
     ) -> Result<Matrix<Self>> {
-        let groups = weight.rows.div_ceil(format.block(weight.rows)[1]);
+        let groups = weight.rows.div_ceil(format.group_shape(weight.rows)[1]);
         self.build(groups, weight.columns, |lane, to| {
-            descent::choose_scales(lane, to, span(weight), importance, format, rule)
+            gptq::choose_scales(lane, to, span(weight), importance, format, rule)
         })
     }
 
-    fn descend(&self, descent: &Descent<Self>) -> Result<Matrix<Self>> {
-        self.build(descent.target.rows, descent.target.columns, |lane, to| descent::descend(lane, descent, to))
+    fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>> {
+        self.build(problem.target.rows, problem.target.columns, |lane, to| gptq::gptq(lane, problem, to))
     }
 
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>> {
-        let (bytes, group) = (format.code_bytes(values.rows, values.columns), format.block(values.columns)[1]);
+        let bytes = format.code_bytes(values.rows, values.columns);
+        let group = format.group_shape(values.columns)[1];
         let codes = self.run(|lane| lane.allocate(bytes))?;
         self.run(|lane| {
             lane.launch(
                 c"encode",
                 bytes,
-                &[&codes.address, &span(values), &span(scales), &group, &(format == Format::Mxfp4)],
+                &[&codes.address, &span(values), &span(scales), &group, &formats::is_fp4(format)],
             )?;
             lane.download(codes.address, bytes)
         })

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Dtype, encode_header_with};
-use narrowcast_codec::ScaleGrid;
+use narrowcast_checkpoint::{Dtype, ScaleGrid, encode_header_with};
+use narrowcast_codec::{Component, Format};
 
 use crate::Action;
 
@@ -43,7 +43,7 @@ pub struct Cut {
     pub is_zero: bool,
 }
 
-/// A weight, or a stack of them, as it is written: first the values or codes, then any scales.
+/// A weight, or a stack of them, as it is written: first the values or codes, then any side tensors.
 #[derive(Clone, Debug)]
 pub struct Item {
     /// Indices into the model's weights, in the order that their data follows on.
@@ -54,49 +54,92 @@ pub struct Item {
     pub transposed: bool,
     /// The values or codes.
     pub values: OutputTensor,
-    /// The scales.
-    pub scales: Option<OutputTensor>,
-    /// Their order, in a rank's file.
-    pub grid: Option<ScaleGrid>,
-    /// Safetensors allows no gaps, so these zeros follow the values and the scales to align what is next.
-    pub(super) padding: [Option<Box<OutputTensor>>; 2],
+    /// The other components of a quantized weight, in the order of its format.
+    pub side_tensors: Vec<(Component, OutputTensor)>,
+    /// The order of the scales, in a rank's file.
+    pub grid: Option<Box<ScaleGrid>>,
+    /// Safetensors allows no gaps, so in a rank's file these zeros follow each tensor to align what is next.
+    pub(super) padding: Vec<Option<OutputTensor>>,
 }
 
+// `trailer` has only the scales that the encoders give for each strip of rows.
+const _: () = {
+    let mut row = 0;
+    while row < Format::ALL.len() {
+        let format = Format::ALL[row];
+        assert!(
+            !format.is_written() || format.spec().tensor_scale.is_none(),
+            "a tensor's scale needs its peak before any strip is encoded"
+        );
+        row += 1;
+    }
+};
+
 impl Item {
-    pub(super) fn new(weights: Vec<usize>, values: OutputTensor, scales: Option<OutputTensor>) -> Self {
-        Self { weights, cuts: Vec::new(), transposed: false, values, scales, grid: None, padding: [None, None] }
+    pub(super) fn new(
+        weights: Vec<usize>,
+        values: OutputTensor,
+        mut side_tensors: Vec<(Component, OutputTensor)>,
+    ) -> Self {
+        // A large model has a hundred thousand of these.
+        side_tensors.shrink_to_fit();
+        Self { weights, cuts: Vec::new(), transposed: false, values, side_tensors, grid: None, padding: Vec::new() }
     }
 
     pub(super) fn padded(self) -> Self {
         let after = |tensor: &OutputTensor| {
             let gap = tensor.bytes().next_multiple_of(ALIGNMENT) - tensor.bytes();
-            (gap > 0).then(|| {
-                Box::new(OutputTensor { name: format!("{}.padding", tensor.name), dtype: Dtype::U8, shape: vec![gap] })
+            (gap > 0).then(|| OutputTensor {
+                name: format!("{}.padding", tensor.name),
+                dtype: Dtype::U8,
+                shape: vec![gap],
             })
         };
-        Self { padding: [after(&self.values), self.scales.as_ref().and_then(after)], ..self }
+        Self { padding: self.unpadded().map(after).collect(), ..self }
     }
 
     /// Its tensors, in file order.
     pub fn tensors(&self) -> impl Iterator<Item = &OutputTensor> {
-        [Some(&self.values), self.padding[0].as_deref(), self.scales.as_ref(), self.padding[1].as_deref()]
-            .into_iter()
-            .flatten()
+        self.unpadded().enumerate().flat_map(|(place, tensor)| [tensor].into_iter().chain(self.padding_after(place)))
+    }
+
+    /// The scales of its groups, if it is quantized.
+    pub fn scales(&self) -> Option<&OutputTensor> {
+        self.side_tensors.iter().find(|(component, _)| *component == Component::GroupScales).map(|(_, tensor)| tensor)
     }
 
     /// All that follows the values, given the scales of each weight in turn. `None` if the grid cannot hold those.
     pub fn trailer(&self, scales: Vec<u8>) -> Option<Vec<u8>> {
-        let mut trailer = if let Some(grid) = self.grid { grid.arrange(scales)? } else { scales };
-        let [before, after] =
-            self.padding.each_ref().map(|padding| padding.as_ref().map_or(0, |padding| padding.bytes()));
-        trailer.splice(..0, vec![0; before]);
-        trailer.extend(vec![0; after]);
+        let mut scales = if let Some(grid) = &self.grid { grid.arrange(scales)? } else { scales };
+        let zeros = |place| vec![0; self.padding_after(place).map_or(0, OutputTensor::bytes)];
+        let mut trailer = zeros(0);
+        for (place, (component, _)) in self.side_tensors.iter().enumerate() {
+            match component {
+                // Moving them saves a copy of the largest buffer that a writer holds.
+                Component::GroupScales => {
+                    scales.splice(..0, trailer);
+                    trailer = std::mem::take(&mut scales);
+                }
+                Component::Codes | Component::TensorScale => {
+                    unreachable!("no written format has this beside its codes")
+                }
+            }
+            trailer.extend(zeros(place + 1));
+        }
         Some(trailer)
+    }
+
+    fn unpadded(&self) -> impl Iterator<Item = &OutputTensor> {
+        [&self.values].into_iter().chain(self.side_tensors.iter().map(|(_, tensor)| tensor))
+    }
+
+    fn padding_after(&self, place: usize) -> Option<&OutputTensor> {
+        self.padding.get(place)?.as_ref()
     }
 
     /// How it is stored, for reports, given the action of its weights: `bf16`, `fp8-block` and so on.
     pub fn storage(&self, action: Action) -> String {
-        action.format().map_or_else(|| self.values.dtype.to_string().to_lowercase(), |format| format.name().to_owned())
+        action.format().map_or_else(|| self.values.dtype.to_string().to_lowercase(), |format| format.to_string())
     }
 
     /// Its size on disk.

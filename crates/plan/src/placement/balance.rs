@@ -70,8 +70,8 @@ fn spread(loads: &[f64], mut experts: Vec<usize>, sizes: &[usize]) -> Slots {
         let slots = pack(experts.iter().flat_map(|&expert| repeat_n(expert, counts[expert])).collect(), &shares, sizes);
         (busiest(&shares, &slots), slots, counts)
     };
-    let (mut best, mean) =
-        (packed(counts), experts.iter().map(|&expert| loads[expert]).sum::<f64>() / sizes.len() as f64);
+    let mut best = packed(counts);
+    let mean = experts.iter().map(|&expert| loads[expert]).sum::<f64>() / sizes.len() as f64;
     let tried = || experts.iter().copied().take(HOTTEST_TRIED);
     for _ in 0..HOTTEST_TRIED {
         let (peak, _, counts) = &best;
@@ -95,7 +95,8 @@ fn spread(loads: &[f64], mut experts: Vec<usize>, sizes: &[usize]) -> Slots {
 /// The heaviest first, each to the lightest bin with room. Then exchanges that lighten the heaviest bin.
 fn pack(mut items: Vec<usize>, weights: &[f64], sizes: &[usize]) -> Slots {
     items.sort_by(|&left, &right| weights[right].total_cmp(&weights[left]));
-    let (mut bins, mut totals) = (vec![Vec::new(); sizes.len()], vec![0.0f64; sizes.len()]);
+    let mut bins = vec![Vec::new(); sizes.len()];
+    let mut totals = vec![0.0f64; sizes.len()];
     for &item in &items {
         let open = (0..bins.len()).filter(|&bin| bins[bin].len() < sizes[bin]);
         let bin = open.min_by_key(|&bin| (bins[bin].contains(&item), totals[bin].to_bits())).expect("the sizes add up");
@@ -118,7 +119,8 @@ fn pack(mut items: Vec<usize>, weights: &[f64], sizes: &[usize]) -> Slots {
         }
         let Some((other, slot, place, moved)) = best.1 else { break };
         (bins[heavy][slot], bins[other][place]) = (bins[other][place], bins[heavy][slot]);
-        (totals[heavy], totals[other]) = (totals[heavy] - moved, totals[other] + moved);
+        totals[heavy] = totals[heavy] - moved;
+        totals[other] = totals[other] + moved;
     }
     bins.iter_mut().for_each(|bin| bin.sort_unstable());
     bins
@@ -152,7 +154,8 @@ mod tests {
     /// The busiest rank's load, and each copy's from the heaviest down, with the mean rank's as 1.
     fn placed(loads: &[f64], ranks: usize, copies: usize) -> (f64, Vec<f64>) {
         let slots = balance(loads, ranks, loads.len().next_multiple_of(ranks) - loads.len() + copies * ranks, [1, 1]);
-        let (shares, mean) = (shares(loads, &slots), loads.iter().sum::<f64>() / ranks as f64);
+        let shares = shares(loads, &slots);
+        let mean = loads.iter().sum::<f64>() / ranks as f64;
         assert!(shares.iter().all(|share| share.is_finite()));
         let mut placed = Vec::from_iter(slots.iter().flatten().map(|&expert| shares[expert] / mean));
         placed.sort_by(|left, right| right.total_cmp(left));

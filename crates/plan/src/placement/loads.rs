@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use narrowcast_arch::Experts;
 use narrowcast_checkpoint::{STATISTICS, json};
 use serde::Deserialize;
 
@@ -20,7 +19,7 @@ struct Document<Counts> {
 }
 
 /// A row for each decoder layer. A folder stands for its statistics file.
-pub(super) fn read(path: &Path, experts: &Experts) -> Result<Vec<Vec<f64>>, Error> {
+pub(super) fn read(path: &Path, experts: usize, has_experts: &[bool]) -> Result<Vec<Vec<f64>>, Error> {
     if path.is_dir() && !path.join(STATISTICS).exists() {
         return Err(Error::Recipe(format!(
             "{}: has no {STATISTICS}, which only a calibration writes. Name a file of loads",
@@ -52,16 +51,15 @@ pub(super) fn read(path: &Path, experts: &Experts) -> Result<Vec<Vec<f64>>, Erro
         return Err(fault("is of a later version than this release reads. Upgrade narrowcast".into()));
     }
 
-    let (layers, routed) =
-        (experts.layers.len(), Vec::from_iter((0..experts.layers.len()).filter(|&layer| experts.layers[layer])));
-    let mut loads = vec![vec![0.0; experts.count]; layers];
+    let layers = has_experts.len();
+    let routed = Vec::from_iter((0..has_experts.len()).filter(|&layer| has_experts[layer]));
+    let mut loads = vec![vec![0.0; experts]; layers];
     for rows in document.logical_count {
-        if ![layers, routed.len()].contains(&rows.len()) || rows.iter().any(|row| row.len() != experts.count) {
-            let found =
-                [rows.len(), rows.iter().map(Vec::len).find(|&len| len != experts.count).unwrap_or(experts.count)];
+        if ![layers, routed.len()].contains(&rows.len()) || rows.iter().any(|row| row.len() != experts) {
+            let found = [rows.len(), rows.iter().map(Vec::len).find(|&len| len != experts).unwrap_or(experts)];
             return Err(fault(format!(
                 "has counts of shape {found:?}, and the model has {:?}. Use this model's own",
-                [layers, experts.count]
+                [layers, experts]
             )));
         }
         if !rows.iter().flatten().all(|count| (0.0..1e30).contains(count)) {

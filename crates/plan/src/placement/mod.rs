@@ -3,14 +3,14 @@
 mod balance;
 mod loads;
 
-use narrowcast_arch::Family;
+use narrowcast_engines::{Parallel, obeys_placement};
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::balance::{Slots, balance, imbalance, in_order};
-use crate::{Error, Notes, Parallel, Recipe};
+use crate::{Error, Notes, Recipe};
 
 const RANKS_IN_A_NODE: usize = 8;
 
@@ -41,12 +41,6 @@ pub struct Placement {
     is_obeyed: bool,
 }
 
-/// Whether both SGLang's loader and its router follow `--init-expert-location`. For gpt-oss only the router does, so
-/// tokens reach the wrong experts. For Mixtral and GraniteMoE the router raises.
-fn sglang_obeys_placement(family: Family) -> bool {
-    family.is_deepseek() || matches!(family, Family::Qwen3Moe | Family::Qwen3Next)
-}
-
 impl Placement {
     /// `None` for a model without experts, unless the recipe needs them.
     pub(crate) fn new(
@@ -55,20 +49,23 @@ impl Placement {
         Parallel { tp, ep, .. }: Parallel,
         notes: &mut Notes,
     ) -> Result<Option<Self>, Error> {
-        let (redundant, refuse) = (recipe.redundant.unwrap_or(0), |problem: String| Err(Error::Recipe(problem)));
+        let redundant = recipe.redundant.unwrap_or(0);
+        let refuse = |problem: String| Err(Error::Recipe(problem));
         let is_balanced = recipe.loads.is_some() || redundant > 0;
         if !is_balanced && recipe.layout.is_none() {
             return Ok(None);
         }
-        let Some((family, experts)) =
-            model.architecture.as_ref().and_then(|known| Some((known.family, known.experts.as_ref()?)))
+        let known = model.family.zip(model.architecture.as_ref());
+        let Some((family, architecture, experts)) =
+            known.and_then(|(family, known)| Some((family, known, known.experts()?)))
         else {
             return refuse(format!(
                 "{} has no routed experts of a known family, so there is nothing to lay out or place",
                 model.checkpoint.store.name()
             ));
         };
-        let (count, nodes) = (experts.count, recipe.nodes.unwrap_or(tp.div_ceil(RANKS_IN_A_NODE)));
+        let count = experts.count;
+        let nodes = recipe.nodes.unwrap_or(tp.div_ceil(RANKS_IN_A_NODE));
         if ep > count {
             return refuse(format!(
                 "--ep {ep} is more than the {count} experts of a layer. Lower it, and slice them with --tp"
@@ -85,21 +82,23 @@ impl Placement {
             return refuse(format!("--nodes {nodes} does not divide the {tp} ranks. Change it"));
         }
         let plain = balance(&vec![0.0; count], ep, redundant, [1, 1]);
-        let is_obeyed = sglang_obeys_placement(family);
+        let is_obeyed = obeys_placement(model.family);
+        let has_experts: Vec<_> = architecture.layers.iter().map(|layer| layer.experts().is_some()).collect();
         if !is_balanced {
             return Ok(Some(Self { balanced: Vec::new(), plain, balance: None, is_obeyed }));
         }
-        let even = || Ok(vec![vec![1.0; count]; experts.layers.len()]);
-        let loads = recipe.loads.as_deref().map_or_else(even, |path| loads::read(path, experts))?;
+        let even = || Ok(vec![vec![1.0; count]; has_experts.len()]);
+        let loads = recipe.loads.as_deref().map_or_else(even, |path| loads::read(path, count, &has_experts))?;
         let declared = model.config().optional_size("n_group").ok().flatten().unwrap_or(8);
-        let groups = if family.is_deepseek() && count.is_multiple_of(declared) { declared } else { 1 };
+        let groups = if experts.are_grouped && count.is_multiple_of(declared) { declared } else { 1 };
         let balanced = Vec::from_iter(loads.iter().map(|loads| balance(loads, ep, redundant, [groups, nodes])));
         let summary = |slots: &dyn Fn(usize) -> Slots| {
-            let routed = (0..loads.len()).filter(|&layer| experts.layers[layer]);
+            let routed = (0..loads.len()).filter(|&layer| has_experts[layer]);
             let each = Vec::from_iter(routed.map(|layer| imbalance(&loads[layer], &slots(layer))));
             [each.iter().sum::<f64>() / each.len().max(1) as f64, each.iter().copied().fold(1.0, f64::max)]
         };
-        let (before, after) = (summary(&|_| in_order(count, ep)), summary(&|layer| balanced[layer].clone()));
+        let before = summary(&|_| in_order(count, ep));
+        let after = summary(&|layer| balanced[layer].clone());
         let fingerprint = format!("{:016x}", twox_hash::XxHash3_64::oneshot(json!(balanced).to_string().as_bytes()));
 
         let spare = (count + redundant).next_multiple_of(ep) - count;
@@ -109,7 +108,7 @@ impl Placement {
                 format!("SGLang needs equal slots on every rank, so it gets no map. --redundant {spare} gives those")
             }),
             (!is_obeyed)
-                .then(|| format!("SGLang does not follow a placement for {}, so it gets no map", family.name())),
+                .then(|| format!("SGLang does not follow a placement for {}, so it gets no map", family.model_type)),
         ];
         notes.warnings.extend(warnings.into_iter().flatten());
         let balance = Balance { before, after, redundant: redundant as u64, nodes: nodes as u64, fingerprint };

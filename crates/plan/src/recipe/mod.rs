@@ -1,84 +1,19 @@
 //! What the user asks for.
 
+pub(crate) mod choices;
 pub(crate) mod select;
 
 use std::path::{Path, PathBuf};
 
-use narrowcast_arch::Role;
-use narrowcast_codec::Format;
+use narrowcast_checkpoint::toml_file;
+use narrowcast_engines::{Engine, Parallel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::words::words;
-use crate::{Engine, Error, toml_file};
+use self::choices::{Layout, Method, Scales, Scheme};
+use crate::Error;
 
-words! {
-    /// What to quantize, and to what.
-    Scheme {
-        /// Every eligible linear layer as E4M3 in 128x128 blocks.
-        Fp8Block = "fp8-block",
-        /// Every eligible linear layer as MXFP4; for gpt-oss, the experts.
-        Mxfp4 = "mxfp4",
-        /// Routed experts as MXFP4, and other linear layers as FP8 blocks.
-        Mxfp4Fp8 = "mxfp4-fp8",
-        /// Every eligible linear layer as E4M3 with one scale a row.
-        Fp8Channel = "fp8-channel",
-        /// Nothing: decodes what the source had quantized, and copies the rest.
-        Bf16 = "bf16",
-    }
-}
-
-words! {
-    /// How FP8 scales are chosen.
-    Scales {
-        /// Powers of two, which no engine rounds again at load.
-        Pow2 = "pow2",
-        /// The largest magnitude over 448.
-        Float = "float",
-    }
-}
-
-words! {
-    /// How values are rounded.
-    Method {
-        /// To nearest, ties to even, without data.
-        Rtn = "rtn",
-        /// So that each layer's output changes least on calibration data.
-        Gptq = "gptq",
-    }
-}
-
-words! {
-    /// How routed experts are stored.
-    Layout {
-        /// One tensor for each matrix of each expert, as most models are published.
-        PerExpert = "per-expert",
-        /// Two 3-D tensors for each layer, under the names that one engine loads.
-        Stacked = "stacked",
-        /// A file for each rank, for engine and kernel authors. No Hugging Face loader reads it.
-        Grouped = "grouped",
-        /// The same with Blackwell's scale layouts. Experimental: no Blackwell GPU has read it.
-        GroupedSm100 = "grouped-sm100",
-    }
-}
-
-impl Layout {
-    pub(crate) fn is_grouped(self) -> bool {
-        matches!(self, Self::Grouped | Self::GroupedSm100)
-    }
-}
-
-impl Scheme {
-    pub(crate) fn format(self, role: Role) -> Option<Format> {
-        match self {
-            Self::Mxfp4 => Some(Format::Mxfp4),
-            Self::Mxfp4Fp8 if role.is_routed() => Some(Format::Mxfp4),
-            Self::Mxfp4Fp8 | Self::Fp8Block => Some(Format::Fp8Block),
-            Self::Fp8Channel => Some(Format::Fp8Channel),
-            Self::Bf16 => None,
-        }
-    }
-}
+const MAX_RANKS: usize = 4096;
 
 /// Everything that decides a conversion's output. A recipe file has the same keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -156,6 +91,36 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    /// The parallel sizes that it asks for.
+    #[doc(hidden)]
+    pub fn parallel(&self) -> Result<Parallel, Error> {
+        let ep = self.ep.unwrap_or(1);
+        let tp = self.tp.unwrap_or(ep);
+        if tp > MAX_RANKS {
+            return Err(Error::Recipe(format!("{tp} ranks are over the limit of {MAX_RANKS}. Lower --tp or --ep")));
+        }
+        if tp == 0 || ep == 0 || !tp.is_multiple_of(ep) {
+            return Err(Error::Recipe(format!(
+                "--tp {tp} is the number of ranks, and must be a positive multiple of --ep {ep}"
+            )));
+        }
+        Ok(Parallel { tp, ep, dp: 1 })
+    }
+
+    /// The sizes that an engine must load. A grouped layout is no engine's, so its ranks are not held to their rules.
+    pub(crate) fn judged_parallel(&self) -> Result<Parallel, Error> {
+        self.parallel().map(|parallel| if self.is_grouped() { Parallel::ONE } else { parallel })
+    }
+
+    pub(crate) fn required_engine(&self) -> Engine {
+        self.engine.unwrap_or(Engine::DEFAULT)
+    }
+
+    /// Whether it changes no value.
+    pub(crate) fn is_repack(&self) -> bool {
+        self.scheme.is_none() && self.rules.is_empty()
+    }
+
     /// Whether weights are calibrated.
     pub fn uses_gptq(&self) -> bool {
         self.method.map_or(self.calibration.is_some(), |method| method == Method::Gptq)
@@ -171,7 +136,7 @@ impl Recipe {
         self.uses_gptq() || self.kv_scales == Some(true)
     }
 
-    /// As a manifest records it: without a local path, and with one spelling of each default.
+    /// As a manifest records it: without a local path, and with one way to write each default.
     pub fn portable(&self) -> Self {
         let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string().into();
         Self {
@@ -219,7 +184,7 @@ impl Rule {
 
 /// Reads a recipe file. A relative path in it starts at its folder.
 pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
-    let recipe: Recipe = toml_file::read(path, "recipe (docs/recipes.md has the keys)")?;
+    let recipe: Recipe = toml_file::read(path, "recipe (docs/recipes.md has the keys)").map_err(Error::Recipe)?;
     Ok(anchor_recipe(recipe, path))
 }
 

@@ -9,12 +9,12 @@ use narrowcast_weights::{Model, Weight};
 use crate::{Error, Rule};
 
 /// A [`Rule`]'s roles and layers, resolved for one model.
-pub(crate) struct Selection {
+pub(crate) struct RuleSelection {
     roles: Vec<RoleSet>,
     layers: Vec<RangeInclusive<usize>>,
 }
 
-impl Selection {
+impl RuleSelection {
     pub fn of_rule(rule: &Rule, model: &Model) -> Result<Self, Error> {
         let words =
             |list: &[String]| list.iter().flat_map(|item| item.split(',')).map(str::to_owned).collect::<Vec<_>>();
@@ -82,7 +82,8 @@ impl Pattern {
     pub fn matches(&self, model: &Model, weight: &Weight) -> bool {
         let matches =
             |name: &str| self.0.is_match(name) || name.match_indices('.').any(|(dot, _)| self.0.is_match(&name[..dot]));
-        let (published, stored) = (weight.spec.name.as_str(), model.source_name(weight));
+        let published = weight.spec.name.as_str();
+        let stored = model.source_name(weight);
         matches(published) || (stored != published && matches(stored))
     }
 }

@@ -1,0 +1,79 @@
+//! The config keys, names and layers that most families share.
+
+use crate::architecture::{Architecture, OuterModules};
+use crate::config::{Config, Error};
+use crate::layer::feed_forward::{Mlp, MlpLayout};
+use crate::layer::mixer::{Attention, Mixer};
+use crate::layer::{Block, Branch, Layer};
+
+const MAX_LAYERS: usize = 4096;
+const MODULES: OuterModules =
+    OuterModules { embedding: "model.embed_tokens", final_norm: "model.norm", head: "lm_head" };
+
+pub(super) fn layer_count(config: Config) -> Result<usize, Error> {
+    limited_layers("num_hidden_layers", config.size("num_hidden_layers")?)
+}
+
+pub(super) fn limited_layers(key: &str, count: usize) -> Result<usize, Error> {
+    if count > MAX_LAYERS {
+        return Err(Error::new(key, format!("is {count}, over the limit of {MAX_LAYERS}")));
+    }
+    Ok(count)
+}
+
+/// A decoder whose layers `layer` gives by their index.
+pub(super) fn decoder(config: Config, layer: impl Fn(usize) -> Result<Layer, Error>) -> Result<Architecture, Error> {
+    Ok(Architecture {
+        hidden: config.size("hidden_size")?,
+        vocab: config.size("vocab_size")?,
+        tied: config.flag_or("tie_word_embeddings", false)?,
+        layers: (0..layer_count(config)?).map(layer).collect::<Result<_, _>>()?,
+        vision_tower: None,
+        modules: MODULES,
+        draft_layers: Vec::new(),
+    })
+}
+
+/// A decoder whose layers are all alike.
+pub(super) fn uniform_decoder(
+    config: Config,
+    attention: Attention,
+    feed_forward: Block,
+) -> Result<Architecture, Error> {
+    decoder(config, |index| Ok(layer(prefix(index), Mixer::Attention(attention), vec![feed_forward.clone()])))
+}
+
+pub(super) fn prefix(index: usize) -> String {
+    format!("model.layers.{index}.")
+}
+
+/// A mixer and then a feed-forward, each behind a norm.
+pub(super) fn layer(prefix: String, mixer: Mixer, feed_forward: Vec<Block>) -> Layer {
+    let branches = [
+        Branch::new("input_layernorm", vec![Block::Mixer(mixer)]),
+        Branch::new("post_attention_layernorm", feed_forward),
+    ];
+    Layer::new(prefix, branches)
+}
+
+/// Without `head_dim` or a default for it, the heads divide the stream among them.
+pub(super) fn attention(config: Config, default_head_size: Option<usize>) -> Result<Attention, Error> {
+    let hidden = config.size("hidden_size")?;
+    let heads = config.size("num_attention_heads")?;
+    let bias = config.flag_or("attention_bias", false)?;
+    Ok(Attention {
+        module: "self_attn",
+        heads,
+        kv_heads: config.size_or("num_key_value_heads", heads)?,
+        head_size: config.size_or("head_dim", default_head_size.unwrap_or(hidden / heads).max(1))?,
+        input_bias: bias,
+        output_bias: bias,
+        qk_norm: false,
+        output_gate: false,
+        sinks: false,
+    })
+}
+
+pub(super) fn dense_mlp(config: Config) -> Result<Mlp, Error> {
+    Ok(Mlp::new("mlp", MlpLayout::DENSE, config.size("intermediate_size")?))
+}

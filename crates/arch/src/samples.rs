@@ -1,0 +1,61 @@
+//! Configs for models of random weights, on which a device is checked and timed.
+
+use serde_json::{Value, json};
+
+/// The vocabulary of each of them.
+pub const VOCABULARY: usize = 512;
+
+/// One layer of each of some published models.
+pub fn benchmarks() -> [(&'static str, Value); 4] {
+    [
+        (
+            "qwen3-30b-a3b",
+            layer("qwen3_moe", 2048, [32, 4, 128], json!({"num_experts": 128, "moe_intermediate_size": 768})),
+        ),
+        (
+            "qwen3-235b-a22b",
+            layer("qwen3_moe", 4096, [64, 4, 128], json!({"num_experts": 128, "moe_intermediate_size": 1536})),
+        ),
+        ("llama-3-8b", layer("llama", 4096, [32, 8, 128], json!({"intermediate_size": 14336}))),
+        ("smollm2-135m", layer("llama", 576, [9, 3, 64], json!({"intermediate_size": 1536}))),
+    ]
+}
+
+/// One layer with a few experts.
+pub fn small_mixture() -> Value {
+    layer(
+        "mixtral",
+        256,
+        [4, 2, 64],
+        json!({"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128}),
+    )
+}
+
+/// Between them, every part of the decoder but the indexer, whose near ties two devices may break differently.
+pub fn small_families() -> [Value; 3] {
+    let hybrid = json!({
+        "num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 4, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    });
+    let latent = json!({
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0,
+        "moe_intermediate_size": 32, "n_shared_experts": 1, "q_lora_rank": 32, "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32, "num_nextn_predict_layers": 0,
+    });
+    [
+        layer("qwen3_next", 64, [2, 1, 32], hybrid),
+        layer("deepseek_v3", 64, [2, 2, 16], latent),
+        layer("gemma2", 64, [2, 1, 32], json!({"num_hidden_layers": 2, "sliding_window": 9})),
+    ]
+}
+
+fn layer(family: &str, hidden: usize, [heads, kv_heads, head_size]: [usize; 3], own: Value) -> Value {
+    let mut config = json!({
+        "model_type": family, "vocab_size": VOCABULARY, "num_hidden_layers": 1, "hidden_size": hidden,
+        "intermediate_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads,
+        "head_dim": head_size, "tie_word_embeddings": false,
+    });
+    own.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+    config
+}

@@ -1,0 +1,85 @@
+//! Writes a file so that it appears under its name only when it is whole and on disk.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+/// Starts the name of a hidden file that waits beside its target.
+const HIDDEN_PREFIX: &str = ".narrowcast-";
+/// As `File::create` has them, before the umask. A temporary file would otherwise be its owner's alone.
+const USUAL_PERMISSIONS: u32 = 0o666;
+
+/// A file under a temporary name of its own, which no other run can write to. Dropping it unfinished deletes it.
+pub struct AtomicFile(NamedTempFile);
+
+impl AtomicFile {
+    /// Waits in `folder`, which must be on the file system of its final place.
+    pub fn create_in(folder: &Path, prefix: &str, suffix: &str) -> io::Result<Self> {
+        let permissions = Permissions::from_mode(USUAL_PERMISSIONS);
+        tempfile::Builder::new().prefix(prefix).suffix(suffix).permissions(permissions).tempfile_in(folder).map(Self)
+    }
+
+    /// Waits, hidden, in the folder of `target`, which is made if need be.
+    pub fn create_beside(target: &Path) -> io::Result<Self> {
+        fs::create_dir_all(folder_of(target))?;
+        Self::create_in(folder_of(target), HIDDEN_PREFIX, "")
+    }
+
+    /// Replaces `target` with these bytes, whole or not at all.
+    pub fn write(target: &Path, bytes: &[u8]) -> io::Result<()> {
+        let file = Self::create_beside(target)?;
+        file.file().write_all(bytes)?;
+        file.commit(target).map(drop)
+    }
+
+    /// Leaves the file in place if it is dropped unfinished, so that a later run can continue it.
+    pub fn kept_if_unfinished(mut self) -> Self {
+        self.0.disable_cleanup(true);
+        self
+    }
+
+    /// The open file.
+    pub fn file(&self) -> &File {
+        self.0.as_file()
+    }
+
+    /// Its temporary name.
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// Gives it its name, in place of any file that has that.
+    pub fn commit(self, target: &Path) -> io::Result<File> {
+        self.file().sync_all()?;
+        let file = self.0.persist(target)?;
+        sync_folder(folder_of(target)).map(|()| file)
+    }
+
+    /// [`Self::commit`], except that it fails if the name is taken.
+    pub fn commit_as_new(self, target: &Path) -> io::Result<File> {
+        self.file().sync_all()?;
+        match self.0.persist_noclobber(target) {
+            // Object stores can neither link nor rename without replacing.
+            Err(refusal) if refusal.error.kind() != ErrorKind::AlreadyExists && !target.exists() => {
+                Self(refusal.file).commit(target)
+            }
+            persisted => Ok(persisted?),
+        }
+    }
+}
+
+/// The folder that holds a file, which is `.` for a bare name.
+pub fn folder_of(file: &Path) -> &Path {
+    file.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."))
+}
+
+/// Makes a rename or a removal durable, on the file systems that can.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        result => result,
+    }
+}

@@ -1,0 +1,138 @@
+//! How a grouped layout orders one expert's scales: row by row, or as Blackwell's kernels read them.
+
+use narrowcast_codec::{Format, ScaleType, e8m0_value};
+use safetensors::Dtype;
+
+use crate::dtype::dtype_of_scales;
+
+/// Blackwell's kernels load four exponents at once, as one 32-bit word.
+const WORD: usize = 4;
+/// A swizzled tile has this many rows of one word each.
+const TILE_ROWS: usize = 128;
+/// Within a tile, rows that are this far apart lie side by side.
+const INTERLEAVE: usize = 32;
+
+/// The order of the scales in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ScaleOrder {
+    /// As the encoders write them.
+    RowMajor,
+    /// DeepGEMM's: an exponent for every row, four columns to a word, with the words column-major.
+    PackedExponents,
+    /// The 128x4 swizzle of block-scaled tensor cores.
+    Swizzled,
+}
+
+/// The scales of some matrices of one shape, one below the other.
+#[derive(Clone, Copy, Debug)]
+pub struct ScaleGrid {
+    /// The matrices' format.
+    pub format: Format,
+    scale_type: ScaleType,
+    order: ScaleOrder,
+    matrices: usize,
+    /// The rows and columns of values in each.
+    matrix: [usize; 2],
+}
+
+impl ScaleGrid {
+    /// `None` for a format that no grouped layout holds.
+    pub(super) fn new(format: Format, matrices: usize, matrix: [usize; 2], for_blackwell: bool) -> Option<Self> {
+        let blackwell_order = match format {
+            Format::Fp8Block => ScaleOrder::PackedExponents,
+            Format::Fp8Channel => ScaleOrder::RowMajor,
+            Format::Mxfp4 => ScaleOrder::Swizzled,
+            Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => return None,
+        };
+        let order = if for_blackwell { blackwell_order } else { ScaleOrder::RowMajor };
+        Some(Self { format, scale_type: format.spec().group_scale?, order, matrices, matrix })
+    }
+
+    /// Whether it is as the encoders write it.
+    pub(super) fn is_row_major(self) -> bool {
+        self.order == ScaleOrder::RowMajor
+    }
+
+    /// The type of its tensor.
+    pub(super) fn dtype(self) -> Dtype {
+        match self.order {
+            ScaleOrder::RowMajor | ScaleOrder::Swizzled => dtype_of_scales(self.scale_type),
+            ScaleOrder::PackedExponents => Dtype::I32,
+        }
+    }
+
+    /// The shape of its tensor, for one expert.
+    pub(super) fn shape(self) -> [usize; 2] {
+        let [down, across] = self.groups();
+        let rows = self.matrices * self.matrix[0];
+        match self.order {
+            ScaleOrder::RowMajor => [self.matrices * down, across],
+            ScaleOrder::PackedExponents => [across.div_ceil(WORD), rows.next_multiple_of(WORD)],
+            ScaleOrder::Swizzled => [rows.next_multiple_of(TILE_ROWS), across.next_multiple_of(WORD)],
+        }
+    }
+
+    /// Rearranges the encoders' scales for any number of experts. `None` if one is not a power of two, and must be.
+    pub fn arrange(self, row_major: Vec<u8>) -> Option<Vec<u8>> {
+        if self.is_row_major() {
+            return Some(row_major);
+        }
+        let source = Self { order: ScaleOrder::RowMajor, ..self };
+        let [_, across] = self.groups();
+        let mut arranged = vec![0; row_major.len() / source.bytes() * self.bytes()];
+        for (from, to) in row_major.chunks(source.bytes()).zip(arranged.chunks_mut(self.bytes())) {
+            for row in 0..self.matrices * self.matrix[0] {
+                let first = source.index(row / self.matrix[0], [row % self.matrix[0] / self.group_height(), 0]);
+                for column in 0..across {
+                    to[self.exponent_offset(row, column)] =
+                        self.scale_type.exponent(&from[(first + column) * self.scale_type.size()..])?;
+                }
+            }
+        }
+        Some(arranged)
+    }
+
+    /// The scale of one group of one of an expert's matrices. NaN if the rows that should share it do not.
+    pub(super) fn value(self, stored: &[u8], matrix: usize, [row, column]: [usize; 2]) -> f32 {
+        if self.is_row_major() {
+            return self.scale_type.read(&stored[self.index(matrix, [row, column]) * self.scale_type.size()..]);
+        }
+        let exponent = |row: usize| stored[self.exponent_offset(matrix * self.matrix[0] + row, column)];
+        let mut rows = row * self.group_height()..self.matrix[0].min((row + 1) * self.group_height());
+        let first = exponent(rows.start);
+        if rows.all(|row| exponent(row) == first) { e8m0_value(first) } else { f32::NAN }
+    }
+
+    fn groups(self) -> [usize; 2] {
+        self.format.scale_shape(self.matrix[0], self.matrix[1])
+    }
+
+    fn group_height(self) -> usize {
+        self.format.group_shape(self.matrix[1])[0]
+    }
+
+    fn bytes(self) -> usize {
+        self.shape().iter().product::<usize>() * self.dtype().bitsize() / 8
+    }
+
+    /// A group's place among row-major scales.
+    fn index(self, matrix: usize, [row, column]: [usize; 2]) -> usize {
+        let [down, across] = self.groups();
+        (matrix * down + row) * across + column
+    }
+
+    /// Where Blackwell has the exponent for a row of values and a column of scales.
+    fn exponent_offset(self, row: usize, column: usize) -> usize {
+        let [_, width] = self.shape();
+        let word = match self.order {
+            ScaleOrder::PackedExponents => column / WORD * width + row,
+            ScaleOrder::Swizzled => {
+                let tile = row / TILE_ROWS * (width / WORD) + column / WORD;
+                let within_tile = row % INTERLEAVE * (TILE_ROWS / INTERLEAVE) + row % TILE_ROWS / INTERLEAVE;
+                tile * TILE_ROWS + within_tile
+            }
+            ScaleOrder::RowMajor => unreachable!("row-major scales are not stored as exponents for each row"),
+        };
+        word * WORD + column % WORD
+    }
+}

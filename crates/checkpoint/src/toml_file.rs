@@ -1,0 +1,96 @@
+//! The TOML files that users write.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
+
+const VERSION: i64 = 1;
+const MAX_BYTES: u64 = 1 << 20;
+
+/// Reads a file that may have a `version`. `kind` says in a message what it should be.
+pub fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, String> {
+    let fault = |problem: String| format!("{}: {problem}", path.display());
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))? as u64 > MAX_BYTES {
+        return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Pass a TOML {kind}")));
+    }
+    parse(&encoding_rs::UTF_8.decode(&bytes).0, kind).map_err(fault)
+}
+
+/// [`read`], for text.
+pub fn parse<T: DeserializeOwned>(text: &str, kind: &str) -> Result<T, String> {
+    let invalid = |mut error: toml::de::Error| {
+        error.set_input(Some(text));
+        format!("is not a valid {kind}. {}", error.to_string().trim_end())
+    };
+    let mut table = toml::de::DeTable::parse(text).map_err(invalid)?;
+    if let Some(version) = table.get_mut().remove("version") {
+        let written = &text[version.span()];
+        if written.trim_matches(['"', '\'']).parse() != Ok(VERSION as f64) {
+            return Err(format!("has version {written}, and this release reads version {VERSION}. Upgrade narrowcast"));
+        }
+    }
+    T::deserialize(toml::de::Deserializer::from(table)).map_err(invalid)
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a whole number")]
+enum TextOrNumber {
+    Text(String),
+    Number(i64),
+}
+
+impl TextOrNumber {
+    fn into_text(self) -> String {
+        match self {
+            Self::Text(text) => text,
+            Self::Number(number) => number.to_string(),
+        }
+    }
+}
+
+/// A list of strings, for which one value may stand.
+pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string, a whole number, or a list of them")]
+    enum OneOrMany {
+        One(TextOrNumber),
+        Many(Vec<TextOrNumber>),
+    }
+    Ok(match OneOrMany::deserialize(deserializer)? {
+        OneOrMany::One(one) => vec![one.into_text()],
+        OneOrMany::Many(many) => many.into_iter().map(TextOrNumber::into_text).collect(),
+    })
+}
+
+/// [`one_or_many`], where an absent list means all, so that an empty one would be misread.
+pub fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let list = one_or_many(deserializer)?;
+    if list.is_empty() {
+        Err(D::Error::custom("an empty list selects nothing. Leave the key out to select all"))
+    } else {
+        Ok(list)
+    }
+}
+
+/// A path that `file` holds: it starts at that file's folder, or with `~` at the user's.
+pub fn anchor(file: &Path, path: &Path) -> PathBuf {
+    let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    at_home.unwrap_or_else(|| file.with_file_name("").join(path)).components().collect()
+}
+
+/// A number of bytes, with or without a unit.
+pub fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let text = TextOrNumber::deserialize(deserializer)?.into_text();
+    let size = text
+        .trim()
+        .trim_end_matches("/s")
+        .parse::<ByteSize>()
+        .map_err(|_| D::Error::custom("expected a size such as \"2GB\" or \"512MiB\""))?;
+    Ok(Some(size.as_u64()))
+}

@@ -1,0 +1,118 @@
+//! The memory that a model's shapes take in the forward pass.
+
+use narrowcast_arch::{Architecture, Block, Layer, Mixer};
+
+pub(crate) const MIB: usize = 1 << 20;
+pub(crate) const F32_BYTES: usize = size_of::<f32>();
+/// How much of the weights one product maps.
+pub(crate) const MAPPED_BYTES: usize = 32 * MIB;
+/// The tokens and the part of the vocabulary whose logits exist at once.
+pub const HEAD_TILE: [usize; 2] = [1024, 2048];
+
+/// The program, and what the allocator keeps after it is freed.
+const BASE_BYTES: usize = 96 * MIB;
+/// A worker's stack, faer's packed operands, and a tile of attention scores.
+const THREAD_BYTES: usize = 8 * MIB;
+/// A worker decodes this many rows of a weight at a time.
+const DECODED_ROWS: usize = 256;
+/// It ranks every key for this many queries at a time, with a score and a flag for each.
+const RANKED_QUERIES: usize = 128;
+const RANKED_KEY_BYTES: usize = F32_BYTES + 1;
+
+/// The most that any of a model's layers costs.
+pub struct LayerCosts {
+    /// Bytes for each token in a mixer, with every temporary that is alive at its fullest.
+    pub mixer: usize,
+    /// The same in a dense or shared feed-forward.
+    pub dense: usize,
+    /// The same in a routed expert.
+    pub expert: usize,
+    /// The most inputs that a matrix has.
+    pub widest_input: usize,
+    pub(crate) hidden: usize,
+    pub(crate) experts: usize,
+    /// Bytes of a routed expert's matrix, at most.
+    pub(crate) expert_matrix: usize,
+    has_indexer: bool,
+}
+
+impl LayerCosts {
+    /// For a run that only compares saved logits. Its sizes are divided by, so none is 0.
+    pub(crate) const NO_MODEL: Self = Self {
+        mixer: 1,
+        dense: 1,
+        expert: 1,
+        widest_input: 0,
+        hidden: 1,
+        experts: 0,
+        expert_matrix: 0,
+        has_indexer: false,
+    };
+
+    /// Those of a model.
+    pub fn of(model: &Architecture) -> Self {
+        let hidden = model.hidden;
+        let mut mixer_values = 0;
+        let mut mixer_width = 0;
+        let mut dense_width = 0;
+        let mut expert_width = 0;
+        for block in model.layers.iter().flat_map(Layer::blocks) {
+            match block {
+                Block::Mixer(mixer) => {
+                    mixer_values = mixer_values.max(temporary_values(mixer));
+                    mixer_width = mixer_width.max(mixer.output_width());
+                }
+                Block::Mlp(mlp) => dense_width = dense_width.max(mlp.width),
+                Block::Experts(experts) => expert_width = expert_width.max(experts.mlp.width),
+            }
+        }
+        // A feed-forward holds its input and its output, and the gate, the up projection and their product.
+        let feed_forward = |width: usize| F32_BYTES * (2 * hidden + 3 * width);
+        Self {
+            // Beside its own temporaries, a mixer holds its input, its output, and the norm of that.
+            mixer: F32_BYTES * (3 * hidden + mixer_values),
+            dense: feed_forward(dense_width),
+            expert: feed_forward(expert_width),
+            widest_input: hidden.max(mixer_width).max(dense_width).max(expert_width),
+            hidden,
+            experts: model.experts().map_or(0, |experts| experts.count),
+            expert_matrix: F32_BYTES * hidden * expert_width,
+            has_indexer: model.mixers().any(|mixer| mixer.indexer().is_some()),
+        }
+    }
+
+    /// What a run takes however few its tokens are.
+    pub fn fixed_bytes(&self, threads: usize, longest: usize) -> usize {
+        let decoded_rows = DECODED_ROWS * F32_BYTES * self.widest_input;
+        let ranked_keys = if self.has_indexer { RANKED_QUERIES * RANKED_KEY_BYTES * longest } else { 0 };
+        let head_band = F32_BYTES * HEAD_TILE[1] * self.hidden;
+        let mapped = MAPPED_BYTES.max(head_band).max(self.expert_matrix);
+        BASE_BYTES + threads * (THREAD_BYTES + decoded_rows + ranked_keys) + mapped
+    }
+
+    /// What a tile of logits takes, where the final states of `models` models are compared on so many tokens.
+    pub fn head_bytes(&self, tokens: usize, models: usize) -> usize {
+        // Two models' logits, and one more while the next tile is made.
+        const TILES_OF_LOGITS: usize = 3;
+        F32_BYTES * tokens.min(HEAD_TILE[0]) * (TILES_OF_LOGITS * HEAD_TILE[1] + models * self.hidden)
+    }
+}
+
+/// The values for each token that a mixer holds at its fullest.
+fn temporary_values(mixer: &Mixer) -> usize {
+    let outputs = mixer.output_width();
+    match mixer {
+        // The queries, their gates, the heads' outputs and those once gated, and the keys and the values.
+        Mixer::Attention(attention) => 4 * outputs + 2 * attention.kv_heads * attention.head_size,
+        Mixer::Latent(latent) => {
+            let queries_and_keys = 2 * latent.heads * latent.key_size();
+            let values_and_outputs = 2 * outputs;
+            // Each head's query and weight, and the key before and after its norm.
+            let index = latent.indexer.map_or(0, |indexer| (indexer.heads + 2) * (indexer.head_size + 1));
+            let latents_and_norms = 2 * (latent.query_rank.unwrap_or(0) + latent.kv_rank);
+            queries_and_keys + values_and_outputs + index + latents_and_norms
+        }
+        // Queries, keys and values before and after the convolution, and the gates, the outputs and their norm.
+        Mixer::DeltaNet(delta) => 2 * delta.convolved_channels() + 3 * outputs,
+    }
+}

@@ -1,0 +1,82 @@
+//! Feed-forward networks, alone or for a batch of experts, and the router.
+
+use narrowcast_arch::{Activation, Mlp, MlpLayout, Parameter, Projection, Role, Routing};
+use narrowcast_compute::{Backend, Gate, Matrix, RouterOperands, Routes, View};
+
+use super::project::TokenGroup;
+use super::runner::LayerRunner;
+use crate::Error;
+
+/// Some experts, with the tokens that visit each.
+#[derive(Default)]
+pub(super) struct Visits {
+    pub groups: Vec<TokenGroup>,
+    pub tokens: Vec<usize>,
+    pub weights: Vec<f32>,
+}
+
+impl<B: Backend> LayerRunner<'_, B> {
+    pub(super) fn feed_forward(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
+        self.project_groups(mlp.down().role, self.activate_groups(mlp, input, groups)?.view(), groups)
+    }
+
+    /// One feed-forward, from its normalized input up to its down projection.
+    pub fn activate(&self, mlp: &Mlp, expert: Option<usize>, input: View<B>) -> Result<Matrix<B>, Error> {
+        self.activate_groups(mlp, input, &[TokenGroup { tokens: 0..input.rows, expert }])
+    }
+
+    fn activate_groups(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
+        let project = |projection: Projection| self.project_groups(projection.role, input, groups);
+        let gated = |kind, gate, up| Ok(self.backend.gate(kind, project(gate)?.view(), project(up)?.view())?);
+        match (mlp.layout, self.settings.activation) {
+            (MlpLayout::Gated { gate, up, .. }, Activation::Silu) => gated(Gate::Silu, gate, up),
+            (MlpLayout::Gated { gate, up, .. }, Activation::GeluTanh) => gated(Gate::GeluTanh, gate, up),
+            (MlpLayout::Interleaved { gate_up, .. }, Activation::ClampedSwiglu { alpha, limit }) => {
+                Ok(self.backend.clamped_gate(project(gate_up)?.view(), alpha, limit)?)
+            }
+            (MlpLayout::Gated { .. }, Activation::ClampedSwiglu { .. })
+            | (MlpLayout::Interleaved { .. }, Activation::Silu | Activation::GeluTanh) => {
+                unreachable!("a family's activation is one that fits its layout")
+            }
+        }
+    }
+
+    /// For each token, the logit of the weight on a feed-forward's output, if it has such a gate.
+    pub fn output_gate_logits(&self, mlp: &Mlp, input: View<B>) -> Result<Option<Matrix<B>>, Error> {
+        mlp.output_gate.map(|_| self.project(Role::SharedWeight, input)).transpose()
+    }
+
+    /// Each token's experts, in a layer that has them.
+    pub fn route(&self, input: View<B>) -> Result<Routes, Error> {
+        let Routing { chosen, sigmoid, groups, renormalize, scale } =
+            self.settings.routing.expect("a model with experts has a router");
+        let bias = self.optional_vector(Role::Router, Parameter::ChoiceBias)?;
+        let router =
+            RouterOperands { chosen, sigmoid, bias: bias.as_ref().map(Matrix::view), groups, renormalize, scale };
+        Ok(self.backend.route(self.project(Role::Router, input)?.view(), &router)?)
+    }
+
+    /// The visited experts in order, in batches that fit the schedule. Only an expert that fills a batch is split.
+    pub(super) fn visits(&self, routes: &Routes, experts: usize) -> Vec<Visits> {
+        let mut by_expert = vec![Vec::new(); experts];
+        routes.experts.iter().enumerate().for_each(|(slot, &expert)| by_expert[expert as usize].push(slot));
+        let most_tokens = self.decoder.limits.expert_tokens;
+        let most_experts = self.decoder.limits.experts;
+        let mut batches: Vec<Visits> = Vec::new();
+        for (expert, slots) in by_expert.iter().enumerate() {
+            for slots in slots.chunks(most_tokens) {
+                let is_full = |batch: &Visits| {
+                    batch.tokens.len() + slots.len() > most_tokens || batch.groups.len() == most_experts
+                };
+                if batches.last().is_none_or(is_full) {
+                    batches.push(Visits::default());
+                }
+                let Visits { groups, tokens, weights } = batches.last_mut().expect("there is a batch with room");
+                groups.push(TokenGroup { tokens: tokens.len()..tokens.len() + slots.len(), expert: Some(expert) });
+                tokens.extend(slots.iter().map(|slot| slot / routes.chosen));
+                weights.extend(slots.iter().map(|&slot| routes.weights[slot] * self.settings.branch_scale));
+            }
+        }
+        batches
+    }
+}

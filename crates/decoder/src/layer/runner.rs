@@ -1,0 +1,115 @@
+//! A decoder at one layer, with the steps that all its blocks share.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use narrowcast_arch::{AttentionSettings, ForwardSettings, Norm, Parameter, Role, Site};
+use narrowcast_compute::{Backend, Matrix, Normalization, View};
+use narrowcast_weights::Weight;
+
+use crate::{Decoder, Error};
+
+/// The largest magnitudes that have entered a layer's KV cache.
+#[derive(Debug, Default)]
+pub struct CachePeaks([AtomicU32; 2]);
+
+impl CachePeaks {
+    /// That of the keys and that of the values.
+    pub fn get(&self) -> [f32; 2] {
+        self.0.each_ref().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed)))
+    }
+}
+
+/// A decoder at one layer, or outside the layers.
+pub struct LayerRunner<'a, B: Backend> {
+    pub(super) decoder: &'a Decoder<'a, B>,
+    pub(super) backend: &'a B,
+    pub(super) settings: &'a ForwardSettings,
+    pub(super) site: Site,
+    peaks: Option<&'a CachePeaks>,
+}
+
+impl<B: Backend> Decoder<'_, B> {
+    /// One of its layers.
+    pub fn layer(&self, layer: usize) -> LayerRunner<'_, B> {
+        self.at(Site { layer: Some(layer), ..Site::default() })
+    }
+
+    /// The final hidden states, which the head reads.
+    pub fn finish(&self, stream: View<B>) -> Result<Matrix<B>, Error> {
+        self.at(Site::default()).norm(Norm::Final, stream)
+    }
+
+    fn at(&self, site: Site) -> LayerRunner<'_, B> {
+        LayerRunner { decoder: self, backend: self.backend, settings: &self.runnable.settings, site, peaks: None }
+    }
+}
+
+impl<'a, B: Backend> LayerRunner<'a, B> {
+    /// Notes what attention would cache.
+    pub fn watched(self, peaks: &'a CachePeaks) -> Self {
+        Self { peaks: Some(peaks), ..self }
+    }
+
+    pub(super) fn attention_settings(&self) -> &'a AttentionSettings {
+        self.settings.attention[self.index()].as_ref().expect("a layer with softmax attention has its settings")
+    }
+
+    pub(super) fn note_cached(&self, keys_and_values: [View<B>; 2]) -> Result<(), Error> {
+        for (peak, cached) in self.peaks.iter().flat_map(|peaks| &peaks.0).zip(keys_and_values) {
+            peak.fetch_max(self.backend.peak(cached)?.to_bits(), Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Applies one of its norms.
+    pub fn norm(&self, norm: Norm, input: View<B>) -> Result<Matrix<B>, Error> {
+        // transformers fixes these, whatever the config says.
+        const INNER_EPSILON: f32 = 1e-6;
+        let inner = matches!(norm, Norm::QueryLatent | Norm::KvLatent | Norm::IndexerKey);
+        let weight = self.vector(Role::Norm, Parameter::Norm(norm))?;
+        let bias = if norm == Norm::IndexerKey { self.optional_vector(Role::Norm, Parameter::Bias)? } else { None };
+        let normalization = Normalization {
+            weight: weight.view(),
+            offset: self.settings.norm_offset(norm),
+            epsilon: if inner { INNER_EPSILON } else { self.settings.norm_epsilon },
+            bias: bias.as_ref().map(Matrix::view),
+        };
+        Ok(self.backend.normalize(input, &normalization)?)
+    }
+
+    /// From each of the `heads` equal runs of columns, `size` columns from `first` on.
+    pub(super) fn of_each_head(
+        &self,
+        from: View<B>,
+        heads: usize,
+        first: usize,
+        size: usize,
+    ) -> Result<Matrix<B>, Error> {
+        let parts = (0..heads).map(|head| from.columns(head * (from.columns / heads) + first, size));
+        Ok(self.backend.splice(&Vec::from_iter(parts))?)
+    }
+
+    pub(super) fn index(&self) -> usize {
+        self.site.layer.expect("only the final norm runs outside a layer")
+    }
+
+    pub(super) fn find(&self, role: Role, parameter: Parameter) -> Option<&'a Weight> {
+        self.decoder.tensors.find(self.site, role, parameter)
+    }
+
+    /// A small tensor, as one row.
+    pub(super) fn vector(&self, role: Role, parameter: Parameter) -> Result<Matrix<B>, Error> {
+        let weight = self.decoder.tensors.get(self.site, role, parameter);
+        self.flat(weight, 0..weight.matrix()[0])
+    }
+
+    pub(super) fn optional_vector(&self, role: Role, parameter: Parameter) -> Result<Option<Matrix<B>>, Error> {
+        self.find(role, parameter).map(|_| self.vector(role, parameter)).transpose()
+    }
+
+    pub(super) fn flat(&self, weight: &Weight, rows: Range<usize>) -> Result<Matrix<B>, Error> {
+        let values = self.backend.decode(&self.decoder.band(weight, rows)?.stored())?;
+        Ok(Matrix { rows: 1, columns: values.rows * values.columns, buffer: values.buffer })
+    }
+}

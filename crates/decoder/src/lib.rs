@@ -1,0 +1,36 @@
+//! One decoder for every family, made of shared parts on a [`Backend`](narrowcast_compute::Backend).
+//!
+//! A [`RunnableModel`] is a checkpoint whose every setting can be honoured. A [`Decoder`] takes a batch of sequences
+//! through it one layer at a time, reading each weight in bands as it is needed and keeping none. A [`LayerRunner`] walks
+//! the branches of one layer, and can also run their steps apart, as calibration needs. A [`Schedule`] cuts the tokens
+//! into batches that fit a memory budget, and an [`ActivationStore`] holds them between layers, in memory or in a file.
+//!
+//! ```no_run
+//! # use narrowcast_compute::{Cpu, Matrix};
+//! # fn logits(decoder: &narrowcast_decoder::Decoder<Cpu>, ids: &[u32]) -> Result<Matrix<Cpu>, narrowcast_decoder::Error> {
+//! let architecture = decoder.runnable.architecture;
+//! let mut stream = decoder.embed(ids)?;
+//! for layer in 0..architecture.layers.len() {
+//!     decoder.layer(layer).advance(&mut stream, &[ids.len()])?;
+//! }
+//! decoder.logits(decoder.finish(stream.view())?.view(), 0..architecture.vocab)
+//! # }
+//! ```
+
+mod activations;
+mod costs;
+mod decoder;
+mod error;
+mod layer;
+mod runnable;
+mod schedule;
+mod staging;
+mod tensors;
+
+pub use activations::ActivationStore;
+pub use costs::{HEAD_TILE, LayerCosts};
+pub use decoder::Decoder;
+pub use error::Error;
+pub use layer::runner::{CachePeaks, LayerRunner};
+pub use runnable::RunnableModel;
+pub use schedule::{Batch, STAGED_BYTES, Schedule, StageLimits, Workload, pack};

@@ -1,0 +1,69 @@
+//! A checkpoint that the decoder can run.
+
+use narrowcast_arch::{Architecture, Family, ForwardSettings, Role};
+use narrowcast_checkpoint::CONFIG;
+use narrowcast_codec::Rounding;
+use narrowcast_weights::{Model, QuantizationConfig, Weight};
+
+use crate::Error;
+
+/// The names and records that are kept for each stored tensor, as measured on a model with 70,000 of them.
+const BYTES_PER_TENSOR: usize = 1200;
+
+/// A checkpoint whose every setting the decoder can honour.
+pub struct RunnableModel<'a> {
+    /// Its tensors.
+    pub model: &'a Model<'a>,
+    family: &'static Family,
+    /// Its layers.
+    pub architecture: &'a Architecture,
+    /// The settings of its forward pass.
+    pub settings: ForwardSettings,
+    unknown_keys: Vec<String>,
+}
+
+impl<'a> RunnableModel<'a> {
+    /// Refuses an unknown architecture, with `advice`, and any setting that cannot be run.
+    pub fn new(model: &'a Model<'a>, advice: &str) -> Result<Self, Error> {
+        let fault = |problem: String| narrowcast_weights::Error::config(&model.checkpoint, problem);
+        let Some((family, architecture)) = model.family.zip(model.architecture.as_ref()) else {
+            let [kind, class] =
+                ["model_type", "architectures"].map(|key| model.config().get(key).cloned().unwrap_or_default());
+            let problem =
+                format!("model_type {kind} with architectures {class} is of no family that can be run here. {advice}");
+            return Err(fault(problem).into());
+        };
+        let (settings, unknown_keys) =
+            family.forward_settings(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
+        Ok(Self { model, family, architecture, settings, unknown_keys })
+    }
+
+    /// Whether both are loaded by one class and have the same tensors, apart from a tied head and draft layers.
+    pub fn is_comparable_to(&self, other: &Self) -> bool {
+        self.family.class == other.family.class && self.architecture.has_shapes_of(other.architecture)
+    }
+
+    /// Names the keys of its config that mean nothing to its family.
+    pub fn warning(&self) -> Option<String> {
+        let config = self.model.checkpoint.store.describe(CONFIG);
+        let keys = self.unknown_keys.join(", ");
+        (!keys.is_empty()).then(|| format!("{config}: this family has no setting {keys}, so it has no effect"))
+    }
+
+    /// What a run holds for its tensors' names and places.
+    pub fn table_bytes(&self) -> usize {
+        BYTES_PER_TENSOR * self.model.checkpoint.tensors.len()
+    }
+
+    /// The matrix that gives the logits.
+    pub fn head(&self) -> &'a Weight {
+        self.model.head().expect("every known family has a head")
+    }
+
+    /// How an engine rounds the input of a matrix, by the checkpoint's own config. `None` if it does not.
+    pub fn input_rounding(&self, weight: &Weight) -> Option<Rounding> {
+        // Engines decode the indexer's key projection at load.
+        let format = weight.format.filter(|_| weight.spec.role != Role::IndexerKey)?;
+        QuantizationConfig::input_rounding(self.model.quantization.as_ref(), format)
+    }
+}

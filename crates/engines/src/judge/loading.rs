@@ -1,0 +1,64 @@
+//! Whether a loader finds every tensor, on any number of ranks.
+
+use narrowcast_arch::ExpertStorage;
+use narrowcast_weights::Convention;
+
+use super::common::CONVERT_FOR_SGLANG;
+use crate::Engine;
+use crate::Status::{Misreads, Refused, Unverified};
+use crate::outline::{Head, Outline};
+use crate::rules::{Case, HeadRule};
+use crate::verdict::Finding;
+
+/// What has no row, and so no evidence, is never said to load.
+pub(super) fn evidence_finding(engine: Engine, outline: &Outline) -> Option<Finding> {
+    if !engine.knows(outline.model.family) {
+        return Some(Finding::new(Unverified, "its loader for this architecture has not been checked"));
+    }
+    let unchecked = outline.formats_used().into_iter().find(|&format| !engine.loader().knows_format(format))?;
+    Some(Finding::new(Unverified, format!("its loader has not been checked on {unchecked}")))
+}
+
+pub(super) fn convention_finding(engine: Engine, case: Case) -> Option<Finding> {
+    let outline = case.outline;
+    let is_published_in_mxfp4 = outline.model.family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
+    match outline.convention {
+        Convention::Unquantized => None,
+        Convention::NativeMxfp4 if outline.routed().all(|linear| linear.format.is_some()) => None,
+        Convention::NativeMxfp4 if engine.is_server() => {
+            Some(Finding::new(Refused, "it takes gpt-oss's experts as MXFP4 in every layer or in none"))
+        }
+        Convention::NativeMxfp4 => Some(Finding::new(Unverified, "only some layers' experts are quantized")),
+        _ if is_published_in_mxfp4 => Some(Finding::new(Refused, "it takes gpt-oss only with MXFP4 experts")),
+        _ => (case.class.convention_finding)(outline).or_else(|| engine.loader().convention_finding(case)),
+    }
+}
+
+pub(super) fn stack_finding(Case { outline, class, .. }: Case) -> Option<Finding> {
+    let stacks = outline.stacks?;
+    let is_published_stacked = matches!(outline.model.family?.expert_storage, ExpertStorage::StackedUnlessQuantized(_));
+    if is_published_stacked && outline.has_unquantized_experts() {
+        return None;
+    }
+    let (status, reason) = (class.stack_problem)(outline, stacks)?;
+    Some(Finding::new(status, format!("{reason}. Use --layout per-expert")))
+}
+
+pub(super) fn kv_scale_finding(engine: Engine, case: Case) -> Option<Finding> {
+    let name = case.outline.kv_scales.filter(|name| !case.class.reads_kv_scales.contains(name))?;
+    if case.class.refuses_kv_scales.contains(&name) {
+        return Some(Finding::new(Refused, format!("it cannot place the KV-cache scales. {CONVERT_FOR_SGLANG}")));
+    }
+    engine.loader().unread_kv_scales(case)
+}
+
+pub(super) fn head_finding(case: Case) -> Option<Finding> {
+    match (case.class.head, case.outline.head) {
+        (HeadRule::AlwaysUntied, Head::Tied) => {
+            Some(Finding::new(Misreads, "it ignores tie_word_embeddings in this family, and finds no lm_head to load"))
+        }
+        (HeadRule::RefusesHead(reason), Head::TiedCopy | Head::Untied) => Some(Finding::new(Refused, reason)),
+        (HeadRule::SkipsHead(reason), Head::Untied) => Some(Finding::new(Misreads, reason)),
+        _ => None,
+    }
+}

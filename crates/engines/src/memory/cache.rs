@@ -1,0 +1,140 @@
+//! What each layer keeps for a request.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use narrowcast_arch::{Architecture, DeltaNet, Layer, Mixer};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::parse_choice;
+
+const BF16_BYTES: usize = 2;
+/// FP8 values of the indexer, and of the latent beside it, have an F32 scale for each run of this many.
+const SCALED_RUN: usize = 128;
+
+/// The type of the KV cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KvDtype {
+    /// Two bytes a value.
+    #[default]
+    #[value(aliases = ["bfloat16", "fp16", "f16", "float16", "auto"])]
+    Bf16,
+    /// One.
+    #[value(aliases = ["fp8-e4m3", "fp8-e5m2"])]
+    Fp8,
+}
+
+impl FromStr for KvDtype {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        parse_choice(word).map_err(|error| error.to_string())
+    }
+}
+
+/// How much of a request a layer keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retention {
+    /// Every token.
+    Everything,
+    /// The last so many.
+    Window(usize),
+    /// Linear attention's state.
+    State,
+    /// It has no mixer.
+    Nothing,
+}
+
+impl Retention {
+    /// The tokens that are kept of a request.
+    pub fn tokens(self, context: usize) -> usize {
+        match self {
+            Self::Everything => context,
+            Self::Window(window) => window.min(context),
+            Self::State | Self::Nothing => 0,
+        }
+    }
+}
+
+/// A model's cache. Where layers of one kind differ in shape, each counts as the largest, as in a paged pool.
+pub struct Cache<'a> {
+    /// The model.
+    pub architecture: &'a Architecture,
+    /// What each of its layers keeps.
+    pub layers: Vec<Retention>,
+}
+
+impl<'a> Cache<'a> {
+    /// `windows` has each layer's sliding window, if it has one.
+    pub fn new(architecture: &'a Architecture, windows: &[Option<usize>]) -> Self {
+        let retention = |(layer, window): (&Layer, &Option<usize>)| match layer.mixer() {
+            Some(Mixer::Attention(_) | Mixer::Latent(_)) => window.map_or(Retention::Everything, Retention::Window),
+            Some(Mixer::DeltaNet(_)) => Retention::State,
+            None => Retention::Nothing,
+        };
+        Self { architecture, layers: architecture.layers.iter().zip(windows).map(retention).collect() }
+    }
+
+    /// Whether it holds latents rather than keys and values.
+    pub fn is_latent(&self) -> bool {
+        self.architecture.mixers().any(|mixer| matches!(mixer, Mixer::Latent(_)))
+    }
+
+    /// The bytes of a token in one layer on one of `ranks`, as engines store them: attention's, then the indexer's.
+    pub fn token_bytes(&self, dtype: KvDtype, ranks: usize) -> [usize; 2] {
+        self.architecture.mixers().map(|mixer| token_bytes(mixer, dtype, ranks)).max().unwrap_or_default()
+    }
+
+    /// A request's convolution and state in one linear layer on one of `ranks`, with so many bytes a value of the state.
+    pub fn state_bytes(&self, ranks: usize, value_bytes: usize) -> usize {
+        let of_delta_net = |delta: &DeltaNet| {
+            let convolution = delta.convolved_channels() * (delta.taps - 1) * BF16_BYTES;
+            let state = delta.value_heads * delta.value_size * delta.key_size * value_bytes;
+            convolution + state
+        };
+        let of_mixer = |mixer: &Mixer| match mixer {
+            Mixer::DeltaNet(delta) => of_delta_net(delta),
+            Mixer::Attention(_) | Mixer::Latent(_) => 0,
+        };
+        self.architecture.mixers().map(of_mixer).max().unwrap_or(0) / ranks
+    }
+
+    /// Each kind that keeps something, with its layers, in order of first appearance.
+    pub fn kinds(&self) -> Vec<(Retention, Vec<usize>)> {
+        let mut kinds: Vec<(Retention, Vec<usize>)> = Vec::new();
+        for (layer, &retention) in self.layers.iter().enumerate().filter(|(_, kind)| **kind != Retention::Nothing) {
+            match kinds.iter_mut().find(|(known, _)| *known == retention) {
+                Some((_, layers)) => layers.push(layer),
+                None => kinds.push((retention, vec![layer])),
+            }
+        }
+        kinds
+    }
+}
+
+fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize) -> [usize; 2] {
+    let value_bytes = match dtype {
+        KvDtype::Bf16 => BF16_BYTES,
+        KvDtype::Fp8 => 1,
+    };
+    let with_scales = |values: usize| values + size_of::<f32>() * values.div_ceil(SCALED_RUN);
+    match mixer {
+        Mixer::Attention(attention) => {
+            let keys = (attention.kv_heads / ranks).max(1) * attention.head_size;
+            [2 * keys * value_bytes, 0]
+        }
+        Mixer::Latent(latent) => {
+            let indexer_bytes = latent.indexer.map_or(0, |indexer| with_scales(indexer.head_size));
+            if latent.indexer.is_some() && dtype == KvDtype::Fp8 {
+                // The sparse kernels keep the rotary part in BF16.
+                [with_scales(latent.kv_rank) + latent.rotary_size * BF16_BYTES, indexer_bytes]
+            } else {
+                [(latent.kv_rank + latent.rotary_size) * value_bytes, indexer_bytes]
+            }
+        }
+        Mixer::DeltaNet(_) => [0, 0],
+    }
+}

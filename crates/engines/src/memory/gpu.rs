@@ -1,0 +1,122 @@
+//! The GPUs that are built in, and the user's own.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use narrowcast_checkpoint::toml_file::{self, byte_size};
+use serde::Deserialize;
+
+/// A size below this was typed without its unit.
+const LEAST_BYTES: u64 = 1 << 20;
+/// Far above any GPU, and low enough that no sum of sizes overflows.
+const MOST_BYTES: u64 = 1 << 50;
+const HOPPER: f64 = 9.0;
+/// Ada, the first generation with FP8 arithmetic.
+const FIRST_WITH_FP8: f64 = 8.9;
+const USUAL_PER_NODE: usize = 8;
+/// What Marlin and TensorRT-LLM pad the width and the hidden size of native MXFP4 experts to.
+pub(crate) const MARLIN_EXPERT_TILES: [usize; 2] = [128, 256];
+/// The same for AMD's kernel.
+pub(crate) const AMD_EXPERT_TILES: [usize; 2] = [256, 256];
+
+/// A kind of GPU that may serve a model.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct GpuModel {
+    /// Its name in reports.
+    pub name: String,
+    aliases: Vec<String>,
+    #[serde(deserialize_with = "byte_size")]
+    memory: Option<u64>,
+    /// Bytes a second, from its memory.
+    #[serde(deserialize_with = "byte_size")]
+    pub bandwidth: Option<u64>,
+    /// Bytes a second, to the others of its node.
+    #[serde(deserialize_with = "byte_size")]
+    pub link: Option<u64>,
+    capability: Option<f64>,
+    /// Whether AMD makes it.
+    pub amd: bool,
+    #[serde(alias = "per-node")]
+    per_node: Option<usize>,
+}
+
+static KNOWN: LazyLock<Vec<GpuModel>> = LazyLock::new(|| {
+    #[derive(Deserialize)]
+    struct List {
+        gpus: Vec<GpuModel>,
+    }
+    toml_file::parse::<List>(include_str!("gpus.toml"), "").expect("our own list is sound").gpus
+});
+
+impl GpuModel {
+    /// Those that are built in.
+    pub fn known() -> &'static [Self] {
+        &KNOWN
+    }
+
+    /// The one that `--gpu` and `--gpu-memory` describe. The error says what is wrong with them.
+    pub fn chosen(name: Option<&str>, memory: Option<u64>) -> Result<Self, String> {
+        let name = name.unwrap_or(if memory.is_some() { "your GPU" } else { "H100" });
+        let has_name =
+            |gpu: &&Self| gpu.aliases.iter().chain([&gpu.name]).any(|known| normalized(known) == normalized(name));
+        let mut gpu = match KNOWN.iter().find(has_name) {
+            Some(gpu) => gpu.clone(),
+            None if name.ends_with(".toml") || Path::new(name).is_file() => {
+                toml_file::read(Path::new(name), "GPU (docs/capacity.md has the keys)")?
+            }
+            None if memory.is_some() => Self::default(),
+            None => {
+                let names = Vec::from_iter(KNOWN.iter().map(|gpu| gpu.name.as_str())).join(", ");
+                return Err(format!(
+                    "--gpu {name:?} is not one of {names}. For another, add --gpu-memory, or name a TOML file"
+                ));
+            }
+        };
+        gpu.memory = memory.or(gpu.memory);
+        if gpu.name.is_empty() {
+            gpu.name = name.to_owned();
+        }
+        let lacks_a_unit = [gpu.bandwidth, gpu.link].iter().flatten().any(|&rate| rate < LEAST_BYTES);
+        if !(LEAST_BYTES..=MOST_BYTES).contains(&gpu.memory()) || lacks_a_unit {
+            return Err(format!(
+                "{name}: needs its memory, and any bandwidth, with a unit, such as \"80GiB\" or \"3350GB\""
+            ));
+        }
+        if !(1.0..20.0).contains(&gpu.capability()) || gpu.per_node == Some(0) {
+            return Err(format!(
+                "{name}: capability is a number such as 9.0, and per_node is at least 1. Correct them"
+            ));
+        }
+        Ok(gpu)
+    }
+
+    /// Its memory, in bytes.
+    pub fn memory(&self) -> u64 {
+        self.memory.unwrap_or(0)
+    }
+
+    /// How many a node has.
+    pub fn per_node(&self) -> usize {
+        self.per_node.unwrap_or(USUAL_PER_NODE).max(1)
+    }
+
+    pub(crate) fn is_hopper(&self) -> bool {
+        !self.amd && self.capability().floor() == HOPPER
+    }
+
+    pub(crate) fn has_fp8(&self) -> bool {
+        self.capability() >= FIRST_WITH_FP8
+    }
+
+    /// Hopper's, unless it is known.
+    fn capability(&self) -> f64 {
+        self.capability.unwrap_or(HOPPER)
+    }
+}
+
+/// `NVIDIA GeForce RTX 4090` and `4090` are one name.
+fn normalized(name: &str) -> String {
+    let letters: String = name.to_lowercase().chars().filter(char::is_ascii_alphanumeric).collect();
+    ["nvidia", "geforce", "rtx", "amd", "instinct"].iter().fold(letters, |rest, brand| rest.replace(brand, ""))
+}

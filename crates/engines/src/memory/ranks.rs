@@ -1,0 +1,195 @@
+//! The weights on the fullest rank of each pipeline stage, as the servers' loaders allocate them.
+
+use std::ops::Range;
+
+use narrowcast_arch::{Architecture, Parameter, Role, Split};
+use narrowcast_codec::{FP8_BLOCK, Format};
+use narrowcast_weights::Weight;
+
+use super::deployment::Deployment;
+use super::gpu::{AMD_EXPERT_TILES, GpuModel};
+use crate::outline::Outline;
+use crate::{Engine, Parallel, VOCAB_PADDING};
+
+const BF16_BYTES: usize = 2;
+/// A slice of an expert that cuts an FP8 block gets its scales repeated onto the largest of these that fits.
+const FP8_BLOCK_SIZES: [usize; 3] = [FP8_BLOCK, 64, 32];
+
+/// One rank of a pipeline stage.
+#[derive(Clone, Debug, Default)]
+pub struct PipelineStage {
+    /// Its layers.
+    pub layers: Range<usize>,
+    /// The bytes of all its parameters.
+    pub loaded: u64,
+    /// Those of routed experts.
+    pub routed: u64,
+    /// Those that a step of decoding does not read: towers, and an embedding that is not also the head.
+    pub idle: u64,
+    /// What the engine adds after loading.
+    pub widened: u64,
+}
+
+/// The tensors that an engine loads, with the first of a layer's experts standing for them all.
+pub struct RankWeights<'a> {
+    outline: &'a Outline<'a>,
+    architecture: &'a Architecture,
+    tensors: Vec<(&'a Weight, Option<Format>)>,
+}
+
+/// A tensor's bytes on a rank.
+struct Held {
+    loaded: usize,
+    /// What is added after loading.
+    widened: usize,
+}
+
+impl<'a> RankWeights<'a> {
+    /// For a model of a known family.
+    pub fn new(outline: &'a Outline<'a>, architecture: &'a Architecture) -> Self {
+        let is_loaded = |(Weight { spec, .. }, _): &(&Weight, _)| {
+            let is_spare =
+                matches!(spec.role, Role::KvScale | Role::Other) || (spec.role == Role::Head && architecture.tied);
+            !is_spare && !spec.site.draft && spec.site.expert.unwrap_or(0) == 0
+        };
+        let tensors = outline.model.weights.iter().zip(outline.formats.iter().copied()).filter(is_loaded).collect();
+        Self { outline, architecture, tensors }
+    }
+
+    /// What the fullest rank of each stage holds.
+    pub fn stages(&self, deployment: Deployment) -> Vec<PipelineStage> {
+        let mut stages = self.divide_layers(deployment);
+        let last = deployment.pp - 1;
+        let tied = self.architecture.tied;
+        let expert_shape = self.expert_shape(deployment);
+        for &(weight, format) in &self.tensors {
+            let role = weight.spec.role;
+            let held = match expert_shape.filter(|_| role.is_routed()) {
+                Some(shape) => expert_bytes(deployment, weight, format, shape),
+                None => self.bytes(deployment, weight, format),
+            };
+            let own = match (role, weight.spec.site.layer) {
+                (Role::Vision | Role::Embedding, _) => 0,
+                (_, Some(layer)) => stages.partition_point(|stage| stage.layers.end <= layer),
+                (_, None) => last,
+            };
+            let copy_as_head = (role == Role::Embedding && tied && last > 0).then_some(last);
+            for place in [own].into_iter().chain(copy_as_head) {
+                let stage = &mut stages[place];
+                let loaded = held.loaded as u64;
+                stage.loaded += loaded;
+                stage.widened += held.widened as u64;
+                let is_head = tied && place == last;
+                if role.is_routed() {
+                    stage.routed += loaded;
+                } else if role == Role::Vision || (role == Role::Embedding && !is_head) {
+                    stage.idle += loaded;
+                }
+            }
+        }
+        stages
+    }
+
+    /// What all ranks together hold at least.
+    pub fn least_bytes(&self, gpu: &GpuModel, engine: Engine) -> u64 {
+        self.stages(Deployment { engine, gpu, parallel: Parallel::ONE, pp: 1 })[0].loaded
+    }
+
+    /// Layers that are left over go to the late stages.
+    fn divide_layers(&self, deployment: Deployment) -> Vec<PipelineStage> {
+        let layers = self.architecture.layers.len();
+        let pp = deployment.pp;
+        let end = deployment.server().end_of_longer_stages(pp);
+        let first_longer = end - layers % pp;
+        let start = |stage: usize| stage * (layers / pp) + stage.min(end).saturating_sub(first_longer);
+        (0..pp).map(|stage| PipelineStage { layers: start(stage)..start(stage + 1), ..Default::default() }).collect()
+    }
+
+    fn bytes(&self, deployment: Deployment, weight: &Weight, format: Option<Format>) -> Held {
+        let spec = &weight.spec;
+        let [rows, columns] = weight.matrix();
+        let has_experts = self.architecture.experts().is_some();
+        let ways = deployment.server().ranks_dividing(spec.role, deployment.parallel, has_experts);
+        let is_one_of = |modules: &[&str]| modules.iter().any(|module| spec.name.contains(module));
+        let shape = match (spec.role, spec.role.split()) {
+            (Role::Embedding | Role::Head, _) => [rows.next_multiple_of(VOCAB_PADDING).div_ceil(ways), columns],
+            (Role::Key | Role::Value, _) => {
+                let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
+                [rows.div_ceil(ways.min(kv_heads)), columns]
+            }
+            (Role::Sinks | Role::DeltaGates | Role::DeltaState, _) | (_, Some(Split::Rows)) => {
+                [rows.div_ceil(ways), columns]
+            }
+            (_, Some(Split::Columns)) => [rows, columns.div_ceil(ways)],
+            (Role::Vision, _) if is_one_of(&[".q_proj.", ".k_proj.", ".v_proj.", ".fc1."]) => {
+                [rows.div_ceil(ways), columns]
+            }
+            (Role::Vision, _) if is_one_of(&[".out_proj.", ".fc2."]) => [rows, columns.div_ceil(ways)],
+            _ => [rows, columns],
+        };
+        let is_held_as_f32 =
+            matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay) || is_one_of(&[".indexer.k_norm."]);
+        if is_held_as_f32 {
+            return Held { loaded: size_of::<f32>() * shape[0], widened: 0 };
+        }
+        let mut held = matrix_bytes(deployment.gpu, shape, format, FP8_BLOCK);
+        // Engines run these two from a BF16 copy.
+        if spec.role == Role::KvExpand || (spec.role == Role::IndexerKey && format.is_some()) {
+            held.widened += BF16_BYTES * shape[0] * shape[1];
+        }
+        held
+    }
+
+    fn expert_shape(&self, deployment: Deployment) -> Option<ExpertShape> {
+        let experts = self.architecture.experts()?;
+        let is_native_mxfp4 = self.outline.model.family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some())
+            && self.outline.routed().next().is_some_and(|linear| linear.format.is_some());
+        let [width_tile, hidden_tile] = match (is_native_mxfp4, deployment.gpu.amd) {
+            (false, _) => [1, 1],
+            (true, true) => AMD_EXPERT_TILES,
+            (true, false) => deployment.server().native_mxfp4_tiles(deployment.gpu),
+        };
+        Some(ExpertShape {
+            count: experts.count.div_ceil(deployment.parallel.ep),
+            width: experts.mlp.width.div_ceil(deployment.parallel.expert_slices()).next_multiple_of(width_tile),
+            hidden: self.architecture.hidden.next_multiple_of(hidden_tile),
+        })
+    }
+}
+
+/// A layer's experts on one rank, with any padding.
+#[derive(Clone, Copy)]
+struct ExpertShape {
+    count: usize,
+    width: usize,
+    hidden: usize,
+}
+
+fn expert_bytes(deployment: Deployment, weight: &Weight, format: Option<Format>, shape: ExpertShape) -> Held {
+    let ExpertShape { count, width, hidden } = shape;
+    let [rows, columns] = match weight.spec.role {
+        Role::ExpertDown => [hidden, width],
+        Role::ExpertGateUp => [2 * width, hidden],
+        _ => [width, hidden],
+    };
+    let columns = if weight.spec.parameter == Parameter::Bias { 1 } else { columns };
+    let block = FP8_BLOCK_SIZES.into_iter().find(|&block| width.is_multiple_of(block)).unwrap_or(FP8_BLOCK);
+    let each = matrix_bytes(deployment.gpu, [rows, columns], format, block);
+    Held { loaded: count * each.loaded, widened: count * each.widened }
+}
+
+fn matrix_bytes(gpu: &GpuModel, [rows, columns]: [usize; 2], format: Option<Format>, fp8_block: usize) -> Held {
+    match format {
+        None => Held { loaded: BF16_BYTES * rows * columns, widened: 0 },
+        Some(Format::Fp8Block) => {
+            let across = columns.div_ceil(fp8_block);
+            let scale_bytes = Format::fp8_in_blocks([fp8_block; 2]).scale_bytes(rows, columns);
+            // Without FP8 arithmetic, Marlin serves, and it wants a 16-bit scale for each row of each block.
+            let marlin_scale_bytes = if gpu.has_fp8() { 0 } else { BF16_BYTES * rows * across };
+            Held { loaded: rows * columns + scale_bytes, widened: marlin_scale_bytes.saturating_sub(scale_bytes) }
+        }
+        Some(format @ (Format::Fp8Channel | Format::Mxfp4 | Format::Fp8Tensor | Format::Fp8OtherBlock { .. })) => {
+            Held { loaded: format.code_bytes(rows, columns) + format.scale_bytes(rows, columns), widened: 0 }
+        }
+    }
+}

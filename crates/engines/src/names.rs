@@ -1,0 +1,53 @@
+//! The other names under which loaders look a module up in a config. A missing name makes a loader take a BF16 layer
+//! for a quantized one, without an error. A spare name does no harm.
+
+use narrowcast_arch::{Role, Site, renamed};
+
+use crate::Engine;
+use crate::outline::Outline;
+use crate::rules::DraftName;
+
+impl Outline<'_> {
+    /// A module's name in the checkpoint, then its names in the loaders.
+    pub fn names_of(&self, module: &str, role: Role, site: Site) -> Vec<String> {
+        let mut names = vec![module.to_owned()];
+        let mut also = |replacements: &[(&str, &str)]| {
+            let new: Vec<_> =
+                names.iter().map(|name| renamed(name, replacements)).filter(|name| !names.contains(name)).collect();
+            names.extend(new);
+        };
+        // Some of SGLang's classes leave the root out of every name.
+        if !Engine::Sglang.knows(self.model.family) && module.starts_with("model.layers.") {
+            also(&[("model.layers.", "layers.")]);
+        }
+        for class in Engine::ALL.map(|engine| engine.class(self.model.family)) {
+            // Loaders ask about a layer's first expert alone.
+            if site.expert.unwrap_or(0) == 0 {
+                class.names_written.iter().for_each(|renaming| also(renaming));
+            }
+            match class.draft_name {
+                DraftName::Decoder if site.draft => {
+                    also(&[(&format!("model.layers.{}.", site.layer.unwrap_or_default()), "model.decoder.")]);
+                }
+                DraftName::FirstLayer
+                    if site.draft && module.contains(".self_attn.") && self.find(Some(0), role).is_none() =>
+                {
+                    also(&[("mtp.layers.0.", "model.layers.0.")]);
+                }
+                _ => {}
+            }
+        }
+        names
+    }
+
+    /// The engines' names for the layer that a module is fused into. Only one part of that layer gives them.
+    pub fn fused_names_of(&self, module: &str, role: Role) -> Vec<String> {
+        let group = self.model.fusion_group(role).filter(|group| group.marker == role);
+        group.into_iter().flat_map(|group| group.fused_names(module)).collect()
+    }
+}
+
+/// `model.layers.3.mlp.experts`, for any module of those experts.
+pub fn experts_module(module: &str) -> Option<&str> {
+    module.find(".experts.").map(|start| &module[..start + ".experts".len()])
+}

@@ -1,0 +1,137 @@
+//! The little that engine rules need to know about a checkpoint, planned or stored.
+
+use narrowcast_arch::{Role, Site};
+use narrowcast_codec::Format;
+use narrowcast_weights::{Convention, KvScaleName, Model};
+
+use crate::Engine;
+use crate::verdict::Finding;
+
+/// A checkpoint's formats and its convention, without the names and shards of a plan.
+pub struct Outline<'a> {
+    /// The model, or the source that it is to be made from.
+    pub model: &'a Model<'a>,
+    /// For each of its weights, the format, if it is quantized.
+    pub formats: Vec<Option<Format>>,
+    /// How the quantized ones are named and declared.
+    pub convention: Convention,
+    /// The linear layers that may be quantized. The first of a layer's experts stands for them all.
+    pub linears: Vec<Linear<'a>>,
+    /// Routed experts in a layer. That is 0 for a dense model.
+    pub experts: usize,
+    /// Set if experts are stacked where their family is not always so.
+    pub stacks: Option<Stacks>,
+    /// The name of the KV-cache scales, if it has any.
+    pub kv_scales: Option<KvScaleName>,
+    pub(crate) head: Head,
+    /// The engines that the config makes stop, each with its key.
+    pub(crate) stops: Vec<(Engine, &'static str)>,
+    /// What an audit found in a stored checkpoint.
+    pub(crate) audit: Vec<(Engine, Finding)>,
+}
+
+/// A linear layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear<'a> {
+    /// Its name, without `.weight`.
+    pub module: &'a str,
+    /// What it is for.
+    pub role: Role,
+    /// Where it sits.
+    pub site: Site,
+    /// Its outputs.
+    pub rows: usize,
+    /// Its inputs.
+    pub columns: usize,
+    /// Its format, if it is quantized.
+    pub format: Option<Format>,
+}
+
+/// How stacks of experts are named.
+#[derive(Clone, Copy, Debug)]
+pub struct Stacks {
+    /// `w13` and `w2`, rather than `gate_up_proj` and `down_proj`.
+    pub as_w13: bool,
+    /// `_scale`, where the convention would have `_scale_inv`.
+    pub bare_scales: bool,
+}
+
+/// What gives a checkpoint's logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Head {
+    /// The embedding, which is on disk once.
+    Tied,
+    /// The embedding, which is on disk under the head's name too.
+    TiedCopy,
+    /// A matrix of its own.
+    Untied,
+}
+
+impl<'a> Outline<'a> {
+    /// With experts one by one.
+    pub fn new(model: &'a Model<'a>, formats: Vec<Option<Format>>, convention: Convention) -> Self {
+        let mut linears = Vec::new();
+        for (weight, &format) in model.weights.iter().zip(&formats) {
+            let spec = &weight.spec;
+            if spec.site.expert.unwrap_or(0) == 0 && spec.is_quantizable() {
+                let [rows, columns] = weight.matrix();
+                linears.push(Linear { module: spec.module(), role: spec.role, site: spec.site, rows, columns, format });
+            }
+        }
+        let head = match model.outside_layers(Role::Head) {
+            _ if !model.is_tied() => Head::Untied,
+            Some(_) => Head::TiedCopy,
+            None => Head::Tied,
+        };
+        Self {
+            model,
+            formats,
+            convention,
+            linears,
+            experts: model.expert_count(),
+            stacks: None,
+            kv_scales: model.kv_scale_name(),
+            head,
+            stops: Vec::new(),
+            audit: Vec::new(),
+        }
+    }
+
+    /// The linear layers of routed experts.
+    pub fn routed(&self) -> impl Iterator<Item = &Linear<'a>> {
+        self.linears.iter().filter(|linear| linear.role.is_routed())
+    }
+
+    /// Whether any layer has this format.
+    pub fn uses(&self, format: Format) -> bool {
+        self.linears.iter().any(|linear| linear.format == Some(format))
+    }
+
+    /// The formats that its layers have, from the end of the table.
+    pub fn formats_used(&self) -> Vec<Format> {
+        Format::written().rev().filter(|&format| self.uses(format)).collect()
+    }
+
+    /// Whether any routed expert has this format.
+    pub fn experts_use(&self, format: Format) -> bool {
+        self.routed().any(|linear| linear.format == Some(format))
+    }
+
+    pub(crate) fn find(&self, layer: Option<usize>, role: Role) -> Option<&Linear<'a>> {
+        self.linears.iter().find(|linear| linear.site.layer == layer && linear.role == role)
+    }
+
+    /// Whether the experts of the decoder layers are all unquantized.
+    pub(crate) fn has_unquantized_experts(&self) -> bool {
+        self.routed().all(|linear| linear.format.is_none() || linear.site.draft)
+    }
+
+    /// The query heads and the KV heads of a layer's attention. An unknown architecture has those of its config.
+    pub(crate) fn attention_heads(&self, layer: Option<usize>) -> Option<[usize; 2]> {
+        if let Some(known) = &self.model.architecture {
+            return known.layers.get(layer?)?.mixer()?.attention_heads();
+        }
+        let declared = |key| self.model.config().text_config().optional_size(key).ok().flatten();
+        declared("num_attention_heads").map(|heads| [heads, declared("num_key_value_heads").unwrap_or(heads)])
+    }
+}

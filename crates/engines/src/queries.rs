@@ -1,0 +1,88 @@
+//! What a plan asks of the engines, so as to write what they read.
+
+use narrowcast_arch::{ExpertStorage, Family, Role};
+use narrowcast_codec::Format;
+use narrowcast_weights::{KvScaleName, Model};
+use serde_json::Value;
+
+use crate::outline::{Outline, Stacks};
+use crate::rules::HeadRule;
+use crate::{Engine, Launch};
+
+/// Whether some engine ignores the tie in this family, and so needs a head on disk.
+pub fn needs_head_on_disk(family: Option<&Family>) -> bool {
+    Engine::ALL.iter().any(|engine| engine.class(family).head == HeadRule::AlwaysUntied)
+}
+
+/// Whether some engine stops at a head on disk in this family, even at a copy of the embedding.
+pub fn refuses_head_on_disk(family: Option<&Family>) -> bool {
+    Engine::ALL.iter().any(|engine| matches!(engine.class(family).head, HeadRule::RefusesHead(_)))
+}
+
+/// The name under which to write KV-cache scales for an engine. Without one, the name suits both servers.
+pub fn kv_scale_name(engine: Option<Engine>, family: Option<&Family>) -> KvScaleName {
+    // vLLM takes every name that SGLang does.
+    let class = engine.unwrap_or(Engine::Sglang).class(family);
+    class.reads_kv_scales.first().copied().unwrap_or(KvScaleName::Attention)
+}
+
+/// Whether SGLang's loader and its router both follow `--init-expert-location` in this family.
+pub fn obeys_placement(family: Option<&Family>) -> bool {
+    Engine::Sglang.class(family).obeys_placement
+}
+
+/// The keys that an engine needs in `config.json` and transformers does not save.
+pub fn keys_to_add(model: &Model) -> Vec<(&'static str, Value)> {
+    let needed = Engine::ALL.into_iter().filter_map(|engine| (engine.class(model.family).needed_key)(model));
+    needed.map(|needed| (needed.key, needed.value)).collect()
+}
+
+/// Why a layer of this role must not have this format, if it must not.
+pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: Format) -> Option<&'static str> {
+    let is_undecodable = |engine: &Engine| (engine.loader().config_reading().fails_after_loading)(role, format);
+    if family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some()) && !role.is_routed() {
+        Some("left unquantized: engines take only gpt-oss's experts quantized")
+    } else if role == Role::IndexerKey && format != Format::Fp8Block {
+        Some("left unquantized: engines take the indexer's key projection only in FP8 blocks")
+    } else if Engine::ALL.iter().any(is_undecodable) {
+        Some("left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4")
+    } else {
+        None
+    }
+}
+
+impl Stacks {
+    /// As an engine wants them. `None` for a family whose experts are always stacked.
+    pub fn for_engine(engine: Engine, family: &Family) -> Option<Self> {
+        let stacks = Self {
+            as_w13: engine.class(Some(family)).wants_w13,
+            bare_scales: engine.server().is_some_and(|server| server.wants_bare_stack_scales()),
+        };
+        (family.expert_storage != ExpertStorage::StackedAndTransposed).then_some(stacks)
+    }
+}
+
+impl Outline<'_> {
+    /// A shell command that ends with `flags`, if the engine is a server.
+    pub fn command(&self, launch: &Launch, flags: &[String]) -> Option<String> {
+        let (start, mut words) = launch.engine.server()?.command(launch, self.experts > 0);
+        let folder =
+            if launch.folder.starts_with('-') { format!("./{}", launch.folder) } else { launch.folder.to_owned() };
+        words.insert(0, format!("{start} {}", shlex::try_quote(&folder).ok()?));
+
+        let config = self.model.config();
+        let is_bf16 = config.text("dtype").or(config.text("torch_dtype")) == Some("bfloat16");
+        // The MXFP4 kernels take BF16 activations only.
+        if self.uses(Format::Mxfp4) && !is_bf16 {
+            words.push("--dtype bfloat16".into());
+        }
+        if launch.fp8_cache {
+            words.push("--kv-cache-dtype fp8_e4m3".into());
+        }
+        if self.model.family.is_some_and(|family| family.needs_remote_code) {
+            words.push("--trust-remote-code".into());
+        }
+        words.extend_from_slice(flags);
+        Some(words.join(" "))
+    }
+}

@@ -1,0 +1,104 @@
+//! SGLang.
+
+mod classes;
+mod server;
+mod shared_expert;
+
+use narrowcast_arch::Role;
+use narrowcast_codec::{Codec, Format};
+use narrowcast_weights::Convention;
+use narrowcast_weights::conventions::SECTION;
+use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
+use serde_json::{Value, json};
+
+use self::server::SglangServer;
+use crate::Status;
+use crate::judge::common::{CONVERT_FOR_SGLANG, has_blocks, skipped_kv_scales};
+use crate::rules::{Case, ConfigReading, DraftName, Loader, Matching, ModelClass, Server, StopKey};
+use crate::verdict::Finding;
+
+pub(crate) struct Sglang;
+
+const CONFIG_READING: ConfigReading = ConfigReading {
+    ignore_keys: [IgnoreKey::IgnoredLayers, IgnoreKey::ModulesToNotConvert],
+    skips_empty_ignore_list: false,
+    native_matching: Matching::Run,
+    native_entries_are_patterns: false,
+    default_input_scaling: None,
+    tensor_scale_suffix: "_scale",
+    mxfp4_experts_flag: Mxfp4ExpertsFlag::RoutedExpertsQuantMethod,
+    mxfp4_experts_scale_suffix: "_scale_inv",
+    has_general_native_mxfp4: false,
+    compressed_matching: Matching::Suffix,
+    reads_block_size_from_linear_group: true,
+    keeps_bits: false,
+    decodes_indexer_key: false,
+    has_own_stack_names: true,
+    needs_quantized_inputs: |role, format| format.codec() == Codec::Fp8 && (role.is_routed() || has_blocks(format)),
+    // Its `post_load_weights` reads `kv_b_proj.weight`, which a packed layer does not have.
+    fails_after_loading: |role, format| role == Role::KvExpand && format.codec() != Codec::Fp8,
+};
+
+const STOP_KEYS: &[StopKey] = &[
+    // It takes this for an FP8 config within a compressed-tensors one.
+    StopKey {
+        section: Some(SECTION),
+        key: "linear_fp8_config",
+        convention: Some(Convention::CompressedTensors),
+        value: |sentence| json!({"quant_method": "fp8", "activation_scheme": sentence}),
+    },
+    // It takes this for a number. Its error does not quote the sentence, so this is the second choice.
+    StopKey { section: Some("text_config"), key: "hc_mult", convention: None, value: Value::String },
+];
+
+impl Loader for Sglang {
+    fn classes(&self) -> &'static [ModelClass] {
+        classes::CLASSES
+    }
+
+    fn knows_format(&self, format: Format) -> bool {
+        match format {
+            Format::Fp8Block
+            | Format::Fp8Channel
+            | Format::Mxfp4
+            | Format::Fp8Tensor
+            | Format::Fp8OtherBlock { .. } => true,
+        }
+    }
+
+    fn convention_finding(&self, _: Case) -> Option<Finding> {
+        None
+    }
+
+    fn own_findings(&self, case: Case) -> Vec<Finding> {
+        shared_expert::finding(case).into_iter().chain(draft_finding(case)).collect()
+    }
+
+    fn unread_kv_scales(&self, case: Case) -> Option<Finding> {
+        let advice = if case.class.reads_kv_scales.is_empty() { "vLLM reads them" } else { CONVERT_FOR_SGLANG };
+        Some(skipped_kv_scales(case, advice))
+    }
+
+    fn config_reading(&self) -> &'static ConfigReading {
+        &CONFIG_READING
+    }
+
+    fn stop_keys(&self) -> &'static [StopKey] {
+        STOP_KEYS
+    }
+
+    fn server(&self) -> Option<&'static dyn Server> {
+        Some(&SglangServer)
+    }
+}
+
+fn draft_finding(Case { outline, class, .. }: Case) -> Option<Finding> {
+    if class.draft_name != DraftName::FirstLayer {
+        return None;
+    }
+    let mut drafts = outline.linears.iter().filter(|linear| linear.site.draft);
+    let draft =
+        drafts.find(|draft| outline.find(Some(0), draft.role).is_some_and(|first| first.format != draft.format))?;
+    let reason = format!("not for speculative decoding: it would read {} in the format of layer 0", draft.module);
+    Some(Finding::new(Status::Caveat, reason))
+}

@@ -1,0 +1,47 @@
+//! A row for each of transformers' model classes that has been checked.
+
+use narrowcast_weights::{Convention, KvScaleName};
+
+use crate::Status::{self, Misreads};
+use crate::judge::common::GEMMA3_MULTIMODAL_NAMES;
+use crate::outline::{Outline, Stacks};
+use crate::rules::{ModelClass, Renaming};
+use crate::verdict::Finding;
+
+const USUAL: ModelClass = ModelClass { reads_kv_scales: &[KvScaleName::Attention], stack_problem, ..ModelClass::PLAIN };
+const MOE_BLOCK: Renaming = &[(".block_sparse_moe.", ".mlp.")];
+
+pub(super) const CLASSES: &[ModelClass] = &[
+    ModelClass { name: "LlamaForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen2ForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3ForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3MoeForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3NextForCausalLM", ..USUAL },
+    ModelClass { name: "MixtralForCausalLM", names_written: &[MOE_BLOCK], names_read: &[&[], MOE_BLOCK], ..USUAL },
+    ModelClass { name: "GraniteMoeForCausalLM", convention_finding: misses_quantized_experts, ..USUAL },
+    ModelClass { name: "DeepseekV3ForCausalLM", ..USUAL },
+    ModelClass { name: "DeepseekV32ForCausalLM", ..USUAL },
+    ModelClass { name: "Gemma2ForCausalLM", ..USUAL },
+    ModelClass { name: "Gemma3ForCausalLM", ..USUAL },
+    ModelClass {
+        name: "Gemma3ForConditionalGeneration",
+        names_written: &[&[
+            ("language_model.model.", "model.language_model."),
+            ("vision_tower.vision_model.", "model.vision_tower."),
+        ]],
+        names_read: GEMMA3_MULTIMODAL_NAMES,
+        ..USUAL
+    },
+    ModelClass { name: "GptOssForCausalLM", ..USUAL },
+];
+
+fn stack_problem(outline: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
+    let reason = "it drops the scales of stacked experts on a CPU, and does not know w13";
+    (stacks.as_w13 || !outline.has_unquantized_experts()).then_some((Misreads, reason))
+}
+
+fn misses_quantized_experts(outline: &Outline) -> Option<Finding> {
+    // It never gets as far as the experts of a convention that it does not know.
+    let applies = outline.convention != Convention::NativeFp8WithMxfp4Experts && !outline.has_unquantized_experts();
+    applies.then(|| Finding::new(Misreads, "it leaves GraniteMoE's quantized experts randomly initialised"))
+}

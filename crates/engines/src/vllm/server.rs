@@ -1,0 +1,156 @@
+//! How vLLM is started, and its paged cache: one pool of blocks, shared by equal groups of layers of each kind.
+
+use narrowcast_arch::Config;
+use narrowcast_codec::MX_GROUP;
+use narrowcast_weights::Convention;
+use serde_json::Value;
+
+use crate::launch::{Launch, size_flag};
+use crate::memory::cache::{Cache, Retention};
+use crate::memory::deployment::{CacheCapacity, Deployment, GIB, MemoryOverrides, MemorySplit, Pool};
+use crate::memory::gpu::{GpuModel, MARLIN_EXPERT_TILES};
+use crate::rules::{ExpertDivision, ModelClass, RotaryScaling, Server};
+use crate::{Parallel, Status};
+
+/// It takes the least of these for the context (`derive_max_model_len_and_key`).
+const LENGTH_KEYS: [&str; 8] = [
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+];
+const LENGTH_OVERRIDE: &str = "model_max_length";
+/// An estimate of the CUDA context, the graphs and the activations: a fixed part, and a share of the GPU.
+const FIXED_OVERHEAD: u64 = 2 * GIB;
+const OVERHEAD_PERCENT: u64 = 4;
+const BLOCK_TOKENS: usize = 64;
+/// With prefix caching, which is the default: the running state, its cached copy, and a checkpoint of the prefill.
+const STATE_BLOCKS: usize = 3;
+
+pub(super) struct VllmServer;
+
+impl Server for VllmServer {
+    fn default_expert_division(&self) -> ExpertDivision {
+        ExpertDivision::Uneven
+    }
+
+    fn check_expert_groups(&self, Parallel { tp, ep, .. }: Parallel) -> Result<(), String> {
+        if ep == tp {
+            Ok(())
+        } else {
+            Err(format!("it spreads experts over all {tp} ranks or over none, never {ep} ways"))
+        }
+    }
+
+    /// Its native path turns its own check off for such a layer, and the scales overlap.
+    fn misaligned_fusion(&self, convention: Convention) -> Status {
+        if convention == Convention::CompressedTensors { Status::Refused } else { Status::Misreads }
+    }
+
+    fn wants_bare_stack_scales(&self) -> bool {
+        false
+    }
+
+    fn command(&self, launch: &Launch, _: bool) -> (&'static str, Vec<String>) {
+        let flags = [
+            size_flag("--tensor-parallel-size", launch.parallel.attention_ranks()),
+            size_flag("--data-parallel-size", launch.parallel.dp),
+            size_flag("--pipeline-parallel-size", launch.pp),
+            (launch.parallel.ep > 1).then(|| "--enable-expert-parallel".to_owned()),
+            launch.context.map(|tokens| format!("--max-model-len {tokens}")),
+            launch.memory_fraction.map(|fraction| format!("--gpu-memory-utilization {fraction}")),
+        ];
+        ("vllm serve", flags.into_iter().flatten().collect())
+    }
+
+    fn context_limit(
+        &self,
+        config: Config,
+        length: &dyn Fn(&str) -> Option<f64>,
+        scaling: Option<RotaryScaling>,
+    ) -> Option<f64> {
+        let derived = length(LENGTH_OVERRIDE).or(LENGTH_KEYS.into_iter().filter_map(length).reduce(f64::min))?;
+        let scaled = derived * scaling.map_or(1.0, |scaling| scaling.factor);
+        Some(scaled.max(config.get(LENGTH_OVERRIDE).and_then(Value::as_f64).unwrap_or(0.0)))
+    }
+
+    /// The last stage has the head, and so gets none of them.
+    fn end_of_longer_stages(&self, pp: usize) -> usize {
+        pp - 1
+    }
+
+    fn native_mxfp4_tiles(&self, gpu: &GpuModel) -> [usize; 2] {
+        // Hopper gets the Triton kernel, which pads the width alone.
+        if gpu.is_hopper() { [2 * MX_GROUP, 1] } else { MARLIN_EXPERT_TILES }
+    }
+
+    fn state_value_bytes(&self) -> usize {
+        2
+    }
+
+    fn memory_split(&self, deployment: Deployment, _: &Cache, overrides: MemoryOverrides) -> MemorySplit {
+        let memory = deployment.gpu.memory();
+        let fraction = overrides.fraction.unwrap_or(1.0);
+        let overhead = overrides.overhead.unwrap_or(FIXED_OVERHEAD + memory * OVERHEAD_PERCENT / 100);
+        MemorySplit { fraction, overhead, usable: ((memory as f64 * fraction) as u64).saturating_sub(overhead) }
+    }
+
+    fn cache_capacity(&self, pool: &Pool, _: &ModelClass, context: usize) -> CacheCapacity {
+        let kinds = pool.cache.kinds();
+        let group_size = layers_in_a_group(&kinds);
+        // A page must also hold one whole state.
+        let block_tokens = BLOCK_TOKENS * pool.state_bytes.div_ceil(BLOCK_TOKENS * pool.token_bytes).max(1);
+        let tokens_in_flight = (pool.deployment.pp + 1) * batch_tokens(pool.deployment.gpu);
+
+        let mut request_blocks = 0;
+        // For each stage, the most layers that it has of any one group.
+        let mut stage_layers = vec![1; pool.stages.len()];
+        for (retention, layers) in &kinds {
+            let groups = layers.len().div_ceil(group_size);
+            let blocks = match retention {
+                Retention::Everything => context.div_ceil(block_tokens),
+                Retention::Window(window) => (window - 1 + tokens_in_flight).min(context).div_ceil(block_tokens) + 1,
+                Retention::State => STATE_BLOCKS,
+                Retention::Nothing => 0,
+            };
+            request_blocks += groups * blocks;
+            for ((own, _), most) in pool.stages.iter().zip(&mut stage_layers) {
+                let on_stage =
+                    |group| layers.iter().skip(group).step_by(groups).filter(|layer| own.contains(layer)).count();
+                *most = (0..groups).map(on_stage).fold(*most, usize::max);
+            }
+        }
+        let stages = pool.stages.iter().zip(stage_layers);
+        let fitting = stages.map(|((_, budget), layers)| budget / (layers * block_tokens * pool.token_bytes) as u64);
+        let blocks = fitting.min().unwrap_or(0);
+        let request_blocks = request_blocks.max(1) as u64;
+        let requests = blocks as f64 / request_blocks as f64;
+        CacheCapacity {
+            tokens: (requests * context as f64) as u64,
+            requests,
+            // One block is never handed out.
+            whole_requests: blocks.saturating_sub(1) / request_blocks,
+        }
+    }
+}
+
+/// The fewest layers of any kind, unless the most are under one and a half times that and padding costs less.
+fn layers_in_a_group(kinds: &[(Retention, Vec<usize>)]) -> usize {
+    let counts = || kinds.iter().map(|(_, layers)| layers.len());
+    let fewest = counts().min().unwrap_or(1);
+    let most = counts().max().unwrap_or(1);
+    if 2 * most < 3 * fewest { most } else { fewest }
+}
+
+/// The server's default `max_num_batched_tokens`.
+fn batch_tokens(gpu: &GpuModel) -> usize {
+    match gpu.memory() / GIB {
+        160.. => 16_384,
+        70.. if !gpu.name.to_lowercase().contains("a100") => 8192,
+        _ => 2048,
+    }
+}

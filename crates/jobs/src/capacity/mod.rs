@@ -1,0 +1,16 @@
+//! The `capacity` job. It reads a config and headers, and no weights.
+//!
+//! `sizes` counts the whole model, and `caches` its KV cache. `setup` asks `narrowcast-engines` about one split over one
+//! kind of GPU, and `search` ranks the splits. `docs/capacity.md` gives the conventions and the evidence.
+
+mod caches;
+mod options;
+mod report;
+mod run;
+mod search;
+mod setup;
+mod sizes;
+
+pub use options::CapacityOptions;
+pub use report::{CacheSize, CapacityReport, DecodeBounds, GroupSize, SchemeSize, Setup};
+pub use run::{capacity, of_conversion};

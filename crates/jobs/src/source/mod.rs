@@ -1,0 +1,217 @@
+//! A folder or a Hub repository, as one kind of [`Store`].
+//!
+//! A job sees one version of its source from the first read to the last, or fails. `local` holds a folder's files to
+//! the stamps that they had when they were listed, and `remote` holds a repository's to the Hub's hashes.
+
+mod local;
+mod remote;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use narrowcast_checkpoint::{Error as StoreError, Skipped, Stamp, Store, read_range};
+use narrowcast_hub::{HubSettings, Repo, RepoId, cached_snapshot};
+
+use self::local::Local;
+use self::remote::Remote;
+use crate::{Error, is_url};
+
+/// A model's files.
+pub struct Source {
+    /// As the user gave it.
+    given: String,
+    /// As the manifest records it: no local path travels with a published model.
+    pub recorded_name: String,
+    /// The folder, the cache, or a config file that stands alone.
+    pub root: PathBuf,
+    sizes: BTreeMap<String, u64>,
+    files: Files,
+}
+
+enum Files {
+    Local(Local),
+    Remote(Box<Remote>),
+}
+
+impl Source {
+    /// An existing path is a folder, even if it looks like a Hub id.
+    pub fn open(source: &Path) -> Result<Self, Error> {
+        let exists = source.symlink_metadata().is_ok();
+        if !exists && is_url(source) {
+            return Err(Error::options(format!(
+                "{} is a URL. Give a folder, or a Hub id as org/name",
+                source.display()
+            )));
+        }
+        let Some(id) = source.to_str().filter(|_| !exists).and_then(RepoId::parse) else {
+            let name = source.canonicalize().unwrap_or_default().file_name().unwrap_or_default().display().to_string();
+            return Ok(Self::local(source, name, source, Local::folder(source)?));
+        };
+        let settings = HubSettings::from_env();
+        if settings.offline {
+            let snapshot = cached_snapshot(&settings.cache, &id)?;
+            let pinned = format!("{}@{}", id.name, snapshot.file_name().unwrap_or_default().display());
+            return Ok(Self::local(source, pinned, &snapshot, Local::snapshot(&snapshot)?));
+        }
+        let repo = Repo::open(&settings, id)?;
+        Ok(Self {
+            given: source.display().to_string(),
+            recorded_name: repo.pinned_name(),
+            root: settings.cache,
+            sizes: repo.files.iter().map(|(name, file)| (name.clone(), file.size)).collect(),
+            files: Files::Remote(Box::new(Remote::new(repo))),
+        })
+    }
+
+    /// A config file of any name, as a folder that holds nothing else.
+    pub fn config(file: &Path) -> Result<Self, Error> {
+        Ok(Self::local(file, String::new(), file, Local::config(file)?))
+    }
+
+    fn local(given: &Path, recorded_name: String, root: &Path, files: Local) -> Self {
+        Self {
+            given: given.display().to_string(),
+            recorded_name,
+            root: root.to_owned(),
+            sizes: files.sizes(),
+            files: Files::Local(files),
+        }
+    }
+
+    /// Whether its files come from the Hub, rather than from a folder or from the cache alone.
+    pub fn is_online(&self) -> bool {
+        matches!(self.files, Files::Remote(_))
+    }
+
+    /// The places that must not be written to, for a job that reads `files`. Those may be links to elsewhere.
+    pub fn protected_paths<'a>(&self, files: impl IntoIterator<Item = &'a String>) -> Vec<PathBuf> {
+        let local = files.into_iter().filter(|_| !self.is_online()).map(|file| self.root.join(file));
+        [self.root.clone()].into_iter().chain(local).collect()
+    }
+
+    /// Tells this version of a file from any other, without reading it.
+    pub fn version_of(&self, file: &str) -> String {
+        match (self.known_hash(file), &self.files) {
+            (None, Files::Local(local)) => format!("{:?}", local.stamp(file)),
+            (hash, _) => hash.unwrap_or_default().to_owned(),
+        }
+    }
+
+    /// Runs `reader` while `files` are downloaded or hashed, in order. Downloads go to `private_folder`, if there is
+    /// one, instead of into the cache, and last until [`Self::release`].
+    pub fn fetching<T>(&self, files: Vec<String>, private_folder: Option<PathBuf>, reader: impl FnOnce() -> T) -> T {
+        match &self.files {
+            Files::Local(local) => local.hashing_ahead(&files, reader),
+            Files::Remote(remote) => remote.hub.run(files, private_folder, reader),
+        }
+    }
+
+    /// Says that the job has finished with a file.
+    pub fn release(&self, file: &str) {
+        if let Files::Remote(remote) = &self.files {
+            remote.release(file);
+        }
+    }
+
+    /// How much of a file has yet to be downloaded.
+    pub fn missing_bytes(&self, file: &str) -> u64 {
+        if self.is_remote(file) { self.sizes[file] } else { 0 }
+    }
+
+    /// Passes a job's outcome on, unless the source has changed under it. That also explains whatever else went wrong.
+    pub fn vouch_for<T, E: From<StoreError>>(&self, outcome: Result<T, E>) -> Result<T, E> {
+        self.check_unchanged()?;
+        outcome
+    }
+
+    /// Names the files that were damaged in the cache.
+    pub fn warning(&self) -> Option<String> {
+        let Files::Remote(remote) = &self.files else { return None };
+        let damaged = Vec::from_iter(remote.hub.repo.damaged());
+        (!damaged.is_empty()).then(|| {
+            format!(
+                "{}: these were damaged in the cache, and were downloaded again: {}",
+                self.given,
+                damaged.join(", ")
+            )
+        })
+    }
+}
+
+/// Opens a file, provided that it still has this stamp.
+fn open_version(path: &Path, stamp: Stamp) -> Result<File, StoreError> {
+    let changed = || StoreError::Changed { file: path.display().to_string() };
+    let file = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound && stamp != Stamp::default() => return Err(changed()),
+        opened => opened.map_err(StoreError::reading(path))?,
+    };
+    let found = Stamp::of(&file.metadata().map_err(StoreError::reading(path))?);
+    if found == stamp { Ok(file) } else { Err(changed()) }
+}
+
+impl Store for Source {
+    fn name(&self) -> &str {
+        &self.given
+    }
+
+    fn files(&self) -> &BTreeMap<String, u64> {
+        &self.sizes
+    }
+
+    fn open(&self, file: &str) -> Result<File, StoreError> {
+        match &self.files {
+            Files::Local(local) => local.open(file),
+            Files::Remote(remote) => remote.open(file),
+        }
+    }
+
+    fn peek(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>, StoreError> {
+        match &self.files {
+            Files::Local(local) => read_range(&local.open_unverified(file)?, range).map_err(self.reading(file)),
+            Files::Remote(remote) => remote.peek(file, range),
+        }
+    }
+
+    fn check_unchanged(&self) -> Result<(), StoreError> {
+        match &self.files {
+            Files::Local(local) => local.check_unchanged(),
+            Files::Remote(remote) => remote.check_unchanged(),
+        }
+    }
+
+    fn repair(&self, file: &str) -> Result<bool, StoreError> {
+        match &self.files {
+            Files::Local(local) => local.verify(file).map(|()| false),
+            Files::Remote(remote) => remote.repair(file),
+        }
+    }
+
+    fn known_hash(&self, file: &str) -> Option<&str> {
+        match &self.files {
+            Files::Local(local) => local.known_hash(file),
+            Files::Remote(remote) => remote.hub.repo.files.get(file).map(|listed| listed.hash.as_str()),
+        }
+    }
+
+    fn is_remote(&self, file: &str) -> bool {
+        matches!(&self.files, Files::Remote(remote) if remote.hub.repo.cached(file).is_none())
+    }
+
+    fn leads_outside(&self, file: &str) -> bool {
+        matches!(&self.files, Files::Local(local) if local.leads_outside(file))
+    }
+
+    fn unlisted(&self) -> &[Skipped] {
+        match &self.files {
+            Files::Local(local) => &local.unlisted,
+            Files::Remote(_) => &[],
+        }
+    }
+
+    fn describe(&self, file: &str) -> String {
+        if self.root.is_file() { self.given.clone() } else { format!("{}/{file}", self.given.trim_end_matches('/')) }
+    }
+}

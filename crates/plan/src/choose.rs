@@ -1,0 +1,83 @@
+//! Chooses the convention in which an output names and declares its tensors.
+
+use narrowcast_codec::Format;
+use narrowcast_engines::{Engine, Linear, Outline, Parallel, Stacks, Status};
+use narrowcast_weights::{Convention, Model};
+
+use crate::assign::assign;
+use crate::{Action, Error, Layout, Notes, Recipe};
+
+/// What a conversion would write, even if the engine would refuse it.
+pub fn planned_outline<'a>(model: &'a Model<'a>, recipe: &Recipe, parallel: Parallel) -> Result<Outline<'a>, Error> {
+    let mut outline = outline_of(model, recipe, &assign(model, recipe, &mut Notes::default())?);
+    choose_convention(&mut outline, recipe, parallel);
+    Ok(outline)
+}
+
+/// An outline whose convention has yet to be chosen.
+pub(crate) fn outline_of<'a>(model: &'a Model<'a>, recipe: &Recipe, actions: &[Action]) -> Outline<'a> {
+    let mut outline =
+        Outline::new(model, actions.iter().map(|action| action.format()).collect(), Convention::Unquantized);
+    outline.stacks = stacks_of(model, recipe);
+    outline
+}
+
+/// As the recipe's engine wants them, if it asks for stacks.
+pub(crate) fn stacks_of(model: &Model, recipe: &Recipe) -> Option<Stacks> {
+    Stacks::for_engine(recipe.required_engine(), model.family?).filter(|_| recipe.layout == Some(Layout::Stacked))
+}
+
+/// How well a convention serves. Each field counts for more than all that follow it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Merit {
+    required_engine_loads: bool,
+    /// Where no convention passes, the refusal should be about the one that comes closest.
+    loads_on_one_rank: bool,
+    named_engine_has_no_caveat: bool,
+    loading_engines: usize,
+    /// Among as many, the earlier engines count for more.
+    loads_in: [bool; Engine::ALL.len()],
+}
+
+/// Gives it one that the recipe's engine loads, and as many others as possible.
+pub(crate) fn choose_convention(outline: &mut Outline, recipe: &Recipe, parallel: Parallel) {
+    let required = recipe.required_engine();
+    // `max_by_key` takes the last of equals.
+    let best = candidates(outline).into_iter().rev().max_by_key(|&convention| {
+        outline.convention = convention;
+        let status = outline.status(required, parallel);
+        let loads_in = Engine::ALL.map(|engine| outline.loads_without_flags(engine, parallel));
+        Merit {
+            required_engine_loads: status.is_usable(),
+            loads_on_one_rank: outline.status(required, Parallel::ONE).is_usable(),
+            named_engine_has_no_caveat: recipe.engine.is_some() && status == Status::Loads,
+            loading_engines: loads_in.iter().filter(|&&loads| loads).count(),
+            loads_in,
+        }
+    });
+    outline.convention = best.expect("there is always a candidate");
+}
+
+/// The conventions that can express an outline, the most established first.
+fn candidates(outline: &Outline) -> Vec<Convention> {
+    let formats = outline.formats_used();
+    let family = outline.model.family;
+    let is_checked = Engine::Sglang.knows(family);
+    let has_native_mxfp4 = family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
+    let fits_native_mix = |linear: &Linear| {
+        let native = if linear.role.is_routed() { Format::Mxfp4 } else { Format::Fp8Block };
+        linear.format.is_none_or(|format| format == native)
+    };
+    match formats[..] {
+        [] => vec![Convention::Unquantized],
+        [Format::Mxfp4] if has_native_mxfp4 => vec![Convention::NativeMxfp4],
+        [Format::Fp8Block] if is_checked => vec![Convention::NativeFp8, Convention::CompressedTensors],
+        // SGLang derives many classes from one that drops native scales.
+        [Format::Fp8Block] => vec![Convention::CompressedTensors, Convention::NativeFp8],
+        _ if is_checked && outline.linears.iter().all(fits_native_mix) => {
+            vec![Convention::CompressedTensors, Convention::NativeFp8WithMxfp4Experts]
+        }
+        // It can declare every format.
+        _ => vec![Convention::CompressedTensors],
+    }
+}

@@ -1,0 +1,118 @@
+//! The output's `config.json`.
+
+mod targets;
+
+use std::collections::{BTreeSet, HashSet};
+
+use narrowcast_arch::Role;
+use narrowcast_codec::{Format, ScaleRule};
+use narrowcast_engines::{Engine, Outline, experts_module, keys_to_add};
+use narrowcast_weights::conventions::compressed_tensors::{
+    CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, KvCache, PATTERN_MARK,
+};
+use narrowcast_weights::conventions::native_fp8::{Mxfp4ExpertsFlag, NativeFp8Config};
+use narrowcast_weights::conventions::native_mxfp4::NativeMxfp4Config;
+use narrowcast_weights::{Convention, QuantizationConfig};
+use serde_json::{Map, Value};
+
+use crate::{Action, Notes};
+
+/// The source's config, with its own account of quantization replaced by ours.
+pub(crate) fn output_config(outline: &Outline, actions: &[Action], notes: &mut Notes) -> Map<String, Value> {
+    let mut config = outline.model.checkpoint.config.clone();
+    QuantizationConfig::remove_from(&mut config);
+    for (key, value) in keys_to_add(outline.model) {
+        if config.get(key) != Some(&value) {
+            notes
+                .warnings
+                .push(format!("config.json gains `{key}: {value}`, which transformers does not save and SGLang needs"));
+            config.insert(key.into(), value);
+        }
+    }
+    let declared = match outline.convention {
+        Convention::Unquantized => return config,
+        Convention::NativeFp8 => native_fp8(outline, actions, None),
+        Convention::NativeFp8WithMxfp4Experts => {
+            native_fp8(outline, actions, Some(Mxfp4ExpertsFlag::RoutedExpertsQuantMethod))
+        }
+        Convention::NativeMxfp4 => native_mxfp4(outline),
+        Convention::CompressedTensors => compressed_tensors(outline),
+    };
+    declared.write_to(&mut config);
+    config
+}
+
+fn native_fp8(outline: &Outline, actions: &[Action], mxfp4_experts: Option<Mxfp4ExpertsFlag>) -> QuantizationConfig {
+    let source_has_powers_of_two =
+        outline.model.quantization.as_ref().is_some_and(QuantizationConfig::has_power_of_two_scales);
+    let has_powers_of_two = actions.iter().all(|action| match action {
+        Action::Encode(Format::Fp8Block, rule) => *rule == ScaleRule::PowerOfTwo,
+        Action::CopyCodes(Format::Fp8Block) => source_has_powers_of_two,
+        _ => true,
+    });
+    QuantizationConfig::NativeFp8(NativeFp8Config::new(unquantized_modules(outline), has_powers_of_two, mxfp4_experts))
+}
+
+fn native_mxfp4(outline: &Outline) -> QuantizationConfig {
+    let published = outline.model.family.and_then(|family| family.native_mxfp4_ignore_list).unwrap_or_default();
+    let kept = outline.routed().filter(|linear| linear.format.is_none() && linear.role == Role::ExpertDown);
+    let modules = published.iter().copied().chain(kept.filter_map(|linear| experts_module(linear.module)));
+    QuantizationConfig::NativeMxfp4(NativeMxfp4Config { modules_to_not_convert: modules.map(str::to_owned).collect() })
+}
+
+fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
+    // The last group targets every linear layer, and SGLang reads the block size from that one alone. transformers takes
+    // the first group that mentions experts for the routed ones.
+    let mut formats = outline.formats_used();
+    formats.sort_by_key(|&format| (format == Format::Fp8Block, !outline.experts_use(format)));
+    let group = |(index, &format): (usize, &Format)| {
+        let is_last = index + 1 == formats.len();
+        let targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, format) };
+        ConfigGroup::new(index, format, targets)
+    };
+
+    let mut ignore = unquantized_modules(outline);
+    if !is_checked(outline) {
+        // Engines rename the modules inside a tower, and its own name is all that can be relied on.
+        let towers: BTreeSet<_> =
+            ignore.iter().filter_map(|module| narrowcast_arch::tower(module)).map(regex::escape).collect();
+        ignore.extend(towers.into_iter().map(|tower| format!(r"{PATTERN_MARK}(.*\.)?{tower}\..*")));
+    }
+    let has_kv_scales = outline.model.weights.iter().any(|weight| weight.spec.role == Role::KvScale);
+    QuantizationConfig::CompressedTensors(CompressedTensorsConfig {
+        groups: formats.iter().enumerate().map(group).collect(),
+        ignore,
+        kv_cache: has_kv_scales.then_some(KvCache::Fp8),
+    })
+}
+
+/// Whether every engine's names for this model's modules are known.
+fn is_checked(outline: &Outline) -> bool {
+    Engine::ALL.iter().all(|engine| engine.knows(outline.model.family))
+}
+
+/// Every unquantized linear layer by its full name: vLLM's native path matches nothing less.
+fn unquantized_modules(outline: &Outline) -> Vec<String> {
+    // Listed even when tied: any list turns off transformers' own exemption of the head.
+    let mut modules = vec!["lm_head".to_owned()];
+    let is_checked = is_checked(outline);
+    for (weight, format) in outline.model.weights.iter().zip(&outline.formats) {
+        let spec = &weight.spec;
+        if format.is_some() || !spec.is_matrix() || spec.role == Role::Embedding {
+            continue;
+        }
+        for name in outline.names_of(spec.module(), spec.role, spec.site) {
+            // transformers holds a layer's experts in one module.
+            modules.extend(experts_module(&name).filter(|_| spec.site.expert == Some(0)).map(str::to_owned));
+            // A class normally finds a fused layer by its parts. Not all draft classes do, and SGLang's classes are not all
+            // told of latent attention's.
+            if spec.site.draft || spec.role == Role::QueryLatent || !is_checked {
+                modules.extend(outline.fused_names_of(&name, spec.role));
+            }
+            modules.push(name);
+        }
+    }
+    let mut seen = HashSet::new();
+    modules.retain(|name| seen.insert(name.clone()));
+    modules
+}

@@ -1,0 +1,59 @@
+//! The targets of a compressed-tensors group.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use narrowcast_arch::Role;
+use narrowcast_codec::Format;
+use narrowcast_engines::{Outline, experts_module};
+use narrowcast_weights::conventions::compressed_tensors::PATTERN_MARK;
+
+/// Where one module within a layer has the format.
+#[derive(Default)]
+struct Occurrences {
+    layers: BTreeSet<String>,
+    has_another_format_elsewhere: bool,
+}
+
+/// Regular expressions for the layers of one format, under the names of every loader.
+pub(super) fn patterns(outline: &Outline, format: Format) -> Vec<String> {
+    let mut modules: BTreeMap<String, Occurrences> = BTreeMap::new();
+    for linear in outline.linears.iter().filter(|linear| linear.format.is_some()) {
+        for name in outline.names_of(linear.module, linear.role, linear.site) {
+            let (layer, module) = split_at_layer(&name);
+            for pattern in module_patterns(outline, module, linear.role) {
+                let occurrences = modules.entry(pattern).or_default();
+                if linear.format == Some(format) {
+                    occurrences.layers.insert(regex::escape(layer));
+                } else {
+                    occurrences.has_another_format_elsewhere = true;
+                }
+            }
+        }
+    }
+    modules.retain(|_, occurrences| !occurrences.layers.is_empty());
+    let pattern = |(module, occurrences): (String, Occurrences)| {
+        if occurrences.has_another_format_elsewhere {
+            format!("{PATTERN_MARK}.*({}){module}", Vec::from_iter(occurrences.layers).join("|"))
+        } else {
+            format!("{PATTERN_MARK}.*{module}")
+        }
+    };
+    modules.into_iter().map(pattern).collect()
+}
+
+/// Cuts a name after its layer: `model.layers.3` and `.mlp.up_proj`.
+fn split_at_layer(name: &str) -> (&str, &str) {
+    let names_a_layer = |part: &str| part == "decoder" || part.parse::<usize>().is_ok();
+    let mut dots = name.match_indices('.').map(|(dot, _)| dot);
+    let end = dots.find(|&dot| name[..dot].rsplit('.').next().is_some_and(names_a_layer));
+    name.split_at(end.unwrap_or(0))
+}
+
+fn module_patterns(outline: &Outline, module: &str, role: Role) -> Vec<String> {
+    if let Some(experts) = experts_module(module) {
+        return vec![format!(r"{}\..*", regex::escape(experts))];
+    }
+    // SGLang tries a fused layer's own name, then `Linear`, and only then its parts.
+    let names = [module.to_owned()].into_iter().chain(outline.fused_names_of(module, role));
+    names.map(|name| format!("{}$", regex::escape(&name))).collect()
+}

@@ -1,0 +1,58 @@
+//! The model that a config implies, for sizing. It has no values to read.
+
+use narrowcast_arch::{Config, ExpertStorage, Family, Parameter, Role, TensorSpec};
+use narrowcast_checkpoint::{CONFIG, Checkpoint, Dtype, Span, Store, Tensor, read_json};
+
+use crate::{Error, Model, Weight};
+
+/// Far beyond any model, and low enough that no sum of sizes overflows.
+const MAX_VALUES: u128 = 1 << 50;
+
+impl<'a> Model<'a> {
+    /// Every tensor is BF16, apart from those that are published as F32.
+    pub fn from_config(store: &'a dyn Store) -> Result<Self, Error> {
+        let span = |len| Span { shard: 0, offset: 0, len };
+        let checkpoint = Checkpoint {
+            store,
+            config: read_json(store, CONFIG)?,
+            shards: Vec::new(),
+            // Every weight names this as its source.
+            tensors: vec![Tensor { name: String::new(), dtype: Dtype::BF16, shape: Vec::new(), span: span(0) }],
+            layout: None,
+            assemblies: Vec::new(),
+        };
+        let config = Config(&checkpoint.config);
+        let fault = |error| Error::config(&checkpoint, error);
+        let Some(family) = Family::of(config).map_err(fault)? else {
+            let problem = "is of no known family, so its tensors cannot be derived. Name the checkpoint or its Hub id";
+            return Err(Error::config(&checkpoint, problem));
+        };
+        let architecture = family.architecture(config).map_err(fault)?;
+
+        let mut specs = architecture.tensors();
+        specs.retain(|spec| !spec.optional || spec.site.draft);
+        specs.extend((family.tower_tensors)(&architecture, config).map_err(fault)?);
+        let values_of = |spec: &TensorSpec| spec.shape.iter().map(|&side| side as u128).product::<u128>();
+        if specs.iter().map(values_of).sum::<u128>() > MAX_VALUES {
+            let problem = format!("describes over {MAX_VALUES} parameters, the limit. Correct its sizes");
+            return Err(Error::config(&checkpoint, problem));
+        }
+
+        let weights = specs.into_iter().map(|spec| {
+            let is_f32 = spec.parameter == Parameter::ChoiceBias || (spec.role == Role::Norm && family.has_f32_norms);
+            let dtype = if is_f32 { Dtype::F32 } else { Dtype::BF16 };
+            let data = span(values_of(&spec) as usize * dtype.bitsize() / 8);
+            let transposed = family.expert_storage == ExpertStorage::StackedAndTransposed && spec.site.expert.is_some();
+            Weight { transposed, ..Weight::unquantized(spec, 0, dtype, data) }
+        });
+        Ok(Self {
+            weights: weights.collect(),
+            family: Some(family),
+            architecture: Some(architecture),
+            checkpoint,
+            dropped: Vec::new(),
+            quantization: None,
+            stacked_experts: false,
+        })
+    }
+}

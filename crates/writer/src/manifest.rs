@@ -1,0 +1,101 @@
+//! `narrowcast.json`, the record of a finished conversion. `formats/manifest.md` specifies it.
+
+use narrowcast_engines::Verdict;
+use narrowcast_plan::{Balance, Fallback, Recipe};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{CalibrationRecord, Verification};
+
+/// The version of the manifests that this release writes.
+pub const VERSION: u32 = 1;
+/// This release's name.
+pub const PROGRAM: &str = concat!("narrowcast ", env!("CARGO_PKG_VERSION"));
+
+/// The record that a finished conversion leaves beside its weights.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// The version of this format: 1.
+    pub version: u32,
+    /// The program that wrote it, and its version.
+    pub program: String,
+    /// What was converted.
+    pub source: SourceRecord,
+    /// What was asked for.
+    pub recipe: Recipe,
+    /// How the quantized tensors are named and declared.
+    pub spelling: String,
+    /// What each engine makes of the checkpoint.
+    pub engines: Vec<Verdict>,
+    /// Counted departures from the recipe.
+    pub fallbacks: Vec<Fallback>,
+    /// What was taken on trust about an unknown architecture.
+    pub assumptions: Vec<String>,
+    /// The data that the model was run on, if any, and the gain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<CalibrationRecord>,
+    /// How evenly the experts load the ranks, if they were placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub balance: Option<Balance>,
+    /// How it fared at its gate, if a batch made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verification: Option<Verification>,
+    /// Every file of the checkpoint but this one.
+    pub files: Vec<FileRecord>,
+    /// Every tensor but the scales.
+    pub tensors: Vec<TensorRecord>,
+}
+
+/// The source of a conversion.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct SourceRecord {
+    /// `org/name@commit`, or the folder's name without its path.
+    pub name: String,
+    /// A SHA-256 over the config, the headers, the copied files, and the Hub's hashes or a sample of every tensor.
+    pub fingerprint: String,
+}
+
+/// A file of the output.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct FileRecord {
+    /// Its path within the folder.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+    /// Its SHA-256, as `sha256sum` prints it.
+    pub sha256: String,
+    /// For a shard, a digest of every source byte that went into it. It is opaque.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_digest: Option<String>,
+}
+
+impl FileRecord {
+    pub(crate) fn of_text(name: &str, text: &str) -> Self {
+        let sha256 = hex::encode(Sha256::digest(text));
+        Self { name: name.to_owned(), bytes: text.len() as u64, sha256, source_digest: None }
+    }
+}
+
+/// A tensor of the output, and what it lost.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TensorRecord {
+    /// Its name on disk.
+    pub name: String,
+    /// The shard that holds it.
+    pub file: String,
+    /// What it is for.
+    pub role: String,
+    /// How the source stored it.
+    pub source_format: String,
+    /// How it is stored now.
+    pub format: String,
+    /// The Frobenius norm of its difference from the source, over the source's, with any fold undone.
+    pub relative_error: f64,
+    /// How many of its values differ from the source's.
+    pub changed_values: u64,
+}
