@@ -1,20 +1,24 @@
-//! A tensor that no file holds in one piece, put together from tiles as it is read.
+//! A tensor that no file holds contiguously, put together from tiles as it is read.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{Checkpoint, Error, Span};
+use crate::{Error, Shard, Span, Store};
 
-/// Gives one of a tile's rows, from the whole of its span.
-pub(crate) type RowReader = Box<dyn Fn(&[u8], usize) -> Vec<u8> + Send + Sync>;
+/// Takes the whole of a tile's span and the number of a row within the tile, and returns that row's bytes.
+pub(crate) type RowDecoder = Box<dyn Fn(&[u8], usize) -> Vec<u8> + Send + Sync>;
 
+/// A rectangle of a matrix, which one file holds.
 pub(crate) struct Tile {
+    /// Where it is stored.
     pub span: Span,
+    /// The rows of the matrix that it covers.
     pub rows: Range<usize>,
-    /// Within a row.
+    /// The bytes that it covers within each of those rows.
     pub bytes: Range<usize>,
-    /// Without one, the span is those rows as they are.
-    pub reader: Option<RowReader>,
-    /// Whether an earlier tile has the same place, and must have the same content.
+    /// Without a decoder, the span holds the tile's rows as they are.
+    pub decoder: Option<RowDecoder>,
+    /// Whether an earlier tile covers the same rectangle, and so must have the same content.
     pub is_copy: bool,
 }
 
@@ -25,34 +29,54 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    pub(crate) fn read(&self, checkpoint: &Checkpoint, wanted: Range<usize>) -> Result<Vec<u8>, Error> {
-        let all = wanted.start / self.row_bytes..wanted.end.div_ceil(self.row_bytes);
-        let mut bytes = vec![0; all.len() * self.row_bytes];
+    /// The bytes `wanted` of the row-major matrix.
+    pub(crate) fn read(&self, store: &dyn Store, shards: &[Shard], wanted: Range<usize>) -> Result<Vec<u8>, Error> {
+        let rows = wanted.start / self.row_bytes..wanted.end.div_ceil(self.row_bytes);
+        let mut bytes = vec![0; rows.len() * self.row_bytes];
         for tile in &self.tiles {
-            let rows = tile.rows.start.max(all.start)..tile.rows.end.min(all.end);
-            let width = tile.bytes.len();
-            if rows.is_empty() {
-                continue;
-            }
-            let first = rows.start - tile.rows.start;
-            let stored = checkpoint.map(if tile.reader.is_some() {
-                tile.span
-            } else {
-                tile.span.slice(first * width..(first + rows.len()) * width)
-            })?;
-            for (index, row) in rows.enumerate() {
-                let read = tile.reader.as_ref().map(|reader| reader(&stored, first + index));
-                let from = read.as_deref().unwrap_or_else(|| &stored[index * width..][..width]);
-                let to = &mut bytes[(row - all.start) * self.row_bytes..][tile.bytes.clone()];
-                if tile.is_copy && to != from {
-                    let problem = "has a copy of an expert's tensor that differs from the first. Repack it again";
-                    return Err(Error::invalid(checkpoint.describe(tile.span), problem));
-                }
-                to.copy_from_slice(from);
-            }
+            self.copy_tile(store, &shards[tile.span.shard], tile, &rows, &mut bytes)?;
         }
-        bytes.truncate(wanted.end - all.start * self.row_bytes);
-        bytes.drain(..wanted.start - all.start * self.row_bytes);
+        // Whole rows were read, and the range may start and end within one.
+        let start = rows.start * self.row_bytes;
+        bytes.truncate(wanted.end - start);
+        bytes.drain(..wanted.start - start);
         Ok(bytes)
+    }
+
+    /// Fills in what one tile has of `output`, which holds the matrix's rows `output_rows`.
+    fn copy_tile(
+        &self,
+        store: &dyn Store,
+        shard: &Shard,
+        tile: &Tile,
+        output_rows: &Range<usize>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let shared_rows = tile.rows.start.max(output_rows.start)..tile.rows.end.min(output_rows.end);
+        if shared_rows.is_empty() {
+            return Ok(());
+        }
+        let width = tile.bytes.len();
+        let first_in_tile = shared_rows.start - tile.rows.start;
+        let span = match tile.decoder {
+            Some(_) => tile.span,
+            None => tile.span.slice(first_in_tile * width..(first_in_tile + shared_rows.len()) * width),
+        };
+        let stored = shard.map(store, span)?;
+
+        for (index, row) in shared_rows.enumerate() {
+            let source = match &tile.decoder {
+                Some(decode) => Cow::Owned(decode(&stored, first_in_tile + index)),
+                None => Cow::Borrowed(&stored[index * width..][..width]),
+            };
+            let row_start = (row - output_rows.start) * self.row_bytes;
+            let target = &mut output[row_start..][tile.bytes.clone()];
+            if tile.is_copy && *target != *source {
+                let problem = "has a copy of an expert's tensor that differs from the first. Repack it again";
+                return Err(Error::invalid(store.describe(&shard.file), problem));
+            }
+            target.copy_from_slice(&source);
+        }
+        Ok(())
     }
 }

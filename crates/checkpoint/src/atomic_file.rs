@@ -7,7 +7,7 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
-/// Starts the name of a hidden file that waits beside its target.
+/// Starts the name of a temporary file beside its target.
 const HIDDEN_PREFIX: &str = ".narrowcast-";
 /// As `File::create` has them, before the umask. A temporary file would otherwise be its owner's alone.
 const USUAL_PERMISSIONS: u32 = 0o666;
@@ -16,13 +16,13 @@ const USUAL_PERMISSIONS: u32 = 0o666;
 pub struct AtomicFile(NamedTempFile);
 
 impl AtomicFile {
-    /// Waits in `folder`, which must be on the file system of its final place.
+    /// Creates the file in `folder`, which must be on the file system of its final place.
     pub fn create_in(folder: &Path, prefix: &str, suffix: &str) -> io::Result<Self> {
         let permissions = Permissions::from_mode(USUAL_PERMISSIONS);
         tempfile::Builder::new().prefix(prefix).suffix(suffix).permissions(permissions).tempfile_in(folder).map(Self)
     }
 
-    /// Waits, hidden, in the folder of `target`, which is made if need be.
+    /// Creates a hidden file in the folder of `target`, which is made if need be.
     pub fn create_beside(target: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder_of(target))?;
         Self::create_in(folder_of(target), HIDDEN_PREFIX, "")
@@ -51,11 +51,12 @@ impl AtomicFile {
         self.0.path()
     }
 
-    /// Gives it its name, in place of any file that has that.
+    /// Renames the file to `target`, and replaces any file of that name.
     pub fn commit(self, target: &Path) -> io::Result<File> {
         self.file().sync_all()?;
         let file = self.0.persist(target)?;
-        sync_folder(folder_of(target)).map(|()| file)
+        sync_folder(folder_of(target))?;
+        Ok(file)
     }
 
     /// [`Self::commit`], except that it fails if the name is taken.

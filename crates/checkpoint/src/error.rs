@@ -1,4 +1,7 @@
+//! The error of reading a checkpoint.
+
 use std::io;
+use std::path::Path;
 
 /// A file of the checkpoint cannot be used. Each message names the file and the next step.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +40,7 @@ impl Error {
     }
 
     /// Wraps an I/O error on `path`.
-    pub fn reading(path: &std::path::Path) -> impl Fn(io::Error) -> Self + '_ {
+    pub fn reading(path: &Path) -> impl Fn(io::Error) -> Self + '_ {
         |cause| Self::Read { file: path.display().to_string(), cause }
     }
 }

@@ -13,26 +13,37 @@ use crate::{Error, Span, Store, Tensor};
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_AXES: usize = 8;
-/// Holds most headers whole, which saves a remote store a second request.
-const FIRST_READ: u64 = 1 << 16;
+/// The size of the length that starts a file.
+const LENGTH_BYTES: usize = size_of::<u64>();
+/// The header is padded with spaces so that the data starts at a multiple of this.
+const DATA_ALIGNMENT: usize = 8;
+/// This holds most headers whole, which saves a remote store a second request.
+const FIRST_READ_BYTES: u64 = 1 << 16;
+
+pub(crate) struct Header {
+    pub tensors: Vec<Tensor>,
+    /// The content of `__metadata__`, or null.
+    pub metadata: Value,
+}
 
 /// The tensors of one file, in the order of their data, checked against the file's length.
 pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Tensor>, Error> {
-    Ok(read_with_metadata(store, file, shard)?.0)
+    Ok(read_with_metadata(store, file, shard)?.tensors)
 }
 
-pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Value), Error> {
+/// If the header is damaged and the store can download the file again, it is read a second time.
+pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
     match parse(store, file, shard) {
         Err(Error::Invalid { .. }) if store.repair(file)? => parse(store, file, shard),
         parsed => parsed,
     }
 }
 
-fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Value), Error> {
+fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
     let damaged =
         |problem: String| Error::invalid(store.describe(file), format!("{problem}. Download or save it again"));
     let size = store.files()[file];
-    let mut start = store.peek(file, 0..FIRST_READ)?;
+    let mut start = store.peek(file, 0..FIRST_READ_BYTES)?;
     refuse_lfs_pointer(store, file, &start)?;
     let Some(length) = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes)) else {
         return Err(damaged(format!("is {size} bytes long, too short for a safetensors header")));
@@ -42,17 +53,15 @@ fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Va
             "is not a safetensors file: it claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}"
         )));
     }
-    let data_start = 8 + length as usize;
+    let data_start = LENGTH_BYTES + length as usize;
     if start.len() < data_start {
         start = store.peek(file, 0..data_start as u64)?;
     }
-    let Some(text) = start.get(8..data_start) else {
+    let Some(text) = start.get(LENGTH_BYTES..data_start) else {
         return Err(damaged(format!("is truncated: it has {size} bytes, and its header alone takes {data_start}")));
     };
-    let mut parser = serde_json::Deserializer::from_slice(text);
-    let entries = parser.deserialize_map(HeaderEntries).and_then(|entries| parser.end().map(|()| entries));
-    let (mut entries, metadata) =
-        entries.map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
+    let Entries { tensors: mut entries, metadata } =
+        parse_entries(text).map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
     entries.sort_by_key(|(_, info)| info.data_offsets);
 
     let mut end = 0;
@@ -64,13 +73,12 @@ fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<(Vec<Tensor>, Va
         let fault = if size < expected { "is truncated" } else { "has trailing data" };
         return Err(damaged(format!("{fault}: it has {size} bytes, and its header describes {expected}")));
     }
-    let tensors = entries.into_iter().map(|(name, TensorInfo { dtype, shape, data_offsets: (from, to) })| Tensor {
-        name,
-        dtype,
-        shape,
-        span: Span { shard, offset: (data_start + from) as u64, len: to - from },
-    });
-    Ok((tensors.collect(), metadata))
+    let mut tensors = Vec::with_capacity(entries.len());
+    for (name, TensorInfo { dtype, shape, data_offsets: (from, to) }) in entries {
+        let span = Span { shard, offset: (data_start + from) as u64, len: to - from };
+        tensors.push(Tensor { name, dtype, shape, span });
+    }
+    Ok(Header { tensors, metadata })
 }
 
 /// Returns where the tensor ends.
@@ -89,27 +97,39 @@ fn check_entry(info: &TensorInfo, start: usize) -> Result<usize, String> {
     Ok(to)
 }
 
-/// Keeps every entry, where a map would let a repeated name hide the first.
-struct HeaderEntries;
+/// A header's JSON. The tensors are a list, since a map would let a repeated name hide the first.
+struct Entries {
+    tensors: Vec<(String, TensorInfo)>,
+    metadata: Value,
+}
 
-impl<'de> Visitor<'de> for HeaderEntries {
-    type Value = (Vec<(String, TensorInfo)>, Value);
+fn parse_entries(text: &[u8]) -> serde_json::Result<Entries> {
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let entries = parser.deserialize_map(EntriesVisitor)?;
+    parser.end()?;
+    Ok(entries)
+}
+
+struct EntriesVisitor;
+
+impl<'de> Visitor<'de> for EntriesVisitor {
+    type Value = Entries;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a map of tensors")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut entries = Vec::new();
+        let mut tensors = Vec::new();
         let mut metadata = Value::Null;
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 metadata = map.next_value()?;
             } else {
-                entries.push((name, map.next_value()?));
+                tensors.push((name, map.next_value()?));
             }
         }
-        Ok((entries, metadata))
+        Ok(Entries { tensors, metadata })
     }
 }
 
@@ -130,10 +150,11 @@ pub fn encode_header_with<'a>(
     let mut offset = 0;
     for (name, dtype, shape) in tensors {
         let end = offset + shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        header.insert(name.to_owned(), json!(TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (offset, end) }));
+        let info = TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (offset, end) };
+        header.insert(name.to_owned(), json!(info));
         offset = end;
     }
     let mut text = Value::Object(header).to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
+    text.resize(text.len().next_multiple_of(DATA_ALIGNMENT), b' ');
     [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
 }

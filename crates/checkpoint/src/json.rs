@@ -15,6 +15,7 @@ static STRING_OR_CONSTANT: LazyLock<Regex> =
 static STRING_OR_LONG_INTEGER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#""(?:[^"\\]|\\.)*"|-?\d+[.eE][-+\d.eE]*|(-?Infinity|NaN|-?\d{19,})"#).expect("a valid pattern")
 });
+/// A marked value is a string that starts with a NUL character.
 static MARKED_CONSTANT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN|-?\d{19,})""#).expect("a valid pattern"));
 
@@ -34,9 +35,13 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
 /// `model_max_length`, are marked too, since they would come back as floats.
 pub(crate) fn parse_for_editing(bytes: &[u8]) -> Option<Value> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    serde_json::from_str(&mark(&text, &STRING_OR_LONG_INTEGER)).ok().filter(|_| !malformed)
+    if malformed {
+        return None;
+    }
+    serde_json::from_str(&mark(&text, &STRING_OR_LONG_INTEGER)).ok()
 }
 
+/// Turns whatever the pattern's first group captures into a marked string.
 fn mark<'a>(text: &'a str, pattern: &Regex) -> Cow<'a, str> {
     pattern.replace_all(text, |found: &Captures| match found.get(1) {
         Some(constant) => format!(r#""\u0000{}""#, constant.as_str()),

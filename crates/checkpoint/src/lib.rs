@@ -1,13 +1,34 @@
 //! The files of a Hugging Face checkpoint: config, safetensors shards, index and companions.
 //!
-//! A [`Store`] is where the files are. [`Checkpoint::open`] reads the config and every header, and
-//! validates them before any tensor data is touched. Nothing here knows what a tensor means.
-//! [`Companions::choose`] picks the other files that an output gets.
+//! A [`Store`] is where the files are, such as a folder or a Hub repository. [`Checkpoint::open`] reads the config and
+//! every header, and validates them before any tensor data is touched. It lists each [`Tensor`] with the [`Span`] of
+//! its bytes, and [`Checkpoint::map`] brings a span into memory. [`Companions::choose`] picks the other files that an
+//! output gets, and [`AtomicFile`] writes a file whole or not at all.
+//!
+//! Giving tensors their roles is left to other crates, but this one looks at what a tensor is in two cases:
+//!
+//! - A folder in a grouped layout stacks its experts' weights, scales and biases for each rank, as [`Grouped`]
+//!   describes. It is opened as the ordinary checkpoint that it came from, with the experts one by one.
+//! - A file that the index omits counts as a shard if, by their names, all its tensors belong to draft layers for
+//!   multi-token prediction.
+//!
+//! ```no_run
+//! use narrowcast_checkpoint::{Checkpoint, Error, Store};
+//!
+//! fn read_output_head(store: &dyn Store) -> Result<Option<Vec<u8>>, Error> {
+//!     let checkpoint = Checkpoint::open(store)?;
+//!     let Some(tensor) = checkpoint.find("lm_head.weight") else { return Ok(None) };
+//!     let bytes = checkpoint.map(tensor.span)?.to_vec();
+//!     store.check_unchanged()?;
+//!     Ok(Some(bytes))
+//! }
+//! ```
 
 mod assembly;
 mod atomic_file;
 mod checkpoint;
 mod companions;
+mod draft_layers;
 mod dtype;
 mod error;
 mod grouped;
@@ -17,15 +38,17 @@ mod listing;
 pub mod local_paths;
 mod map;
 mod shards;
+mod skipped;
 mod stamp;
 mod store;
+mod tensor;
 mod tensor_file;
 pub mod toml_file;
 
 pub use assembly::Assembly;
 pub use atomic_file::{AtomicFile, folder_of, sync_folder};
-pub use checkpoint::{Checkpoint, Shard, Span, Tensor};
-pub use companions::{ChoiceError, Companion, Companions, Skipped, is_legal, is_read_by_loaders, is_weights};
+pub use checkpoint::Checkpoint;
+pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_loaders, is_weights};
 pub use dtype::{dtype_of_scales, element_of, scale_type_of};
 pub use error::Error;
 pub use grouped::{Grouped, GroupedLayer, ScaleGrid, Stack};
@@ -33,8 +56,11 @@ pub use header::{encode_header, encode_header_with};
 pub use listing::Listing;
 pub use map::Mapped;
 pub use safetensors::Dtype;
+pub use shards::Shard;
+pub use skipped::Skipped;
 pub use stamp::Stamp;
 pub use store::{Store, read_json, read_range, read_whole};
+pub use tensor::{Span, Tensor};
 pub use tensor_file::TensorFile;
 
 /// The model's settings.

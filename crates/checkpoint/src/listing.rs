@@ -1,4 +1,4 @@
-//! The files of a folder on this machine. People train in these folders, so they hold anything, and what cannot be
+//! The files of a local folder. People train in these folders, so they hold anything, and what cannot be
 //! listed is noted instead of being an error.
 
 use std::collections::BTreeMap;
@@ -51,20 +51,17 @@ impl Listing {
     }
 
     fn add_subfolder(&mut self, root: &Path, folder: &Path) {
-        let is_hidden = |path: &Path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
         if is_hidden(folder) {
-            return self.note(root, folder, "a hidden folder");
+            return self.skip(root, folder, "a hidden folder");
         }
-        let leads_back =
-            root.canonicalize().is_ok_and(|root| folder.canonicalize().is_ok_and(|to| root.starts_with(to)));
-        if leads_back {
-            return self.note(root, folder, "a link that leads in a circle");
+        if leads_back_to(root, folder) {
+            return self.skip(root, folder, "a link that leads in a circle");
         }
         let walk = WalkDir::new(folder).follow_links(true).into_iter();
         let walk = walk.filter_entry(|entry| !(entry.file_type().is_dir() && is_hidden(entry.path())));
         let entries: Vec<_> = walk.take(MAX_ENTRIES + 1).collect();
         if entries.len() > MAX_ENTRIES {
-            return self.note(root, folder, "holds too many files to list");
+            return self.skip(root, folder, "holds too many files to list");
         }
         for entry in entries {
             let path = match &entry {
@@ -78,17 +75,31 @@ impl Listing {
 
     fn add_file(&mut self, root: &Path, path: &Path) {
         let Some(name) = path.strip_prefix(root).ok().and_then(Path::to_str) else {
-            return self.note(root, path, "its name is not UTF-8");
+            return self.skip(root, path, "its name is not UTF-8");
         };
-        match path.metadata() {
-            Ok(file) if file.is_file() => _ = self.files.insert(name.to_owned(), Stamp::of(&file)),
-            Err(_) if path.is_symlink() => _ = self.files.insert(name.to_owned(), Stamp::default()),
-            _ => self.note(root, path, "cannot be read as a file"),
-        }
+        let stamp = match path.metadata() {
+            Ok(file) if file.is_file() => Stamp::of(&file),
+            Err(_) if path.is_symlink() => Stamp::default(),
+            _ => return self.skip(root, path, "cannot be read as a file"),
+        };
+        self.files.insert(name.to_owned(), stamp);
     }
 
-    fn note(&mut self, root: &Path, path: &Path, reason: &'static str) {
+    fn skip(&mut self, root: &Path, path: &Path, reason: &'static str) {
         let name = path.strip_prefix(root).unwrap_or(path).display();
-        self.unlisted.push(Skipped { file: format!("{name}{}", if path.is_dir() { "/" } else { "" }), reason });
+        let file = if path.is_dir() { format!("{name}/") } else { name.to_string() };
+        self.unlisted.push(Skipped { file, reason });
+    }
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+/// Whether `folder` is a link to `root` or to a folder above it.
+fn leads_back_to(root: &Path, folder: &Path) -> bool {
+    match (root.canonicalize(), folder.canonicalize()) {
+        (Ok(real_root), Ok(target)) => real_root.starts_with(target),
+        _ => false,
     }
 }

@@ -25,7 +25,7 @@ pub fn is_path(text: &str) -> bool {
     PATH.is_match(text)
 }
 
-/// Removes them from a config, and gives the keys that held one.
+/// Removes local paths from a config, and gives the keys that held one.
 pub fn remove_from_config(config: &mut Map<String, Value>) -> Vec<String> {
     let mut keys = Vec::new();
     config.retain(|key, value| {
@@ -58,7 +58,7 @@ fn is_prompt(key: &str) -> bool {
     ["template", "prompt", "instruction", "query", "document", "passage"].iter().any(|word| key.contains(word))
 }
 
-/// Leaves a path its last part, since a model's own code may need the key.
+/// Cuts a path down to its last component, since a model's own code may need the key. Adds changed keys to `keys`.
 fn shorten(key: &str, value: &mut Value, keys: &mut Vec<String>) {
     match value {
         Value::Object(section) => keys.extend(remove_from_config(section)),
@@ -72,14 +72,16 @@ fn shorten(key: &str, value: &mut Value, keys: &mut Vec<String>) {
         }
         Value::String(text) if !is_prompt(key) && !text.contains("{%") => {
             let cleaned = remove_from_text(text).into_owned();
-            keys.extend((cleaned != *text).then(|| key.to_owned()));
-            *text = cleaned;
+            if cleaned != *text {
+                keys.push(key.to_owned());
+                *text = cleaned;
+            }
         }
         _ => {}
     }
 }
 
-/// Removes them from a model card or a message.
+/// Removes local paths from a model card or a message.
 pub fn remove_from_text(text: &str) -> Cow<'_, str> {
     PATH_IN_TEXT.replace_all(text, |found: &Captures| {
         let is_public = PUBLIC_PATHS.iter().any(|start| found[2].starts_with(start));

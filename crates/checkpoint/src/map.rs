@@ -14,10 +14,12 @@ impl Mapped {
     pub(crate) fn new(file: &File, offset: u64, len: usize) -> io::Result<Self> {
         // SAFETY: the store opened the file at the size that its header describes, so the span lies inside it. Should
         // another process write to it, `Store::check_unchanged` fails before anything that was read is trusted.
-        unsafe { MmapOptions::new().offset(offset).len(len).populate().map(file) }.map(|pages| Self(Box::new(pages)))
+        let pages = unsafe { MmapOptions::new().offset(offset).len(len).populate().map(file) }?;
+        Ok(Self(Box::new(pages)))
     }
 
-    pub(crate) fn assembled(bytes: Vec<u8>) -> Self {
+    /// Bytes that were downloaded or assembled, and so have no file to map.
+    pub(crate) fn owned(bytes: Vec<u8>) -> Self {
         Self(Box::new(bytes))
     }
 }

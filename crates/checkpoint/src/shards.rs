@@ -7,13 +7,69 @@ use std::path::{Component, Path};
 use serde::Deserialize;
 
 use crate::store::read_json;
-use crate::{CONFIG, Error, INDEX, Store};
+use crate::tensor::find_by_name;
+use crate::{CONFIG, Error, GROUPED, INDEX, Mapped, Span, Store, Tensor};
 
-const SINGLE: &str = "model.safetensors";
+/// The weights of a model that has one shard and no index.
+const SINGLE_SHARD: &str = "model.safetensors";
+
+/// A file of tensors.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    /// Its name in the store.
+    pub file: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl Shard {
+    /// Maps a span that lies in this file.
+    pub(crate) fn map(&self, store: &dyn Store, span: Span) -> Result<Mapped, Error> {
+        Mapped::new(&store.open(&self.file)?, span.offset, span.len).map_err(store.reading(&self.file))
+    }
+}
 
 #[derive(Default, Deserialize)]
 pub(crate) struct Index {
-    pub weight_map: BTreeMap<String, String>,
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Index {
+    /// Refuses a tensor that is indexed and absent. One that the index omits is kept, since engines load whole files.
+    pub fn check_against(&self, store: &dyn Store, sorted: &[Tensor]) -> Result<(), Error> {
+        for (name, file) in &self.weight_map {
+            if find_by_name(sorted, name).is_none() {
+                let problem =
+                    format!("lacks tensor {name}, which {INDEX} places there. Download both from one revision");
+                return Err(Error::invalid(store.describe(file), problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn with_sizes(store: &dyn Store, files: Vec<String>) -> Vec<Shard> {
+    files.into_iter().map(|file| Shard { bytes: store.files()[&file], file }).collect()
+}
+
+/// Sorts the tensors of `files` by name, and refuses a name that occurs twice.
+pub(crate) fn sort_and_refuse_repeats(
+    store: &dyn Store,
+    files: &[String],
+    tensors: &mut [Tensor],
+) -> Result<(), Error> {
+    tensors.sort_by(|left, right| left.name.cmp(&right.name));
+    if let Some([first, second]) = tensors.windows(2).find(|pair| pair[0].name == pair[1].name) {
+        // An assembled tensor is in no one file, so the descriptor stands for it.
+        let file_of = |tensor: &Tensor| files.get(tensor.span.shard).map_or(GROUPED, String::as_str);
+        let problem = format!(
+            "repeats tensor {}, which is also in {}; loaders differ on which they take. Save the model again",
+            first.name,
+            file_of(first)
+        );
+        return Err(Error::invalid(store.describe(file_of(second)), problem));
+    }
+    Ok(())
 }
 
 /// The shards, and the index if one names them.
@@ -22,7 +78,7 @@ pub(crate) fn find(store: &dyn Store) -> Result<(Vec<String>, Index), Error> {
     if has(INDEX) {
         let mut index: Index = read_json(store, INDEX)?;
         for file in index.weight_map.values_mut().filter(|file| file.starts_with("./")) {
-            file.drain(..2);
+            file.drain(.."./".len());
         }
         let shards: BTreeSet<&str> = index.weight_map.values().map(String::as_str).collect();
         if let Some(outside) = shards.iter().find(|file| !is_inside(file)) {
@@ -31,14 +87,14 @@ pub(crate) fn find(store: &dyn Store) -> Result<(Vec<String>, Index), Error> {
             return Err(Error::invalid(store.describe(INDEX), problem));
         }
         // Saving a smaller model over a sharded one leaves an index whose shards are all gone.
-        let stale = has(SINGLE) && !shards.iter().any(|file| has(file));
-        if !stale {
+        let is_stale = has(SINGLE_SHARD) && !shards.iter().any(|file| has(file));
+        if !is_stale {
             check_indexed(store, &shards)?;
             let shards = shards.into_iter().map(str::to_owned).collect();
             return Ok((shards, index));
         }
     }
-    let shards = if has(SINGLE) { vec![SINGLE.to_owned()] } else { numbered(store)? };
+    let shards = if has(SINGLE_SHARD) { vec![SINGLE_SHARD.to_owned()] } else { find_numbered(store)? };
     Ok((shards, Index::default()))
 }
 
@@ -55,9 +111,9 @@ fn check_indexed(store: &dyn Store, shards: &BTreeSet<&str>) -> Result<(), Error
     if shards.is_empty() {
         return Err(Error::invalid(store.describe(INDEX), "lists no tensors. Restore the original"));
     }
-    if store.files().contains_key(SINGLE) && !shards.contains(SINGLE) {
+    if store.files().contains_key(SINGLE_SHARD) && !shards.contains(SINGLE_SHARD) {
         let problem = format!(
-            "holds two sets of weights: transformers would load {SINGLE}, and the engines the shards of {INDEX}. \
+            "holds two sets of weights: transformers would load {SINGLE_SHARD}, and the engines the shards of {INDEX}. \
              Remove the stale one"
         );
         return Err(Error::invalid(store.name(), problem));
@@ -66,10 +122,9 @@ fn check_indexed(store: &dyn Store, shards: &BTreeSet<&str>) -> Result<(), Error
 }
 
 /// Files named `model-I-of-N.safetensors`, where the index was left behind.
-fn numbered(store: &dyn Store) -> Result<Vec<String>, Error> {
-    let count =
-        |file: &str| file.strip_prefix("model-")?.strip_suffix(".safetensors")?.split_once("-of-")?.1.parse().ok();
-    let shards: Vec<(&String, usize)> = store.files().keys().filter_map(|file| Some((file, count(file)?))).collect();
+fn find_numbered(store: &dyn Store) -> Result<Vec<String>, Error> {
+    let shards: Vec<(&String, usize)> =
+        store.files().keys().filter_map(|file| Some((file, shard_count_in(file)?))).collect();
     if shards.is_empty() {
         return Err(not_a_checkpoint(store));
     }
@@ -80,6 +135,13 @@ fn numbered(store: &dyn Store) -> Result<Vec<String>, Error> {
     Ok(shards.into_iter().map(|(file, _)| file.clone()).collect())
 }
 
+/// The `N` of `model-I-of-N.safetensors`.
+fn shard_count_in(file: &str) -> Option<usize> {
+    let numbers = file.strip_prefix("model-")?.strip_suffix(".safetensors")?;
+    let (_, count) = numbers.split_once("-of-")?;
+    count.parse().ok()
+}
+
 /// Says what a folder without a config or without weights holds instead.
 pub(crate) fn not_a_checkpoint(store: &dyn Store) -> Error {
     let top_level = || store.files().keys().filter(|file| !file.contains('/'));
@@ -88,10 +150,11 @@ pub(crate) fn not_a_checkpoint(store: &dyn Store) -> Error {
         format!("holds a LoRA adapter ({file}), not a model. Merge it into its base first (PEFT's merge_and_unload)")
     } else if let Some(file) = ending_in(&[".safetensors"]) {
         if store.files().contains_key(CONFIG) {
-            format!("has {file} but no {SINGLE} or {INDEX}. Use the model's Hugging Face layout")
+            format!("has {file} but no {SINGLE_SHARD} or {INDEX}. Use the model's Hugging Face layout")
         } else {
             format!(
-                "has no {CONFIG}. Complete the download or conversion that made it (after parts, with `narrowcast finish`), or restore that file"
+                "has no {CONFIG}. Complete the download or conversion that made it \
+                 (after parts, with `narrowcast finish`), or restore that file"
             )
         }
     } else if let Some(file) = ending_in(&[".gguf"]) {

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Skipped, json};
 
+/// The largest file that [`read_whole`] brings into memory.
 const MAX_WHOLE_BYTES: u64 = 256 << 20;
 
 /// One version of a model's files, by their `/`-separated names.

@@ -24,15 +24,16 @@ impl TensorFile {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = File::open(path).map_err(Error::reading(path))?;
         let name = path.display().to_string();
-        let files = BTreeMap::from([(name.clone(), file.metadata().map_err(Error::reading(path))?.len())]);
-        let (found, metadata) = header::read_with_metadata(&Alone { path, file: &file, files }, &name, 0)?;
+        let size = file.metadata().map_err(Error::reading(path))?.len();
+        let store = SingleFileStore { path, file: &file, files: BTreeMap::from([(name.clone(), size)]) };
+        let header = header::read_with_metadata(&store, &name, 0)?;
         let mut tensors = BTreeMap::new();
-        for tensor in found {
-            if let Some(twin) = tensors.insert(tensor.name.clone(), tensor) {
-                return Err(Error::invalid(name, format!("repeats tensor {}. Save it again", twin.name)));
+        for tensor in header.tensors {
+            if let Some(repeated) = tensors.insert(tensor.name.clone(), tensor) {
+                return Err(Error::invalid(name, format!("repeats tensor {}. Save it again", repeated.name)));
             }
         }
-        Ok(Self { path: path.to_owned(), tensors, metadata, file })
+        Ok(Self { path: path.to_owned(), tensors, metadata: header.metadata, file })
     }
 
     /// An entry of `__metadata__`.
@@ -55,13 +56,13 @@ impl TensorFile {
 }
 
 /// The store of one file, which goes by its path.
-struct Alone<'a> {
+struct SingleFileStore<'a> {
     path: &'a Path,
     file: &'a File,
     files: BTreeMap<String, u64>,
 }
 
-impl Store for Alone<'_> {
+impl Store for SingleFileStore<'_> {
     fn name(&self) -> &str {
         ""
     }

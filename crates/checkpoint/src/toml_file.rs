@@ -15,11 +15,14 @@ const MAX_BYTES: u64 = 1 << 20;
 pub fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T, String> {
     let fault = |problem: String| format!("{}: {problem}", path.display());
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))? as u64 > MAX_BYTES {
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| fault(format!("cannot be read: {cause}. Check the path")))?;
+    if bytes.len() as u64 > MAX_BYTES {
         return Err(fault(format!("is over the limit of {MAX_BYTES} bytes. Pass a TOML {kind}")));
     }
-    parse(&encoding_rs::UTF_8.decode(&bytes).0, kind).map_err(fault)
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+    parse(&text, kind).map_err(fault)
 }
 
 /// [`read`], for text.
@@ -78,10 +81,14 @@ pub fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<St
     }
 }
 
-/// A path that `file` holds: it starts at that file's folder, or with `~` at the user's.
+/// Resolves a path that is written in `file`: relative to that file's folder, or with `~` to the user's home.
 pub fn anchor(file: &Path, path: &Path) -> PathBuf {
-    let at_home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
-    at_home.unwrap_or_else(|| file.with_file_name("").join(path)).components().collect()
+    let resolved = match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => file.with_file_name("").join(path),
+    };
+    // Collecting the components drops any inner `.` and a trailing slash.
+    resolved.components().collect()
 }
 
 /// A number of bytes, with or without a unit.

@@ -11,26 +11,19 @@ mod references;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-pub use names::{is_legal, is_read_by_loaders, is_weights};
 use serde_json::Value;
 
 use self::include::Include;
+pub use self::names::{is_legal, is_read_by_loaders, is_weights};
 use crate::store::refuse_lfs_pointer;
-use crate::{CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, Store, json, local_paths, read_whole};
+use crate::{CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, Skipped, Store, json, local_paths, read_whole};
 
+/// Only a file of about a git-lfs pointer's size is checked for being one.
 const LFS_POINTER_SIZES: Range<u64> = 100..200;
 /// transformers runs this in place of its own `generate`.
 const CUSTOM_GENERATE: [&str; 2] = ["custom_generate/generate.py", "custom_generate/requirements.txt"];
-const LINK_OUTSIDE: &str = "a link that leads out of the source";
-
-/// A file of the source that is left out of the output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Skipped {
-    /// Its name in the source.
-    pub file: String,
-    /// Why it is left out.
-    pub reason: &'static str,
-}
+/// The source's model card in an output, which has a card of its own.
+const SOURCE_CARD: &str = "README.source.md";
 
 /// A file of the source that is copied.
 #[derive(Clone, Debug)]
@@ -69,36 +62,26 @@ impl Companions {
     /// Reads the settings and the code that are copied, and no file that is not.
     pub fn choose(checkpoint: &Checkpoint, include: &[String]) -> Result<Self, ChoiceError> {
         let store = checkpoint.store;
-        let patterns: Result<Vec<_>, _> = include.iter().map(|text| Include::new(text)).collect();
-        let patterns = patterns.map_err(ChoiceError::Include)?;
-        let shards: BTreeSet<&str> = checkpoint.shards.iter().map(|shard| shard.file.as_str()).collect();
-        let is_other =
-            |file: &&String| ![CONFIG, INDEX, GROUPED].contains(&file.as_str()) && !shards.contains(file.as_str());
-        let others: Vec<&String> = store.files().keys().filter(is_other).collect();
+        let patterns: Vec<Include> =
+            include.iter().map(|text| Include::new(text)).collect::<Result<_, _>>().map_err(ChoiceError::Include)?;
+        let candidates = candidates_in(checkpoint);
 
-        let mut choice = Choice { store, patterns: &patterns, chosen: BTreeMap::new(), outside: BTreeSet::new() };
         let mut config = checkpoint.config.clone();
         local_paths::remove_from_config(&mut config);
         let mut wanted = references::in_settings(&config.into());
-        wanted.extend(others.iter().filter(|file| is_wanted_by_name(file)).map(|&file| file.clone()));
+        wanted.extend(candidates.iter().filter(|file| is_wanted_by_name(file)).cloned());
         for pattern in &patterns {
-            let matches = others.iter().filter(|file| pattern.matches(file) && reason_to_bar(file).is_none());
-            let before = wanted.len();
-            wanted.extend(matches.map(|&file| file.clone()));
-            if wanted.len() == before {
-                return Err(ChoiceError::Include(format!(
-                    "--include {:?} matches no file of {} that can be copied. `narrowcast inspect` lists its files",
-                    pattern.text,
-                    store.name()
-                )));
-            }
+            wanted.extend(included_by(pattern, &candidates, store)?);
         }
+
+        let mut choice = Choice { store, patterns: &patterns, chosen: BTreeMap::new(), outside: BTreeSet::new() };
         while let Some(file) = wanted.pop() {
-            if others.binary_search(&&file).is_ok() && reason_to_bar(&file).is_none() {
-                wanted.extend(choice.take(file)?);
+            if candidates.contains(&file) && reason_to_bar(&file).is_none() {
+                let referenced = choice.add(file)?;
+                wanted.extend(referenced);
             }
         }
-        Ok(choice.into_companions(&others))
+        Ok(choice.into_companions(&candidates))
     }
 
     /// The companion that the source has under this name.
@@ -115,6 +98,31 @@ impl Companions {
     }
 }
 
+/// Every file of the source but its config, index and shards.
+fn candidates_in(checkpoint: &Checkpoint) -> BTreeSet<String> {
+    let mut excluded = BTreeSet::from([CONFIG, INDEX, GROUPED]);
+    excluded.extend(checkpoint.shards.iter().map(|shard| shard.file.as_str()));
+    checkpoint.store.files().keys().filter(|file| !excluded.contains(file.as_str())).cloned().collect()
+}
+
+/// The files that an `--include` pattern selects, of which there must be at least one.
+fn included_by(
+    pattern: &Include,
+    candidates: &BTreeSet<String>,
+    store: &dyn Store,
+) -> Result<Vec<String>, ChoiceError> {
+    let files: Vec<String> =
+        candidates.iter().filter(|file| pattern.matches(file) && reason_to_bar(file).is_none()).cloned().collect();
+    if files.is_empty() {
+        return Err(ChoiceError::Include(format!(
+            "--include {:?} matches no file of {} that can be copied. `narrowcast inspect` lists its files",
+            pattern.text,
+            store.name()
+        )));
+    }
+    Ok(files)
+}
+
 fn is_wanted_by_name(file: &str) -> bool {
     names::is_settings(file)
         || names::is_tokenizer(file)
@@ -127,15 +135,17 @@ fn is_wanted_by_name(file: &str) -> bool {
 /// A model card carries terms and attributions. An output of ours keeps its source's under a second name.
 fn is_card(file: &str) -> bool {
     let numbered = file.strip_prefix("README.source-").and_then(|rest| rest.strip_suffix(".md"));
-    file.eq_ignore_ascii_case(CARD) || file == "README.source.md" || numbered.is_some_and(|n| n.parse::<u32>().is_ok())
+    file.eq_ignore_ascii_case(CARD) || file == SOURCE_CARD || numbered.is_some_and(|n| n.parse::<u32>().is_ok())
 }
 
 /// Why not even `--include` copies a file: beside the new weights, it would mislead a loader.
 fn reason_to_bar(file: &str) -> Option<&'static str> {
     if is_weights(file) || (!file.contains('/') && file.ends_with(".safetensors")) {
         Some("weights that the index does not name")
+    } else if names::describes_weights(file) {
+        Some("describes the source's weights")
     } else {
-        names::describes_weights(file).then_some("describes the source's weights")
+        None
     }
 }
 
@@ -150,59 +160,93 @@ struct Choice<'a> {
 
 impl Choice<'_> {
     /// Adds a file, and gives those that it refers to.
-    fn take(&mut self, file: String) -> Result<Vec<String>, Error> {
-        let store = self.store;
+    fn add(&mut self, file: String) -> Result<Vec<String>, Error> {
         if self.chosen.contains_key(&file) {
             return Ok(Vec::new());
         }
-        if store.leads_outside(&file) && !self.patterns.iter().any(|pattern| pattern.names(&file)) {
+        if self.store.leads_outside(&file) && !self.patterns.iter().any(|pattern| pattern.names(&file)) {
             self.outside.insert(file);
             return Ok(Vec::new());
         }
-        let mut rewritten = None;
-        let mut referred = Vec::new();
-        if file.ends_with(".py") {
-            referred = references::in_code(&file, &String::from_utf8_lossy(&read_whole(store, &file)?));
-        } else if is_card(&file) {
-            let bytes = read_whole(store, &file)?;
-            let text = String::from_utf8_lossy(&bytes);
-            rewritten = Some(local_paths::remove_from_text(&text).into_owned()).filter(|cleaned| *cleaned != text);
-        } else if names::is_settings(&file) || file.ends_with("/config.json") {
-            match json::parse_for_editing(&read_whole(store, &file)?) {
-                Some(Value::Object(mut settings)) => {
-                    let had_paths = !local_paths::remove_from_config(&mut settings).is_empty();
-                    let settings = Value::Object(settings);
-                    rewritten = had_paths.then(|| json::render(&settings));
-                    referred = references::in_settings(&settings);
-                }
-                Some(modules) => referred = references::in_modules(&modules, |file| store.files().contains_key(file)),
-                None => {}
-            }
-        } else if LFS_POINTER_SIZES.contains(&store.files()[&file]) {
-            refuse_lfs_pointer(store, &file, &store.peek(&file, 0..LFS_POINTER_SIZES.end)?)?;
-        }
+        let Scan { rewritten, referenced } = scan(self.store, &file)?;
         self.chosen.insert(file, rewritten);
-        Ok(referred)
+        Ok(referenced)
     }
 
-    fn into_companions(self, others: &[&String]) -> Companions {
-        let reason = |file: &String| match reason_to_bar(file) {
-            Some(reason) => reason,
-            None if self.outside.contains(file) => LINK_OUTSIDE,
-            None => "no loader reads it",
-        };
-        let left = others.iter().filter(|file| !self.chosen.contains_key(**file));
-        let mut skipped: Vec<_> = left.map(|&file| Skipped { file: file.clone(), reason: reason(file) }).collect();
+    fn into_companions(self, candidates: &BTreeSet<String>) -> Companions {
+        let mut skipped = Vec::new();
+        for file in candidates.iter().filter(|file| !self.chosen.contains_key(*file)) {
+            let reason = match reason_to_bar(file) {
+                Some(reason) => reason,
+                None if self.outside.contains(file) => "a link that leads out of the source",
+                None => "no loader reads it",
+            };
+            skipped.push(Skipped { file: file.clone(), reason });
+        }
         skipped.extend_from_slice(self.store.unlisted());
 
+        // A source that is itself an output already has a card under the first of these names.
         let numbered = (2..).map(|number| format!("README.source-{number}.md"));
-        let card_names = ["README.source.md".to_owned()].into_iter().chain(numbered);
-        let mut card_names = card_names.filter(|name| !self.chosen.contains_key(name));
-        let copied = self.chosen.iter().map(|(file, rewritten)| {
-            let card_name = file.eq_ignore_ascii_case(CARD).then(|| card_names.next()).flatten();
-            let name_in_output = card_name.unwrap_or_else(|| file.clone());
-            Companion { file: file.clone(), name_in_output, rewritten: rewritten.clone() }
-        });
-        Companions { copied: copied.collect(), skipped, outside: self.outside.into_iter().collect() }
+        let card_names = [SOURCE_CARD.to_owned()].into_iter().chain(numbered);
+        let mut free_card_names = card_names.filter(|name| !self.chosen.contains_key(name));
+        let mut copied = Vec::new();
+        for (file, rewritten) in &self.chosen {
+            let name_in_output = if file.eq_ignore_ascii_case(CARD) {
+                free_card_names.next().expect("the numbered names never run out")
+            } else {
+                file.clone()
+            };
+            copied.push(Companion { file: file.clone(), name_in_output, rewritten: rewritten.clone() });
+        }
+        Companions { copied, skipped, outside: self.outside.into_iter().collect() }
+    }
+}
+
+/// What reading a companion showed.
+#[derive(Default)]
+struct Scan {
+    /// Its text without local paths, if it had any.
+    rewritten: Option<String>,
+    /// The files that it refers to.
+    referenced: Vec<String>,
+}
+
+fn scan(store: &dyn Store, file: &str) -> Result<Scan, Error> {
+    if file.ends_with(".py") {
+        let bytes = read_whole(store, file)?;
+        let referenced = references::in_code(file, &String::from_utf8_lossy(&bytes));
+        return Ok(Scan { rewritten: None, referenced });
+    }
+    if is_card(file) {
+        let bytes = read_whole(store, file)?;
+        let text = String::from_utf8_lossy(&bytes);
+        let cleaned = local_paths::remove_from_text(&text);
+        let rewritten = (cleaned != text).then(|| cleaned.into_owned());
+        return Ok(Scan { rewritten, referenced: Vec::new() });
+    }
+    if names::is_settings(file) || file.ends_with("/config.json") {
+        return Ok(scan_settings(store, &read_whole(store, file)?));
+    }
+    if LFS_POINTER_SIZES.contains(&store.files()[file]) {
+        refuse_lfs_pointer(store, file, &store.peek(file, 0..LFS_POINTER_SIZES.end)?)?;
+    }
+    Ok(Scan::default())
+}
+
+fn scan_settings(store: &dyn Store, bytes: &[u8]) -> Scan {
+    match json::parse_for_editing(bytes) {
+        Some(Value::Object(mut fields)) => {
+            let had_paths = !local_paths::remove_from_config(&mut fields).is_empty();
+            let settings = Value::Object(fields);
+            Scan {
+                rewritten: had_paths.then(|| json::render(&settings)),
+                referenced: references::in_settings(&settings),
+            }
+        }
+        Some(modules) => {
+            let referenced = references::in_modules(&modules, |file| store.files().contains_key(file));
+            Scan { rewritten: None, referenced }
+        }
+        None => Scan::default(),
     }
 }

@@ -58,7 +58,7 @@ const QUANTIZATION_RECORDS: [&str; 4] =
     ["hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"];
 /// What a conversion writes about itself.
 const OWN_RECORDS: [&str; 6] = [GROUPED, PLACEMENT, CAPACITY, MANIFEST, STATISTICS, UNVERIFIED];
-/// The names under which loaders look for weights. Mistral's `params.json` makes vLLM look for `consolidated`.
+/// The names under which loaders look for weights. A `params.json` makes vLLM look for `consolidated`.
 static WEIGHTS: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
         r"model(-\d+-of-\d+)?\.safetensors",

@@ -43,7 +43,10 @@ fn strings_in(value: &Value) -> Vec<&str> {
 
 /// The file of `module.Class`. A class in another repository is written `org/name--module.Class`.
 fn module_of(class: &str) -> Option<String> {
-    let (module, _) = class.rsplit_once('.').filter(|_| !class.contains("--"))?;
+    if class.contains("--") {
+        return None;
+    }
+    let (module, _) = class.rsplit_once('.')?;
     Some(format!("{}.py", module.replace('.', "/")))
 }
 
@@ -62,29 +65,53 @@ pub(super) fn in_modules(modules: &Value, exists: impl Fn(&str) -> bool) -> Vec<
 
 /// The files that the module at `file` may import or open. Not all of them need exist.
 pub(super) fn in_code(file: &str, code: &str) -> Vec<String> {
+    let without_comments = COMMENT.replace_all(code, "");
+    let mut files = imported_files(file, &without_comments);
+    files.extend(vocabulary_files(&without_comments));
+    files
+}
+
+fn imported_files(file: &str, code: &str) -> Vec<String> {
     let folders: Vec<&str> = file.split('/').collect();
     let mut files = Vec::new();
-    let code = COMMENT.replace_all(code, "");
-    for import in RELATIVE_IMPORT.captures_iter(&code) {
+    for import in RELATIVE_IMPORT.captures_iter(code) {
+        let dots = &import[1];
+        let module_path = &import[2];
+        let imported_names = import.get(3).map_or("", |names| names.as_str());
         // The first dot stands for the module's own folder, and each further one goes up.
-        let Some(depth) = folders.len().checked_sub(import[1].len()) else { continue };
+        let Some(depth) = folders.len().checked_sub(dots.len()) else { continue };
         let mut module = folders[..depth].to_vec();
-        module.extend(import[2].split('.').filter(|part| !part.is_empty()));
+        module.extend(module_path.split('.').filter(|part| !part.is_empty()));
         files.extend(files_of(&module));
         // A name that is imported from a package may be a module too.
-        for clause in import.get(3).map_or("", |names| names.as_str()).split(',') {
-            let name = clause.split(|char: char| !char.is_alphanumeric() && char != '_').find(|word| !word.is_empty());
-            files.extend(name.into_iter().flat_map(|name| files_of(&[&module[..], &[name]].concat())));
-        }
-    }
-    for dictionary in VOCABULARY_FILES.captures_iter(&code) {
-        let constant =
-            |name: &str| Some(STRING_CONSTANT.captures_iter(&code).find(|found| &found[1] == name)?[2].to_owned());
-        for value in DICTIONARY_VALUE.captures_iter(&dictionary[1]) {
-            files.extend(value.get(1).map_or_else(|| constant(&value[2]), |name| Some(name.as_str().to_owned())));
+        for clause in imported_names.split(',') {
+            let mut words = clause.split(|char: char| !char.is_alphanumeric() && char != '_');
+            if let Some(name) = words.find(|word| !word.is_empty()) {
+                files.extend(files_of(&[&module[..], &[name]].concat()));
+            }
         }
     }
     files
+}
+
+/// The files that a tokenizer class lists, each as a string or as the name of a constant.
+fn vocabulary_files(code: &str) -> Vec<String> {
+    let mut files = Vec::new();
+    for dictionary in VOCABULARY_FILES.captures_iter(code) {
+        for value in DICTIONARY_VALUE.captures_iter(&dictionary[1]) {
+            if let Some(literal) = value.get(1) {
+                files.push(literal.as_str().to_owned());
+            } else if let Some(constant) = string_constant(code, &value[2]) {
+                files.push(constant);
+            }
+        }
+    }
+    files
+}
+
+fn string_constant(code: &str, name: &str) -> Option<String> {
+    let assignment = STRING_CONSTANT.captures_iter(code).find(|found| &found[1] == name)?;
+    Some(assignment[2].to_owned())
 }
 
 /// A module's file, and the `__init__.py` of each package on the way to it.

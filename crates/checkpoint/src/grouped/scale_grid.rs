@@ -23,6 +23,18 @@ enum ScaleOrder {
     Swizzled,
 }
 
+impl ScaleOrder {
+    /// `None` for a format that no grouped layout holds.
+    fn on_blackwell(format: Format) -> Option<Self> {
+        match format {
+            Format::Fp8Block => Some(Self::PackedExponents),
+            Format::Fp8Channel => Some(Self::RowMajor),
+            Format::Mxfp4 => Some(Self::Swizzled),
+            Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => None,
+        }
+    }
+}
+
 /// The scales of some matrices of one shape, one below the other.
 #[derive(Clone, Copy, Debug)]
 pub struct ScaleGrid {
@@ -31,21 +43,30 @@ pub struct ScaleGrid {
     scale_type: ScaleType,
     order: ScaleOrder,
     matrices: usize,
-    /// The rows and columns of values in each.
-    matrix: [usize; 2],
+    /// The rows of weights in each matrix.
+    rows: usize,
+    /// The columns of weights in each matrix.
+    columns: usize,
 }
 
 impl ScaleGrid {
+    /// Whether a grouped layout can hold this format's scales.
+    pub(super) fn supports(format: Format) -> bool {
+        ScaleOrder::on_blackwell(format).is_some() && format.spec().group_scale.is_some()
+    }
+
     /// `None` for a format that no grouped layout holds.
-    pub(super) fn new(format: Format, matrices: usize, matrix: [usize; 2], for_blackwell: bool) -> Option<Self> {
-        let blackwell_order = match format {
-            Format::Fp8Block => ScaleOrder::PackedExponents,
-            Format::Fp8Channel => ScaleOrder::RowMajor,
-            Format::Mxfp4 => ScaleOrder::Swizzled,
-            Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => return None,
-        };
+    pub(super) fn new(
+        format: Format,
+        matrices: usize,
+        rows: usize,
+        columns: usize,
+        for_blackwell: bool,
+    ) -> Option<Self> {
+        let blackwell_order = ScaleOrder::on_blackwell(format)?;
         let order = if for_blackwell { blackwell_order } else { ScaleOrder::RowMajor };
-        Some(Self { format, scale_type: format.spec().group_scale?, order, matrices, matrix })
+        let scale_type = format.spec().group_scale?;
+        Some(Self { format, scale_type, order, matrices, rows, columns })
     }
 
     /// Whether it is as the encoders write it.
@@ -64,7 +85,7 @@ impl ScaleGrid {
     /// The shape of its tensor, for one expert.
     pub(super) fn shape(self) -> [usize; 2] {
         let [down, across] = self.groups();
-        let rows = self.matrices * self.matrix[0];
+        let rows = self.matrices * self.rows;
         match self.order {
             ScaleOrder::RowMajor => [self.matrices * down, across],
             ScaleOrder::PackedExponents => [across.div_ceil(WORD), rows.next_multiple_of(WORD)],
@@ -79,13 +100,16 @@ impl ScaleGrid {
         }
         let source = Self { order: ScaleOrder::RowMajor, ..self };
         let [_, across] = self.groups();
-        let mut arranged = vec![0; row_major.len() / source.bytes() * self.bytes()];
+        let experts = row_major.len() / source.bytes();
+        let mut arranged = vec![0; experts * self.bytes()];
         for (from, to) in row_major.chunks(source.bytes()).zip(arranged.chunks_mut(self.bytes())) {
-            for row in 0..self.matrices * self.matrix[0] {
-                let first = source.index(row / self.matrix[0], [row % self.matrix[0] / self.group_height(), 0]);
+            for row in 0..self.matrices * self.rows {
+                let matrix = row / self.rows;
+                let group_row = row % self.rows / self.group_height();
+                let first = source.row_major_index(matrix, group_row, 0);
                 for column in 0..across {
-                    to[self.exponent_offset(row, column)] =
-                        self.scale_type.exponent(&from[(first + column) * self.scale_type.size()..])?;
+                    let scale = &from[(first + column) * self.scale_type.size()..];
+                    to[self.exponent_offset(row, column)] = self.scale_type.exponent(scale)?;
                 }
             }
         }
@@ -93,32 +117,37 @@ impl ScaleGrid {
     }
 
     /// The scale of one group of one of an expert's matrices. NaN if the rows that should share it do not.
-    pub(super) fn value(self, stored: &[u8], matrix: usize, [row, column]: [usize; 2]) -> f32 {
+    pub(super) fn value(self, stored: &[u8], matrix: usize, group_row: usize, group_column: usize) -> f32 {
         if self.is_row_major() {
-            return self.scale_type.read(&stored[self.index(matrix, [row, column]) * self.scale_type.size()..]);
+            let index = self.row_major_index(matrix, group_row, group_column);
+            return self.scale_type.read(&stored[index * self.scale_type.size()..]);
         }
-        let exponent = |row: usize| stored[self.exponent_offset(matrix * self.matrix[0] + row, column)];
-        let mut rows = row * self.group_height()..self.matrix[0].min((row + 1) * self.group_height());
-        let first = exponent(rows.start);
-        if rows.all(|row| exponent(row) == first) { e8m0_value(first) } else { f32::NAN }
+        let exponent_of = |row: usize| stored[self.exponent_offset(matrix * self.rows + row, group_column)];
+        let first_row = group_row * self.group_height();
+        let end_row = self.rows.min(first_row + self.group_height());
+        let exponent = exponent_of(first_row);
+        let is_shared = (first_row..end_row).all(|row| exponent_of(row) == exponent);
+        if is_shared { e8m0_value(exponent) } else { f32::NAN }
     }
 
+    /// How many groups one matrix has, down and across.
     fn groups(self) -> [usize; 2] {
-        self.format.scale_shape(self.matrix[0], self.matrix[1])
+        self.format.scale_shape(self.rows, self.columns)
     }
 
     fn group_height(self) -> usize {
-        self.format.group_shape(self.matrix[1])[0]
+        self.format.group_shape(self.columns)[0]
     }
 
+    /// The size of one expert's scales.
     fn bytes(self) -> usize {
         self.shape().iter().product::<usize>() * self.dtype().bitsize() / 8
     }
 
     /// A group's place among row-major scales.
-    fn index(self, matrix: usize, [row, column]: [usize; 2]) -> usize {
+    fn row_major_index(self, matrix: usize, group_row: usize, group_column: usize) -> usize {
         let [down, across] = self.groups();
-        (matrix * down + row) * across + column
+        (matrix * down + group_row) * across + group_column
     }
 
     /// Where Blackwell has the exponent for a row of values and a column of scales.

@@ -1,0 +1,58 @@
+//! The tensors in which one rank keeps a projection of all its experts.
+
+use std::ops::Range;
+
+use narrowcast_codec::{Codec, Format};
+use safetensors::Dtype;
+
+use super::ScaleGrid;
+
+/// `w13` or `w2` on one rank.
+pub struct Stack {
+    /// Its name, before `_weight`.
+    pub name: String,
+    /// Which of the layer's `matrices` each slot has, one below the other.
+    pub matrices: Range<usize>,
+    /// The rows and columns that it takes of each.
+    pub cut: [Range<usize>; 2],
+    /// The shape that each has whole.
+    pub whole: [usize; 2],
+    /// The order of a slot's scales, if it has any.
+    pub grid: Option<ScaleGrid>,
+}
+
+impl Stack {
+    /// The rows of a slot.
+    pub fn rows(&self) -> usize {
+        let [rows, _] = &self.cut;
+        self.matrices.len() * rows.len()
+    }
+
+    /// The name, type and shape of its weights. Unquantized ones have no fixed type.
+    pub fn values(&self, slots: usize) -> (String, Option<Dtype>, Vec<usize>) {
+        let [_, columns] = &self.cut;
+        let dtype = self.grid.map(|grid| match grid.format.codec() {
+            Codec::Fp8 => Dtype::F8_E4M3,
+            Codec::Mxfp4 => Dtype::U8,
+        });
+        let shape = vec![slots, self.rows(), self.stored_columns(columns.len())];
+        (format!("{}_weight", self.name), dtype, shape)
+    }
+
+    /// The name, type and shape of its scales.
+    pub fn scales(&self, slots: usize) -> Option<(String, Dtype, Vec<usize>)> {
+        let grid = self.grid?;
+        let suffix = match grid.format {
+            // The engines' parameter for block scales has this ending, though its values multiply.
+            Format::Fp8Block => "_inv",
+            Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } | Format::Mxfp4 => "",
+        };
+        let [rows, columns] = grid.shape();
+        Some((format!("{}_weight_scale{suffix}", self.name), grid.dtype(), vec![slots, rows, columns]))
+    }
+
+    /// How many stored elements hold so many columns of weights. Codes are stored as bytes, which may pack several.
+    pub(super) fn stored_columns(&self, columns: usize) -> usize {
+        self.grid.map_or(columns, |grid| grid.format.code_bytes(1, columns))
+    }
+}

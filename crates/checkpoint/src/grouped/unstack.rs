@@ -1,0 +1,245 @@
+//! Finds the tensors of single experts within the ranks' stacks.
+//!
+//! A rank holds a rectangle of each of its experts' matrices. Each rectangle becomes a tile of the ordinary tensor.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use narrowcast_codec::ScaleType;
+use safetensors::Dtype;
+
+use super::{Grouped, GroupedLayer, ScaleGrid, Stack};
+use crate::assembly::{Assembly, RowDecoder, Tile};
+use crate::{Span, Tensor, element_of, scale_type_of};
+
+/// A tensor is missing, or lacks the type or shape that the descriptor implies.
+pub(super) struct Mismatch {
+    pub tensor: String,
+}
+
+/// The experts' ordinary tensors by name, as far as the ranks that were added hold them.
+#[derive(Default)]
+pub(super) struct ExpertTensors(BTreeMap<String, TiledTensor>);
+
+struct TiledTensor {
+    dtype: Dtype,
+    shape: [usize; 2],
+    tiles: Vec<Tile>,
+}
+
+/// What one slot of one rank holds of an ordinary tensor.
+struct Fragment {
+    /// The name, type and shape are those of the whole ordinary tensor.
+    name: String,
+    dtype: Dtype,
+    shape: [usize; 2],
+    rows: Range<usize>,
+    /// Counted in elements of `dtype`.
+    columns: Range<usize>,
+    span: Span,
+    decoder: Option<RowDecoder>,
+}
+
+impl ExpertTensors {
+    /// Adds the experts among `tensors`, which are those of one rank's file.
+    pub fn add_rank(&mut self, descriptor: &Grouped, rank: usize, tensors: &[Tensor]) -> Result<(), Mismatch> {
+        let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+        for layer in &descriptor.layers {
+            let (stacks, experts) = descriptor.stacks(layer, rank);
+            for stack in &stacks {
+                let stored = StoredStack::find(layer, stack, experts, &by_name)?;
+                self.add_stack(&stored, descriptor.experts)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The tensors, and the assemblies of those that cannot be read straight from one of the `file_count` files.
+    pub fn finish(self, file_count: usize) -> (Vec<Tensor>, Vec<Assembly>) {
+        let mut tensors = Vec::new();
+        let mut assemblies = Vec::new();
+        for (name, TiledTensor { dtype, shape: [rows, columns], tiles }) in self.0 {
+            let span = if let [Tile { span, decoder: None, .. }] = tiles[..] {
+                span
+            } else {
+                let shard = file_count + assemblies.len();
+                let row_bytes = columns * dtype.bitsize() / 8;
+                assemblies.push(Assembly { row_bytes, tiles });
+                Span { shard, offset: 0, len: rows * row_bytes }
+            };
+            tensors.push(Tensor { name, dtype, shape: vec![rows, columns], span });
+        }
+        (tensors, assemblies)
+    }
+
+    fn add_stack(&mut self, stored: &StoredStack, experts_in_layer: usize) -> Result<(), Mismatch> {
+        for slot in 0..stored.experts.len() {
+            for matrix in 0..stored.stack.matrices.len() {
+                self.add(stored.weights_of(slot, matrix))?;
+                if let Some(scales) = stored.scales_of(slot, matrix) {
+                    self.add(scales)?;
+                }
+                if let Some(bias) = stored.bias_of(slot, matrix, experts_in_layer) {
+                    self.add(bias)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, fragment: Fragment) -> Result<(), Mismatch> {
+        let Fragment { name, dtype, shape, rows, columns, span, decoder } = fragment;
+        let tensor = self.0.entry(name.clone()).or_insert(TiledTensor { dtype, shape, tiles: Vec::new() });
+        if tensor.dtype != dtype {
+            return Err(Mismatch { tensor: name });
+        }
+        let element_bytes = dtype.bitsize() / 8;
+        let bytes = columns.start * element_bytes..columns.end * element_bytes;
+        let is_copy = tensor.tiles.iter().any(|tile| tile.rows == rows && tile.bytes == bytes);
+        tensor.tiles.push(Tile { span, rows, bytes, decoder, is_copy });
+        Ok(())
+    }
+}
+
+/// A stack's tensors in a rank's file. In its methods, `matrix` counts the matrices within a slot.
+struct StoredStack<'a> {
+    layer: &'a GroupedLayer,
+    stack: &'a Stack,
+    /// The expert in each slot.
+    experts: &'a [usize],
+    weights: &'a Tensor,
+    scales: Option<&'a Tensor>,
+    bias: Option<&'a Tensor>,
+}
+
+impl<'a> StoredStack<'a> {
+    fn find(
+        layer: &'a GroupedLayer,
+        stack: &'a Stack,
+        experts: &'a [usize],
+        by_name: &HashMap<&str, &'a Tensor>,
+    ) -> Result<Self, Mismatch> {
+        let slots = experts.len();
+        let (name, dtype, shape) = stack.values(slots);
+        let weights = require(by_name, name, dtype, &shape)?;
+        let scales = match stack.scales(slots) {
+            Some((name, dtype, shape)) => Some(require(by_name, name, Some(dtype), &shape)?),
+            None => None,
+        };
+        let bias_name = format!("{}_bias", stack.name);
+        let bias = if by_name.contains_key(bias_name.as_str()) {
+            Some(require(by_name, bias_name, None, &[slots, stack.rows()])?)
+        } else {
+            None
+        };
+        Ok(Self { layer, stack, experts, weights, scales, bias })
+    }
+
+    fn weights_of(&self, slot: usize, matrix: usize) -> Fragment {
+        let stack = self.stack;
+        let [rows, columns] = &stack.cut;
+        let [whole_rows, whole_columns] = stack.whole;
+        Fragment {
+            name: self.weight_name(slot, matrix),
+            dtype: self.weights.dtype,
+            shape: [whole_rows, stack.stored_columns(whole_columns)],
+            rows: rows.clone(),
+            columns: stack.stored_columns(columns.start)..stack.stored_columns(columns.end),
+            span: self.span_of(self.weights, slot, matrix),
+            decoder: None,
+        }
+    }
+
+    fn scales_of(&self, slot: usize, matrix: usize) -> Option<Fragment> {
+        let grid = self.stack.grid?;
+        let scales = self.scales?;
+        let dtype = self.layer.scale_dtype?;
+
+        let [rows, columns] = &self.stack.cut;
+        let [whole_rows, whole_columns] = self.stack.whole;
+        let [group_height, group_width] = grid.format.group_shape(whole_columns);
+        let mut fragment = Fragment {
+            name: format!("{}_scale", self.weight_name(slot, matrix)),
+            dtype,
+            shape: grid.format.scale_shape(whole_rows, whole_columns),
+            rows: rows.start / group_height..rows.end.div_ceil(group_height),
+            columns: columns.start / group_width..columns.end.div_ceil(group_width),
+            span: self.span_of(scales, slot, matrix),
+            decoder: None,
+        };
+        let needs_decoding = !grid.is_row_major() || dtype.bitsize() != scales.dtype.bitsize();
+        if needs_decoding {
+            // The grid addresses the scales of a whole slot.
+            fragment.span = scales.span.share(slot, self.experts.len());
+            let scale_type = scale_type_of(dtype).expect("the descriptor was checked");
+            fragment.decoder = Some(scale_decoder(grid, matrix, fragment.columns.len(), scale_type));
+        }
+        Some(fragment)
+    }
+
+    /// The ordinary checkpoint keeps a projection's biases in one tensor, with a row for each expert.
+    fn bias_of(&self, slot: usize, matrix: usize, experts_in_layer: usize) -> Option<Fragment> {
+        let bias = self.bias?;
+        let [rows, columns] = &self.stack.cut;
+        // Of the ranks that slice an expert, the first has the down projection's bias.
+        if columns.start != 0 {
+            return None;
+        }
+        let [whole_rows, _] = self.stack.whole;
+        let expert = self.experts[slot];
+        Some(Fragment {
+            name: format!("{}.{}_bias", self.layer.module, self.projection(matrix)),
+            dtype: bias.dtype,
+            shape: [experts_in_layer, whole_rows],
+            rows: expert..expert + 1,
+            columns: rows.clone(),
+            span: self.span_of(bias, slot, matrix),
+            decoder: None,
+        })
+    }
+
+    fn projection(&self, matrix: usize) -> &str {
+        &self.layer.matrices[self.stack.matrices.start + matrix]
+    }
+
+    fn weight_name(&self, slot: usize, matrix: usize) -> String {
+        format!("{}.{}.{}.weight", self.layer.module, self.experts[slot], self.projection(matrix))
+    }
+
+    /// One matrix's share of a tensor that holds slot after slot, and matrix after matrix within a slot.
+    fn span_of(&self, tensor: &Tensor, slot: usize, matrix: usize) -> Span {
+        let matrices_per_slot = self.stack.matrices.len();
+        tensor.span.share(slot * matrices_per_slot + matrix, self.experts.len() * matrices_per_slot)
+    }
+}
+
+/// The tensor of this name and shape. Without a `dtype`, it may have any unquantized type.
+fn require<'a>(
+    by_name: &HashMap<&str, &'a Tensor>,
+    name: String,
+    dtype: Option<Dtype>,
+    shape: &[usize],
+) -> Result<&'a Tensor, Mismatch> {
+    let has_type = |tensor: &Tensor| match dtype {
+        Some(dtype) => tensor.dtype == dtype,
+        None => element_of(tensor.dtype).is_some(),
+    };
+    match by_name.get(name.as_str()) {
+        Some(tensor) if tensor.shape == shape && has_type(tensor) => Ok(tensor),
+        _ => Err(Mismatch { tensor: name }),
+    }
+}
+
+/// Reads a row of one matrix's scales from a slot's, and encodes it as `scale_type`.
+fn scale_decoder(grid: ScaleGrid, matrix: usize, columns: usize, scale_type: ScaleType) -> RowDecoder {
+    Box::new(move |stored, row| {
+        let mut bytes = Vec::new();
+        for column in 0..columns {
+            let scale = grid.value(stored, matrix, row, column);
+            // A scale that its original type cannot hold has been damaged, and NaN makes that show.
+            let is_exact = scale_type.write(scale, &mut Vec::new());
+            scale_type.write(if is_exact { scale } else { f32::NAN }, &mut bytes);
+        }
+        bytes
+    })
+}
