@@ -4,12 +4,13 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use crate::hash::SHA1_DIGITS;
-use crate::id::{is_file_hash, is_hex};
+use crate::hash::{is_commit_hash, is_file_hash};
 use crate::{Error, RepoId};
 
 /// As many links in a row as Linux follows.
 const MAX_LINKS: usize = 40;
+/// How far `snapshots/<commit>` lies below a repository's folder.
+const SNAPSHOT_DEPTH: usize = 2;
 
 /// One repository's part of the cache.
 #[derive(Debug)]
@@ -42,17 +43,26 @@ impl HubCache {
 
     /// Shows a blob in a snapshot, and records that the revision is at that commit.
     pub fn publish(&self, revision: &str, commit: &str, file: &str, hash: &str) -> Result<(), Error> {
+        self.link_blob(commit, file, hash)?;
+        self.record_revision(revision, commit)
+    }
+
+    fn link_blob(&self, commit: &str, file: &str, hash: &str) -> Result<(), Error> {
         let link = self.snapshot(commit).join(file);
-        let target = format!("{}blobs/{hash}", "../".repeat(2 + file.matches('/').count()));
+        let depth = SNAPSHOT_DEPTH + file.matches('/').count();
+        let target = format!("{}blobs/{hash}", "../".repeat(depth));
         create_parent(&link)?;
         if link.symlink_metadata().is_ok() && link.read_link().ok().as_deref() != Some(Path::new(&target)) {
             // What is here is not the blob, and was found to be damaged.
             fs::remove_file(&link).map_err(Error::disk(&link))?;
         }
         match std::os::unix::fs::symlink(target, &link) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(Error::disk(&link)(error)),
-            _ => {}
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(Error::disk(&link)(error)),
+            _ => Ok(()),
         }
+    }
+
+    fn record_revision(&self, revision: &str, commit: &str) -> Result<(), Error> {
         let reference = self.reference(revision);
         if revision != commit && fs::read_to_string(&reference).ok().as_deref() != Some(commit) {
             create_parent(&reference)?;
@@ -71,7 +81,7 @@ pub fn cached_snapshot(root: &Path, id: &RepoId) -> Result<PathBuf, Error> {
     let cache = HubCache::new(root, id);
     let commit = fs::read_to_string(cache.reference(&id.revision)).unwrap_or_else(|_| id.revision.clone());
     let snapshot = cache.snapshot(commit.trim());
-    if is_hex(commit.trim(), SHA1_DIGITS) && snapshot.is_dir() {
+    if is_commit_hash(commit.trim()) && snapshot.is_dir() {
         return Ok(snapshot);
     }
     let problem = format!(

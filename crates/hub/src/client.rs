@@ -1,18 +1,24 @@
-//! HTTP requests, with retries for what may pass.
+//! HTTP requests, with retries for failures that may be temporary.
 
 use std::ops::Range;
 use std::thread::sleep;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use crate::{Error, HubSettings};
 
+/// The characters that are percent-encoded in one segment of a URL's path.
+pub(crate) const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
 const ATTEMPTS: u32 = 6;
+/// The pause doubles after each failure.
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_REQUESTED_PAUSE: u64 = 300;
+/// A `Retry-After` header is honoured up to this long.
+const LONGEST_REQUESTED_PAUSE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Client {
     agent: Agent,
@@ -46,10 +52,9 @@ impl Client {
         let status = response.status();
         let advice = match status.as_u16() {
             200 | 206 => return Ok(response),
+            // A timeout, a rate limit or a server's fault may be temporary.
             408 | 429 | 500.. => {
-                let requested =
-                    response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
-                sleep(Duration::from_secs(requested.unwrap_or(0).min(LONGEST_REQUESTED_PAUSE)));
+                sleep(requested_pause(&response));
                 return Err(Error::transfer(what, format!("the Hub answered {status}")));
             }
             401 | 403 => "Check the name; for a private or gated model, accept its terms and set HF_TOKEN",
@@ -59,12 +64,18 @@ impl Client {
     }
 }
 
+fn requested_pause(response: &Response<Body>) -> Duration {
+    let header = response.headers().get("retry-after");
+    let seconds = header.and_then(|value| value.to_str().ok()?.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(0)).min(LONGEST_REQUESTED_PAUSE)
+}
+
 /// Repeats an attempt while it fails with [`Error::Transfer`], pausing longer each time.
 pub(crate) fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
     for failures in 0..ATTEMPTS - 1 {
         match attempt() {
             Err(Error::Transfer { .. }) => sleep(FIRST_PAUSE * 2u32.pow(failures)),
-            settled => return settled,
+            result => return result,
         }
     }
     attempt()

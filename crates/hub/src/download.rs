@@ -10,10 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use narrowcast_checkpoint::AtomicFile;
+use ureq::http::StatusCode;
 
 use crate::cache::create_parent;
 use crate::client::{Client, with_retries};
-use crate::hash::{CHUNK, Hasher};
+use crate::hash::Hasher;
+use crate::remote_file::CHUNK_BYTES;
 use crate::{Error, RemoteFile, Verified};
 
 const INCOMPLETE: &str = ".incomplete";
@@ -22,6 +24,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(600);
 
 pub(crate) struct Download<'a> {
     pub client: &'a Client,
+    /// Names the file in messages.
     pub what: String,
     pub url: String,
     pub listed: &'a RemoteFile,
@@ -42,17 +45,16 @@ impl<'a> Partial<'a> {
         let earlier = partial_files(target, listed);
         let folder = target.parent().expect("a blob has a folder");
         let file = AtomicFile::create_in(folder, &format!("{}.", listed.hash), INCOMPLETE)?.kept_if_unfinished();
-        let mut partial = Self { listed, file, len: 0, hasher: Hasher::new(listed) };
+        let mut partial = Self { listed, file, len: 0, hasher: listed.hasher() };
         let longest = earlier.iter().max_by_key(|path| path.metadata().map_or(0, |file| file.len()));
         if let Some(mut longest) = longest.and_then(|path| File::open(path).ok()) {
-            let mut chunk = vec![0; CHUNK];
+            let mut chunk = vec![0; CHUNK_BYTES];
             while let Ok(read @ 1..) = longest.read(&mut chunk) {
                 partial.append(&chunk[..read])?;
             }
         }
         for path in earlier {
-            let idle = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
-            if idle.is_some_and(|idle| idle > ABANDONED_AFTER) {
+            if is_abandoned(&path) {
                 fs::remove_file(path).ok();
             }
         }
@@ -68,12 +70,12 @@ impl<'a> Partial<'a> {
 
     fn restart(&mut self) -> Result<(), Error> {
         self.len = 0;
-        self.hasher = Hasher::new(self.listed);
+        self.hasher = self.listed.hasher();
         self.file.file().set_len(0).and_then(|()| self.file.file().rewind()).map_err(Error::disk(self.file.path()))
     }
 
     fn is_whole(&self) -> bool {
-        self.len == self.listed.size && self.hasher.clone().matches(self.listed)
+        self.len == self.listed.size && self.hasher.clone().matches(&self.listed.hash)
     }
 
     /// Fails if the name is taken, since another run may be reading the file that has it.
@@ -83,26 +85,36 @@ impl<'a> Partial<'a> {
     }
 }
 
+fn is_abandoned(partial_file: &Path) -> bool {
+    let Ok(modified) = partial_file.metadata().and_then(|file| file.modified()) else { return false };
+    modified.elapsed().is_ok_and(|idle| idle > ABANDONED_AFTER)
+}
+
 fn partial_files(target: &Path, listed: &RemoteFile) -> Vec<PathBuf> {
-    let siblings = target.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let Some(folder) = target.parent() else { return Vec::new() };
+    let Ok(siblings) = fs::read_dir(folder) else { return Vec::new() };
     let is_partial = |name: &str| name.starts_with(&listed.hash) && name.ends_with(INCOMPLETE);
-    siblings.filter(|entry| entry.file_name().to_str().is_some_and(is_partial)).map(|entry| entry.path()).collect()
+    let partial = siblings.flatten().filter(|entry| entry.file_name().to_str().is_some_and(is_partial));
+    partial.map(|entry| entry.path()).collect()
 }
 
 impl Download<'_> {
     /// Keeps a file that is already there if it has the right hash, and otherwise replaces it.
-    pub fn to(&self, path: &Path, lock: &Path) -> Result<Verified, Error> {
+    pub fn to(&self, path: &Path, lock_path: &Path) -> Result<Verified, Error> {
         create_parent(path)?;
-        create_parent(lock)?;
-        let lock = File::create(lock).map_err(Error::disk(lock))?;
+        create_parent(lock_path)?;
+        let lock = File::create(lock_path).map_err(Error::disk(lock_path))?;
         lock.lock().ok();
         match self.listed.verify(path) {
             Ok(Some(verified)) => return Ok(verified),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             _ => fs::remove_file(path).map_err(Error::disk(path))?,
         }
-        // Where locks do nothing, another download may finish first, take the name and clear our file away.
-        let verified = self.transfer(path).or_else(|error| self.listed.verify(path).ok().flatten().ok_or(error))?;
+        let verified = match self.transfer(path) {
+            Ok(verified) => verified,
+            // Where locks do nothing, another download may finish first, take the name and clear our file away.
+            Err(error) => self.listed.verify(path).ok().flatten().ok_or(error)?,
+        };
         for leftover in partial_files(path, self.listed) {
             fs::remove_file(leftover).ok();
         }
@@ -111,38 +123,41 @@ impl Download<'_> {
 
     fn transfer(&self, path: &Path) -> Result<Verified, Error> {
         let mut partial = Partial::create(path, self.listed).map_err(Error::disk(path))?;
-        with_retries(|| {
-            // A break that follows progress costs no attempt: large files see many.
-            let mut furthest = partial.len;
-            while let Err(error) = self.receive(&mut partial) {
-                if partial.len <= furthest || !matches!(error, Error::Transfer { .. }) {
-                    return Err(error);
-                }
-                furthest = partial.len;
-            }
-            if !partial.is_whole() {
-                partial.restart()?;
-                return Err(Error::transfer(
-                    &self.what,
-                    "what arrived does not match the size and hash that the Hub lists",
-                ));
-            }
-            Ok(())
-        })?;
+        with_retries(|| self.attempt(&mut partial))?;
         partial.publish(path).map_err(Error::disk(path))
     }
 
+    /// Receives the rest of the file. A break that follows progress costs no attempt, since large files see many.
+    fn attempt(&self, partial: &mut Partial) -> Result<(), Error> {
+        let mut furthest = partial.len;
+        while let Err(error) = self.receive(partial) {
+            if partial.len <= furthest || !matches!(error, Error::Transfer { .. }) {
+                return Err(error);
+            }
+            furthest = partial.len;
+        }
+        if !partial.is_whole() {
+            partial.restart()?;
+            let problem = "what arrived does not match the size and hash that the Hub lists";
+            return Err(Error::transfer(&self.what, problem));
+        }
+        Ok(())
+    }
+
+    /// Makes one request, and appends what it brings.
     fn receive(&self, partial: &mut Partial) -> Result<(), Error> {
         let size = self.listed.size;
         if partial.len >= size {
             return Ok(());
         }
-        let response = self.client.get(&self.what, &self.url, (partial.len > 0).then_some(partial.len..size))?;
-        if response.status() == 200 {
+        let remainder = (partial.len > 0).then_some(partial.len..size);
+        let response = self.client.get(&self.what, &self.url, remainder)?;
+        // A server that ignores the range sends the whole file.
+        if response.status() == StatusCode::OK {
             partial.restart()?;
         }
         let mut body = response.into_body().into_reader();
-        let mut chunk = vec![0; CHUNK];
+        let mut chunk = vec![0; CHUNK_BYTES];
         while partial.len <= size {
             if self.stop.load(Ordering::Relaxed) {
                 return Err(Error::Stopped);

@@ -1,3 +1,5 @@
+//! The ways in which a listing or a download fails.
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +15,7 @@ pub enum Error {
         /// What the answer means and what to do.
         problem: String,
     },
-    /// The transfer failed in a way that may pass.
+    /// The transfer failed in a way that may be temporary.
     #[error("{what}: {problem}. Check the network and HF_ENDPOINT, then run the same command to continue")]
     Transfer {
         /// The repository or file.

@@ -1,6 +1,6 @@
-use std::fmt;
+//! The name of a repository at a revision.
 
-use crate::hash::{SHA1_DIGITS, SHA256_DIGITS};
+use std::fmt;
 
 /// `org/name[@revision]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,12 +16,8 @@ impl RepoId {
     pub fn parse(text: &str) -> Option<Self> {
         let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, model) = name.split_once('/')?;
-        let is_word = |word: &str| {
-            word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
-                && word.chars().all(|char| char.is_ascii_alphanumeric() || "-_.".contains(char))
-        };
-        (is_word(owner) && is_word(model) && is_relative(revision))
-            .then(|| Self { name: name.to_owned(), revision: revision.to_owned() })
+        let is_valid = is_valid_name(owner) && is_valid_name(model) && is_relative(revision);
+        is_valid.then(|| Self { name: name.to_owned(), revision: revision.to_owned() })
     }
 }
 
@@ -31,15 +27,12 @@ impl fmt::Display for RepoId {
     }
 }
 
+fn is_valid_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+}
+
 /// Whether a name stays inside the folder that it is joined to.
 pub(crate) fn is_relative(path: &str) -> bool {
     path.split('/').all(|part| !matches!(part, "" | "." | ".."))
-}
-
-pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
-}
-
-pub(crate) fn is_file_hash(text: &str) -> bool {
-    is_hex(text, SHA1_DIGITS) || is_hex(text, SHA256_DIGITS)
 }

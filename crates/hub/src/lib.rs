@@ -1,9 +1,19 @@
 //! Models on the Hugging Face Hub: listings pinned to one commit, and checked downloads.
 //!
-//! [`Repo::open`] resolves a [`RepoId`] under the [`Settings`] of the `HF_*` variables. Files land in
-//! the cache that `huggingface_hub` uses, and only after their size and hash have matched the listing.
-//! A file that is already there is hashed before it is used.
-//! A [`Prefetcher`] downloads ahead of a reader.
+//! [`Repo::open`] resolves a [`RepoId`] to a commit, under the [`HubSettings`] of the `HF_*` variables, and lists each
+//! file as a [`RemoteFile`]. A [`Prefetcher`] downloads the files ahead of a reader, and hands each over as
+//! [`Verified`]. Files land in the cache that `huggingface_hub` uses, and only after their size and hash have matched
+//! the listing. A file that is already there is hashed before it is used.
+//!
+//! ```no_run
+//! use narrowcast_hub::{HubSettings, Prefetcher, Repo, RepoId};
+//!
+//! let id = RepoId::parse("org/name@main").expect("this is a well-formed id");
+//! let repo = Repo::open(&HubSettings::from_env(), id)?;
+//! let config = Prefetcher::new(repo).get("config.json")?;
+//! println!("{}", config.path.display());
+//! # Ok::<(), narrowcast_hub::Error>(())
+//! ```
 
 mod cache;
 mod client;
@@ -11,16 +21,19 @@ mod download;
 mod error;
 mod hash;
 mod id;
+mod listing;
 mod prefetch;
+mod remote_file;
 mod repo;
 mod settings;
 
 pub use cache::{Blob, cached_snapshot};
 pub use error::Error;
-pub use hash::{SHA256_DIGITS, Verified};
+pub use hash::SHA256_DIGITS;
 pub use id::RepoId;
 pub use prefetch::{LOOKAHEAD, Prefetcher};
-pub use repo::{RemoteFile, Repo};
+pub use remote_file::{RemoteFile, Verified};
+pub use repo::Repo;
 pub use settings::HubSettings;
 
 const UNPOISONED: &str = "nothing panics under this lock";

@@ -11,7 +11,7 @@ use crate::{Error, Repo, UNPOISONED, Verified};
 /// How many files are downloaded at once, and with a private folder how far past the reader.
 pub const LOOKAHEAD: usize = 2;
 
-/// Serves a repository's files from this machine.
+/// Serves a repository's files from local disk.
 pub struct Prefetcher {
     /// The repository.
     pub repo: Repo,
@@ -30,7 +30,27 @@ struct State {
     /// One past the furthest file that the reader has asked for.
     wanted: usize,
     private_folder: Option<PathBuf>,
-    settled: HashMap<String, Result<Verified, Error>>,
+    /// How each finished download ended.
+    results: HashMap<String, Result<Verified, Error>>,
+}
+
+impl State {
+    /// Only a private folder limits how far the downloads run ahead of the reader.
+    fn is_too_far_ahead(&self) -> bool {
+        self.private_folder.is_some() && self.next >= self.wanted + LOOKAHEAD
+    }
+}
+
+/// Stops the download threads when the reader returns or panics.
+struct StopOnExit<'a>(&'a Prefetcher);
+
+impl Drop for StopOnExit<'_> {
+    fn drop(&mut self) {
+        // Without the lock, a thread could miss the signal between checking the flag and starting to wait.
+        let _state = self.0.state();
+        self.0.stop.store(true, Ordering::Relaxed);
+        self.0.changed.notify_all();
+    }
 }
 
 impl Prefetcher {
@@ -50,15 +70,6 @@ impl Prefetcher {
     /// With a `private_folder` they go there instead of into the cache, stay only [`LOOKAHEAD`] files
     /// ahead of the reader, and are deleted by [`Self::release`].
     pub fn run<T>(&self, files: Vec<String>, private_folder: Option<PathBuf>, reader: impl FnOnce() -> T) -> T {
-        struct StopOnExit<'a>(&'a Prefetcher);
-        impl Drop for StopOnExit<'_> {
-            fn drop(&mut self) {
-                let _state = self.0.state();
-                self.0.stop.store(true, Ordering::Relaxed);
-                self.0.changed.notify_all();
-            }
-        }
-
         *self.state() = State { queue: files, private_folder, ..State::default() };
         let result = thread::scope(|scope| {
             let _stop = StopOnExit(self);
@@ -83,15 +94,16 @@ impl Prefetcher {
             state.wanted = position + 1;
             self.changed.notify_all();
         }
-        let state = self.changed.wait_while(state, |state| !state.settled.contains_key(file)).expect(UNPOISONED);
-        state.settled[file].clone()
+        let state = self.changed.wait_while(state, |state| !state.results.contains_key(file)).expect(UNPOISONED);
+        state.results[file].clone()
     }
 
     /// Deletes a file that the reader has finished with, if it is in the private folder.
     pub fn release(&self, file: &str) {
         let mut state = self.state();
-        let State { settled, private_folder: Some(folder), .. } = &mut *state else { return };
-        let Some(Ok(Verified { path, .. })) = settled.insert(file.to_owned(), Err(Error::Stopped)) else { return };
+        let State { results, private_folder: Some(folder), .. } = &mut *state else { return };
+        let previous = results.insert(file.to_owned(), Err(Error::Stopped));
+        let Some(Ok(Verified { path, .. })) = previous else { return };
         if path.starts_with(folder) {
             // What cannot be deleted now goes with the folder at the end.
             std::fs::remove_file(path).ok();
@@ -99,19 +111,20 @@ impl Prefetcher {
     }
 
     fn download_queue(&self) {
+        let is_stopped = || self.stop.load(Ordering::Relaxed);
         loop {
-            let stopped = || self.stop.load(Ordering::Relaxed);
-            let too_far_ahead =
-                |state: &mut State| state.private_folder.is_some() && state.next >= state.wanted + LOOKAHEAD;
-            let mut state =
-                self.changed.wait_while(self.state(), |state| too_far_ahead(state) && !stopped()).expect(UNPOISONED);
-            let Some(file) = state.queue.get(state.next).filter(|_| !stopped()).cloned() else { return };
+            let must_wait = |state: &mut State| state.is_too_far_ahead() && !is_stopped();
+            let mut state = self.changed.wait_while(self.state(), must_wait).expect(UNPOISONED);
+            if is_stopped() {
+                return;
+            }
+            let Some(file) = state.queue.get(state.next).cloned() else { return };
             state.next += 1;
             let folder = state.private_folder.clone();
             drop(state);
 
             let result = self.fetch(&file, folder.as_deref());
-            self.state().settled.insert(file, result);
+            self.state().results.insert(file, result);
             self.changed.notify_all();
         }
     }

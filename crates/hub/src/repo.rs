@@ -7,30 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use percent_encoding::{AsciiSet, utf8_percent_encode};
+use ureq::http::StatusCode;
 
 use crate::cache::HubCache;
-use crate::client::{Client, with_retries};
+use crate::client::{Client, ESCAPED_IN_SEGMENT, with_retries};
 use crate::download::Download;
-use crate::hash::SHA1_DIGITS;
-use crate::id::{is_file_hash, is_hex, is_relative};
-use crate::{Error, HubSettings, RepoId, UNPOISONED, Verified};
+use crate::listing::RepoListing;
+use crate::{Error, HubSettings, RemoteFile, RepoId, UNPOISONED, Verified};
 
-const MAX_LISTING_BYTES: u64 = 64 << 20;
-const MAX_PAGES: usize = 1000;
-const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-const PATH: &AsciiSet = &SEGMENT.remove(b'/');
-
-/// A file as the Hub lists it.
-#[derive(Clone, Debug)]
-pub struct RemoteFile {
-    /// In bytes.
-    pub size: u64,
-    /// In hex: the SHA-256 of a large file, or git's SHA-1 of a small one.
-    pub hash: String,
-}
+const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
 
 /// A repository, pinned to the commit that its revision named when it was opened.
 pub struct Repo {
@@ -44,67 +30,13 @@ pub struct Repo {
     pub files: BTreeMap<String, RemoteFile>,
 }
 
-#[derive(Deserialize)]
-struct Revision {
-    sha: String,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    r#type: String,
-    path: String,
-    #[serde(default)]
-    size: u64,
-    oid: String,
-    lfs: Option<Lfs>,
-}
-
-#[derive(Deserialize)]
-struct Lfs {
-    oid: String,
-}
-
 impl Repo {
     /// Resolves the revision and lists the files.
     pub fn open(settings: &HubSettings, id: RepoId) -> Result<Self, Error> {
         let client = Client::new(settings);
-        let what = format!("{id} (no such folder here, so taken as a Hub id)");
-        let api = format!("{}/api/models/{}", client.endpoint, id.name);
-        let revision = utf8_percent_encode(&id.revision, SEGMENT);
-        let (Revision { sha: commit }, _) = get_json(&client, &what, &format!("{api}/revision/{revision}"))?;
-        let not_the_hub = |name: &str| {
-            Error::refused(
-                &what,
-                format!("the listing holds {name:?}, which the Hub would not send. Check HF_ENDPOINT"),
-            )
-        };
-        if !is_hex(&commit, SHA1_DIGITS) {
-            return Err(not_the_hub(&commit));
-        }
-
-        let mut files = BTreeMap::new();
-        let mut next = Some(format!("{api}/tree/{commit}?recursive=true&expand=false"));
-        for _ in 0..MAX_PAGES {
-            let Some(url) = next else {
-                let cache = HubCache::new(&settings.cache, &id);
-                return Ok(Self { cache, damaged: Mutex::default(), id, client, commit, files });
-            };
-            // A mirror passes on the Hub's own links. The token goes to the endpoint alone.
-            let path = url.find("/api/models/").ok_or_else(|| not_the_hub(&url))?;
-            let entries: Vec<Entry>;
-            (entries, next) = get_json(&client, &what, &format!("{}{}", client.endpoint, &url[path..]))?;
-            for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
-                let hash = entry.lfs.map_or(entry.oid, |lfs| lfs.oid);
-                if hash.starts_with('*') {
-                    return Err(Error::refused(&what, "is gated. Accept its terms on the Hub and set HF_TOKEN"));
-                }
-                if !is_relative(&entry.path) || !is_file_hash(&hash) {
-                    return Err(not_the_hub(&entry.path));
-                }
-                files.insert(entry.path, RemoteFile { size: entry.size, hash });
-            }
-        }
-        Err(Error::refused(&what, format!("the listing is over the limit of {MAX_PAGES} pages")))
+        let RepoListing { commit, files } = RepoListing::fetch(&client, &id)?;
+        let cache = HubCache::new(&settings.cache, &id);
+        Ok(Self { id, client, cache, damaged: Mutex::default(), commit, files })
     }
 
     /// `org/name@commit`.
@@ -134,14 +66,8 @@ impl Repo {
     ) -> Result<Verified, Error> {
         let listed = &self.files[file];
         let blob = self.cache.blob(&listed.hash);
-        let mut sound = None;
-        if let Some(path) = self.cached(file) {
-            sound = listed.verify(&path).ok().flatten();
-            if sound.is_none() {
-                self.damaged.lock().expect(UNPOISONED).insert(file.to_owned());
-            }
-        }
-        let verified = match (sound, private_folder) {
+        let verified = match (self.verify_cached(file), private_folder) {
+            // The snapshot already shows it, so there is nothing to publish.
             (Some(verified), _) if verified.path != blob => return Ok(verified),
             (Some(verified), _) => verified,
             (None, Some(folder)) => {
@@ -154,6 +80,16 @@ impl Repo {
         Ok(verified)
     }
 
+    /// Hashes the cache's copy of a file, if there is one, and records a mismatch.
+    fn verify_cached(&self, file: &str) -> Option<Verified> {
+        let path = self.cached(file)?;
+        let verified = self.files[file].verify(&path).ok().flatten();
+        if verified.is_none() {
+            self.damaged.lock().expect(UNPOISONED).insert(file.to_owned());
+        }
+        verified
+    }
+
     /// Some bytes of a file, or as many of them as it has, without downloading the rest.
     pub fn read_range(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>, Error> {
         let what = self.describe(file);
@@ -164,7 +100,7 @@ impl Repo {
         with_retries(|| {
             let response = self.client.get(&what, &self.url(file), Some(range.clone()))?;
             // A server that ignores the range sends the whole file.
-            let unwanted = if response.status() == 200 { range.start } else { 0 };
+            let unwanted = if response.status() == StatusCode::OK { range.start } else { 0 };
             let mut body = response.into_body().into_reader();
             let mut bytes = vec![0; (range.end - range.start) as usize];
             io::copy(&mut body.by_ref().take(unwanted), &mut io::sink())
@@ -189,20 +125,7 @@ impl Repo {
     }
 
     fn url(&self, file: &str) -> String {
-        format!("{}/{}/resolve/{}/{}", self.client.endpoint, self.id.name, self.commit, utf8_percent_encode(file, PATH))
+        let path = utf8_percent_encode(file, ESCAPED_IN_PATH);
+        format!("{}/{}/resolve/{}/{path}", self.client.endpoint, self.id.name, self.commit)
     }
-}
-
-/// A document, and the address of its next page.
-fn get_json<T: DeserializeOwned>(client: &Client, what: &str, url: &str) -> Result<(T, Option<String>), Error> {
-    with_retries(|| {
-        let (head, body) = client.get(what, url, None)?.into_parts();
-        let links = head.headers.get("link").and_then(|links| links.to_str().ok()).unwrap_or_default();
-        let next = links.split(',').find(|link| link.contains("rel=\"next\""));
-        let next = next.and_then(|link| Some(link.split_once('<')?.1.split_once('>')?.0.to_owned()));
-        let bytes = body.into_with_config().limit(MAX_LISTING_BYTES).read_to_vec();
-        let document = serde_json::from_slice(&bytes.map_err(|error| Error::transfer(what, error))?);
-        let unreadable = |error| Error::refused(what, format!("the listing is unreadable: {error}. Check HF_ENDPOINT"));
-        Ok((document.map_err(unreadable)?, next))
-    })
 }

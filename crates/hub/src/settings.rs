@@ -1,8 +1,11 @@
 //! The environment variables that `huggingface_hub` reads.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{env, fs};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 
 /// How to reach the Hub, and where to keep its files.
 #[derive(Clone)]
@@ -19,25 +22,37 @@ pub struct HubSettings {
 impl HubSettings {
     /// Reads the `HF_*` variables.
     pub fn from_env() -> Self {
-        let home = path("HF_HOME")
-            .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or(user_home().join(".cache")).join("huggingface"));
-        let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok();
-        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
+        let home = path("HF_HOME").unwrap_or_else(default_home);
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.to_owned());
         Self {
-            endpoint: text("HF_ENDPOINT")
-                .as_deref()
-                .unwrap_or("https://huggingface.co")
-                .trim_end_matches('/')
-                .to_owned(),
-            token: token
-                .map(|token| token.trim().to_owned())
-                .filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            timeout: Duration::from_secs(seconds.unwrap_or(30).max(1).into()),
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            token: token(&home),
+            timeout: timeout(),
             cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or(home.join("hub")),
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
         }
     }
+}
+
+fn default_home() -> PathBuf {
+    let user_cache = path("XDG_CACHE_HOME").unwrap_or(user_home().join(".cache"));
+    user_cache.join("huggingface")
+}
+
+fn token(home: &Path) -> Option<String> {
+    let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok();
+    let found = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token)?;
+    let token = found.trim();
+    if token.is_empty() || flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return None;
+    }
+    Some(token.to_owned())
+}
+
+fn timeout() -> Duration {
+    let requested = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse::<u32>().ok());
+    let seconds = requested.unwrap_or(DEFAULT_TIMEOUT_SECONDS).max(1);
+    Duration::from_secs(seconds.into())
 }
 
 fn text(name: &str) -> Option<String> {
@@ -49,8 +64,11 @@ fn flag(name: &str) -> bool {
 }
 
 fn path(name: &str) -> Option<PathBuf> {
-    text(name)
-        .map(|value| value.strip_prefix("~/").map_or_else(|| PathBuf::from(&value), |rest| user_home().join(rest)))
+    let value = text(name)?;
+    match value.strip_prefix("~/") {
+        Some(rest) => Some(user_home().join(rest)),
+        None => Some(PathBuf::from(value)),
+    }
 }
 
 fn user_home() -> PathBuf {
