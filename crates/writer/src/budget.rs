@@ -9,51 +9,91 @@ use crate::piece::pieces;
 const MIB: u64 = 1 << 20;
 const DEFAULT_LIMIT: u64 = 384 * MIB;
 /// The program, its threads' stacks, and the buffers of downloads and copies.
-const BASE: u64 = 24 * MIB;
+const BASE_BYTES: u64 = 24 * MIB;
 /// The names and records that are kept for each stored tensor, as measured on a model with 70,000 of them.
-const PER_TENSOR: u64 = 1200;
-/// An owner passes on about a gigabyte a second, so this many saturate any disk.
-const MAX_OWNERS: usize = 16;
+const BYTES_PER_TENSOR: u64 = 1200;
+/// A shard is written at about a gigabyte a second, so this many saturate any disk.
+const MAX_CONCURRENT_SHARDS: usize = 16;
+/// One shard is in progress for every so many worker threads.
+const THREADS_PER_SHARD: usize = 3;
 /// More pieces in flight than this gain nothing, and fall out of the cache.
 const PIECES_PER_THREAD: usize = 6;
+/// With fewer pieces in flight, a shard's encoding cannot overlap its writing.
+const PIECES_TO_OVERLAP: u64 = 2;
+/// An item's scales follow its codes in the file, so they are held until then, while the next item's gather.
+const ITEMS_WITH_HELD_SCALES: u64 = 2;
 
 /// How a conversion uses its threads and memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
-    /// Shards that are written at once.
-    pub(crate) owners: usize,
-    /// The most pieces that one owner has in flight.
-    pub(crate) pieces: usize,
-    /// A bound on resident memory.
+    /// How many shards are written at once.
+    pub(crate) concurrent_shards: usize,
+    /// The most pieces that one shard has in flight.
+    pub(crate) pieces_per_shard: usize,
+    /// Resident memory stays under this many bytes.
     pub peak: u64,
 }
 
 impl Budget {
     /// Without a `limit`, stays under 384 MiB unless the model's own tables and one piece need more.
     pub fn new(plan: &Plan, threads: usize, limit: Option<u64>) -> Result<Self, Error> {
-        let items = || plan.shards.iter().flat_map(|shard| &shard.items);
-        let mut piece = 1;
-        let mut scratch = 0;
-        for each in items().flat_map(|item| pieces(plan, item)) {
-            piece = piece.max(each.memory());
-            scratch = scratch.max(each.scratch());
-        }
-        // An item's scales follow its codes in the file, so they are held until then, while the next item's gather.
-        let scales =
-            2 * items().filter_map(|item| item.scales()).map(|scales| scales.bytes() as u64).max().unwrap_or(0);
-        let tensors = plan.model.checkpoint.tensors.len().max(items().map(|item| item.tensors().count()).sum());
-        let fixed = BASE + PER_TENSOR * tensors.max(plan.model.weights.len()) as u64 + scratch * threads as u64;
-
-        let needed = fixed + scales + piece;
-        let allowed = limit.unwrap_or(DEFAULT_LIMIT.max(needed + piece));
+        let costs = Costs::of(plan, threads);
+        let needed = costs.fixed + costs.of_shard(1);
+        let allowed = limit.unwrap_or(DEFAULT_LIMIT.max(costs.fixed + costs.of_shard(PIECES_TO_OVERLAP)));
         if allowed < needed {
             return Err(Error::Memory { allowed: ByteSize(allowed), needed: ByteSize(needed.next_multiple_of(MIB)) });
         }
-        let affordable = ((allowed - fixed) / (scales + 2 * piece)) as usize;
-        let owners = threads.div_ceil(3).min(MAX_OWNERS).min(plan.shards.len()).min(affordable).max(1);
-        // Buffers are reused, so each slot comes to hold as much as the largest piece.
-        let slots = ((allowed - fixed) / owners as u64 - scales) / piece;
-        let pieces = (PIECES_PER_THREAD * threads).div_ceil(owners).min(slots as usize);
-        Ok(Self { owners, pieces, peak: fixed + owners as u64 * (scales + pieces as u64 * piece) })
+        let available = allowed - costs.fixed;
+
+        let useful_shards = threads.div_ceil(THREADS_PER_SHARD).min(MAX_CONCURRENT_SHARDS).min(plan.shards.len());
+        let affordable_shards = available / costs.of_shard(PIECES_TO_OVERLAP);
+        let concurrent_shards = useful_shards.min(affordable_shards as usize).max(1);
+
+        let useful_pieces = (PIECES_PER_THREAD * threads).div_ceil(concurrent_shards);
+        let affordable_pieces = (available / concurrent_shards as u64 - costs.per_shard) / costs.per_piece;
+        let pieces_per_shard = useful_pieces.min(affordable_pieces as usize);
+
+        let peak = costs.fixed + concurrent_shards as u64 * costs.of_shard(pieces_per_shard as u64);
+        Ok(Self { concurrent_shards, pieces_per_shard, peak })
+    }
+}
+
+/// The memory that writing a plan takes, in bytes.
+struct Costs {
+    /// What is needed however many shards are in progress.
+    fixed: u64,
+    /// The scales that a shard in progress holds.
+    per_shard: u64,
+    /// Buffers are reused, so each comes to hold as much as the largest piece.
+    per_piece: u64,
+}
+
+impl Costs {
+    fn of(plan: &Plan, threads: usize) -> Self {
+        let mut largest_piece = 1;
+        let mut largest_scratch = 0;
+        let mut largest_scales = 0;
+        let mut output_tensors = 0;
+        for item in plan.shards.iter().flat_map(|shard| &shard.items) {
+            for piece in pieces(plan, item) {
+                largest_piece = largest_piece.max(piece.memory());
+                largest_scratch = largest_scratch.max(piece.scratch());
+            }
+            if let Some(scales) = item.scales() {
+                largest_scales = largest_scales.max(scales.bytes() as u64);
+            }
+            output_tensors += item.tensors().count();
+        }
+        let tensors = plan.model.checkpoint.tensors.len().max(plan.model.weights.len()).max(output_tensors);
+        Self {
+            fixed: BASE_BYTES + BYTES_PER_TENSOR * tensors as u64 + largest_scratch * threads as u64,
+            per_shard: ITEMS_WITH_HELD_SCALES * largest_scales,
+            per_piece: largest_piece,
+        }
+    }
+
+    /// One shard with so many pieces in flight.
+    fn of_shard(&self, pieces: u64) -> u64 {
+        self.per_shard + pieces * self.per_piece
     }
 }

@@ -7,7 +7,8 @@ use narrowcast_plan::{Fallback, Placement, Plan};
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
-use crate::receipt::{Identity, Receipt};
+use crate::identity::Identity;
+use crate::receipt::Receipt;
 use crate::sink::read_chunks;
 use crate::{CalibrationRecord, Error, FileRecord, Manifest};
 
@@ -31,71 +32,101 @@ pub struct Extras {
     pub card: String,
 }
 
-/// The last two files, ready to write once every shard is there.
+/// The last two files, the manifest and the config, ready to write once every shard is there.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Closing {
-    /// Without the shards and their tensors.
+    /// It still lacks the shards and their tensors.
     pub manifest: Manifest,
+    /// The names of all shards, in order.
     pub shards: Vec<String>,
-    /// The file with which the folder opens.
+    /// The name of the [`ConfigFile`].
     pub key: String,
+    /// Its text.
     content: String,
 }
 
-/// The name and the text of the file with which an output opens.
-pub(crate) fn key_file(plan: &Plan) -> (&'static str, String) {
-    match &plan.grouped {
-        Some(grouped) => (GROUPED, json::render(&serde_json::json!(grouped))),
-        None => (CONFIG, json::render(&plan.config.clone().into())),
+/// The file that a loader opens first. A folder without it is no checkpoint.
+pub(crate) struct ConfigFile {
+    name: &'static str,
+    content: String,
+}
+
+impl ConfigFile {
+    pub fn of(plan: &Plan) -> Self {
+        match &plan.grouped {
+            Some(grouped) => Self { name: GROUPED, content: json::render(&serde_json::json!(grouped)) },
+            None => Self { name: CONFIG, content: json::render(&plan.config.clone().into()) },
+        }
+    }
+
+    pub fn record(&self) -> FileRecord {
+        FileRecord::of_text(self.name, &self.content)
     }
 }
 
 /// Every file that an output may get.
 pub(crate) fn planned_files(plan: &Plan) -> BTreeSet<String> {
-    let shards = plan.shards.iter().map(|shard| shard.file.as_str());
-    let companions = plan.companions.copied.iter().map(|companion| companion.name_in_output.as_str());
-    let records = [
-        Some(if plan.grouped.is_some() { GROUPED } else { CONFIG }),
-        Some(CARD),
-        Some(MANIFEST),
-        plan.grouped.is_none().then_some(INDEX),
-        plan.grouped.is_none().then_some(CAPACITY),
-        plan.recipe.needs_data().then_some(STATISTICS),
-        plan.placement.as_ref().and_then(Placement::map).map(|_| PLACEMENT),
-    ];
-    shards.chain(companions).chain(records.into_iter().flatten()).map(str::to_owned).collect()
+    let mut names = vec![CARD, MANIFEST];
+    names.extend(plan.shards.iter().map(|shard| shard.file.as_str()));
+    names.extend(plan.companions.copied.iter().map(|companion| companion.name_in_output.as_str()));
+    if plan.grouped.is_some() {
+        names.push(GROUPED);
+    } else {
+        names.extend([CONFIG, INDEX, CAPACITY]);
+    }
+    if plan.recipe.needs_data() {
+        names.push(STATISTICS);
+    }
+    if plan.placement.as_ref().and_then(Placement::map).is_some() {
+        names.push(PLACEMENT);
+    }
+    names.into_iter().map(str::to_owned).collect()
+}
+
+/// Writes every file but the shards, the manifest and the config.
+fn write_side_files(plan: &Plan, folder: &Folder, extras: &Extras) -> Result<Vec<FileRecord>, Error> {
+    let mut files = Vec::new();
+    for companion in &plan.companions.copied {
+        files.push(write_companion(plan, folder, companion)?);
+    }
+    files.push(folder.write(CARD, &extras.card)?);
+    if let Some(statistics) = extras.calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
+        files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
+    }
+    if let Some(report) = &extras.capacity {
+        files.push(folder.write_json(CAPACITY, report)?);
+    }
+    if let Some(map) = plan.placement.as_ref().and_then(Placement::map) {
+        files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
+    }
+    if plan.grouped.is_none() {
+        files.push(folder.write_json(INDEX, &plan.index())?);
+    }
+    Ok(files)
+}
+
+fn write_companion(plan: &Plan, folder: &Folder, companion: &Companion) -> Result<FileRecord, Error> {
+    if let Some(text) = &companion.rewritten {
+        return folder.write(&companion.name_in_output, text);
+    }
+    let store = plan.model.checkpoint.store;
+    let unreadable = |cause| store.reading(&companion.file)(cause).into();
+    let mut sink = folder.create(&companion.name_in_output)?;
+    read_chunks(store.open(&companion.file)?, unreadable, |chunk| sink.write(chunk))?;
+    sink.finish()
 }
 
 impl Closing {
-    /// Writes all other files.
+    /// Writes all other files but the shards.
     pub fn prepare(plan: &Plan, folder: &Folder, identity: &Identity, extras: Extras) -> Result<Self, Error> {
-        let Extras { calibrated, capacity, card } = extras;
-        let store = plan.model.checkpoint.store;
-        let mut files = Vec::new();
-        for Companion { file, name_in_output, rewritten } in &plan.companions.copied {
-            let mut sink = folder.create(name_in_output)?;
-            match rewritten {
-                Some(text) => sink.write(text.as_bytes())?,
-                None => read_chunks(
-                    store.open(file)?,
-                    |cause| store.reading(file)(cause).into(),
-                    |chunk| sink.write(chunk),
-                )?,
-            }
-            files.push(sink.finish()?);
-        }
-        files.push(folder.write(CARD, &card)?);
-        if let Some(statistics) = calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
-            files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
-        }
-        files.extend(capacity.map(|report| folder.write_json(CAPACITY, &report)).transpose()?);
-        if let Some(map) = plan.placement.as_ref().and_then(Placement::map) {
-            files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
-        }
-        files.extend(plan.grouped.is_none().then(|| folder.write_json(INDEX, &plan.index())).transpose()?);
-        let (key, content) = key_file(plan);
-        files.push(FileRecord::of_text(key, &content));
+        let mut files = write_side_files(plan, folder, &extras)?;
+        let config = ConfigFile::of(plan);
+        files.push(config.record());
 
+        let mut fallbacks = plan.notes.fallbacks.clone();
+        if let Some(calibrated) = &extras.calibrated {
+            fallbacks.extend_from_slice(&calibrated.fallbacks);
+        }
         let Identity { version, program, source, recipe, balance, .. } = identity.clone();
         let manifest = Manifest {
             version,
@@ -104,29 +135,19 @@ impl Closing {
             recipe,
             spelling: plan.convention.name().to_owned(),
             engines: plan.verdicts.clone(),
-            fallbacks: plan
-                .notes
-                .fallbacks
-                .iter()
-                .chain(calibrated.iter().flat_map(|run| &run.fallbacks))
-                .cloned()
-                .collect(),
+            fallbacks,
             balance,
-            calibration: calibrated.map(|calibrated| calibrated.record),
+            calibration: extras.calibrated.map(|calibrated| calibrated.record),
             verification: None,
             assumptions: plan.notes.assumptions.clone(),
             files,
             tensors: Vec::new(),
         };
-        Ok(Self {
-            manifest,
-            shards: plan.shards.iter().map(|shard| shard.file.clone()).collect(),
-            key: key.to_owned(),
-            content,
-        })
+        let shards = plan.shards.iter().map(|shard| shard.file.clone()).collect();
+        Ok(Self { manifest, shards, key: config.name.to_owned(), content: config.content })
     }
 
-    /// Makes the folder a checkpoint.
+    /// Makes the folder a checkpoint. The config goes last, so the folder loads only once it is whole.
     pub fn close(self, folder: &Folder, receipts: impl IntoIterator<Item = Receipt>) -> Result<Manifest, Error> {
         let Self { mut manifest, key, content, .. } = self;
         let mut shards = Vec::new();

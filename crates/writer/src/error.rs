@@ -1,3 +1,5 @@
+//! The ways in which writing fails.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -28,7 +30,7 @@ pub enum Error {
     Memory {
         /// The limit.
         allowed: bytesize::ByteSize,
-        /// The least that would do.
+        /// The lowest limit that would do.
         needed: bytesize::ByteSize,
     },
 }
@@ -41,6 +43,10 @@ impl Error {
 
     pub(crate) fn folder(path: &Path, problem: impl Into<String>) -> Self {
         Self::Folder { path: path.to_owned(), problem: problem.into() }
+    }
+
+    pub(crate) fn busy(folder: &Path) -> Self {
+        Self::folder(folder, "another conversion is writing here. Wait for it, or choose another folder")
     }
 }
 

@@ -17,31 +17,36 @@ pub(crate) fn of_source(plan: &Plan) -> Result<String, Error> {
     let checkpoint = &plan.model.checkpoint;
     let store = checkpoint.store;
     let mut by_shard = vec![Vec::new(); checkpoint.shards.len()];
-    checkpoint
-        .tensors
-        .iter()
-        .filter(|tensor| tensor.span.shard < checkpoint.shards.len())
-        .for_each(|tensor| by_shard[tensor.span.shard].push(tensor));
-    let shards =
-        checkpoint.shards.par_iter().zip(by_shard).map(|(shard, tensors)| match store.known_hash(&shard.file) {
-            Some(hash) => Ok(hash.to_owned()),
-            None => sample(&store.open(&shard.file)?, tensors).map_err(store.reading(&shard.file)),
-        });
-    let companions = plan.companions.copied.par_iter().map(|Companion { file, .. }| match store.known_hash(file) {
-        Some(hash) => Ok(format!("{file} {hash}")),
-        None => Ok(format!("{file} {}", hash_file(store.open(file)?).map_err(store.reading(file))?)),
-    });
-    let parts = shards.chain(companions).collect::<Result<Vec<_>, Error>>()?;
-    Ok(hex::encode(Sha256::digest(serde_json::json!([checkpoint.config, parts]).to_string())))
+    for tensor in checkpoint.tensors.iter() {
+        if let Some(tensors) = by_shard.get_mut(tensor.span.shard) {
+            tensors.push(tensor);
+        }
+    }
+    let hash_shard = |file: &str, tensors| match store.known_hash(file) {
+        Some(hash) => Ok(hash.to_owned()),
+        None => sample(&store.open(file)?, tensors).map_err(store.reading(file)),
+    };
+    let hash_companion = |Companion { file, .. }: &Companion| {
+        let hash = match store.known_hash(file) {
+            Some(hash) => hash.to_owned(),
+            None => hash_file(store.open(file)?).map_err(store.reading(file))?,
+        };
+        Ok(format!("{file} {hash}"))
+    };
+    let shards = checkpoint.shards.par_iter().zip(by_shard).map(|(shard, tensors)| hash_shard(&shard.file, tensors));
+    let companions = plan.companions.copied.par_iter().map(hash_companion);
+    let hashes = shards.chain(companions).collect::<Result<Vec<_>, Error>>()?;
+    Ok(hex::encode(Sha256::digest(serde_json::json!([checkpoint.config, hashes]).to_string())))
 }
 
+/// Hashes the name, type, shape and a few bytes of each tensor in a shard.
 fn sample(file: &File, mut tensors: Vec<&Tensor>) -> std::io::Result<String> {
     tensors.sort_by_key(|tensor| tensor.span.offset);
     let mut hasher = Sha256::new();
     for Tensor { name, dtype, shape, span } in tensors {
         hasher.update(format!("{name} {dtype} {shape:?}"));
-        let mut bytes = [0; SAMPLE_BYTES];
-        let bytes = &mut bytes[..span.len.min(SAMPLE_BYTES)];
+        let mut buffer = [0; SAMPLE_BYTES];
+        let bytes = &mut buffer[..span.len.min(SAMPLE_BYTES)];
         let last = span.len - bytes.len();
         for start in [0, last / 2, last] {
             file.read_exact_at(bytes, span.offset + start as u64)?;

@@ -3,63 +3,32 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread;
 
-use narrowcast_codec::Kernels;
 use narrowcast_plan::{OutputShard, Plan};
 use narrowcast_weights::Stash;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::closing::{Closing, planned_files};
-use crate::folder::{Folder, IDENTITY, PLANNED_FILES, receipt_name, state_name};
+use crate::folder::Folder;
+use crate::folder::names::{IDENTITY, PLANNED_FILES, receipt_name, state_name};
+use crate::identity::Identity;
 use crate::parts::{Note, check_other_parts, source_times};
 use crate::piece::pieces;
-use crate::receipt::{Identity, Receipt};
+use crate::queue::ShardQueue;
+use crate::receipt::Receipt;
 use crate::resume::{Found, Survey};
-use crate::shard::Owner;
+use crate::shard::ShardWriter;
 use crate::start::{Start, start};
-use crate::{Budget, CalibrationRecord, Destination, Error, Extras, Manifest, Part, TensorRecord};
+use crate::{CalibrationRecord, Destination, Error, Extras, Manifest, Observer, Settings, TensorRecord};
 
 /// A generous size for one tensor's entries in a header, the index, a receipt and the manifest.
 const RECORD_BYTES: u64 = 1024;
 
-/// Hears how a job is going, from any thread.
-pub trait Observer: Sync {
-    /// So many more bytes of the source have been converted.
-    fn advance(&self, source_bytes: u64);
-    /// No unfinished shard needs this file of the source any more.
-    fn release(&self, file: &str);
-}
-
-/// How a job runs. None of it changes a byte of the output.
-#[derive(Clone, Copy)]
-pub struct Settings<'a> {
-    /// The threads that encode.
-    pub workers: &'a rayon::ThreadPool,
-    /// The instruction set that they use.
-    pub kernels: Kernels,
-    /// How many shards and pieces are in progress at once.
-    pub budget: Budget,
-    /// Whether other content in the folder may be replaced.
-    pub overwrite: bool,
-    /// The share of the shards that this run writes, if not all.
-    pub part: Option<Part>,
-}
-
-impl Settings<'_> {
-    /// The shards of a plan that this run writes.
-    pub fn shards<'p>(&self, plan: &'p Plan) -> &'p [OutputShard] {
-        self.part.map_or(&plan.shards, |part| &plan.shards[part.share(&plan.shards)])
-    }
-}
-
 /// A plan and the folder that it has claimed.
 pub struct Job<'a> {
     plan: &'a Plan<'a>,
-    /// Those of the plan that this run is to write.
+    /// The shards of the plan that this run is to write.
     shards: &'a [OutputShard],
     settings: Settings<'a>,
     destination: &'a Destination,
@@ -67,6 +36,7 @@ pub struct Job<'a> {
     folder: &'a Folder,
     identity: Identity,
     found: Found,
+    /// The shards that [`Self::begin`] is to link from the output folder into the candidate.
     adopted: Vec<String>,
 }
 
@@ -119,28 +89,24 @@ impl<'a> Job<'a> {
     /// The source files that the pending shards read, in order of first use. With each comes the
     /// range of pending shards that may be in progress while it is needed.
     pub fn sources(&self) -> Vec<(&'a str, RangeInclusive<usize>)> {
-        let mut uses: Vec<(usize, RangeInclusive<usize>)> = Vec::new();
+        let other_shards_in_progress = self.settings.budget.concurrent_shards - 1;
+        let mut uses: Vec<(&str, RangeInclusive<usize>)> = Vec::new();
         for (turn, shard) in self.pending().into_iter().enumerate() {
             for source in self.plan.sources_of(shard) {
-                match uses.iter_mut().find(|(known, _)| *known == source) {
+                let file = self.plan.model.checkpoint.shards[source].file.as_str();
+                match uses.iter_mut().find(|(known, _)| *known == file) {
                     Some((_, turns)) => *turns = *turns.start()..=turn,
-                    None => uses.push((source, turn.saturating_sub(self.settings.budget.owners - 1)..=turn)),
+                    None => uses.push((file, turn.saturating_sub(other_shards_in_progress)..=turn)),
                 }
             }
         }
-        uses.into_iter()
-            .map(|(source, turns)| (self.plan.model.checkpoint.shards[source].file.as_str(), turns))
-            .collect()
+        uses
     }
 
     /// How much of the source the pending shards read.
     pub fn source_bytes(&self) -> u64 {
-        self.pending()
-            .into_iter()
-            .flat_map(|shard| &shard.items)
-            .flat_map(|item| pieces(self.plan, item))
-            .map(|piece| piece.source_bytes())
-            .sum()
+        let items = self.pending().into_iter().flat_map(|shard| &shard.items);
+        items.flat_map(|item| pieces(self.plan, item)).map(|piece| piece.source_bytes()).sum()
     }
 
     /// By how much the folder will grow.
@@ -159,7 +125,9 @@ impl<'a> Job<'a> {
             Some(_) => self.shards.iter().map(|shard| shard.file.clone()).collect(),
             None => planned_files(self.plan),
         };
-        self.found.receipts.iter().flatten().for_each(|receipt| _ = names.remove(&receipt.file.name));
+        for receipt in self.found.receipts.iter().flatten() {
+            names.remove(&receipt.file.name);
+        }
         names
     }
 
@@ -175,8 +143,11 @@ impl<'a> Job<'a> {
         fill: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<(), Error>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut sink = self.folder.create(&state_name(name))?;
-        fill(&mut |bytes| sink.halves().1.write(bytes))?;
-        Ok(sink.finish().map(drop)?)
+        // Nothing records this file's hash, so it is not computed.
+        let (_, writer) = sink.halves();
+        fill(&mut |bytes| writer.write(bytes))?;
+        sink.finish()?;
+        Ok(())
     }
 
     /// Keeps a document there, for a later run to trust.
@@ -192,7 +163,7 @@ impl<'a> Job<'a> {
     /// Clears away what cannot stay, and records what is being converted.
     pub fn begin(&mut self) -> Result<(), Error> {
         let stale_receipts: Vec<_> = self.pending().into_iter().map(|shard| receipt_name(&shard.file)).collect();
-        // While the record that says whose these are is still there.
+        // These go first, while the record that says whose they are is still there.
         self.folder.remove(stale_receipts.iter().chain(&self.obsolete()).map(String::as_str))?;
         match self.settings.part {
             Some(part) => self.folder.remove_file(&part.note_name())?,
@@ -202,77 +173,50 @@ impl<'a> Job<'a> {
         self.folder.remove_partial_files()?;
         self.folder.write_json(PLANNED_FILES, &planned_files(self.plan))?;
         self.folder.write_json(IDENTITY, &self.identity)?;
-        for receipt in self.found.receipts.iter().flatten().filter(|receipt| self.adopted.contains(&receipt.file.name))
-        {
-            self.folder.adopt(self.destination.home(), &receipt.file.name)?;
-            self.folder.write_checked(&receipt_name(&receipt.file.name), receipt)?;
-        }
+        self.adopt_shards()?;
         self.adopted.clear();
         self.found.continues = true;
         Ok(())
     }
 
-    /// Writes the first `count` pending shards. A weight that is in the stash comes from there. Call [`Self::begin`] first.
-    pub fn write(&mut self, count: usize, stash: Option<&Stash>, observer: &dyn Observer) -> Result<(), Error> {
-        for receipt in self.write_shards(count, stash, observer)? {
-            let place = self.shards.iter().position(|shard| shard.file == receipt.file.name);
-            self.found.receipts[place.expect("it wrote one of its own shards")] = Some(receipt);
+    fn adopt_shards(&self) -> Result<(), Error> {
+        for receipt in self.found.receipts.iter().flatten() {
+            let name = &receipt.file.name;
+            if self.adopted.contains(name) {
+                self.folder.adopt(self.destination.output(), name)?;
+                self.folder.write_checked(&receipt_name(name), receipt)?;
+            }
         }
         Ok(())
     }
 
-    fn write_shards(
-        &self,
-        count: usize,
-        stash: Option<&Stash>,
-        observer: &dyn Observer,
-    ) -> Result<Vec<Receipt>, Error> {
-        let Settings { workers, kernels, budget, .. } = self.settings;
-        let pending = self.pending();
-        let next = AtomicUsize::new(0);
-        let abandon = AtomicBool::new(false);
-        let owner = Owner {
+    /// Writes the first `count` pending shards. A weight that is in the stash comes from there.
+    ///
+    /// Call [`Self::begin`] first.
+    pub fn write(&mut self, count: usize, stash: Option<&Stash>, observer: &dyn Observer) -> Result<(), Error> {
+        let queue = ShardQueue::new(self.plan, self.pending(), count, observer);
+        let writer = ShardWriter {
             plan: self.plan,
             stash,
-            workers,
-            kernels,
-            pieces_in_flight: budget.pieces,
+            workers: self.settings.workers,
+            kernels: self.settings.kernels,
+            pieces_in_flight: self.settings.budget.pieces_per_shard,
             observer,
-            abandon: &abandon,
+            has_failed: &queue.has_failed,
         };
-        let sources: Vec<_> = pending.iter().map(|shard| self.plan.sources_of(shard)).collect();
-        let unfinished = Mutex::new(BTreeSet::from_iter(0..pending.len()));
-
-        let take_turns = || {
-            let mut receipts = Vec::new();
-            loop {
-                let turn = next.fetch_add(1, Ordering::Relaxed);
-                let Some(shard) = pending[..count].get(turn) else { return Ok(receipts) };
-                let written = self.write_shard(&owner, shard).inspect_err(|_| abandon.store(true, Ordering::Relaxed));
-                let Some(receipt) = written? else { return Ok(receipts) };
-                receipts.push(receipt);
-
-                let mut unfinished = unfinished.lock().expect("nothing panics under this lock");
-                unfinished.remove(&turn);
-                let spent = sources[turn]
-                    .iter()
-                    .filter(|source| !unfinished.iter().any(|&other| sources[other].contains(source)));
-                spent.for_each(|&source| observer.release(&self.plan.model.checkpoint.shards[source].file));
-            }
-        };
-        let results: Vec<Result<_, Error>> = thread::scope(|scope| {
-            let owners: Vec<_> = (0..budget.owners.min(count)).map(|_| scope.spawn(take_turns)).collect();
-            owners
-                .into_iter()
-                .map(|owner| owner.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        });
-        Ok(results.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
+        let receipts = queue.run(self.settings.budget.concurrent_shards, |shard| self.write_shard(&writer, shard))?;
+        for receipt in receipts {
+            let index = self.shards.iter().position(|shard| shard.file == receipt.file.name);
+            self.found.receipts[index.expect("it wrote one of its own shards")] = Some(receipt);
+        }
+        Ok(())
     }
 
-    fn write_shard(&self, owner: &Owner, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
+    /// Writes a shard and then its receipt. `None` if it was abandoned.
+    fn write_shard(&self, writer: &ShardWriter, shard: &OutputShard) -> Result<Option<Receipt>, Error> {
         self.check_claim()?;
-        let Some(mut receipt) = owner.write(shard, self.folder.create(&shard.file)?)? else { return Ok(None) };
+        let sink = self.folder.create(&shard.file)?;
+        let Some(mut receipt) = writer.write(shard, sink)? else { return Ok(None) };
         receipt.conversion = self.identity.digest();
         self.folder.write_checked(&receipt_name(&shard.file), &receipt)?;
         Ok(Some(receipt))
@@ -282,10 +226,7 @@ impl<'a> Job<'a> {
     fn check_claim(&self) -> Result<(), Error> {
         match self.folder.read::<Identity>(IDENTITY) {
             Some(identity) if identity.digest() == self.identity.digest() => Ok(()),
-            _ => Err(Error::folder(
-                &self.folder.path,
-                "another conversion is writing here. Wait for it, or choose another folder",
-            )),
+            _ => Err(Error::busy(&self.folder.path)),
         }
     }
 
@@ -311,20 +252,20 @@ impl<'a> Job<'a> {
         if let Some(manifest) = self.found.finished {
             return Ok(Ended::Whole(manifest));
         }
-        let closing =
-            extras.map(|extras| Closing::prepare(self.plan, self.folder, &self.identity, extras)).transpose()?;
+        let closing = match extras {
+            Some(extras) => Some(Closing::prepare(self.plan, self.folder, &self.identity, extras)?),
+            None => None,
+        };
         self.plan.model.checkpoint.store.check_unchanged()?;
         self.check_claim()?;
+
         let Self { plan, folder, identity, found, settings, .. } = self;
-        let receipts =
-            Vec::from_iter(found.receipts.into_iter().map(|receipt| receipt.expect("every shard is written")));
-        let is_sound = |Receipt { file, stamp, .. }: &Receipt| folder.stamp(&file.name) == *stamp || folder.holds(file);
-        if let Some(Receipt { file, .. }) = receipts.iter().find(|receipt| !is_sound(receipt)) {
-            let problem = "has changed since it was written. Run the same command to write it again";
-            return Err(Error::folder(&folder.path.join(&file.name), problem));
-        }
+        let receipts: Vec<_> =
+            found.receipts.into_iter().map(|receipt| receipt.expect("every shard is written")).collect();
+        check_shards_unchanged(folder, &receipts)?;
         let Some(part) = settings.part else {
-            return Ok(Ended::Whole(Box::new(closing.expect("a whole run has extras").close(folder, receipts)?)));
+            let manifest = closing.expect("a whole run has extras").close(folder, receipts)?;
+            return Ok(Ended::Whole(Box::new(manifest)));
         };
         let source_times = source_times(plan)?;
         settings.workers.install(|| check_other_parts(plan, folder, &identity, &source_times))?;
@@ -332,6 +273,17 @@ impl<'a> Job<'a> {
         folder.write_checked(&part.note_name(), &note)?;
         Ok(Ended::Part(note.receipts.into_iter().flat_map(|receipt| receipt.tensors).collect()))
     }
+}
+
+/// Only a shard whose stamp has changed is hashed again.
+fn check_shards_unchanged(folder: &Folder, receipts: &[Receipt]) -> Result<(), Error> {
+    for Receipt { file, stamp, .. } in receipts {
+        if folder.stamp(&file.name) != *stamp && !folder.holds(file) {
+            let problem = "has changed since it was written. Run the same command to write it again";
+            return Err(Error::folder(&folder.path.join(&file.name), problem));
+        }
+    }
+    Ok(())
 }
 
 /// What a job has left in its folder.

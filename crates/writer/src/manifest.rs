@@ -1,5 +1,6 @@
 //! `narrowcast.json`, the record of a finished conversion. `formats/manifest.md` specifies it.
 
+use narrowcast_checkpoint::{CARD, FAILED};
 use narrowcast_engines::Verdict;
 use narrowcast_plan::{Balance, Fallback, Recipe};
 use schemars::JsonSchema;
@@ -48,6 +49,22 @@ pub struct Manifest {
     pub tensors: Vec<TensorRecord>,
 }
 
+impl Manifest {
+    /// The hash of `sha256sum`'s lines for the files that a verdict is about, sorted by name.
+    pub(crate) fn checkpoint_sha256(&self) -> String {
+        let mut files: Vec<_> = self.files.iter().filter(|file| file.name != CARD && file.name != FAILED).collect();
+        files.sort_by_key(|file| &file.name);
+        let lines: String = files.into_iter().map(|file| format!("{}  {}\n", file.sha256, file.name)).collect();
+        hex::encode(Sha256::digest(lines))
+    }
+
+    /// Whether its verdict was given for other files than those that it lists.
+    pub fn has_foreign_verdict(&self) -> bool {
+        let Some(verification) = &self.verification else { return false };
+        verification.checkpoint_sha256.as_ref().is_some_and(|judged| *judged != self.checkpoint_sha256())
+    }
+}
+
 /// The source of a conversion.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -94,7 +111,7 @@ pub struct TensorRecord {
     pub source_format: String,
     /// How it is stored now.
     pub format: String,
-    /// The Frobenius norm of its difference from the source, over the source's, with any fold undone.
+    /// The Frobenius norm of its difference from the source, over the source's, with any smoothing undone.
     pub relative_error: f64,
     /// How many of its values differ from the source's.
     pub changed_values: u64,

@@ -8,10 +8,13 @@ use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
 use serde_json::Value;
 
-use crate::closing::{key_file, planned_files};
-use crate::destination::{Occupant, holds_codes, read_json};
-use crate::folder::{Folder, receipt_name};
-use crate::receipt::{Identity, Receipt};
+use crate::closing::{ConfigFile, planned_files};
+use crate::destination::Occupant;
+use crate::folder::Folder;
+use crate::folder::names::receipt_name;
+use crate::identity::Identity;
+use crate::probe::{holds_codes, read_json};
+use crate::receipt::Receipt;
 use crate::shard::source_digest;
 use crate::{Error, FileRecord, Manifest};
 
@@ -32,11 +35,20 @@ impl Found {
         Self { objection: None, receipts: vec![None; shards], continues: false, finished: None }
     }
 
-    fn object(&mut self, objection: Option<String>) {
-        self.objection = self.objection.take().or(objection);
+    /// The first objection is the one that is reported.
+    fn object(&mut self, objection: String) {
+        self.objection.get_or_insert(objection);
     }
 }
 
+/// A file that a manifest lists.
+struct HashedFile<'a> {
+    file: &'a FileRecord,
+    /// `None` if the file is missing or has another hash.
+    stamp: Option<Stamp>,
+}
+
+/// Compares a folder's content with the conversion that is to be written.
 pub(crate) struct Survey<'a> {
     pub plan: &'a Plan<'a>,
     /// The shards that this run is to write.
@@ -46,7 +58,7 @@ pub(crate) struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    /// Changes nothing.
+    /// Finds what the folder holds of this conversion. It changes nothing.
     pub fn run(&self, folder: &Folder, occupant: &Occupant) -> Result<Found, Error> {
         let mut found = Found::nothing(self.shards.len());
         let Some(earlier) = occupant.started.clone().or(occupant.manifest.as_ref().map(Identity::of)) else {
@@ -60,28 +72,36 @@ impl Survey<'_> {
         let planned = planned_files(self.plan);
         // Parts that were copied together may have written files that the record of one does not name.
         let stray = occupant.strays.iter().find(|name| occupant.started.is_none() || !planned.contains(*name));
-        found.object(
-            stray.map(|stray| format!("holds {stray}, which this conversion did not write and a loader would read")),
-        );
+        if let Some(stray) = stray {
+            found.object(format!("holds {stray}, which this conversion did not write and a loader would read"));
+        }
         match &occupant.manifest {
             Some(manifest) => self.check_finished(folder, manifest, &mut found)?,
-            None => {
-                let stored = |shard: &OutputShard| folder.read_checked::<Receipt>(&receipt_name(&shard.file));
-                let is_ours = |receipt: &Receipt| receipt.conversion == self.identity.digest();
-                let hashed =
-                    |receipt: Receipt| Some(Receipt { stamp: Some(folder.stamp_if_sound(&receipt.file)?), ..receipt });
-                found.receipts =
-                    self.shards.par_iter().map(|shard| stored(shard).filter(is_ours).and_then(hashed)).collect();
-                found.continues = true;
-                let foreign = self.shards.iter().find(|shard| is_foreign(folder, shard));
-                found.object(foreign.map(|shard| format!("holds a {} that this conversion did not write", shard.file)));
-                self.check_source(&mut found)?;
-            }
+            None => self.check_unfinished(folder, &mut found)?,
         }
         Ok(found)
     }
 
-    /// The fingerprint only samples the source, so each shard is held against every byte that it came from.
+    fn check_unfinished(&self, folder: &Folder, found: &mut Found) -> Result<(), Error> {
+        found.receipts = self.shards.par_iter().map(|shard| self.stored_receipt(folder, shard)).collect();
+        found.continues = true;
+        if let Some(shard) = self.shards.iter().find(|shard| is_foreign(folder, shard)) {
+            found.object(format!("holds a {} that this conversion did not write", shard.file));
+        }
+        self.check_source(found)
+    }
+
+    /// The receipt that an earlier run of this conversion left, if the shard still has the hash in it.
+    fn stored_receipt(&self, folder: &Folder, shard: &OutputShard) -> Option<Receipt> {
+        let mut receipt: Receipt = folder.read_checked(&receipt_name(&shard.file))?;
+        if receipt.conversion != self.identity.digest() {
+            return None;
+        }
+        receipt.stamp = Some(folder.stamp_if_sound(&receipt.file)?);
+        Some(receipt)
+    }
+
+    /// The fingerprint only samples the source, so each shard is checked against every byte that it came from.
     fn check_source(&self, found: &mut Found) -> Result<(), Error> {
         let checkpoint = &self.plan.model.checkpoint;
         let has_hash = |source: usize| checkpoint.store.known_hash(&checkpoint.shards[source].file).is_some();
@@ -90,10 +110,7 @@ impl Survey<'_> {
             let is_pinned = self.plan.sources_of(shard).into_iter().all(has_hash);
             if !is_pinned && file.source_digest != Some(source_digest(self.plan, shard)?) {
                 found.receipts[index] = None;
-                found.object(Some(format!(
-                    "holds another conversion: the source differs in the tensors of {}",
-                    shard.file
-                )));
+                found.object(format!("holds another conversion: the source differs in the tensors of {}", shard.file));
             }
         }
         Ok(())
@@ -101,30 +118,22 @@ impl Survey<'_> {
 
     fn check_finished(&self, folder: &Folder, manifest: &Manifest, found: &mut Found) -> Result<(), Error> {
         let is_own = |file: &&FileRecord| !self.is_part || self.shards.iter().any(|shard| shard.file == file.name);
-        let files = manifest.files.par_iter().filter(is_own);
-        let stamps: Vec<(&FileRecord, Option<Stamp>)> = files.map(|file| (file, folder.stamp_if_sound(file))).collect();
-        let broken: Vec<_> = stamps.iter().filter(|(_, stamp)| stamp.is_none()).map(|(file, _)| &file.name).collect();
-        let edited = broken.iter().find(|name| folder.has(name));
-        found.object(edited.map(|name| format!("{name} has changed since it was written")));
+        let own_files = manifest.files.par_iter().filter(is_own);
+        let hashed: Vec<_> = own_files.map(|file| HashedFile { file, stamp: folder.stamp_if_sound(file) }).collect();
+        let broken: Vec<_> = hashed.iter().filter(|each| each.stamp.is_none()).map(|each| &each.file.name).collect();
+        if let Some(name) = broken.iter().find(|name| folder.has(name)) {
+            found.object(format!("{name} has changed since it was written"));
+        }
         // Restoring would write a manifest without the verdict.
         let has_failed = manifest.verification.as_ref().is_some_and(|verification| !verification.passed);
-        found.object(
-            broken.first().filter(|_| has_failed).map(|name| format!("FAILED verification, and has since lost {name}")),
-        );
-        found.object(
-            self.outdated_file(manifest).map(|name| {
-                format!("was written by {}, and this release would not write its {name}", manifest.program)
-            }),
-        );
+        if has_failed && let Some(name) = broken.first() {
+            found.object(format!("FAILED verification, and has since lost {name}"));
+        }
+        if let Some(name) = self.outdated_file(manifest) {
+            found.object(format!("was written by {}, and this release would not write its {name}", manifest.program));
+        }
 
-        let mut tensors: HashMap<_, Vec<_>> = HashMap::new();
-        manifest.tensors.iter().for_each(|tensor| tensors.entry(&tensor.file).or_default().push(tensor.clone()));
-        let receipt = |shard: &OutputShard| {
-            let &(file, stamp) = stamps.iter().find(|(file, stamp)| file.name == shard.file && stamp.is_some())?;
-            let tensors = tensors.remove(&shard.file).unwrap_or_default();
-            Some(Receipt { file: file.clone(), tensors, stamp, conversion: self.identity.digest() })
-        };
-        found.receipts = self.shards.iter().map(receipt).collect();
+        found.receipts = self.receipts_from_manifest(manifest, &hashed);
         self.check_source(found)?;
         if found.objection.is_none() && broken.is_empty() && found.receipts.iter().all(Option::is_some) {
             found.finished = Some(Box::new(manifest.clone()));
@@ -135,6 +144,26 @@ impl Survey<'_> {
         Ok(())
     }
 
+    /// A finished folder keeps no receipts, so those of its sound shards are rebuilt.
+    fn receipts_from_manifest(&self, manifest: &Manifest, hashed: &[HashedFile]) -> Vec<Option<Receipt>> {
+        let mut tensors_by_file: HashMap<_, Vec<_>> = HashMap::new();
+        for tensor in &manifest.tensors {
+            tensors_by_file.entry(&tensor.file).or_default().push(tensor.clone());
+        }
+        let mut receipts = Vec::new();
+        for shard in self.shards {
+            let tensors = tensors_by_file.remove(&shard.file).unwrap_or_default();
+            let sound = hashed.iter().find(|each| each.file.name == shard.file && each.stamp.is_some());
+            receipts.push(sound.map(|&HashedFile { file, stamp }| Receipt {
+                file: file.clone(),
+                tensors,
+                stamp,
+                conversion: self.identity.digest(),
+            }));
+        }
+        receipts
+    }
+
     /// A file that an earlier release wrote otherwise, or should not have written: a config that lets a loader misread
     /// the weights, say, or a file with a local path.
     fn outdated_file<'m>(&self, manifest: &'m Manifest) -> Option<&'m str> {
@@ -142,14 +171,15 @@ impl Survey<'_> {
             return None;
         }
         let planned = planned_files(self.plan);
-        let (key, content) = key_file(self.plan);
-        let rewritten = self.plan.companions.copied.iter().filter_map(|companion| {
-            Some(FileRecord::of_text(&companion.name_in_output, companion.rewritten.as_ref()?))
-        });
-        let texts: Vec<_> = rewritten.chain([FileRecord::of_text(key, &content)]).collect();
+        let mut expected = vec![ConfigFile::of(self.plan).record()];
+        for companion in &self.plan.companions.copied {
+            if let Some(text) = &companion.rewritten {
+                expected.push(FileRecord::of_text(&companion.name_in_output, text));
+            }
+        }
         let is_outdated = |file: &&FileRecord| {
-            (!planned.contains(&file.name) && file.name != FAILED)
-                || texts.iter().any(|text| text.name == file.name && text.sha256 != file.sha256)
+            let is_unplanned = !planned.contains(&file.name) && file.name != FAILED;
+            is_unplanned || expected.iter().any(|record| record.name == file.name && record.sha256 != file.sha256)
         };
         manifest.files.iter().find(is_outdated).map(|file| file.name.as_str())
     }

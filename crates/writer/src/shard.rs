@@ -1,4 +1,4 @@
-//! The owner of one output shard.
+//! Writes one output shard, in three stages that overlap.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -13,32 +13,42 @@ use narrowcast_weights::{Bytes, Stash};
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use crate::piece::{Piece, join_digests, pieces};
+use crate::piece::{Piece, Produced, join_digests, pieces};
 use crate::receipt::Receipt;
 use crate::sink::Sink;
 use crate::{Error, Observer, TensorRecord};
 
-pub(crate) struct Owner<'a> {
+pub(crate) struct ShardWriter<'a> {
     pub plan: &'a Plan<'a>,
     pub stash: Option<&'a Stash>,
     pub workers: &'a rayon::ThreadPool,
     pub kernels: Kernels,
     pub pieces_in_flight: usize,
     pub observer: &'a dyn Observer,
-    /// Set when another owner has failed.
-    pub abandon: &'a AtomicBool,
+    /// Set when another shard has failed.
+    pub has_failed: &'a AtomicBool,
 }
 
-/// A hashed piece, and its item's scales if it is the item's last.
+/// A piece that is ready to hash and write, and its item's scales if it is the item's last.
 struct Ready {
     values: Bytes,
     scales: Vec<u8>,
 }
 
-/// A record for each item of a shard, and the source digest of each piece.
-type Contents = (Vec<TensorRecord>, Vec<u64>);
+/// What is gathered from a shard's pieces as they pass.
+#[derive(Default)]
+struct Gathered {
+    /// A record for each finished item.
+    tensors: Vec<TensorRecord>,
+    /// The source digest of each piece.
+    source_digests: Vec<u64>,
+    /// The scales of the item in progress.
+    item_scales: Vec<u8>,
+    /// Its loss so far.
+    item_loss: Loss,
+}
 
-impl Owner<'_> {
+impl ShardWriter<'_> {
     /// Writes a shard. `None` if it was abandoned.
     ///
     /// Workers produce pieces ahead, this thread hashes them in order, and another writes them:
@@ -49,25 +59,28 @@ impl Owner<'_> {
         let (to_writer, queue) = mpsc::channel::<Ready>();
         let (give_back, free_slots) = mpsc::channel();
         // Each piece needs a slot from when it is started until it is written. A slot is its buffer.
-        (0..self.pieces_in_flight).for_each(|_| give_back.send(Vec::new()).expect("the receiver is here"));
-        let write_all = move || {
-            queue.into_iter().try_for_each(|Ready { values, scales }| {
+        for _ in 0..self.pieces_in_flight {
+            give_back.send(Vec::new()).expect("the receiver is here");
+        }
+        let write_all = move || -> Result<(), Error> {
+            for Ready { values, scales } in queue {
                 writer.write(&values)?;
                 writer.write(&scales)?;
                 drop(scales);
                 give_back.send(values.into_buffer()).ok();
-                Ok(())
-            })
+            }
+            Ok(())
         };
-        let contents = thread::scope(|scope| {
+        let gathered = thread::scope(|scope| {
             let writing = scope.spawn(write_all);
-            let contents = self.produce_in_order(shard, hasher, to_writer, free_slots);
-            writing.join().unwrap_or_else(|panic| resume_unwind(panic)).and(contents)
+            let gathered = self.produce_in_order(shard, hasher, to_writer, free_slots);
+            writing.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            gathered
         })?;
-        let Some((tensors, digests)) = contents else { return Ok(None) };
+        let Some(Gathered { tensors, source_digests, .. }) = gathered else { return Ok(None) };
         self.plan.model.checkpoint.store.check_unchanged()?;
         let (mut file, stamp) = sink.finish_stamped()?;
-        file.source_digest = Some(join_digests(&digests));
+        file.source_digest = Some(join_digests(&source_digests));
         Ok(Some(Receipt { file, tensors, stamp: Some(stamp), conversion: String::new() }))
     }
 
@@ -78,41 +91,28 @@ impl Owner<'_> {
         hasher: &mut Sha256,
         to_writer: Sender<Ready>,
         free_slots: Receiver<Vec<u8>>,
-    ) -> Result<Option<Contents>, Error> {
+    ) -> Result<Option<Gathered>, Error> {
         let mut upcoming = shard.items.iter().flat_map(|item| pieces(self.plan, item)).peekable();
-        let mut tensors = Vec::new();
-        let mut digests = Vec::new();
-        let mut scales = Vec::new();
-        let mut loss = Loss::default();
+        let mut gathered = Gathered::default();
         self.workers.in_place_scope(|scope| {
             let mut in_flight = VecDeque::new();
-            while !self.abandon.load(Ordering::Relaxed) {
+            while !self.has_failed.load(Ordering::Relaxed) {
                 while upcoming.peek().is_some() {
+                    // Waiting for a slot is worthwhile only when there is no piece to wait for instead.
                     let slot = if in_flight.is_empty() { free_slots.recv().ok() } else { free_slots.try_recv().ok() };
-                    let Some((buffer, piece)) = slot.and_then(|buffer| Some((buffer, upcoming.next()?))) else { break };
+                    let Some(buffer) = slot else { break };
+                    let piece = upcoming.next().expect("it has been peeked at");
                     let (sender, receiver) = mpsc::sync_channel(1);
                     let work = piece.clone();
-                    // The owner may have left after an earlier piece's error.
+                    // The receiver may be gone after an earlier piece's error.
                     scope.spawn(move |_| drop(sender.send(work.produce(self.stash, self.kernels, buffer))));
                     in_flight.push_back((piece, receiver));
                 }
                 let Some((piece, receiver)) = in_flight.pop_front() else {
-                    return Ok(upcoming.peek().is_none().then_some((tensors, digests)));
+                    return Ok(upcoming.peek().is_none().then_some(gathered));
                 };
                 let produced = receiver.recv().expect("a worker answers unless it panics")?;
-                scales.reserve_exact(piece.item.scales().map_or(0, |all| all.bytes().saturating_sub(scales.len())));
-                scales.extend(produced.scales);
-                loss += produced.loss;
-                digests.push(produced.source_digest);
-
-                let mut ready = Ready { values: produced.values, scales: Vec::new() };
-                if piece.is_last {
-                    let problem = "or another of its layer has FP8 scales that are not powers of two, which \
-                                   grouped-sm100 needs. Use convert --scales pow2";
-                    let trailer = piece.item.trailer(take(&mut scales));
-                    ready.scales = trailer.ok_or_else(|| self.plan.model.fault(piece.weight, problem))?;
-                    tensors.push(self.record(shard, piece.item, take(&mut loss)));
-                }
+                let ready = self.gather(shard, &piece, produced, &mut gathered)?;
                 hasher.update(&*ready.values);
                 hasher.update(&ready.scales);
                 if to_writer.send(ready).is_err() {
@@ -122,6 +122,32 @@ impl Owner<'_> {
             }
             Ok(None)
         })
+    }
+
+    /// Holds a piece's scales back until its item ends, since they follow all of the item's codes in the file.
+    fn gather(
+        &self,
+        shard: &OutputShard,
+        piece: &Piece,
+        produced: Produced,
+        gathered: &mut Gathered,
+    ) -> Result<Ready, Error> {
+        let Gathered { tensors, source_digests, item_scales, item_loss } = gathered;
+        let scale_bytes = piece.item.scales().map_or(0, |scales| scales.bytes());
+        item_scales.reserve_exact(scale_bytes.saturating_sub(item_scales.len()));
+        item_scales.extend(produced.scales);
+        *item_loss += produced.loss;
+        source_digests.push(produced.source_digest);
+        if !piece.is_last {
+            return Ok(Ready { values: produced.values, scales: Vec::new() });
+        }
+        let Some(scales) = piece.item.trailer(take(item_scales)) else {
+            let problem = "or another of its layer has FP8 scales that are not powers of two, which \
+                           grouped-sm100 needs. Use convert --scales pow2";
+            return Err(self.plan.model.fault(piece.weight, problem).into());
+        };
+        tensors.push(self.record(shard, piece.item, take(item_loss)));
+        Ok(Ready { values: produced.values, scales })
     }
 
     fn record(&self, shard: &OutputShard, item: &Item, loss: Loss) -> TensorRecord {
@@ -139,8 +165,9 @@ impl Owner<'_> {
     }
 }
 
-/// What [`Owner::write`] would record as the shard's source digest.
+/// What [`ShardWriter::write`] would record as the shard's source digest.
 pub(crate) fn source_digest(plan: &Plan, shard: &OutputShard) -> Result<String, Error> {
-    let all: Vec<_> = shard.items.iter().flat_map(|item| pieces(plan, item)).collect();
-    Ok(join_digests(&all.par_iter().map(Piece::source_digest).collect::<Result<Vec<_>, _>>()?))
+    let all_pieces: Vec<_> = shard.items.iter().flat_map(|item| pieces(plan, item)).collect();
+    let digests = all_pieces.par_iter().map(Piece::source_digest).collect::<Result<Vec<_>, _>>()?;
+    Ok(join_digests(&digests))
 }

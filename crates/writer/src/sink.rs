@@ -11,7 +11,8 @@ use crate::{Error, FileRecord};
 
 /// Ends the name of a file that is being written.
 pub(crate) const PARTIAL: &str = ".partial";
-const CHUNK: usize = 1 << 20;
+/// How much of a file is read at a time, to copy or hash it.
+const CHUNK_BYTES: usize = 1 << 20;
 /// How much is written before the kernel is asked to start sending it to the disk.
 const WRITEBACK_BYTES: u64 = 16 << 20;
 /// How far back pages may still have been on their way to the disk the last time.
@@ -74,16 +75,20 @@ impl Sink {
         (&mut self.hasher, &mut self.writer)
     }
 
+    /// Syncs the file and gives it its name.
     pub fn finish(self) -> Result<FileRecord, Error> {
-        Ok(self.finish_stamped()?.0)
+        let (record, _) = self.finish_stamped()?;
+        Ok(record)
     }
 
     /// [`Self::finish`], with the stamp that the file has for as long as it is the one that was hashed.
     pub fn finish_stamped(self) -> Result<(FileRecord, Stamp), Error> {
-        let Self { name, hasher, writer: Writer { target, file, written, .. } } = self;
-        let metadata = file.commit(&target).and_then(|file| file.metadata()).map_err(Error::writing(&target))?;
-        let stamp = Stamp::of(&metadata);
-        Ok((FileRecord { name, bytes: written, sha256: hex::encode(hasher.finalize()), source_digest: None }, stamp))
+        let Writer { target, file, written, .. } = self.writer;
+        let committed = file.commit(&target).map_err(Error::writing(&target))?;
+        let metadata = committed.metadata().map_err(Error::writing(&target))?;
+        let sha256 = hex::encode(self.hasher.finalize());
+        let record = FileRecord { name: self.name, bytes: written, sha256, source_digest: None };
+        Ok((record, Stamp::of(&metadata)))
     }
 }
 
@@ -93,14 +98,14 @@ pub(crate) fn read_chunks<E>(
     on_error: impl Fn(io::Error) -> E,
     mut each: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
-    let mut chunk = vec![0; CHUNK];
+    let mut chunk = vec![0; CHUNK_BYTES];
     while let read @ 1.. = file.read(&mut chunk).map_err(&on_error)? {
         each(&chunk[..read])?;
     }
     Ok(())
 }
 
-/// Its SHA-256, as `sha256sum` prints it.
+/// A file's SHA-256, as `sha256sum` prints it.
 pub fn hash_file(file: File) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let update = |chunk: &[u8]| {

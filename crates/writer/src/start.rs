@@ -6,8 +6,9 @@ use narrowcast_plan::Plan;
 
 use crate::closing::planned_files;
 use crate::destination::Occupant;
-use crate::folder::{Folder, STATE};
-use crate::receipt::Identity;
+use crate::folder::Folder;
+use crate::folder::names::STATE;
+use crate::identity::Identity;
 use crate::resume::{Found, Survey};
 use crate::{CalibrationRecord, Destination, Error, Replacement, Settings};
 
@@ -21,48 +22,62 @@ pub(crate) struct Start {
 /// Claims the destination. Its checkpoint, if it has one, is not touched.
 pub(crate) fn start(survey: &Survey, destination: &mut Destination, settings: Settings) -> Result<Start, Error> {
     let is_gated = destination.is_gated;
-    let home = destination.claim(settings.part)?;
-    let occupant = Occupant::of(home)?;
-    let at_home = survey.run(home, &occupant)?;
-    if let Some(objection) = &at_home.objection {
-        survey.check_replaceable(home, &occupant)?;
-        let may_replace = settings.overwrite || (is_gated && occupant.is_as_a_batch_left_it(home));
+    let output = destination.claim(settings.part)?;
+    let occupant = Occupant::of(output)?;
+    let in_output = survey.run(output, &occupant)?;
+    if let Some(objection) = &in_output.objection {
+        survey.check_replaceable(output, &occupant)?;
+        let may_replace = settings.overwrite || (is_gated && occupant.is_as_a_batch_left_it(output));
         if !may_replace {
             let remedy = match settings.part {
                 Some(_) => "Give every part the same source, recipe and empty folder",
                 None => "Pass --overwrite to replace it, or choose another folder",
             };
-            return Err(Error::folder(&home.path, format!("{objection}. {remedy}")));
+            return Err(Error::folder(&output.path, format!("{objection}. {remedy}")));
         }
     }
-    if at_home.finished.is_some() && settings.part.is_none() && home.has(STATE) {
-        home.clear_state()?;
+    if in_output.finished.is_some() && settings.part.is_none() && output.has(STATE) {
+        // A run was killed between writing the config and clearing its working state.
+        output.clear_state()?;
     }
-    let stays_home = at_home.finished.is_some() || (is_written_in_place(&at_home, &occupant) && !is_gated);
-    if !stays_home && settings.part.is_some() {
+    let stays_in_place = in_output.finished.is_some() || (is_written_in_place(&in_output, &occupant) && !is_gated);
+    if !stays_in_place && settings.part.is_some() {
         let problem = "is finished, and has lost files. Run the command without --part to restore them";
-        return Err(Error::folder(&home.path, problem));
+        return Err(Error::folder(&output.path, problem));
     }
     destination.accept(occupant);
-    if stays_home {
-        return Ok(Start { found: at_home, adopted: Vec::new() });
+    if stays_in_place {
+        return Ok(Start { found: in_output, adopted: Vec::new() });
     }
+    if is_gated && let Some(found) = reuse_failed_candidate(survey, destination)? {
+        return Ok(Start { found, adopted: Vec::new() });
+    }
+    start_in_candidate(survey, destination, in_output)
+}
 
-    for failed in if is_gated { destination.failed_folders() } else { Vec::new() } {
+/// A candidate that missed its gate is not converted again, if it is this very conversion.
+fn reuse_failed_candidate(survey: &Survey, destination: &mut Destination) -> Result<Option<Found>, Error> {
+    for failed in destination.failed_folders() {
         let found = survey.run(&failed, &Occupant::of(&failed)?)?;
         if found.finished.is_some() {
             destination.reuse(failed);
-            return Ok(Start { found, adopted: Vec::new() });
+            return Ok(Some(found));
         }
     }
+    Ok(None)
+}
+
+/// Continues the candidate if it is this conversion's. Otherwise it starts with the output folder's sound shards.
+fn start_in_candidate(survey: &Survey, destination: &mut Destination, in_output: Found) -> Result<Start, Error> {
     let candidate = destination.open_candidate()?;
     let found = survey.run(candidate, &Occupant::of(candidate)?)?;
     if found.finished.is_some() || (found.continues && found.objection.is_none()) {
         return Ok(Start { found, adopted: Vec::new() });
     }
     destination.clear_candidate()?;
-    let adopted = at_home.receipts.iter().flatten().map(|receipt| receipt.file.name.clone()).collect();
-    Ok(Start { found: Found { receipts: at_home.receipts, ..Found::nothing(0) }, adopted })
+    let adopted = in_output.receipts.iter().flatten().map(|receipt| receipt.file.name.clone()).collect();
+    let found = Found { objection: None, receipts: in_output.receipts, continues: false, finished: None };
+    Ok(Start { found, adopted })
 }
 
 /// Whether the folder holds nothing, or this very conversion unfinished.
@@ -93,5 +108,8 @@ pub fn preview(
         return Ok(Replacement::default());
     }
     survey.check_replaceable(&folder, &occupant)?;
-    Ok(if settings.overwrite { occupant.replacement(&folder, &planned_files(plan)) } else { Replacement::default() })
+    if !settings.overwrite {
+        return Ok(Replacement::default());
+    }
+    Ok(occupant.replacement(&folder, &planned_files(plan)))
 }

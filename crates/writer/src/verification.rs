@@ -1,11 +1,7 @@
 //! What a manifest says of a checkpoint's gate.
 
-use narrowcast_checkpoint::{CARD, FAILED};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
-
-use crate::Manifest;
 
 /// How a checkpoint fared against its source. A figure that is not finite is null.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,21 +37,4 @@ pub struct Verification {
     /// notice of a failure.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint_sha256: Option<String>,
-}
-
-impl Manifest {
-    /// The hash of `sha256sum`'s lines for the files that a verdict is about, sorted by name.
-    pub(crate) fn checkpoint_sha256(&self) -> String {
-        let mut files: Vec<_> =
-            self.files.iter().filter(|file| ![CARD, FAILED].contains(&file.name.as_str())).collect();
-        files.sort_by_key(|file| &file.name);
-        let lines: String = files.into_iter().map(|file| format!("{}  {}\n", file.sha256, file.name)).collect();
-        hex::encode(Sha256::digest(lines))
-    }
-
-    /// Whether its verdict was given for other files than those that it lists.
-    pub fn has_foreign_verdict(&self) -> bool {
-        let judged = self.verification.as_ref().and_then(|verification| verification.checkpoint_sha256.as_ref());
-        judged.is_some_and(|judged| *judged != self.checkpoint_sha256())
-    }
 }

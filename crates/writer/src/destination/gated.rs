@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{CARD, FAILED, MANIFEST, UNVERIFIED};
 
-use super::versions::Versions;
+use super::stamps::FileStamps;
 use super::{Destination, Occupant, Replacement, Working};
 use crate::folder::Folder;
 use crate::{Error, Manifest, Verification};
@@ -13,7 +13,40 @@ use crate::{Error, Manifest, Verification};
 /// A candidate whose every file had the hash in its manifest when its verification began.
 pub struct Judged {
     manifest: Manifest,
-    versions: Versions,
+    stamps: FileStamps,
+}
+
+impl Judged {
+    /// Writes the verdict into the candidate, and returns the stamps of its files as they then are.
+    fn record_verdict(
+        self,
+        candidate: &Folder,
+        verification: &mut Verification,
+        revise: impl FnOnce(&str, &Verification) -> String,
+    ) -> Result<FileStamps, Error> {
+        let card_path = candidate.path.join(CARD);
+        let card = fs::read_to_string(&card_path).map_err(Error::writing(&card_path))?;
+        let Self { mut manifest, mut stamps } = self;
+        stamps.check(candidate)?;
+        verification.checkpoint_sha256 = Some(manifest.checkpoint_sha256());
+        // At every moment the manifest is true of the files that it lists, so a killed run only verifies again.
+        manifest.files.retain(|file| file.name != CARD);
+        candidate.write_json(MANIFEST, &manifest)?;
+        if !verification.passed {
+            let failures = verification.failures.join("\n");
+            let notice = format!("This checkpoint FAILED verification. Do not release it.\n\n{failures}\n");
+            manifest.files.retain(|file| file.name != FAILED);
+            manifest.files.push(candidate.write(FAILED, &notice)?);
+        }
+        let card_file = candidate.write(CARD, &revise(&card, verification))?;
+        manifest.files.push(card_file.clone());
+        manifest.verification = Some(verification.clone());
+        let manifest_file = candidate.write_json(MANIFEST, &manifest)?;
+        stamps.add(candidate, &[card_file, manifest_file])?;
+        candidate.clear_state()?;
+        candidate.remove_file(UNVERIFIED)?;
+        Ok(stamps)
+    }
 }
 
 impl Destination {
@@ -46,7 +79,7 @@ impl Destination {
     /// Whether the checkpoint's verdict is on record where that verdict says it should be.
     pub fn is_concluded(&self, verification: &Verification) -> bool {
         match &self.working {
-            Working::Home => verification.passed && !self.home().has(UNVERIFIED),
+            Working::Output => verification.passed && !self.output().has(UNVERIFIED),
             Working::Failed(_) => !verification.passed,
             Working::Candidate(_) => false,
         }
@@ -57,17 +90,21 @@ impl Destination {
         if !self.is_in_candidate() {
             let original = Folder::view(self.working_path());
             let candidate = self.clear_candidate()?;
-            manifest.files.iter().try_for_each(|file| candidate.adopt(&original, &file.name))?;
+            for file in &manifest.files {
+                candidate.adopt(&original, &file.name)?;
+            }
         }
         self.mark_unverified()?;
         let candidate = self.working();
-        if manifest.verification.take().is_some_and(|earlier| !earlier.passed) {
+        let earlier_verdict = manifest.verification.take();
+        if earlier_verdict.is_some_and(|verdict| !verdict.passed) {
             manifest.files.retain(|file| file.name != FAILED);
         }
-        let manifest_file = candidate.write_json(MANIFEST, &manifest)?;
-        let mut versions = Versions::default();
-        versions.add(candidate, &[&manifest.files[..], &[manifest_file]].concat())?;
-        Ok(Judged { manifest, versions })
+        let mut files = manifest.files.clone();
+        files.push(candidate.write_json(MANIFEST, &manifest)?);
+        let mut stamps = FileStamps::default();
+        stamps.add(candidate, &files)?;
+        Ok(Judged { manifest, stamps })
     }
 
     /// Records a verdict in the manifest, in the card as `revise` has it and, for a failure, in a file of its own. A
@@ -78,36 +115,18 @@ impl Destination {
         verification: &mut Verification,
         revise: impl FnOnce(&str, &Verification) -> String,
     ) -> Result<Replacement, Error> {
-        let candidate = self.working();
-        let card = fs::read_to_string(candidate.path.join(CARD)).map_err(Error::writing(&candidate.path.join(CARD)))?;
-        let Judged { mut manifest, mut versions } = judged;
-        versions.check(candidate)?;
-        verification.checkpoint_sha256 = Some(manifest.checkpoint_sha256());
-        // At every moment the manifest is true of the files that it lists, so a killed run only verifies again.
-        manifest.files.retain(|file| file.name != CARD);
-        candidate.write_json(MANIFEST, &manifest)?;
-        if !verification.passed {
-            let failures = verification.failures.join("\n");
-            let notice = format!("This checkpoint FAILED verification. Do not release it.\n\n{failures}\n");
-            manifest.files.retain(|file| file.name != FAILED);
-            manifest.files.push(candidate.write(FAILED, &notice)?);
-        }
-        let card_file = candidate.write(CARD, &revise(&card, verification))?;
-        manifest.files.push(card_file.clone());
-        manifest.verification = Some(verification.clone());
-        versions.add(candidate, &[card_file, candidate.write_json(MANIFEST, &manifest)?])?;
-        candidate.clear_state()?;
-        candidate.remove_file(UNVERIFIED)?;
-
+        let stamps = judged.record_verdict(self.working(), verification, revise)?;
         if verification.passed {
-            let replacement = self.swap_in(&versions)?;
-            return self.remove_failed().map(|()| replacement);
+            let replacement = self.swap_in(&stamps)?;
+            self.remove_failed()?;
+            return Ok(replacement);
         }
         self.remove_failed()?;
-        let free = self.failed_paths().find(|path| path.symlink_metadata().is_err()).expect("the names have no end");
+        let free_path =
+            self.failed_paths().find(|path| path.symlink_metadata().is_err()).expect("the names have no end");
         // Within a mount point it cannot move, and stays where it is.
-        if fs::rename(self.working_path(), &free).is_ok() {
-            self.working = Working::Failed(Folder::view(&free));
+        if fs::rename(self.working_path(), &free_path).is_ok() {
+            self.working = Working::Failed(Folder::view(&free_path));
         }
         Ok(Replacement::default())
     }

@@ -6,20 +6,22 @@
 
 mod gated;
 mod occupant;
+mod stamps;
 mod swap;
-mod versions;
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-pub use gated::Judged;
 use narrowcast_checkpoint::{MANIFEST, UNVERIFIED};
-pub use occupant::Replacement;
-pub(crate) use occupant::{Occupant, holds_codes, read_json};
 
-use self::versions::Versions;
+pub use self::gated::Judged;
+pub(crate) use self::occupant::Occupant;
+pub use self::occupant::Replacement;
+use self::stamps::FileStamps;
+use crate::folder::Folder;
+use crate::folder::names::INNER_CANDIDATE;
 use crate::folder::place::resolve;
-use crate::folder::{Folder, INNER_CANDIDATE};
 use crate::{Error, Manifest, Part};
 
 /// Where a conversion goes. Its locks last as long as it does.
@@ -28,15 +30,16 @@ pub struct Destination {
     path: PathBuf,
     /// Whether the folder takes only a checkpoint that has passed its gate.
     pub(crate) is_gated: bool,
-    home: Option<Folder>,
-    /// What `home` held when it was found fit to replace.
+    /// The output folder, once it is locked.
+    output: Option<Folder>,
+    /// What `output` held when it was found fit to replace.
     occupant: Option<Occupant>,
     working: Working,
 }
 
 /// Where the job's checkpoint is.
 enum Working {
-    Home,
+    Output,
     Candidate(Folder),
     /// A candidate that missed its gate.
     Failed(Folder),
@@ -45,7 +48,7 @@ enum Working {
 impl Destination {
     /// Touches nothing until a job is prepared for it.
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), is_gated: false, home: None, occupant: None, working: Working::Home }
+        Self { path: path.to_owned(), is_gated: false, output: None, occupant: None, working: Working::Output }
     }
 
     /// The output folder.
@@ -56,17 +59,18 @@ impl Destination {
     /// The folder in which the job's checkpoint is, or is being built.
     pub fn working_path(&self) -> &Path {
         match &self.working {
-            Working::Home => &self.path,
+            Working::Output => &self.path,
             Working::Candidate(folder) | Working::Failed(folder) => &folder.path,
         }
     }
 
     /// Where a candidate is built, unless the folder's parent is on another file system or cannot be written to.
     pub fn candidate_path(&self) -> Result<PathBuf, Error> {
-        let home = resolve(&self.path)?;
-        let mut name = std::ffi::OsString::from(".");
-        name.extend([home.file_name().unwrap_or_default(), ".narrowcast".as_ref()]);
-        Ok(home.with_file_name(name))
+        let output = resolve(&self.path)?;
+        let mut name = OsString::from(".");
+        name.push(output.file_name().unwrap_or_default());
+        name.push(".narrowcast");
+        Ok(output.with_file_name(name))
     }
 
     /// Names a candidate that has not taken the folder, since it is hidden and may be large.
@@ -86,27 +90,30 @@ impl Destination {
 
     /// Locks the folder, and finishes a replacement that was interrupted.
     pub(crate) fn claim(&mut self, part: Option<Part>) -> Result<&Folder, Error> {
-        let home = Folder::claim(&self.path, part)?;
+        let output = Folder::claim(&self.path, part)?;
         if part.is_none() {
-            let candidate = self.leftover().map_or_else(|| self.candidate_path(), Ok)?;
+            let candidate = match self.leftover() {
+                Some(path) => path,
+                None => self.candidate_path()?,
+            };
             swap::recover(&Folder::view(&resolve(&self.path)?), &Folder::view(&candidate))?;
         }
-        Ok(self.home.insert(home))
+        Ok(self.output.insert(output))
     }
 
-    pub(crate) fn home(&self) -> &Folder {
-        self.home.as_ref().expect("the folder is claimed before it is used")
+    pub(crate) fn output(&self) -> &Folder {
+        self.output.as_ref().expect("the folder is claimed before it is used")
     }
 
     pub(crate) fn working(&self) -> &Folder {
         match &self.working {
-            Working::Home => self.home(),
+            Working::Output => self.output(),
             Working::Candidate(folder) | Working::Failed(folder) => folder,
         }
     }
 
     pub(crate) fn lock_part(&mut self) -> Result<(), Error> {
-        self.home.as_mut().expect("the folder is claimed before it is used").lock_part()
+        self.output.as_mut().expect("the folder is claimed before it is used").lock_part()
     }
 
     /// Records what the folder holds, which the caller has found fit to replace.
@@ -118,16 +125,20 @@ impl Destination {
     pub(crate) fn open_candidate(&mut self) -> Result<&Folder, Error> {
         let path = match self.leftover() {
             Some(path) => path,
-            None => {
-                // It can be swapped in from wherever it can be moved to. Made inside, it also inherits the group and ACLs.
-                let inside = resolve(&self.path)?.join(INNER_CANDIDATE);
-                fs::create_dir(&inside).map_err(Error::writing(&inside))?;
-                let beside = self.candidate_path()?;
-                if fs::rename(&inside, &beside).is_ok() { beside } else { inside }
-            }
+            None => self.create_candidate()?,
         };
         self.working = Working::Candidate(Folder::claim(&path, None)?);
         Ok(self.working())
+    }
+
+    /// Makes the candidate inside the output folder, so that it inherits the group and ACLs, and then tries to move it
+    /// out. If it can be moved there, it can also be swapped in from there.
+    fn create_candidate(&self) -> Result<PathBuf, Error> {
+        let inside = resolve(&self.path)?.join(INNER_CANDIDATE);
+        fs::create_dir(&inside).map_err(Error::writing(&inside))?;
+        let beside = self.candidate_path()?;
+        let has_moved = fs::rename(&inside, &beside).is_ok();
+        Ok(if has_moved { beside } else { inside })
     }
 
     /// Starts again with an empty candidate.
@@ -139,8 +150,10 @@ impl Destination {
     }
 
     fn discard_candidate(&mut self) -> Result<(), Error> {
-        self.leftover().map_or(Ok(()), |path| swap::remove_folder(&path))?;
-        self.working = Working::Home;
+        if let Some(path) = self.leftover() {
+            swap::remove_folder(&path)?;
+        }
+        self.working = Working::Output;
         Ok(())
     }
 
@@ -161,22 +174,23 @@ impl Destination {
             return Ok(Replacement::default());
         }
         let names = manifest.files.iter().map(|file| file.name.as_str()).chain([MANIFEST]);
-        self.swap_in(&Versions::as_they_are(self.working(), names)?)
+        let stamps = FileStamps::without_hashing(self.working(), names)?;
+        self.swap_in(&stamps)
     }
 
-    fn swap_in(&mut self, versions: &Versions) -> Result<Replacement, Error> {
-        let home = Folder::view(&resolve(&self.path)?);
-        let occupant = Occupant::of(&home)?;
+    fn swap_in(&mut self, stamps: &FileStamps) -> Result<Replacement, Error> {
+        let output = Folder::view(&resolve(&self.path)?);
+        let occupant = Occupant::of(&output)?;
         if !self.occupant.as_ref().is_some_and(|earlier| occupant.is_same_as(earlier)) {
             let problem =
                 "was written to while its replacement was being built. Look at it, then run the command again";
             return Err(Error::folder(&self.path, problem));
         }
-        let replacement = occupant.replacement(&home, &versions.names());
-        swap::replace(&home, self.working(), versions, &replacement)?;
-        if let Working::Candidate(candidate) = std::mem::replace(&mut self.working, Working::Home) {
+        let replacement = occupant.replacement(&output, &stamps.names());
+        swap::replace(&output, self.working(), stamps, &replacement)?;
+        if let Working::Candidate(candidate) = std::mem::replace(&mut self.working, Working::Output) {
             // After an exchange, the candidate's lock is the one on the output folder.
-            self.home.as_mut().expect("the folder is claimed").keep_locks_of(candidate);
+            self.output.as_mut().expect("the folder is claimed").keep_locks_of(candidate);
         }
         Ok(replacement)
     }
@@ -184,7 +198,7 @@ impl Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
-        // A candidate that nothing came of, so that the folder around it can go too.
+        // An unused candidate is removed, so that the folder around it can go too.
         if self.is_in_candidate() && self.working().is_unused() {
             self.discard_candidate().ok();
         }

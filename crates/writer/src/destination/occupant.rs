@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use narrowcast_checkpoint::{
-    CARD, CONFIG, Dtype, FAILED, INDEX, MANIFEST, Stamp, Tensor, TensorFile, UNVERIFIED, is_weights, json,
-};
+use narrowcast_checkpoint::{CARD, CONFIG, FAILED, MANIFEST, Stamp, TensorFile, UNVERIFIED, is_weights};
 use rayon::prelude::*;
-use serde_json::Value;
 
-use crate::folder::{Folder, IDENTITY, PLANNED_FILES, receipt_name};
-use crate::receipt::{Identity, Receipt};
+use crate::folder::Folder;
+use crate::folder::names::{IDENTITY, PLANNED_FILES, RECEIPT_SUFFIX, receipt_name};
+use crate::identity::Identity;
+use crate::probe::{declares_quantization, holds_codes, indexed_shards, read_json};
+use crate::receipt::Receipt;
 use crate::{Error, Manifest};
 
 /// What replacing a folder's checkpoint does to its files. All others stay as they are.
@@ -38,36 +38,25 @@ pub(crate) struct Occupant {
 impl Occupant {
     pub fn of(folder: &Folder) -> Result<Self, Error> {
         // A record proves nothing about files that it does not name: anyone may have saved a model here since.
-        let started: Option<Identity> = folder.read(IDENTITY).filter(|_| !folder.has_key_file());
+        let started: Option<Identity> = folder.read(IDENTITY).filter(|_| !folder.has_config_file());
         let manifest: Option<Manifest> = folder.read(MANIFEST).filter(|_| started.is_none());
         let mut loader_files = BTreeSet::from_iter(folder.loader_files()?);
-        let mut names = vec![UNVERIFIED.to_owned()];
+        let mut own_names = vec![UNVERIFIED.to_owned()];
         if let Some(manifest) = &manifest {
-            names.extend(manifest.files.iter().map(|file| file.name.clone()));
-            names.extend([MANIFEST, FAILED].map(str::to_owned));
+            own_names.extend(manifest.files.iter().map(|file| file.name.clone()));
+            own_names.extend([MANIFEST, FAILED].map(str::to_owned));
         } else if started.is_some() {
-            names.extend(folder.read::<Vec<String>>(PLANNED_FILES).unwrap_or_default());
-            names.extend(
-                folder.state_entries().iter().filter_map(|name| Some(name.strip_suffix(".receipt")?.to_owned())),
-            );
+            own_names.extend(files_of_unfinished_run(folder));
         } else if folder.has(CONFIG) {
-            let mut shards = indexed_shards(folder);
-            if shards.is_empty() {
-                shards
-                    .extend(loader_files.iter().filter(|name| is_weights(name) && name.starts_with("model")).cloned());
-            }
-            // A config without weights that we can name may be the config of weights that we cannot.
-            if shards.iter().any(|shard| folder.has(shard)) {
-                names.extend(loader_files.iter().filter(|name| !is_weights(name)).cloned());
-                names.extend(shards);
-                names.push(CARD.to_owned());
+            own_names.extend(files_of_foreign_checkpoint(folder, &loader_files));
+        }
+        let mut own = BTreeMap::new();
+        for name in own_names {
+            if folder.inside(&name).is_ok_and(|path| is_file_or_link(&path)) {
+                let stamp = folder.stamp(&name).map(Stamp::apart_from_links);
+                own.insert(name, stamp);
             }
         }
-        let is_file = |name: &String| {
-            folder.inside(name).is_ok_and(|path| path.symlink_metadata().is_ok_and(|file| !file.is_dir()))
-        };
-        let stamped = |name: String| (name.clone(), folder.stamp(&name).map(Stamp::apart_from_links));
-        let own: BTreeMap<_, _> = names.into_iter().filter(is_file).map(stamped).collect();
         loader_files.retain(|name| !own.contains_key(name));
         Ok(Self { started, manifest, own, strays: loader_files })
     }
@@ -83,10 +72,10 @@ impl Occupant {
 
     /// Whether a batch has judged this checkpoint, and none of its files has been changed or added since.
     pub fn is_as_a_batch_left_it(&self, folder: &Folder) -> bool {
-        let judged =
-            self.manifest.as_ref().filter(|manifest| manifest.verification.is_some() && self.strays.is_empty());
-        judged
-            .is_some_and(|manifest| manifest.files.par_iter().all(|file| !folder.has(&file.name) || folder.holds(file)))
+        let Some(manifest) = &self.manifest else { return false };
+        manifest.verification.is_some()
+            && self.strays.is_empty()
+            && manifest.files.par_iter().all(|file| !folder.has(&file.name) || folder.holds(file))
     }
 
     /// Refuses to replace unquantized weights that we did not write, since they may be the only copy.
@@ -95,80 +84,101 @@ impl Occupant {
         let is_weight_file = |name: &&String| {
             (is_weights(name) || indexed.contains(*name)) && folder.stamp(name).is_some_and(|file| file.bytes > 0)
         };
-        let own: Vec<_> = self.own.keys().filter(is_weight_file).collect();
-        let config = read_json(&folder.path.join(CONFIG));
-        let declares_quantization =
-            |section: &Value| ["quantization_config", "compression_config"].iter().any(|key| section[key].is_object());
-        let may_be_quantized =
-            config.is_none_or(|config| declares_quantization(&config) || declares_quantization(&config["text_config"]));
-        if may_be_quantized && own.iter().any(|name| holds_codes(&folder.path.join(name))) {
+        let own_weights: Vec<_> = self.own.keys().filter(is_weight_file).collect();
+        let may_be_quantized = read_json(&folder.path.join(CONFIG)).is_none_or(|config| declares_quantization(&config));
+        if may_be_quantized && own_weights.iter().any(|name| holds_codes(&folder.path.join(name))) {
             return Ok(());
         }
-        let recorded = |name: &str| match &self.manifest {
-            Some(manifest) => manifest.files.iter().find(|file| file.name == name).cloned(),
-            None => Some(folder.read_checked::<Receipt>(&receipt_name(name))?.file),
-        };
-        let is_ours = |name: &&String| recorded(name).is_some_and(|file| folder.holds(&file));
-        let mut others: Vec<_> = self.strays.iter().filter(is_weight_file).cloned().collect();
+
+        let mut stray_weights: Vec<_> = self.strays.iter().filter(is_weight_file).cloned().collect();
         if self.strays.contains(CONFIG) {
-            let is_model =
-                |name: &String| !name.starts_with("adapter_") && TensorFile::open(&folder.path.join(name)).is_ok();
-            others
-                .extend(folder.entries()?.into_iter().filter(|name| name.ends_with(".safetensors") && is_model(name)));
+            stray_weights.extend(model_tensor_files(folder)?);
         }
-        let foreign = others.iter().find(|name| !holds_codes(&folder.path.join(name)));
-        match foreign.or_else(|| own.into_par_iter().find_first(|name| !is_ours(name))) {
-            Some(name) => Err(Error::folder(
-                &folder.path,
-                format!(
-                    "holds an unquantized checkpoint that narrowcast did not write ({name}), and that is never \
-                     replaced. If SOURCE and OUT are not swapped, choose another folder"
-                ),
-            )),
-            None => Ok(()),
-        }
+        let unquantized_stray = stray_weights.iter().find(|name| !holds_codes(&folder.path.join(name)));
+        let irreplaceable =
+            unquantized_stray.or_else(|| own_weights.into_par_iter().find_first(|name| !self.is_ours(folder, name)));
+        let Some(name) = irreplaceable else { return Ok(()) };
+        let problem = format!(
+            "holds an unquantized checkpoint that narrowcast did not write ({name}), and that is never replaced. If \
+             SOURCE and OUT are not swapped, choose another folder"
+        );
+        Err(Error::folder(&folder.path, problem))
+    }
+
+    /// Whether a file has the hash that the manifest, or else its receipt, records.
+    fn is_ours(&self, folder: &Folder, name: &str) -> bool {
+        let recorded = match &self.manifest {
+            Some(manifest) => manifest.files.iter().find(|file| file.name == name).cloned(),
+            None => folder.read_checked::<Receipt>(&receipt_name(name)).map(|receipt| receipt.file),
+        };
+        recorded.is_some_and(|file| folder.holds(&file))
     }
 
     /// What has to happen for a checkpoint of these files to take its place.
     pub fn replacement(&self, folder: &Folder, new_files: &BTreeSet<String>) -> Replacement {
-        // A file or a link that has the name of a new file's folder is in its way too.
-        let obstacle = |name: &str| {
-            let is_no_folder = |name: &&str| folder.path.join(name).symlink_metadata().is_ok_and(|file| !file.is_dir());
-            let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
-            folders.find(is_no_folder).or(Some(name).filter(|name| folder.has(name))).map(str::to_owned)
-        };
-        let obstacles = new_files.iter().chain(&self.strays).filter_map(|name| obstacle(name));
-        let displaced = obstacles.filter(|name| !self.own.contains_key(name));
-        Replacement {
-            removed: self.own.keys().cloned().collect(),
-            renamed: displaced.map(|name| (name.clone(), spare_name(folder, &name))).collect(),
+        let mut renamed = BTreeMap::new();
+        for name in new_files.iter().chain(&self.strays) {
+            let Some(obstacle) = obstacle(folder, name) else { continue };
+            if !self.own.contains_key(obstacle) {
+                renamed.insert(obstacle.to_owned(), spare_name(folder, obstacle));
+            }
+        }
+        Replacement { removed: self.own.keys().cloned().collect(), renamed }
+    }
+}
+
+fn files_of_unfinished_run(folder: &Folder) -> Vec<String> {
+    let mut names: Vec<String> = folder.read(PLANNED_FILES).unwrap_or_default();
+    for entry in folder.state_entries() {
+        if let Some(shard) = entry.strip_suffix(RECEIPT_SUFFIX) {
+            names.push(shard.to_owned());
         }
     }
+    names
+}
+
+/// The files of a checkpoint that another tool has saved.
+fn files_of_foreign_checkpoint(folder: &Folder, loader_files: &BTreeSet<String>) -> Vec<String> {
+    let mut shards = indexed_shards(folder);
+    if shards.is_empty() {
+        shards = loader_files.iter().filter(|name| is_weights(name) && name.starts_with("model")).cloned().collect();
+    }
+    // A config without weights that we can name may be the config of weights that we cannot.
+    if !shards.iter().any(|shard| folder.has(shard)) {
+        return Vec::new();
+    }
+    let mut names: Vec<_> = loader_files.iter().filter(|name| !is_weights(name)).cloned().collect();
+    names.extend(shards);
+    names.push(CARD.to_owned());
+    names
+}
+
+/// The readable safetensors files at the top of a folder, whatever their names, apart from adapters.
+fn model_tensor_files(folder: &Folder) -> Result<Vec<String>, Error> {
+    let mut names = folder.entries()?;
+    names.retain(|name| {
+        name.ends_with(".safetensors")
+            && !name.starts_with("adapter_")
+            && TensorFile::open(&folder.path.join(name)).is_ok()
+    });
+    Ok(names)
+}
+
+/// What is in the way of a new file: something of the same name, or a file or link with the name of one of its folders.
+fn obstacle<'a>(folder: &Folder, name: &'a str) -> Option<&'a str> {
+    let mut subfolders = name.match_indices('/').map(|(end, _)| &name[..end]);
+    let blocked_subfolder = subfolders.find(|subfolder| is_file_or_link(&folder.path.join(subfolder)));
+    let same_name = folder.has(name).then_some(name);
+    blocked_subfolder.or(same_name)
+}
+
+fn is_file_or_link(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|file| !file.is_dir())
 }
 
 /// A name for a file that no loader reads, and that nothing in the folder has.
 pub(super) fn spare_name(folder: &Folder, name: &str) -> String {
     let numbered = (2..).map(|number| format!("{name}.replaced-{number}"));
     let mut names = [format!("{name}.replaced")].into_iter().chain(numbered);
-    names.find(|name| !folder.has(name)).expect("there is no end to the names")
-}
-
-pub(crate) fn read_json(path: &Path) -> Option<Value> {
-    json::parse(&std::fs::read(path).ok()?).ok()
-}
-
-fn indexed_shards(folder: &Folder) -> BTreeSet<String> {
-    let index = read_json(&folder.path.join(INDEX)).unwrap_or_default();
-    let files = index["weight_map"].as_object().into_iter().flat_map(|map| map.values());
-    files.filter_map(|file| Some(file.as_str()?.trim_start_matches("./").to_owned())).collect()
-}
-
-/// Whether a file has quantized weights, in any tool's format.
-pub(crate) fn holds_codes(path: &Path) -> bool {
-    let is_codes = |tensor: &Tensor| {
-        let is_packed = matches!(tensor.dtype, Dtype::I32 | Dtype::U32) || tensor.dtype.bitsize() <= 8;
-        // Masks and positions are integers too.
-        is_packed && ["weight", "_proj", "w13", "w2"].iter().any(|word| tensor.name.contains(word))
-    };
-    TensorFile::open(path).is_ok_and(|file| file.tensors.values().any(is_codes))
+    names.find(|spare| !folder.has(spare)).expect("there is no end to the names")
 }

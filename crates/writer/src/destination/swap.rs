@@ -10,21 +10,22 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use narrowcast_checkpoint::sync_folder;
 use serde::{Deserialize, Serialize};
 use walkdir::{DirEntry, WalkDir};
 
 use super::occupant::{Replacement, spare_name};
-use super::versions::Versions;
+use super::stamps::FileStamps;
 use crate::Error;
-use crate::folder::{Folder, INNER_CANDIDATE, KEY_FILES, STATE, unless_absent};
-use narrowcast_checkpoint::sync_folder;
+use crate::folder::names::{CONFIG_FILES, INNER_CANDIDATE, STATE};
+use crate::folder::{Folder, unless_absent};
 
-/// In the old folder, wherever that is, from just before the exchange.
+/// The journal of an exchange. It is written into the old folder just before, and moves with it.
 const RETIRING: &str = ".narrowcast/retiring";
-/// In a folder whose files are being replaced one by one.
+/// The journal in a folder whose files are being replaced one by one.
 const INSTALLING: &str = ".narrowcast/installing";
 
 #[derive(Serialize, Deserialize)]
@@ -33,53 +34,53 @@ struct Journal {
     new_files: BTreeSet<String>,
 }
 
-/// `versions` are those of the candidate's own files. Its folder is gone afterwards.
+/// `stamps` are those of the candidate's own files. Its folder is gone afterwards.
 pub(super) fn replace(
-    home: &Folder,
+    output: &Folder,
     candidate: &Folder,
-    versions: &Versions,
+    stamps: &FileStamps,
     replacement: &Replacement,
 ) -> Result<(), Error> {
     for (name, spare) in &replacement.renamed {
-        let path = home.inside(name)?;
-        fs::rename(&path, home.path.join(spare)).map_err(Error::writing(&path))?;
+        let path = output.inside(name)?;
+        fs::rename(&path, output.path.join(spare)).map_err(Error::writing(&path))?;
     }
-    let journal = Journal { old_files: replacement.removed.iter().cloned().collect(), new_files: versions.names() };
-    versions.check(candidate)?;
+    let journal = Journal { old_files: replacement.removed.iter().cloned().collect(), new_files: stamps.names() };
+    stamps.check(candidate)?;
     remove_other_files(candidate, &journal.new_files)?;
-    if can_move(home, candidate) && link_staying_files(home, candidate, &journal.old_files).is_ok() {
-        home.write_checked(RETIRING, &journal)?;
-        versions.check(candidate)?;
-        if exchange(&home.path, &candidate.path).is_ok() {
-            if let Err(error) = versions.check_moved(home) {
+    if can_move(output, candidate) && link_staying_files(output, candidate, &journal.old_files).is_ok() {
+        output.write_checked(RETIRING, &journal)?;
+        stamps.check(candidate)?;
+        if exchange(&output.path, &candidate.path).is_ok() {
+            if let Err(error) = stamps.check_moved(output) {
                 // It changed in the last instant, and the old checkpoint is still whole.
-                exchange(&home.path, &candidate.path).map_err(Error::writing(&home.path))?;
+                exchange(&output.path, &candidate.path).map_err(Error::writing(&output.path))?;
                 return Err(error);
             }
-            let parent = home.path.parent().expect("a folder that has moved has a parent");
+            let parent = output.path.parent().expect("a folder that has moved has a parent");
             sync_folder(parent).map_err(Error::writing(parent))?;
-            return dissolve(candidate, home, &journal);
+            return remove_old_folder(candidate, output, &journal);
         }
-        home.remove_file(RETIRING)?;
+        output.remove_file(RETIRING)?;
     }
-    home.write_checked(INSTALLING, &journal)?;
-    install(home, candidate, &journal)?;
-    versions.check_moved(home)
+    output.write_checked(INSTALLING, &journal)?;
+    install(output, candidate, &journal)?;
+    stamps.check_moved(output)
 }
 
 /// Finishes a replacement that was past its point of no return, and forgets one that was not.
-pub(super) fn recover(home: &Folder, candidate: &Folder) -> Result<(), Error> {
+pub(super) fn recover(output: &Folder, candidate: &Folder) -> Result<(), Error> {
     if let Some(journal) = candidate.read_checked(RETIRING) {
-        dissolve(candidate, home, &journal)
-    } else if let Some(journal) = home.read_checked(INSTALLING) {
-        install(home, candidate, &journal)
+        remove_old_folder(candidate, output, &journal)
+    } else if let Some(journal) = output.read_checked(INSTALLING) {
+        install(output, candidate, &journal)
     } else if candidate.has(RETIRING) {
         let problem = "holds the checkpoint that was replaced. Take what you need from it, and delete it";
         Err(Error::folder(&candidate.path, problem))
     } else if candidate.is_unused() {
         remove_folder(&candidate.path)
-    } else if home.has(RETIRING) {
-        home.remove_file(RETIRING)
+    } else if output.has(RETIRING) {
+        output.remove_file(RETIRING)
     } else {
         Ok(())
     }
@@ -90,9 +91,9 @@ pub(super) fn remove_folder(path: &Path) -> Result<(), Error> {
 }
 
 /// Moving the working directory would leave the user's shell in a folder that is then deleted.
-fn can_move(home: &Folder, candidate: &Folder) -> bool {
-    let is_in_use = std::env::current_dir().is_ok_and(|current| current.starts_with(&home.path));
-    !is_in_use && !candidate.path.starts_with(&home.path)
+fn can_move(output: &Folder, candidate: &Folder) -> bool {
+    let is_in_use = std::env::current_dir().is_ok_and(|current| current.starts_with(&output.path));
+    !is_in_use && !candidate.path.starts_with(&output.path)
 }
 
 #[cfg(any(target_os = "linux", target_os = "macos"))]
@@ -106,20 +107,31 @@ fn exchange(_: &Path, _: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
+/// When a walk visits a folder, relative to what the folder holds.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    FoldersFirst,
+    FoldersLast,
+}
+
 /// Everything in a folder but its working state, with its name there. Links are not followed.
-fn contents(folder: &Folder, folders_last: bool) -> impl Iterator<Item = io::Result<(String, DirEntry)>> {
-    let walk = WalkDir::new(&folder.path).min_depth(1).contents_first(folders_last).into_iter();
-    let named = walk.map(|entry| {
-        let entry = entry?;
-        let name = entry.path().strip_prefix(&folder.path).expect("the walk stays inside").display().to_string();
-        Ok((name, entry))
-    });
-    let is_state = |name: &str| [STATE, INNER_CANDIDATE].iter().any(|state| Path::new(name).starts_with(state));
-    named.filter(move |entry| !entry.as_ref().is_ok_and(|(name, _)| is_state(name)))
+fn contents(folder: &Folder, order: Order) -> impl Iterator<Item = io::Result<(String, DirEntry)>> {
+    let walk = WalkDir::new(&folder.path).min_depth(1).contents_first(order == Order::FoldersLast);
+    walk.into_iter().filter_map(|visited| {
+        let entry = match visited {
+            Ok(entry) => entry,
+            Err(error) => return Some(Err(error.into())),
+        };
+        let relative = entry.path().strip_prefix(&folder.path).expect("the walk stays inside");
+        if relative.starts_with(STATE) || relative.starts_with(INNER_CANDIDATE) {
+            return None;
+        }
+        Some(Ok((relative.display().to_string(), entry)))
+    })
 }
 
 /// The same entry's path in another folder. Its name need not be UTF-8.
-fn counterpart(entry: &DirEntry, from: &Folder, to: &Folder) -> std::path::PathBuf {
+fn counterpart(entry: &DirEntry, from: &Folder, to: &Folder) -> PathBuf {
     to.path.join(entry.path().strip_prefix(&from.path).expect("the walk stays inside"))
 }
 
@@ -130,97 +142,125 @@ fn is_same_file(first: &Path, second: &Path) -> bool {
 
 /// A killed replacement leaves links to the user's files in the candidate, and those may be out of date.
 fn remove_other_files(candidate: &Folder, own_files: &BTreeSet<String>) -> Result<(), Error> {
-    let mut entries = contents(candidate, true);
-    let removal = entries.try_for_each(|entry| match entry? {
-        (_, entry) if entry.file_type().is_dir() => fs::remove_dir(entry.path()).or(Ok(())),
-        (name, _) if own_files.contains(&name) => Ok(()),
-        (_, entry) => fs::remove_file(entry.path()),
-    });
-    removal.map_err(Error::writing(&candidate.path))?;
+    let unwritable = Error::writing(&candidate.path);
+    for visited in contents(candidate, Order::FoldersLast) {
+        let (name, entry) = visited.map_err(&unwritable)?;
+        if entry.file_type().is_dir() {
+            // This fails for a folder that holds some of the candidate's own files, which is to stay.
+            fs::remove_dir(entry.path()).ok();
+        } else if !own_files.contains(&name) {
+            fs::remove_file(entry.path()).map_err(&unwritable)?;
+        }
+    }
     candidate.clear_state()
 }
 
-fn link_staying_files(home: &Folder, candidate: &Folder, old_files: &BTreeSet<String>) -> io::Result<()> {
-    let device = home.path.metadata()?.dev();
-    let mirror_folder = |original: &Path, copy: &Path| {
-        let original = original.metadata()?;
-        if original.dev() != device {
-            return Err(io::ErrorKind::CrossesDevices.into());
-        }
-        fs::create_dir_all(copy)?;
-        // Only root may give a folder away.
-        std::os::unix::fs::chown(copy, Some(original.uid()), Some(original.gid())).ok();
-        fs::set_permissions(copy, original.permissions())
-    };
-    mirror_folder(&home.path, &candidate.path)?;
-    let mut staying = Vec::new();
-    for entry in contents(home, false) {
-        let (name, entry) = entry?;
-        let copy = counterpart(&entry, home, candidate);
+/// Gives `copy` the owner and permissions of `original`, which must be on `device` for hard links to work.
+fn mirror_folder(original: &Path, copy: &Path, device: u64) -> io::Result<()> {
+    let metadata = original.metadata()?;
+    if metadata.dev() != device {
+        return Err(io::ErrorKind::CrossesDevices.into());
+    }
+    fs::create_dir_all(copy)?;
+    // Only root may give a folder away.
+    std::os::unix::fs::chown(copy, Some(metadata.uid()), Some(metadata.gid())).ok();
+    fs::set_permissions(copy, metadata.permissions())
+}
+
+/// Gives the candidate a hard link to every file of the output folder that is no part of the old checkpoint.
+fn link_staying_files(output: &Folder, candidate: &Folder, old_files: &BTreeSet<String>) -> io::Result<()> {
+    let device = output.path.metadata()?.dev();
+    mirror_folder(&output.path, &candidate.path, device)?;
+    let mut subfolders = Vec::new();
+    for visited in contents(output, Order::FoldersFirst) {
+        let (name, entry) = visited?;
+        let copy = counterpart(&entry, output, candidate);
         if entry.file_type().is_dir() {
-            mirror_folder(entry.path(), &copy)?;
-            staying.push((name, copy));
+            mirror_folder(entry.path(), &copy, device)?;
+            subfolders.push((name, copy));
         } else if !old_files.contains(&name) {
             fs::hard_link(entry.path(), copy)?;
         }
     }
-    for (name, copy) in staying.into_iter().rev() {
+    for (name, copy) in subfolders.into_iter().rev() {
         // A folder that held only files of the old checkpoint goes with them.
         let held_old_files = old_files.iter().any(|file| Path::new(file).starts_with(&name));
-        if !(held_old_files && fs::remove_dir(&copy).is_ok()) {
+        let is_removed = held_old_files && fs::remove_dir(&copy).is_ok();
+        if !is_removed {
             sync_folder(&copy)?;
         }
     }
     sync_folder(&candidate.path)
 }
 
-/// Empties the old folder after the exchange. It deletes only the old checkpoint, and links to files that `home` has.
-fn dissolve(old: &Folder, home: &Folder, journal: &Journal) -> Result<(), Error> {
-    journal.old_files.iter().try_for_each(|name| old.remove_file(name))?;
-    let mut entries = contents(old, true);
-    let removal = entries.try_for_each(|entry| {
-        let (name, entry) = entry?;
-        let mut kept = counterpart(&entry, old, home);
-        if entry.file_type().is_dir() {
-            return fs::remove_dir(entry.path());
-        } else if is_same_file(entry.path(), &kept) {
-            return fs::remove_file(entry.path());
-        }
-        // It was written while the links were being made.
-        if kept.symlink_metadata().is_ok() {
-            kept = home.path.join(spare_name(home, &name));
-        }
-        fs::create_dir_all(kept.parent().expect("a joined path has a parent"))?;
-        fs::rename(entry.path(), kept)
-    });
-    removal.map_err(Error::writing(&old.path))?;
+/// Empties the old folder after the exchange. It deletes only the old checkpoint, and links to files that `output` has.
+fn remove_old_folder(old: &Folder, output: &Folder, journal: &Journal) -> Result<(), Error> {
+    for name in &journal.old_files {
+        old.remove_file(name)?;
+    }
+    let unwritable = Error::writing(&old.path);
+    for visited in contents(old, Order::FoldersLast) {
+        let (name, entry) = visited.map_err(&unwritable)?;
+        remove_or_move_over(&name, &entry, old, output).map_err(&unwritable)?;
+    }
     remove_folder(&old.path)
 }
 
-/// Every step can be repeated.
-fn install(home: &Folder, candidate: &Folder, journal: &Journal) -> Result<(), Error> {
+/// Takes an entry out of the old folder, without losing a file that the output folder lacks.
+fn remove_or_move_over(name: &str, entry: &DirEntry, old: &Folder, output: &Folder) -> io::Result<()> {
+    if entry.file_type().is_dir() {
+        return fs::remove_dir(entry.path());
+    }
+    let mut kept = counterpart(entry, old, output);
+    if is_same_file(entry.path(), &kept) {
+        return fs::remove_file(entry.path());
+    }
+    // It was written while the links were being made.
+    if kept.symlink_metadata().is_ok() {
+        kept = output.path.join(spare_name(output, name));
+    }
+    fs::create_dir_all(kept.parent().expect("a joined path has a parent"))?;
+    fs::rename(entry.path(), kept)
+}
+
+/// Replaces the files one by one, the config last. Every step can be repeated.
+fn install(output: &Folder, candidate: &Folder, journal: &Journal) -> Result<(), Error> {
     let is_waiting =
-        |name: &str| candidate.has(name) && !is_same_file(&candidate.path.join(name), &home.path.join(name));
-    let (keys, others): (Vec<_>, Vec<_>) =
-        journal.new_files.iter().map(String::as_str).partition(|name| KEY_FILES.contains(name));
-    let put = |name: &str| {
-        home.remove_file(name)?;
-        let target = home.inside(name)?;
-        let original = candidate.path.join(name);
-        fs::create_dir_all(target.parent().expect("a joined path has a parent"))
-            .and_then(|()| fs::hard_link(&original, &target).or_else(|_| fs::rename(&original, &target)))
-            .map_err(Error::writing(&target))
-    };
-    let sync = || sync_folder(&home.path).map_err(Error::writing(&home.path));
-    if keys.iter().any(|name| is_waiting(name)) {
-        KEY_FILES.into_iter().try_for_each(|name| home.remove_file(name))?;
+        |name: &str| candidate.has(name) && !is_same_file(&candidate.path.join(name), &output.path.join(name));
+    let sync = || sync_folder(&output.path).map_err(Error::writing(&output.path));
+    let (configs, others): (Vec<_>, Vec<_>) =
+        journal.new_files.iter().map(String::as_str).partition(|name| CONFIG_FILES.contains(name));
+    if configs.iter().any(|name| is_waiting(name)) {
+        for name in CONFIG_FILES {
+            output.remove_file(name)?;
+        }
         sync()?;
-        journal.old_files.difference(&journal.new_files).try_for_each(|name| home.remove_file(name))?;
-        others.into_iter().filter(|name| is_waiting(name)).try_for_each(put)?;
+        for name in journal.old_files.difference(&journal.new_files) {
+            output.remove_file(name)?;
+        }
+        for name in others {
+            if is_waiting(name) {
+                install_file(output, candidate, name)?;
+            }
+        }
         sync()?;
-        keys.into_iter().try_for_each(put)?;
+        for name in configs {
+            install_file(output, candidate, name)?;
+        }
         sync()?;
     }
     remove_folder(&candidate.path)?;
-    home.clear_state()
+    output.clear_state()
+}
+
+/// Links a file in, which leaves the candidate whole. If it cannot be linked, it is moved.
+fn install_file(output: &Folder, candidate: &Folder, name: &str) -> Result<(), Error> {
+    output.remove_file(name)?;
+    let target = output.inside(name)?;
+    let original = candidate.path.join(name);
+    fs::create_dir_all(target.parent().expect("a joined path has a parent")).map_err(Error::writing(&target))?;
+    if fs::hard_link(&original, &target).is_err() {
+        fs::rename(&original, &target).map_err(Error::writing(&target))?;
+    }
+    Ok(())
 }

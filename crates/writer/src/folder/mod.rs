@@ -1,5 +1,6 @@
 //! A folder that is written to: its lock, its working state, and files that appear whole or not at all.
 
+pub(crate) mod names;
 pub(crate) mod place;
 
 use std::fs::{self, File, TryLockError};
@@ -7,40 +8,25 @@ use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{CONFIG, GROUPED, MANIFEST, Stamp, UNVERIFIED, is_read_by_loaders};
-pub use place::{Space, check_apart};
+use narrowcast_checkpoint::{MANIFEST, Stamp, is_read_by_loaders, sync_folder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use twox_hash::XxHash3_64;
 
+use self::names::{CONFIG_FILES, IDENTITY, IGNORED, STATE, state_name};
+pub use self::place::{Space, check_apart};
 use crate::sink::{PARTIAL, Sink, hash_file, read_chunks};
 use crate::{Error, FileRecord, Part};
-use narrowcast_checkpoint::sync_folder;
 
-/// Holds receipts and partial files until the conversion has finished.
-pub(crate) const STATE: &str = ".narrowcast";
-/// Holds a folder's replacement, if that cannot be built beside it.
-pub(crate) const INNER_CANDIDATE: &str = ".narrowcast-new";
-pub(crate) const IDENTITY: &str = ".narrowcast/run.json";
-/// The names of the files that an unfinished conversion may have written.
-pub(crate) const PLANNED_FILES: &str = ".narrowcast/files.json";
-/// A folder with one of these opens as a checkpoint, so they are written last and removed first.
-pub(crate) const KEY_FILES: [&str; 2] = [CONFIG, GROUPED];
-/// What a file system or a file manager puts in any folder, and what a run keeps there meanwhile.
-const LITTER: [&str; 5] = [STATE, INNER_CANDIDATE, UNVERIFIED, "lost+found", ".DS_Store"];
-
-pub(crate) fn state_name(name: &str) -> String {
-    format!("{STATE}/{name}")
-}
-
-pub(crate) fn receipt_name(shard: &str) -> String {
-    state_name(&format!("{shard}.receipt"))
-}
-
-fn names_in(folder: &Path) -> std::io::Result<Vec<String>> {
-    let name = |entry: std::io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
-    let mut names = fs::read_dir(folder)?.map(name).collect::<std::io::Result<Vec<_>>>()?;
-    names.retain(|name| !LITTER.contains(&name.as_str()));
+/// The names at the top of a folder, sorted, apart from those that are [`IGNORED`].
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        if !IGNORED.contains(&name.as_str()) {
+            names.push(name);
+        }
+    }
     names.sort();
     Ok(names)
 }
@@ -53,30 +39,35 @@ pub fn read_document<T: DeserializeOwned>(path: &Path) -> Option<T> {
 /// Something in a folder that no conversion has begun.
 pub fn foreign_entry(folder: &Path) -> Option<String> {
     let is_ours = [IDENTITY, MANIFEST].iter().any(|name| folder.join(name).exists());
-    names_in(folder).ok().filter(|_| !is_ours)?.into_iter().next()
+    let first = names_in(folder).ok()?.into_iter().next();
+    if is_ours { None } else { first }
 }
 
 /// An output folder that no other conversion is using. The parts of one share it.
 pub(crate) struct Folder {
     pub path: PathBuf,
+    /// Whether this run made the folder, and so removes it again if it stays empty.
     created: bool,
-    /// Sets this run's partial files apart.
+    /// Sets a part's partial files apart from those of other parts. It is empty for a whole run.
     tag: String,
     locks: Vec<File>,
 }
 
 impl Folder {
+    /// Creates the folder if need be, and locks it. Parts share the lock.
     pub fn claim(path: &Path, part: Option<Part>) -> Result<Self, Error> {
         let created = !path.exists();
         if !created && !path.is_dir() {
             return Err(Error::folder(path, "is a file. Name a folder for the output"));
         }
         let lock = fs::create_dir_all(path).and_then(|()| File::open(path)).map_err(Error::writing(path))?;
-        check_lock(path, if part.is_some() { lock.try_lock_shared() } else { lock.try_lock() })?;
+        let attempt = if part.is_some() { lock.try_lock_shared() } else { lock.try_lock() };
+        check_lock(path, attempt)?;
         // The run that held the lock may have put another folder at this path before it let go.
-        let inodes = [lock.metadata(), path.metadata()].map(|folder| folder.ok().map(|folder| folder.ino()));
-        if inodes[0] != inodes[1] {
-            check_lock(path, Err(TryLockError::WouldBlock))?;
+        let locked_inode = lock.metadata().ok().map(|folder| folder.ino());
+        let current_inode = path.metadata().ok().map(|folder| folder.ino());
+        if locked_inode != current_inode {
+            return Err(Error::busy(path));
         }
         let tag = part.map(Part::tag).unwrap_or_default();
         Ok(Self { path: path.to_owned(), created: created && part.is_none(), tag, locks: vec![lock] })
@@ -124,8 +115,8 @@ impl Folder {
     }
 
     /// Whether it opens as a checkpoint.
-    pub fn has_key_file(&self) -> bool {
-        KEY_FILES.iter().any(|name| self.has(name))
+    pub fn has_config_file(&self) -> bool {
+        CONFIG_FILES.iter().any(|name| self.has(name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -144,8 +135,10 @@ impl Folder {
     /// The stamp that a file had when it was found to be as it was written.
     pub fn stamp_if_sound(&self, file: &FileRecord) -> Option<Stamp> {
         let path = self.path.join(&file.name);
-        let opened =
-            (self.size_of(&file.name) == Some(file.bytes) && path.is_file()).then(|| File::open(path).ok())??;
+        if self.size_of(&file.name) != Some(file.bytes) || !path.is_file() {
+            return None;
+        }
+        let opened = File::open(path).ok()?;
         let stamp = Stamp::of(&opened.metadata().ok()?);
         (hash_file(opened).ok()? == file.sha256).then_some(stamp)
     }
@@ -182,24 +175,38 @@ impl Folder {
         Ok(path)
     }
 
+    /// Starts a file. It waits in the working state, and gets its name only when the sink is finished.
     pub fn create(&self, name: &str) -> Result<Sink, Error> {
         let target = self.inside(name)?;
         let state = self.path.join(STATE);
+        // The working state must not lead out of the folder either.
         self.inside(&state_name(PARTIAL))?;
         for folder in [target.parent().expect("a joined path has a parent"), &state] {
             fs::create_dir_all(folder).map_err(Error::writing(folder))?;
         }
-        Sink::create(name, target, &state, &format!("{}.", self.tag))
+        Sink::create(name, target, &state, &self.partial_prefix())
+    }
+
+    fn partial_prefix(&self) -> String {
+        format!("{}.", self.tag)
+    }
+
+    fn is_shared_by_parts(&self) -> bool {
+        !self.tag.is_empty()
     }
 
     /// Removes what killed runs had half written. A part leaves that of other parts.
     pub fn remove_partial_files(&self) -> Result<(), Error> {
-        let is_own = |name: &String| self.tag.is_empty() || name.starts_with(&format!("{}.", self.tag));
-        let mut partial = self.state_entries().into_iter().filter(|name| name.ends_with(PARTIAL) && is_own(name));
-        partial.try_for_each(|name| self.remove_file(&state_name(&name)))
+        for name in self.state_entries() {
+            let is_own = !self.is_shared_by_parts() || name.starts_with(&self.partial_prefix());
+            if is_own && name.ends_with(PARTIAL) {
+                self.remove_file(&state_name(&name))?;
+            }
+        }
+        Ok(())
     }
 
-    /// Gives this folder a file of another one. Shards are linked, which takes no room. The rest is copied, since
+    /// Gives this folder a file of another one. Shards are linked, which takes no disk space. The rest is copied, since
     /// people edit it in place.
     pub fn adopt(&self, from: &Self, name: &str) -> Result<(), Error> {
         let original = from.inside(name)?;
@@ -220,19 +227,26 @@ impl Folder {
     }
 
     pub fn write_json(&self, name: &str, document: &impl Serialize) -> Result<FileRecord, Error> {
-        self.write(name, &(serde_json::to_string_pretty(document).expect("our documents have string keys") + "\n"))
+        let text = serde_json::to_string_pretty(document).expect("our documents have string keys") + "\n";
+        self.write(name, &text)
     }
 
     /// Writes working state that a later run will trust, after a line with its digest.
     pub fn write_checked(&self, name: &str, document: &impl Serialize) -> Result<(), Error> {
-        let document = serde_json::to_string(document).expect("our documents have string keys");
-        self.write(name, &format!("{}\n{document}", digest_of(&document))).map(drop)
+        let text = serde_json::to_string(document).expect("our documents have string keys");
+        self.write(name, &format!("{}\n{text}", digest_of(&text))).map(drop)
     }
 
     /// Removes files, the config first, so that the folder stops loading before it stops being whole.
     pub fn remove<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
-        let others = names.into_iter().filter(|name| *name != MANIFEST);
-        KEY_FILES.into_iter().chain(others).chain([MANIFEST]).try_for_each(|name| self.remove_file(name))?;
+        for name in CONFIG_FILES {
+            self.remove_file(name)?;
+        }
+        for name in names.into_iter().filter(|name| *name != MANIFEST) {
+            self.remove_file(name)?;
+        }
+        // The manifest goes last, since it says whose the other files are.
+        self.remove_file(MANIFEST)?;
         sync_folder(&self.path).map_err(Error::writing(&self.path))
     }
 
@@ -240,8 +254,13 @@ impl Folder {
         let path = self.inside(name)?;
         unless_absent(fs::remove_file(&path)).map_err(Error::writing(&path))?;
         // A subfolder goes with its last file, unless other parts may be about to use it.
-        if self.tag.is_empty() {
-            path.ancestors().skip(1).take(name.matches('/').count()).try_for_each(fs::remove_dir).ok();
+        if !self.is_shared_by_parts() {
+            let depth = name.matches('/').count();
+            for subfolder in path.ancestors().skip(1).take(depth) {
+                if fs::remove_dir(subfolder).is_err() {
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -273,9 +292,7 @@ impl Drop for Folder {
 /// Some network file systems have no locks. A job also checks, before it finishes, that its files are still its own.
 fn check_lock(folder: &Path, attempt: Result<(), TryLockError>) -> Result<(), Error> {
     match attempt {
-        Err(TryLockError::WouldBlock) => {
-            Err(Error::folder(folder, "another conversion is writing here. Wait for it, or choose another folder"))
-        }
+        Err(TryLockError::WouldBlock) => Err(Error::busy(folder)),
         _ => Ok(()),
     }
 }

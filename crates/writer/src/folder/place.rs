@@ -11,11 +11,11 @@ use crate::Error;
 /// The absolute path, with the links in its existing part followed.
 pub(crate) fn resolve(path: &Path) -> Result<PathBuf, Error> {
     let mut resolved = PathBuf::new();
-    for part in std::path::absolute(path).map_err(Error::writing(path))?.components() {
-        if part == Component::ParentDir {
+    for component in std::path::absolute(path).map_err(Error::writing(path))?.components() {
+        if component == Component::ParentDir {
             resolved.pop();
         } else {
-            resolved.push(part);
+            resolved.push(component);
             resolved = resolved.canonicalize().unwrap_or(resolved);
         }
     }
@@ -40,31 +40,49 @@ pub fn check_apart(output: &Path, paths: impl IntoIterator<Item = PathBuf>) -> R
 
 /// What a conversion will write, added up for each file system.
 #[derive(Debug, Default)]
-pub struct Space(BTreeMap<u64, (PathBuf, u64)>);
+pub struct Space {
+    by_device: BTreeMap<u64, Demand>,
+}
+
+/// What will be written to one file system.
+#[derive(Debug)]
+struct Demand {
+    /// A path on it that exists.
+    path: PathBuf,
+    bytes: u64,
+}
 
 impl Space {
     /// Counts bytes that will be written under `path`.
     pub fn add(&mut self, path: &Path, bytes: u64) -> Result<(), Error> {
         let resolved = resolve(path)?;
-        if let Some((existing, found)) = resolved.ancestors().find_map(|path| Some((path, path.metadata().ok()?))) {
-            self.0.entry(found.dev()).or_insert((existing.to_owned(), 0)).1 += bytes;
-        }
-        Ok(())
-    }
-
-    /// Fails if a file system has too little room. One that reports no size, as object stores do, passes.
-    pub fn check(&self, advice: &str) -> Result<(), Error> {
-        for (path, needed) in self.0.values() {
-            let sized = rustix::fs::statvfs(path).ok().filter(|disk| disk.f_blocks > 0);
-            let free = sized.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-            if free < *needed {
-                let [free, needed] = [free, *needed].map(|bytes| ByteSize(bytes).display().si());
-                return Err(Error::folder(
-                    path,
-                    format!("has {free} of free space, and this needs {needed}. {advice}"),
-                ));
+        for ancestor in resolved.ancestors() {
+            if let Ok(metadata) = ancestor.metadata() {
+                let demand =
+                    self.by_device.entry(metadata.dev()).or_insert(Demand { path: ancestor.to_owned(), bytes: 0 });
+                demand.bytes += bytes;
+                break;
             }
         }
         Ok(())
     }
+
+    /// Fails if a file system has too little free space. One that reports no size, as object stores do, passes.
+    pub fn check(&self, advice: &str) -> Result<(), Error> {
+        for Demand { path, bytes } in self.by_device.values() {
+            let Some(free_bytes) = free_bytes(path) else { continue };
+            if free_bytes < *bytes {
+                let free = ByteSize(free_bytes).display().si();
+                let needed = ByteSize(*bytes).display().si();
+                let problem = format!("has {free} of free space, and this needs {needed}. {advice}");
+                return Err(Error::folder(path, problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn free_bytes(path: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(path).ok()?;
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }

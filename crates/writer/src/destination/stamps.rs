@@ -1,4 +1,4 @@
-//! The files of a candidate, held to the versions that a job wrote or judged.
+//! Notices if a candidate's files change after a job has written or verified them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,16 +10,20 @@ use crate::{Error, FileRecord};
 
 /// Each file's stamp. Locks keep other runs away from a candidate, but not other programs, and not on every file system.
 #[derive(Default)]
-pub(super) struct Versions(BTreeMap<String, Stamp>);
+pub(super) struct FileStamps(BTreeMap<String, Stamp>);
 
-impl Versions {
-    /// Of files that were checked a moment ago.
-    pub fn as_they_are<'a>(folder: &Folder, names: impl IntoIterator<Item = &'a str>) -> Result<Self, Error> {
-        let stamped = |name: &str| Ok((name.to_owned(), folder.stamp(name).ok_or_else(|| changed(folder, name))?));
-        Ok(Self(names.into_iter().map(stamped).collect::<Result<_, Error>>()?))
+impl FileStamps {
+    /// Stamps files that were checked a moment ago.
+    pub fn without_hashing<'a>(folder: &Folder, names: impl IntoIterator<Item = &'a str>) -> Result<Self, Error> {
+        let mut stamps = BTreeMap::new();
+        for name in names {
+            let stamp = folder.stamp(name).ok_or_else(|| changed(folder, name))?;
+            stamps.insert(name.to_owned(), stamp);
+        }
+        Ok(Self(stamps))
     }
 
-    /// Hashes files, and holds them from now on.
+    /// Checks files against their hashes, and keeps their stamps.
     pub fn add(&mut self, folder: &Folder, files: &[FileRecord]) -> Result<(), Error> {
         let stamped = |file: &FileRecord| {
             let stamp = folder.stamp_if_sound(file).ok_or_else(|| changed(folder, &file.name))?;
@@ -44,11 +48,18 @@ impl Versions {
         self.check_by(folder, Stamp::apart_from_links)
     }
 
-    fn check_by(&self, folder: &Folder, essence: fn(Stamp) -> Stamp) -> Result<(), Error> {
-        let differs = |(name, stamp): &(&String, &Stamp)| folder.stamp(name).map(essence) != Some(essence(**stamp));
-        let other = folder.loader_files()?.into_iter().find(|name| !self.0.contains_key(name));
-        let name = self.0.iter().find(differs).map(|(name, _)| name).or(other.as_ref());
-        name.map_or(Ok(()), |name| Err(changed(folder, name)))
+    /// `compared` gives the part of a stamp that counts.
+    fn check_by(&self, folder: &Folder, compared: fn(Stamp) -> Stamp) -> Result<(), Error> {
+        let loader_files = folder.loader_files()?;
+        for (name, &stamp) in &self.0 {
+            if folder.stamp(name).map(compared) != Some(compared(stamp)) {
+                return Err(changed(folder, name));
+            }
+        }
+        match loader_files.iter().find(|name| !self.0.contains_key(*name)) {
+            Some(stray) => Err(changed(folder, stray)),
+            None => Ok(()),
+        }
     }
 }
 
