@@ -1,4 +1,4 @@
-//! The forward pass: the embedding, a layer, the final norm and the head.
+//! A model on a backend, and the ends of its forward pass: the embedding and the head.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,7 +14,7 @@ use crate::tensors::Tensors;
 use crate::{Error, RunnableModel, StageLimits};
 
 /// A layer's matrices on the device, by name.
-pub(crate) type StagedLayer<B> = HashMap<String, Arc<<B as Backend>::Staged>>;
+pub(crate) type StagedLayer<B> = HashMap<String, Arc<<B as narrowcast_compute::BackendTypes>::Staged>>;
 
 /// Runs one checkpoint on one backend.
 pub struct Decoder<'a, B: Backend> {

@@ -1,15 +1,17 @@
 //! Pairs quantized tensors with their scales, across shards and in every known convention.
 
 use narrowcast_checkpoint::{Checkpoint, Dtype, Span, Tensor, element_of, scale_type_of};
-use narrowcast_codec::{Codec, Format};
+use narrowcast_codec::{Codec, Component, Format};
 
 use crate::Error;
-use crate::conventions::{QuantizationConfig, declared_blocks, readable_formats};
+use crate::conventions::{Convention, QuantizationConfig, declared_blocks, readable_formats};
 use crate::weight::SideTensor;
 
-/// Tensors that only formats we cannot read have.
+/// Tensors that belong to other tools' formats, unless a format of the table has them too.
 const FOREIGN: [&str; 6] =
     [".qweight", ".weight_global_scale", ".weight_scale_2", ".weight_zero_point", ".weight_shape", ".weight.absmax"];
+/// What follows a weight's name in that of its packed codes.
+const PACKED_MARKS: [&str; 2] = ["_packed", "_blocks"];
 
 /// A stored tensor together with its scales.
 #[derive(Clone, Debug)]
@@ -26,10 +28,20 @@ pub(crate) struct Paired {
 }
 
 pub(crate) fn refuse_foreign(checkpoint: &Checkpoint) -> Result<(), Error> {
-    let foreign = checkpoint.tensors.iter().find(|tensor| FOREIGN.iter().any(|ending| tensor.name.ends_with(ending)));
+    let own: Vec<_> = Format::ALL.iter().flat_map(|&format| further_components(format)).collect();
+    let is_own = |ending: &&str| own.iter().any(|(_, suffix)| ending.strip_prefix(".weight") == Some(suffix));
+    let endings: Vec<_> = FOREIGN.into_iter().filter(|ending| !is_own(ending)).collect();
+    let foreign = checkpoint.tensors.iter().find(|tensor| endings.iter().any(|ending| tensor.name.ends_with(ending)));
     let problem =
         format!("belongs to a quantized format other than {}. Start from the original model", readable_formats());
     foreign.map_or(Ok(()), |tensor| Err(Error::tensor(checkpoint, tensor, problem)))
+}
+
+/// A format's tensors after its codes and its first scales, each with its suffix in compressed-tensors.
+fn further_components(format: Format) -> impl Iterator<Item = (Component, &'static str)> {
+    let named =
+        move |component| Some((component, Convention::CompressedTensors.tensor_name(format, component)?.suffix));
+    format.components().skip(2).filter_map(named)
 }
 
 pub(crate) fn pair(checkpoint: &Checkpoint, declared: Option<&QuantizationConfig>) -> Result<Vec<Paired>, Error> {
@@ -37,26 +49,19 @@ pub(crate) fn pair(checkpoint: &Checkpoint, declared: Option<&QuantizationConfig
     let blocks = declared_blocks(declared);
     let tensors = &checkpoint.tensors;
     let find = |name: &String| tensors.binary_search_by(|tensor| tensor.name.cmp(name)).ok();
-    let mut is_scale = vec![false; tensors.len()];
+    let mut is_side_tensor = vec![false; tensors.len()];
     let mut all = Vec::with_capacity(tensors.len());
     for (source, tensor) in tensors.iter().enumerate() {
-        let fault = |problem: String| Error::tensor(checkpoint, tensor, problem);
-
-        // A weight's name sorts before its scale's, apart from `.scale`, which no rule below takes for codes.
-        if is_scale[source] {
+        // Those that sort before their codes are taken for weights at first, and removed below.
+        if is_side_tensor[source] {
             continue;
         }
-        let is_narrow = tensor.dtype.bitsize() <= 8;
-        let marked =
-            ["_packed", "_blocks"].iter().find_map(|mark| tensor.name.strip_suffix(mark)).filter(|_| is_narrow);
-        let name = marked.unwrap_or(&tensor.name);
-        let mut candidates = vec![format!("{name}_scale_inv"), format!("{name}_scale")];
-        if is_narrow {
-            candidates.push(format!("{name}_scales"));
-            candidates.extend(name.strip_suffix(".weight").map(|module| format!("{module}.scale")));
-        }
+        let fault = |problem: String| Error::tensor(checkpoint, tensor, problem);
+        let may_be_codes = element_of(tensor.dtype).is_none();
+        let unmarked = PACKED_MARKS.iter().find_map(|mark| tensor.name.strip_suffix(mark)).filter(|_| may_be_codes);
+        let name = unmarked.unwrap_or(&tensor.name);
         let mut paired = Paired {
-            name: name.to_owned(),
+            name: tensor.name.clone(),
             shape: tensor.shape.clone(),
             source,
             data: tensor.span,
@@ -64,27 +69,34 @@ pub(crate) fn pair(checkpoint: &Checkpoint, declared: Option<&QuantizationConfig
             format: None,
             side_tensors: Vec::new(),
         };
+        let candidates = scale_names(name, tensor);
         match candidates.iter().filter_map(find).collect::<Vec<_>>()[..] {
-            [] if needs_scale(tensor, marked.is_some()) => {
+            [] if needs_scale(tensor, unmarked.is_some()) => {
                 return Err(fault(format!(
                     "is {} but has no scale, such as {}; without one its codes are not the weights. Download every shard",
                     tensor.dtype, candidates[0]
                 )));
             }
             [] => {}
-            [scale] => {
-                is_scale[scale] = true;
-                attach(&mut paired, tensor, &tensors[scale], &blocks).map_err(fault)?;
+            [scales] => {
+                is_side_tensor[scales] = true;
+                paired.name.truncate(name.len());
+                attach(&mut paired, tensor, &tensors[scales], &blocks).map_err(fault)?;
             }
             [first, second, ..] => {
-                let first = &tensors[first].name;
-                let second = &tensors[second].name;
+                let [first, second] = [first, second].map(|index| &tensors[index].name);
                 return Err(fault(format!("has two scales, {first} and {second}. Remove the stale one")));
             }
         }
+        for (component, suffix) in paired.format.into_iter().flat_map(further_components) {
+            let wanted = format!("{name}{suffix}");
+            let index = find(&wanted).ok_or_else(|| fault(format!("lacks {wanted}. Download every shard")))?;
+            is_side_tensor[index] = true;
+            paired.side_tensors.push(SideTensor { component, dtype: tensors[index].dtype, span: tensors[index].span });
+        }
         all.push(paired);
     }
-    all.retain(|paired| !is_scale[paired.source]);
+    all.retain(|paired| !is_side_tensor[paired.source]);
     let is_orphan =
         |paired: &&Paired| [".weight_scale_inv", ".weight_scale"].iter().any(|end| paired.name.ends_with(end));
     match all.iter().find(is_orphan) {
@@ -93,6 +105,17 @@ pub(crate) fn pair(checkpoint: &Checkpoint, declared: Option<&QuantizationConfig
         }
         None => Ok(all),
     }
+}
+
+/// The names that a weight's scales have in the known conventions.
+fn scale_names(weight: &str, tensor: &Tensor) -> Vec<String> {
+    let mut names = vec![format!("{weight}_scale_inv"), format!("{weight}_scale")];
+    // Beside a wider tensor, these may be parameters of the model's own.
+    if tensor.dtype.bitsize() <= 8 {
+        names.push(format!("{weight}_scales"));
+        names.extend(weight.strip_suffix(".weight").map(|module| format!("{module}.scale")));
+    }
+    names
 }
 
 fn needs_scale(tensor: &Tensor, marked_as_packed: bool) -> bool {

@@ -7,9 +7,9 @@ use narrowcast_checkpoint::toml_file::{self, byte_size};
 use serde::Deserialize;
 
 /// A size below this was typed without its unit.
-const LEAST_BYTES: u64 = 1 << 20;
+const MIN_BYTES: u64 = 1 << 20;
 /// Far above any GPU, and low enough that no sum of sizes overflows.
-const MOST_BYTES: u64 = 1 << 50;
+const MAX_BYTES: u64 = 1 << 50;
 const HOPPER: f64 = 9.0;
 /// Ada, the first generation with FP8 arithmetic.
 const FIRST_WITH_FP8: f64 = 8.9;
@@ -77,8 +77,8 @@ impl GpuModel {
         if gpu.name.is_empty() {
             gpu.name = name.to_owned();
         }
-        let lacks_a_unit = [gpu.bandwidth, gpu.link].iter().flatten().any(|&rate| rate < LEAST_BYTES);
-        if !(LEAST_BYTES..=MOST_BYTES).contains(&gpu.memory()) || lacks_a_unit {
+        let lacks_a_unit = [gpu.bandwidth, gpu.link].iter().flatten().any(|&rate| rate < MIN_BYTES);
+        if !(MIN_BYTES..=MAX_BYTES).contains(&gpu.memory()) || lacks_a_unit {
             return Err(format!(
                 "{name}: needs its memory, and any bandwidth, with a unit, such as \"80GiB\" or \"3350GB\""
             ));
