@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 /// The record of the finished layers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Findings {
-    /// For each, a digest of its source.
+    /// For each layer, a digest of its source weights.
     pub(crate) digests: Vec<u64>,
-    /// For each, how many tokens visited each expert. Empty for a dense layer.
+    /// For each layer, how many tokens visited each expert. Empty for a dense layer.
     pub loads: Vec<Vec<u64>>,
     /// The tensors that were not treated in full, by the reason.
     pub fallbacks: BTreeMap<String, BTreeSet<String>>,
-    /// How many sets of channels were rescaled.
+    /// How many sites were smoothed.
     pub folds: u64,
     /// The result on the held-out tokens, after the last layer.
     pub proof: Option<HeldOutResult>,
@@ -34,7 +34,8 @@ pub struct HeldOutResult {
 impl HeldOutResult {
     /// Whether calibration is worse than plain rounding by more than the error bar.
     pub fn is_worse(&self) -> bool {
-        self.mean_kl[0] - self.mean_kl[1] > self.gap_standard_error
+        let [calibrated_kl, plain_kl] = self.mean_kl;
+        calibrated_kl - plain_kl > self.gap_standard_error
     }
 }
 
@@ -44,7 +45,7 @@ impl Findings {
         self.loads.len()
     }
 
-    pub(crate) fn fall_back(&mut self, reason: &str, weight: &Weight) {
+    pub(crate) fn record_fallback(&mut self, reason: &str, weight: &Weight) {
         self.fallbacks.entry(reason.to_owned()).or_default().insert(weight.spec.name.clone());
     }
 }

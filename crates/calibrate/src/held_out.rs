@@ -1,4 +1,6 @@
-//! The figures on the held-out tokens.
+//! Compares the calibrated model and plain rounding with the source, on the held-out tokens.
+
+use std::ops::Range;
 
 use narrowcast_compute::{Backend, LogitSums, mean_and_standard_error, tiles};
 use narrowcast_decoder::{ActivationStore, Decoder, HEAD_TILE};
@@ -6,42 +8,61 @@ use narrowcast_decoder::{ActivationStore, Decoder, HEAD_TILE};
 use crate::{Error, HeldOutResult};
 
 /// Takes the final streams of the source, the calibrated model and the plainly rounded one. All three have one head.
-pub(crate) fn judge<B: Backend>(
+/// Gives `None` if plain rounding overflows, since there is then nothing to compare with.
+pub(crate) fn evaluate<B: Backend>(
     backend: &B,
     decoder: &Decoder<B>,
     streams: &[ActivationStore<B>],
-) -> Result<HeldOutResult, Error> {
-    let tokens = streams[0].shape[0];
-    let vocab = decoder.runnable.architecture.vocab;
-    let mut proof = HeldOutResult { mean_kl: [0.0; 2], top1: [0.0; 2], gap_standard_error: 0.0 };
-    let mut gaps = Vec::with_capacity(tokens);
-    for rows in tiles(0..tokens, HEAD_TILE[0]) {
-        let states = streams.iter().map(|stream| decoder.finish(stream.read(rows.clone())?.view()));
-        let states = states.collect::<Result<Vec<_>, _>>()?;
-        let mut sums = [const { Vec::<LogitSums>::new() }; 2];
-        for tile in tiles(0..vocab, HEAD_TILE[1]) {
-            let source = decoder.logits(states[0].view(), tile.clone())?;
-            for (sums, states) in sums.iter_mut().zip(&states[1..]) {
-                let candidate = decoder.logits(states.view(), tile.clone())?;
-                LogitSums::extend(
-                    sums,
-                    backend.compare_logits([source.view(), candidate.view()], &vec![None; rows.len()])?,
-                    tile.start,
-                );
-            }
+) -> Result<Option<HeldOutResult>, Error> {
+    let [tokens, _] = streams[0].shape;
+    let [tile_tokens, _] = HEAD_TILE;
+    let mut mean_kl = [0.0; 2];
+    let mut top1 = [0.0; 2];
+    let mut kl_gaps = Vec::with_capacity(tokens);
+    for rows in tiles(0..tokens, tile_tokens) {
+        let sums = compare_with_source(backend, decoder, streams, rows)?;
+        let [calibrated_sums, plain_sums] = &sums;
+        for (calibrated, plain) in calibrated_sums.iter().zip(plain_sums) {
+            kl_gaps.push(calibrated.divergence() - plain.divergence());
         }
-        gaps.extend(
-            sums[0].iter().zip(&sums[1]).map(|(calibrated, plain)| calibrated.divergence() - plain.divergence()),
-        );
-        for (side, sums) in sums.iter().enumerate() {
-            proof.mean_kl[side] += sums.iter().map(LogitSums::divergence).sum::<f64>() / tokens as f64;
-            proof.top1[side] +=
-                sums.iter().filter(|token| token.best[0] == token.best[1]).count() as f64 / tokens as f64;
+        for (model, model_sums) in sums.iter().enumerate() {
+            let total_kl: f64 = model_sums.iter().map(LogitSums::divergence).sum();
+            let agreements = model_sums.iter().filter(|token| token.best[0] == token.best[1]).count();
+            mean_kl[model] += total_kl / tokens as f64;
+            top1[model] += agreements as f64 / tokens as f64;
         }
     }
-    // One token has no spread, and a model that overflows has no figure. Saved findings hold only finite numbers.
-    let [_, error] = mean_and_standard_error(&gaps);
-    proof.gap_standard_error = if error.is_finite() { error } else { 0.0 };
-    proof.mean_kl = proof.mean_kl.map(|kl| kl.min(f64::MAX));
-    Ok(proof)
+
+    // Saved findings hold only finite numbers. One token has no spread, and a model that overflows has no mean.
+    let [_, standard_error] = mean_and_standard_error(&kl_gaps);
+    let gap_standard_error = if standard_error.is_finite() { standard_error } else { 0.0 };
+    let mean_kl = mean_kl.map(|kl: f64| kl.min(f64::MAX));
+    let [_, plain_kl] = mean_kl;
+    Ok((plain_kl < f64::MAX).then_some(HeldOutResult { mean_kl, top1, gap_standard_error }))
+}
+
+/// Each token's sums over the whole vocabulary: for the calibrated model, then for plain rounding.
+fn compare_with_source<B: Backend>(
+    backend: &B,
+    decoder: &Decoder<B>,
+    streams: &[ActivationStore<B>],
+    rows: Range<usize>,
+) -> Result<[Vec<LogitSums>; 2], Error> {
+    let mut states = Vec::new();
+    for stream in streams {
+        states.push(decoder.finish(stream.read(rows.clone())?.view())?);
+    }
+    let (source_states, quantized_states) = states.split_first().expect("the source has a stream");
+    let no_targets = vec![None; rows.len()];
+    let [_, tile_columns] = HEAD_TILE;
+    let mut sums = [Vec::new(), Vec::new()];
+    for tile in tiles(0..decoder.runnable.architecture.vocab, tile_columns) {
+        let source_logits = decoder.logits(source_states.view(), tile.clone())?;
+        for (model_sums, model_states) in sums.iter_mut().zip(quantized_states) {
+            let logits = decoder.logits(model_states.view(), tile.clone())?;
+            let tile_sums = backend.compare_logits([source_logits.view(), logits.view()], &no_targets)?;
+            LogitSums::extend(model_sums, tile_sums, tile.start);
+        }
+    }
+    Ok(sums)
 }

@@ -1,23 +1,40 @@
 //! Chooses codes and scales by what they do to a model's activations, a layer at a time.
 //!
-//! A [`Calibration`] carries the same tokens through the source and through the model as quantized so far. In each
-//! `layer`, a norm feeds one or more sublayers: attention, a feed-forward, each expert. The statistics of what a matrix
-//! reads give `folds` their factors and `gptq` its Hessian. The results go to a [`Stash`](narrowcast_weights::Stash).
-//! `proof` takes other tokens through the result and through plain rounding. `docs/calibrating.md` gives the method.
+//! A [`CalibrationSetup`] holds the source model, the tokens, a [`Treatment`] for each weight and a [`MemoryPlan`]. A
+//! [`Calibration`] carries those tokens through the source and through the model as quantized so far. Each step does
+//! one layer: it gathers the Hessian of each matrix's input, merges per-channel smoothing scales into whatever produces
+//! that input, and rounds the matrix with GPTQ. The new weights go to a [`Stash`](narrowcast_weights::Stash), and
+//! everything else that was learned goes to the [`Findings`]. After the last layer, those have a [`HeldOutResult`],
+//! which compares the result with plain rounding on other tokens. `docs/calibrating.md` gives the method.
+//!
+//! ```no_run
+//! use narrowcast_calibrate::{Calibration, CalibrationSetup, Error, Findings};
+//! use narrowcast_compute::Backend;
+//!
+//! fn calibrate<'a>(backend: &'a impl Backend, setup: &'a CalibrationSetup<'a>) -> Result<Findings, Error> {
+//!     let mut calibration = Calibration::new(backend, setup, Findings::default())?;
+//!     while !calibration.is_finished() {
+//!         calibration.step()?;
+//!     }
+//!     Ok(calibration.findings)
+//! }
+//! ```
 
 mod calibration;
 mod findings;
 mod gptq;
 mod held_out;
 mod layer;
+mod matrix;
 mod memory;
-mod rounded;
+mod plain_rounding;
 mod setup;
 mod smoothing;
 mod survey;
 
+pub use narrowcast_decoder::Error;
+
 pub use calibration::Calibration;
 pub use findings::{Findings, HeldOutResult};
 pub use memory::MemoryPlan;
-pub use narrowcast_decoder::Error;
 pub use setup::{CalibrationSetup, Treatment};

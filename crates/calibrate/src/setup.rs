@@ -15,7 +15,7 @@ use crate::{Error, MemoryPlan};
 pub enum Treatment {
     /// It is rounded to a format.
     Quantize(Format, ScaleRule),
-    /// It keeps its float type, and a fold may rescale it.
+    /// It keeps its float type, and smoothing may rescale it.
     Rescalable,
     /// It keeps its values.
     Fixed,
@@ -33,7 +33,7 @@ pub struct CalibrationSetup<'a> {
     pub held_out: &'a [Vec<u32>],
     /// Without it, weights are rounded to nearest, and the run only measures.
     pub gptq: bool,
-    /// Whether channels may be rescaled.
+    /// Whether smoothing scales may be merged into the weights.
     pub fold: bool,
     /// How the memory is divided.
     pub memory: MemoryPlan,
@@ -43,7 +43,7 @@ pub struct CalibrationSetup<'a> {
     pub stash: &'a Stash,
     /// For rounding to nearest.
     pub kernels: Kernels,
-    /// Hears that so many more bytes of the source are done.
+    /// Is called with the source's size of each weight that has been quantized.
     pub progress: &'a (dyn Fn(u64) + Sync),
 }
 
@@ -57,8 +57,8 @@ impl<'a> CalibrationSetup<'a> {
     }
 
     pub(crate) fn decoder<B: Backend>(&self, backend: &'a B) -> Decoder<'a, B> {
-        let pieces = StageLimits::of(B::BATCH_TOKENS, &LayerCosts::of(self.runnable.architecture));
-        Decoder::new(self.runnable, backend, pieces, false)
+        let limits = StageLimits::of(B::BATCH_TOKENS, &LayerCosts::of(self.runnable.architecture));
+        Decoder::new(self.runnable, backend, limits, false)
     }
 
     pub(crate) fn activation_store<B: Backend>(
@@ -69,17 +69,18 @@ impl<'a> CalibrationSetup<'a> {
         ActivationStore::new(backend, shape, self.memory.spills.then_some(self.scratch))
     }
 
-    /// The residual stream of some sequences before the first layer.
+    /// Writes the residual stream of some sequences before the first layer.
     pub(crate) fn embed<B: Backend>(
         &self,
         decoder: &Decoder<B>,
         sequences: &[Vec<u32>],
-        into: &mut ActivationStore<B>,
+        stream: &mut ActivationStore<B>,
     ) -> Result<(), Error> {
         let ids = sequences.concat();
-        chunks::<B>(sequences)
-            .into_iter()
-            .try_for_each(|Batch { tokens, .. }| into.write(tokens.start, decoder.embed(&ids[tokens])?.view()))
+        for Batch { tokens, .. } in chunks::<B>(sequences) {
+            stream.write(tokens.start, decoder.embed(&ids[tokens])?.view())?;
+        }
+        Ok(())
     }
 
     pub(crate) fn overflow(&self) -> Error {
@@ -88,7 +89,8 @@ impl<'a> CalibrationSetup<'a> {
     }
 }
 
-/// The pieces in which tokens pass. They depend on no setting, so that no setting changes a sum.
+/// The runs of tokens that pass together. They depend on no setting, so that no setting changes a sum.
 pub(crate) fn chunks<B: Backend>(sequences: &[Vec<u32>]) -> Vec<Batch> {
-    pack(&Vec::from_iter(sequences.iter().map(Vec::len)), B::BATCH_TOKENS)
+    let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
+    pack(&lengths, B::BATCH_TOKENS)
 }

@@ -6,11 +6,14 @@ use narrowcast_compute::{Backend, LogitSums, Matrix, tiles};
 use narrowcast_decoder::{HEAD_TILE, RunnableModel};
 use narrowcast_text::Reader;
 
-use crate::figures::{self, Tokens};
+use crate::figures::{self, SOURCE, TokenFigures};
 use crate::gate::{self, Thresholds};
 use crate::run::Run;
-use crate::tensors::{self, TensorComparison};
-use crate::{Error, Session, Side, VerifyReport};
+use crate::tensors::{self, TensorComparison, Turn};
+use crate::{Error, LayerReport, Session, Side, VerifyReport};
+
+/// The version of the report's JSON format.
+const REPORT_VERSION: u32 = 1;
 
 /// What is compared. Each pair is of the source, then of the candidate.
 pub struct Comparison<'a> {
@@ -36,44 +39,51 @@ pub fn compare<B: Backend>(
     sides: &[Side<B>; 2],
 ) -> Result<VerifyReport, Error> {
     let Comparison { ref names, models, vocab, thresholds, rounds_inputs, reader } = *comparison;
+    let [source_name, candidate_name] = names;
+    let [source_side, candidate_side] = sides;
     let decoders: Vec<_> = sides.iter().filter_map(Side::decoder).collect();
     let mut weights = match models {
         [Some(source), Some(candidate)] => {
-            Some(TensorComparison::new([source, candidate], thresholds.max_tensor_error, session.kernels))
+            Some(TensorComparison::new(source, candidate, thresholds.max_tensor_error, session.kernels))
         }
         _ => None,
     };
+
     let mut run = Run::start(backend, session, &decoders)?;
-    let mut layers = Vec::new();
-    for layer in 0..run.layers() {
-        // While the layer is in the page cache for the decoder anyway.
-        weights.as_mut().map_or(Ok(()), |weights| weights.through(layer))?;
-        layers.extend(run.layer(layer)?);
-    }
+    let layers = run_layers(&mut run, weights.as_mut())?;
     let mut sums = Vec::with_capacity(session.ids.len());
     run.finish(|tokens, states| {
-        sums.extend(compare_tokens(backend, session, sides, [tokens, 0..vocab], states)?);
+        sums.extend(compare_tokens(backend, session, sides, tokens, vocab, states)?);
         Ok(())
     })?;
-    weights.as_mut().map_or(Ok(()), |weights| weights.through(usize::MAX))?;
-    if sums.iter().any(|token| !token.mass[0].is_finite()) {
-        return Err(match sides[0].decoder() {
+    if let Some(weights) = &mut weights {
+        weights.compare_through(Turn::Last)?;
+    }
+    if sums.iter().any(|token| !token.mass[SOURCE].is_finite()) {
+        return Err(match source_side.decoder() {
             Some(source) => tensors::not_finite(source.runnable, session.kernels),
-            None => Error::input(names[0].clone(), "gives NaN or infinite logits. Save it again"),
+            None => Error::input(source_name, "gives NaN or infinite logits. Save it again"),
         });
     }
 
-    let tokens = Tokens::new(session, sums);
-    let candidate = sides[1].decoder();
+    let mut warnings = session.sample.warnings.clone();
+    let mut failures = Vec::new();
+    let mut tensors = None;
+    if let Some(weights) = weights {
+        warnings.extend(weights.extra_tensors_warning());
+        failures = weights.failures;
+        tensors = Some(weights.report);
+    }
+    let tokens = TokenFigures::new(session, sums);
+    let candidate = candidate_side.decoder();
     let runnable = candidate.map(|decoder| decoder.runnable);
-    let (tensors, failures, warnings) = weights.map(TensorComparison::finish).unwrap_or_default();
     let [mean_kl, kl_standard_error] = tokens.mean();
     let [source_perplexity, perplexity] = tokens.perplexities();
     let has_experts = decoders.iter().any(|decoder| decoder.runnable.architecture.experts().is_some());
     Ok(VerifyReport {
-        version: 1,
-        source: names[0].clone(),
-        candidate: names[1].clone(),
+        version: REPORT_VERSION,
+        source: source_name.clone(),
+        candidate: candidate_name.clone(),
         passed: false,
         failures,
         limits: gate::limits(thresholds, runnable, tokens.source_confidence(), has_experts),
@@ -92,7 +102,7 @@ pub fn compare<B: Backend>(
         tensors,
         unused_tensors: candidate.map(figures::unused).unwrap_or_default(),
         activations: runnable.filter(|_| rounds_inputs).map(figures::rounded_inputs),
-        warnings: [session.sample.warnings.clone(), warnings].concat(),
+        warnings,
         device: session.device.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,
         spilled: session.schedule.spills,
@@ -100,31 +110,46 @@ pub fn compare<B: Backend>(
     })
 }
 
+/// Takes the models through their layers. Each layer's weights are compared just before it runs, while they are in
+/// the page cache for the decoder anyway.
+fn run_layers<B: Backend>(
+    run: &mut Run<B>,
+    mut weights: Option<&mut TensorComparison>,
+) -> Result<Vec<LayerReport>, Error> {
+    let mut reports = Vec::new();
+    for layer in 0..run.layers() {
+        if let Some(weights) = &mut weights {
+            weights.compare_through(Turn::Layer(layer))?;
+        }
+        reports.extend(run.layer(layer)?);
+    }
+    Ok(reports)
+}
+
 /// Sums up some tokens over the whole vocabulary, a tile at a time.
+/// `computed` has the final hidden states of each side that is a model.
 fn compare_tokens<B: Backend>(
     backend: &B,
     session: &Session,
-    sides: &[Side<B>; 2],
-    [tokens, vocabulary]: [Range<usize>; 2],
+    [source, candidate]: &[Side<B>; 2],
+    tokens: Range<usize>,
+    vocab: usize,
     computed: Vec<Matrix<B>>,
 ) -> Result<Vec<LogitSums>, Error> {
     let mut computed = computed.into_iter();
-    let mut states_of = |side: &Side<B>| side.states(backend, session, tokens.clone(), &mut computed);
-    let states = [states_of(&sides[0])?, states_of(&sides[1])?];
-    let mut sums: Vec<LogitSums> = Vec::new();
-    for tile in tiles(vocabulary, HEAD_TILE[1]) {
-        let logits = |side: usize| {
-            sides[side].logits(
-                backend,
-                session,
-                [tokens.clone(), tile.clone()],
-                states[side].as_ref(),
-                &sides[1 - side],
-            )
-        };
-        let targets = tokens.clone().map(|token| (session.next_id(token)? as usize).checked_sub(tile.start));
-        let found = backend.compare_logits([logits(0)?.view(), logits(1)?.view()], &Vec::from_iter(targets))?;
-        LogitSums::extend(&mut sums, found, tile.start);
+    let source_states = source.states(backend, session, tokens.clone(), &mut computed)?;
+    let candidate_states = candidate.states(backend, session, tokens.clone(), &mut computed)?;
+    let [_, tile_columns] = HEAD_TILE;
+    let mut sums = Vec::new();
+    for tile in tiles(0..vocab, tile_columns) {
+        let source_logits =
+            source.logits(backend, session, tokens.clone(), tile.clone(), source_states.as_ref(), candidate)?;
+        let candidate_logits =
+            candidate.logits(backend, session, tokens.clone(), tile.clone(), candidate_states.as_ref(), source)?;
+        let column_of_next_id = |token| (session.next_id(token)? as usize).checked_sub(tile.start);
+        let targets: Vec<_> = tokens.clone().map(column_of_next_id).collect();
+        let tile_sums = backend.compare_logits([source_logits.view(), candidate_logits.view()], &targets)?;
+        LogitSums::extend(&mut sums, tile_sums, tile.start);
     }
     Ok(sums)
 }

@@ -1,3 +1,5 @@
+//! The error of a comparison or an export.
+
 /// Why a comparison stopped before it had an answer.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,5 +1,6 @@
 //! Writes one model's side of a comparison to a file.
 
+use std::ops::Range;
 use std::path::Path;
 
 use narrowcast_checkpoint::Dtype;
@@ -7,9 +8,13 @@ use narrowcast_compute::{Backend, tiles};
 use narrowcast_decoder::{Decoder, HEAD_TILE, RunnableModel};
 use narrowcast_weights::Scratch;
 
-use crate::files::{LogitsFile, Output, Reference, Shaped};
+use crate::files::{LogitsFile, Output, Reference, TensorHeader};
 use crate::run::Run;
-use crate::{Error, Session};
+use crate::session::Place;
+use crate::{Error, Session, tensors};
+
+/// About how much of the head is copied at once.
+const HEAD_BAND_BYTES: usize = 4 << 20;
 
 /// What a file holds.
 #[derive(Clone, Copy)]
@@ -41,7 +46,10 @@ impl Export<'_> {
     }
 
     fn kind(&self) -> &'static str {
-        if matches!(self.content, Content::Logits { .. }) { LogitsFile::KIND } else { Reference::KIND }
+        match self.content {
+            Content::Logits { .. } => LogitsFile::KIND,
+            Content::Reference { .. } => Reference::KIND,
+        }
     }
 
     /// Runs the model, which the file calls `name`. Gives the size of the file.
@@ -52,66 +60,93 @@ impl Export<'_> {
         runnable: &RunnableModel,
         name: &str,
     ) -> Result<u64, Error> {
-        let architecture = runnable.architecture;
-        let sequences = &session.sample.sequences;
-        let (stem, width, metadata) = match self.content {
-            Content::Logits { .. } => ("logits", architecture.vocab, vec![("source", name.to_owned())]),
-            Content::Reference { .. } => {
-                ("hidden", architecture.hidden, Reference::metadata(runnable, name, session.kernels)?)
-            }
-        };
-        let shaped =
-            |(number, ids): (usize, &Vec<u32>)| (format!("{stem}.{number}"), Dtype::F32, vec![ids.len(), width]);
-        let mut tensors: Vec<Shaped> = sequences.iter().enumerate().map(shaped).collect();
-        let head = runnable.head();
-        let with_head = matches!(self.content, Content::Reference { with_head: true });
-        tensors.extend(
-            with_head.then(|| ("head".into(), head.format.map_or(head.dtype, |_| Dtype::F32), head.spec.shape.clone())),
-        );
-        let output = Output::create(self.output, self.kind(), &metadata, sequences, &tensors)?;
-        if with_head {
-            write_head(&output, sequences.len(), runnable, session)?;
-        }
-
-        let rounds = matches!(self.content, Content::Logits { activations: true });
-        let decoder = Decoder::new(runnable, backend, session.schedule.limits, rounds);
+        let output = self.create(session, runnable, name)?;
+        let rounds_inputs = matches!(self.content, Content::Logits { activations: true });
+        let decoder = Decoder::new(runnable, backend, session.schedule.limits, rounds_inputs);
         let mut run = Run::start(backend, session, &[&decoder])?;
         for layer in 0..run.layers() {
             run.layer(layer)?;
         }
+
+        let width = self.width(runnable);
+        let [_, tile_columns] = HEAD_TILE;
         run.finish(|tokens, states| {
-            for columns in tiles(0..width, HEAD_TILE[1]) {
+            let hidden_states = &states[0];
+            for columns in tiles(0..width, tile_columns) {
                 let values = match self.content {
                     Content::Logits { .. } => {
-                        backend.download(decoder.logits(states[0].view(), columns.clone())?.view())?
+                        backend.download(decoder.logits(hidden_states.view(), columns.clone())?.view())?
                     }
                     Content::Reference { .. } => {
-                        backend.download(states[0].view().columns(columns.start, columns.len()))?
+                        backend.download(hidden_states.view().columns(columns.start, columns.len()))?
                     }
                 };
                 if !values.iter().all(|value| value.is_finite()) {
-                    return Err(crate::tensors::not_finite(runnable, session.kernels));
+                    return Err(tensors::not_finite(runnable, session.kernels));
                 }
-                for (row, place) in values.chunks(columns.len()).zip(&session.places[tokens.clone()]) {
-                    output.write(
-                        place.sequence,
-                        size_of::<f32>() * (place.position * width + columns.start),
-                        bytemuck::cast_slice(row),
-                    )?;
-                }
+                write_tile(&output, &session.places[tokens.clone()], columns, width, &values)?;
             }
             Ok(())
         })?;
         runnable.model.checkpoint.store.check_unchanged()?;
         output.finish()
     }
+
+    /// How many values the file holds for each token.
+    fn width(&self, runnable: &RunnableModel) -> usize {
+        match self.content {
+            Content::Logits { .. } => runnable.architecture.vocab,
+            Content::Reference { .. } => runnable.architecture.hidden,
+        }
+    }
+
+    /// Writes all but the tokens' values. The file has a tensor for each sequence, and then any head.
+    fn create(&self, session: &Session, runnable: &RunnableModel, name: &str) -> Result<Output, Error> {
+        let (stem, metadata) = match self.content {
+            Content::Logits { .. } => ("logits", vec![("source", name.to_owned())]),
+            Content::Reference { .. } => ("hidden", Reference::metadata(runnable, name, session.kernels)?),
+        };
+        let sequences = &session.sample.sequences;
+        let mut headers = Vec::new();
+        for (number, ids) in sequences.iter().enumerate() {
+            let shape = vec![ids.len(), self.width(runnable)];
+            headers.push(TensorHeader { name: format!("{stem}.{number}"), dtype: Dtype::F32, shape });
+        }
+        let with_head = matches!(self.content, Content::Reference { with_head: true });
+        if with_head {
+            // A quantized head is written decoded.
+            let head = runnable.head();
+            let dtype = if head.format.is_some() { Dtype::F32 } else { head.dtype };
+            headers.push(TensorHeader { name: "head".into(), dtype, shape: head.spec.shape.clone() });
+        }
+        let output = Output::create(self.output, self.kind(), &metadata, sequences, &headers)?;
+        if with_head {
+            write_head(&output, sequences.len(), runnable, session)?;
+        }
+        Ok(output)
+    }
+}
+
+/// Writes some columns of some tokens' rows, which are `width` values long in the file.
+fn write_tile(
+    output: &Output,
+    tokens: &[Place],
+    columns: Range<usize>,
+    width: usize,
+    values: &[f32],
+) -> Result<(), Error> {
+    for (row, place) in values.chunks(columns.len()).zip(tokens) {
+        let first_value = place.position * width + columns.start;
+        output.write(place.sequence, first_value * size_of::<f32>(), bytemuck::cast_slice(row))?;
+    }
+    Ok(())
 }
 
 fn write_head(output: &Output, tensor: usize, runnable: &RunnableModel, session: &Session) -> Result<(), Error> {
     let head = runnable.head();
     let mut scratch = Scratch::default();
     let mut written = 0;
-    for rows in head.bands(4 << 20) {
+    for rows in head.bands(HEAD_BAND_BYTES) {
         let band = runnable.model.band(head, rows.clone())?;
         let bytes = band.rows(rows, session.kernels, &mut scratch).bytes;
         output.write(tensor, written, bytes)?;

@@ -19,7 +19,7 @@ pub(crate) struct Defaults {
 
 /// A source that gives its likeliest token less than this, on average, is untrained or is reading noise.
 /// Its choices of experts are then near ties, which any rounding reverses.
-const LEAST_CONFIDENCE: f64 = 0.25;
+const MIN_CONFIDENCE: f64 = 0.25;
 
 const UNQUANTIZED: Defaults =
     Defaults { name: "unquantized", max_kl: 0.02, widened_kl: 0.1, min_top1: 0.85, max_tensor_error: 0.01 };
@@ -49,18 +49,16 @@ pub(crate) fn defaults_of(weight: &Weight) -> &'static Defaults {
     }
 }
 
-/// A logits file does not say what made it, so it gets the widest.
+/// The defaults are those of the candidate's coarsest format. A logits file does not say what made it, so it gets
+/// the widest.
 pub(crate) fn limits(
     thresholds: Thresholds,
     candidate: Option<&RunnableModel>,
     source_confidence: f64,
     has_experts: bool,
 ) -> Limits {
-    let running =
-        candidate.into_iter().flat_map(|candidate| &candidate.model.weights).filter(|weight| !weight.spec.site.draft);
-    let defaults =
-        running.map(defaults_of).max_by(|left, right| left.max_kl.total_cmp(&right.max_kl)).unwrap_or(WIDEST);
-    let widened = has_experts && source_confidence < LEAST_CONFIDENCE;
+    let defaults = candidate.and_then(coarsest_defaults).unwrap_or(WIDEST);
+    let widened = has_experts && source_confidence < MIN_CONFIDENCE;
     Limits {
         max_kl: thresholds.max_kl.unwrap_or(if widened { defaults.widened_kl } else { defaults.max_kl }),
         min_top1: thresholds.min_top1.unwrap_or(if widened { 0.0 } else { defaults.min_top1 }),
@@ -68,6 +66,11 @@ pub(crate) fn limits(
         widened,
         defaults: defaults.name.to_owned(),
     }
+}
+
+fn coarsest_defaults(candidate: &RunnableModel) -> Option<&'static Defaults> {
+    let running_weights = candidate.model.weights.iter().filter(|weight| !weight.spec.site.draft);
+    running_weights.map(defaults_of).max_by(|left, right| left.max_kl.total_cmp(&right.max_kl))
 }
 
 fn failure(check: Check, message: String) -> Failure {
@@ -81,49 +84,42 @@ pub fn false_tie() -> Failure {
     failure(Check::Config, message.into())
 }
 
-/// A changed window or rotary scaling need not show on a short text.
+/// Compares the settings of the forward pass. A changed window or rotary scaling need not show on a short text.
 pub fn compare_configs([source, candidate]: [&RunnableModel; 2], report: &mut VerifyReport) {
     let differences = candidate.settings.differences(&source.settings);
     if !differences.is_empty() {
-        report.failures.push(failure(
-            Check::Config,
-            format!("config.json differs from the source's in {}", differences.join(", ")),
-        ));
+        let message = format!("config.json differs from the source's in {}", differences.join(", "));
+        report.failures.push(failure(Check::Config, message));
     }
 }
 
 /// Holds the tokens that both give for the built-in text against each other, unless their files are the same.
 pub fn compare_tokenizers(models: [&RunnableModel; 2], readers: &[Reader; 2], report: &mut VerifyReport) {
-    if readers[0].tokenizer_bytes().is_none()
-        || narrowcast_text::same_files(models.map(|side| side.model.checkpoint.store))
-    {
+    let [source_reader, candidate_reader] = readers;
+    let stores = models.map(|side| side.model.checkpoint.store);
+    if source_reader.tokenizer_bytes().is_none() || narrowcast_text::same_files(stores) {
         return;
     }
-    let [source, candidate] = readers.each_ref().map(|reader| reader.evaluation(Selection::default()));
-    let message = match (source, candidate) {
-        (Ok(_), Err(_)) if readers[1].tokenizer_bytes().is_none() => {
-            return report.warnings.push(format!("{} has no tokenizer, and its source has one", report.candidate));
+    let Ok(expected) = source_reader.evaluation(Selection::default()) else { return };
+    match candidate_reader.evaluation(Selection::default()) {
+        Ok(found) if found.sequences == expected.sequences => {}
+        Ok(_) => {
+            let message = "the tokenizer or the chat template gives other tokens than the source's";
+            report.failures.push(failure(Check::Tokenizer, message.into()));
         }
-        (Ok(_), Err(error)) => error.to_string(),
-        (Ok(source), Ok(candidate)) if source.sequences != candidate.sequences => {
-            "the tokenizer or the chat template gives other tokens than the source's".to_owned()
+        Err(_) if candidate_reader.tokenizer_bytes().is_none() => {
+            report.warnings.push(format!("{} has no tokenizer, and its source has one", report.candidate));
         }
-        _ => return,
-    };
-    report.failures.push(failure(Check::Tokenizer, message));
+        Err(error) => report.failures.push(failure(Check::Tokenizer, error.to_string())),
+    }
 }
 
 /// Holds the figures to their limits, and sets `passed`.
 pub fn decide(candidate: Option<&RunnableModel>, report: &mut VerifyReport) {
-    let model = candidate.map(|candidate| candidate.model);
-    if model
-        .is_some_and(|model| model.quantization.is_none() && model.weights.iter().any(|weight| weight.is_quantized()))
-    {
+    if candidate.is_some_and(has_undeclared_quantization) {
         let message = "config.json has no quantization_config, so an engine would take the codes for weights";
         report.failures.push(failure(Check::Config, message.into()));
     }
-
-    let VerifyReport { mean_kl, top1, limits: Limits { max_kl, min_top1, .. }, .. } = *report;
     if report.limits.widened {
         report.warnings.push(format!(
             "the source gives its likeliest token only {:.0}% on average, so the default limits on the figures are \
@@ -131,29 +127,46 @@ pub fn decide(candidate: Option<&RunnableModel>, report: &mut VerifyReport) {
             100.0 * report.limits.source_confidence
         ));
     }
-    let layer = steepest(&report.layers);
-    let place = layer.map_or(String::new(), |layer| format!("; the error grows most in layer {layer}"));
-    let mut miss = |check, message: String| report.failures.push(Failure { layer, ..failure(check, message + &place) });
-    if mean_kl.is_infinite() {
-        miss(Check::MeanKl, "some logits are NaN or infinite".into());
-    } else if mean_kl > max_kl {
-        miss(Check::MeanKl, format!("mean KL is {mean_kl:.6}, over the limit of {max_kl}"));
-    }
-    if top1 < min_top1 {
-        miss(Check::Top1, format!("top-1 agreement is {top1:.4}, under the limit of {min_top1}"));
-    }
+    check_figures(report);
     report.failures.sort_by_key(|failure| failure.check as u8);
     report.passed = report.failures.is_empty();
 }
 
+fn has_undeclared_quantization(candidate: &RunnableModel) -> bool {
+    candidate.model.quantization.is_none() && candidate.model.weights.iter().any(Weight::is_quantized)
+}
+
+fn check_figures(report: &mut VerifyReport) {
+    let VerifyReport { mean_kl, top1, .. } = *report;
+    let Limits { max_kl, min_top1, .. } = report.limits;
+    let layer = worst_layer(&report.layers);
+    let hint = layer.map_or(String::new(), |layer| format!("; the error grows most in layer {layer}"));
+    let mut fail = |check, message: String| report.failures.push(Failure { layer, ..failure(check, message + &hint) });
+    if mean_kl.is_infinite() {
+        fail(Check::MeanKl, "some logits are NaN or infinite".into());
+    } else if mean_kl > max_kl {
+        fail(Check::MeanKl, format!("mean KL is {mean_kl:.6}, over the limit of {max_kl}"));
+    }
+    if top1 < min_top1 {
+        fail(Check::Top1, format!("top-1 agreement is {top1:.4}, under the limit of {min_top1}"));
+    }
+}
+
 /// The first layer that is not finite, or else the one that adds most to the error.
-fn steepest(layers: &[LayerReport]) -> Option<u64> {
-    let before = [0.0].into_iter().chain(layers.iter().map(|layer| layer.error));
-    let growths = layers
-        .iter()
-        .zip(before)
-        .map(|(layer, before)| (layer.layer, layer.error - before))
-        .filter(|(_, growth)| *growth > 0.0);
-    let broken = layers.iter().find(|layer| !layer.error.is_finite()).map(|layer| layer.layer);
-    broken.or_else(|| growths.max_by(|left, right| left.1.total_cmp(&right.1)).map(|(layer, _)| layer))
+fn worst_layer(layers: &[LayerReport]) -> Option<u64> {
+    let mut worst = None;
+    let mut largest_growth = 0.0;
+    let mut previous_error = 0.0;
+    for report in layers {
+        if !report.error.is_finite() {
+            return Some(report.layer);
+        }
+        let growth = report.error - previous_error;
+        if growth > 0.0 && growth >= largest_growth {
+            worst = Some(report.layer);
+            largest_growth = growth;
+        }
+        previous_error = report.error;
+    }
+    worst
 }

@@ -8,37 +8,45 @@ use narrowcast_decoder::{ActivationStore, Decoder, HEAD_TILE};
 use crate::session::Session;
 use crate::{Error, LayerReport, Stage};
 
+/// A model, and its residual stream for every token.
+struct RunningModel<'a, B: Backend> {
+    decoder: &'a Decoder<'a, B>,
+    stream: ActivationStore<'a, B>,
+}
+
 pub(crate) struct Run<'a, B: Backend> {
     backend: &'a B,
     session: &'a Session<'a>,
-    models: Vec<(&'a Decoder<'a, B>, ActivationStore<'a, B>)>,
-    steps: u64,
+    /// With two, the source is the first.
+    models: Vec<RunningModel<'a, B>>,
+    steps_done: u64,
 }
 
 impl<'a, B: Backend> Run<'a, B> {
     /// Embeds the tokens.
     pub fn start(backend: &'a B, session: &'a Session, decoders: &[&'a Decoder<'a, B>]) -> Result<Self, Error> {
+        let scratch = session.schedule.spills.then_some(session.scratch.as_path());
         let mut models = Vec::new();
         for &decoder in decoders {
             let shape = [session.ids.len(), decoder.runnable.architecture.hidden];
-            let scratch = session.schedule.spills.then_some(session.scratch.as_path());
-            let mut streams = ActivationStore::new(backend, shape, scratch)?;
+            let mut stream = ActivationStore::new(backend, shape, scratch)?;
             for batch in &session.schedule.batches {
-                streams.put(batch.tokens.start, decoder.embed(&session.ids[batch.tokens.clone()])?)?;
+                stream.put(batch.tokens.start, decoder.embed(&session.ids[batch.tokens.clone()])?)?;
             }
-            models.push((decoder, streams));
+            models.push(RunningModel { decoder, stream });
         }
-        Ok(Self { backend, session, models, steps: 0 })
+        Ok(Self { backend, session, models, steps_done: 0 })
     }
 
     /// How many layers there are to pass.
     pub fn layers(&self) -> usize {
-        self.models.iter().map(|(decoder, _)| decoder.runnable.architecture.layers.len()).max().unwrap_or(0)
+        self.models.iter().map(|model| model.decoder.runnable.architecture.layers.len()).max().unwrap_or(0)
     }
 
-    /// With two models, gives how far apart they are afterwards.
+    /// Takes every token through a layer. With two models, gives how far apart they are afterwards.
     pub fn layer(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
-        match Vec::from_iter(self.models.iter().map(|(decoder, _)| *decoder))[..] {
+        let decoders: Vec<_> = self.models.iter().map(|model| model.decoder).collect();
+        match decoders[..] {
             [source, candidate] => source.ahead(layer, || candidate.ahead(layer, || self.pass(layer))),
             [only] => only.ahead(layer, || self.pass(layer)),
             _ => Ok(None),
@@ -46,34 +54,34 @@ impl<'a, B: Backend> Run<'a, B> {
     }
 
     fn pass(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
-        let mut distance = 0.0;
+        let mut total_distance = 0.0;
         let mut rerouted = None;
         for batch in &self.session.schedule.batches {
-            self.step(format!("layer {layer}"));
-            let mut results = Vec::new();
-            for (decoder, streams) in &mut self.models {
-                let mut stream = streams.take(batch.tokens.clone())?;
-                let routes = decoder.layer(layer).advance(&mut stream, &batch.lengths)?;
-                results.push((stream, routes));
+            self.report_step(format!("layer {layer}"));
+            let mut outputs = Vec::new();
+            let mut routes = Vec::new();
+            for model in &mut self.models {
+                let mut values = model.stream.take(batch.tokens.clone())?;
+                routes.push(model.decoder.layer(layer).advance(&mut values, &batch.lengths)?);
+                outputs.push(values);
             }
-            if let [(source, source_routes), (candidate, routes)] = &results[..] {
-                distance +=
-                    self.backend.distances(source.view(), candidate.view())?.into_iter().map(f64::from).sum::<f64>();
-                if let Some((source_routes, routes)) = source_routes.as_ref().zip(routes.as_ref()) {
-                    *rerouted.get_or_insert(0) += changed(source_routes, routes);
-                }
+            if let [source, candidate] = &outputs[..] {
+                let distances = self.backend.distances(source.view(), candidate.view())?;
+                total_distance += distances.into_iter().map(f64::from).sum::<f64>();
             }
-            for ((_, streams), (stream, _)) in self.models.iter_mut().zip(results) {
-                streams.put(batch.tokens.start, stream)?;
+            if let [Some(source), Some(candidate)] = &routes[..] {
+                *rerouted.get_or_insert(0) += rerouted_tokens(source, candidate);
             }
+            for (model, values) in self.models.iter_mut().zip(outputs) {
+                model.stream.put(batch.tokens.start, values)?;
+            }
+        }
+        if self.models.len() != 2 {
+            return Ok(None);
         }
         let tokens = self.session.ids.len() as f64;
         let routing_changed = rerouted.map(|count| count as f64 / tokens);
-        Ok((self.models.len() == 2).then_some(LayerReport {
-            layer: layer as u64,
-            error: distance / tokens,
-            routing_changed,
-        }))
+        Ok(Some(LayerReport { layer: layer as u64, error: total_distance / tokens, routing_changed }))
     }
 
     /// Gives `read` a few tokens at a time, in order, with each model's final hidden states.
@@ -81,40 +89,36 @@ impl<'a, B: Backend> Run<'a, B> {
         mut self,
         mut read: impl FnMut(Range<usize>, Vec<Matrix<B>>) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        let [tile_tokens, _] = HEAD_TILE;
         for batch in &self.session.schedule.batches {
-            self.step("logits".into());
-            let streams = self
-                .models
-                .iter_mut()
-                .map(|(_, streams)| streams.take(batch.tokens.clone()))
-                .collect::<Result<Vec<_>, _>>()?;
-            for rows in tiles(0..batch.tokens.len(), HEAD_TILE[0]) {
-                let states = self
-                    .models
-                    .iter()
-                    .zip(&streams)
-                    .map(|((decoder, _), stream)| decoder.finish(stream.view().rows(rows.clone())));
-                read(
-                    batch.tokens.start + rows.start..batch.tokens.start + rows.end,
-                    states.collect::<Result<_, _>>()?,
-                )?;
+            self.report_step("logits".into());
+            let mut outputs = Vec::new();
+            for model in &mut self.models {
+                outputs.push(model.stream.take(batch.tokens.clone())?);
+            }
+            let first = batch.tokens.start;
+            for rows in tiles(0..batch.tokens.len(), tile_tokens) {
+                let mut states = Vec::new();
+                for (model, values) in self.models.iter().zip(&outputs) {
+                    states.push(model.decoder.finish(values.view().rows(rows.clone()))?);
+                }
+                read(first + rows.start..first + rows.end, states)?;
             }
         }
         Ok(())
     }
 
-    fn step(&mut self, name: String) {
+    fn report_step(&mut self, name: String) {
+        // Each batch passes every layer, and then the head.
         let total = (self.layers() + 1) * self.session.schedule.batches.len();
-        (self.session.progress)(Stage { name, done: self.steps, total: total as u64 });
-        self.steps += 1;
+        (self.session.progress)(Stage { name, done: self.steps_done, total: total as u64 });
+        self.steps_done += 1;
     }
 }
 
-fn changed(source: &Routes, candidate: &Routes) -> usize {
-    source
-        .experts
-        .chunks(source.chosen)
-        .zip(candidate.experts.chunks(candidate.chosen))
-        .filter(|(left, right)| left != right)
-        .count()
+/// How many tokens have another set of experts in the candidate.
+fn rerouted_tokens(source: &Routes, candidate: &Routes) -> usize {
+    let source_choices = source.experts.chunks(source.chosen);
+    let candidate_choices = candidate.experts.chunks(candidate.chosen);
+    source_choices.zip(candidate_choices).filter(|(left, right)| left != right).count()
 }

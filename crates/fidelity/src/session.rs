@@ -9,7 +9,7 @@ use narrowcast_text::Sample;
 
 use crate::{Error, TextReport};
 
-/// A token's id, place and figures.
+/// The memory for a token's id, place and figures.
 const BYTES_PER_TOKEN: usize = 128;
 
 /// A token's place in the text.
@@ -75,17 +75,18 @@ impl<'a> Session<'a> {
         sample.warnings.extend(models.iter().filter_map(|model| model.warning()));
         let ids = sample.sequences.concat();
         let lengths: Vec<_> = sample.sequences.iter().map(Vec::len).collect();
-        let of_sequence =
-            |(sequence, &length): (usize, &usize)| (0..length).map(move |position| Place { sequence, position });
-        let places = lengths.iter().enumerate().flat_map(of_sequence).collect();
+        let mut places = Vec::new();
+        for (sequence, &length) in lengths.iter().enumerate() {
+            places.extend((0..length).map(|position| Place { sequence, position }));
+        }
 
-        let tables: usize = models.iter().map(|model| model.table_bytes()).sum();
+        let table_bytes: usize = models.iter().map(|model| model.table_bytes()).sum();
         let workload = Workload {
             architecture: models.first().map(|model| model.architecture),
             models: models.len(),
             lengths: &lengths,
             threads: rayon::current_num_threads(),
-            held_bytes: tables + BYTES_PER_TOKEN * ids.len() + tokenizer_bytes,
+            held_bytes: table_bytes + BYTES_PER_TOKEN * ids.len() + tokenizer_bytes,
         };
         let schedule = Schedule::new(&workload, budget)?;
         Ok(Self { sample, ids, places, schedule, device, kernels, scratch, progress })

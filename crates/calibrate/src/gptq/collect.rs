@@ -7,12 +7,15 @@ use narrowcast_compute::Backend;
 use narrowcast_weights::{Band, Error, Scratch, StashedWeight, Weight};
 use rayon::prelude::*;
 
-use super::{GptqTask, limits};
+use super::limits;
+use super::task::GptqTask;
 use crate::CalibrationSetup;
-use crate::smoothing::Rescaling;
+use crate::smoothing::{Rescaling, reciprocals};
 
 /// Errors are summed in this many lanes, which the compiler can vectorize.
 const SUMMED_LANES: usize = 128;
+/// About how much of a weight is rounded to nearest at once.
+const BAND_BYTES: usize = 1 << 20;
 
 pub(super) struct Collector<'a> {
     setup: &'a CalibrationSetup<'a>,
@@ -22,8 +25,8 @@ pub(super) struct Collector<'a> {
     rescaling: Rescaling<'a>,
     codes: Vec<u8>,
     scales: Vec<u8>,
-    /// That of each row so far, with the rescaling undone.
-    losses: Vec<Loss>,
+    /// The loss of each row so far, with the smoothing undone.
+    row_losses: Vec<Loss>,
 }
 
 impl<'a> Collector<'a> {
@@ -31,94 +34,112 @@ impl<'a> Collector<'a> {
         let GptqTask { weight, format, rule, rescaling, .. } = *task;
         let [rows, columns] = weight.matrix();
         let codes = Vec::with_capacity(format.code_bytes(rows, columns));
-        Self { setup, weight, format, rule, rescaling, codes, scales: Vec::new(), losses: Vec::new() }
+        Self { setup, weight, format, rule, rescaling, codes, scales: Vec::new(), row_losses: Vec::new() }
     }
 
-    /// Takes the next rows, with each one's scales.
-    pub fn add_rounded(&mut self, source: &Band, rows: Range<usize>, codes: Vec<u8>, scales: &[f32]) {
-        let grid = scales.chunks(scales.len() / rows.len()).step_by(self.format.group_shape(1)[0]).flatten();
+    /// Takes GPTQ's codes for the next rows, with their scales as `[row, group]`.
+    pub fn add_codes(&mut self, source: &Band, rows: Range<usize>, codes: Vec<u8>, scales: &[f32]) {
         let scale_type = self.format.spec().group_scale.expect("GPTQ chooses a scale for each group");
+        let groups_per_row = scales.len() / rows.len();
+        let [group_height, _] = self.format.group_shape(1);
         let mut scale_bytes = Vec::new();
-        grid.for_each(|&scale| _ = scale_type.write(scale, &mut scale_bytes));
-        self.add(source, rows, [codes, scale_bytes]);
+        // The rows of one block have the same scales, which are stored once.
+        for &scale in scales.chunks(groups_per_row).step_by(group_height).flatten() {
+            scale_type.write(scale, &mut scale_bytes);
+        }
+        self.add_band(source, &Band::encoded(self.weight, self.format, rows, [codes, scale_bytes]));
     }
 
-    /// Rounds the whole rescaled weight to nearest.
-    pub fn nearest(mut self) -> Result<StashedWeight, Error> {
+    /// Rounds the whole smoothed weight to nearest.
+    pub fn round_to_nearest(mut self) -> Result<StashedWeight, Error> {
         let model = self.setup.runnable.model;
-        let columns = self.weight.matrix()[1];
+        let kernels = self.setup.kernels;
+        let [_, columns] = self.weight.matrix();
         let mut scratch = Scratch::default();
-        for rows in self.weight.bands(1 << 20) {
-            let band = model.band(self.weight, rows.clone())?;
-            let mut values = band.decode(rows.clone(), self.setup.kernels, &mut scratch).to_vec();
-            rows.clone().zip(values.chunks_mut(columns)).for_each(|(row, values)| self.rescaling.apply(row, values));
-            let [mut codes, mut scales] =
-                [Format::code_bytes, Format::scale_bytes].map(|bytes| vec![0; bytes(self.format, rows.len(), columns)]);
-            let values = Rows { element: Element::F32, columns, bytes: bytemuck::cast_slice(&values) };
-            self.setup
-                .kernels
-                .encode(self.format, self.rule, values, &mut codes, &mut scales)
+        for rows in self.weight.bands(BAND_BYTES) {
+            let source = model.band(self.weight, rows.clone())?;
+            let mut values = source.decode(rows.clone(), kernels, &mut scratch).to_vec();
+            for (row, row_values) in rows.clone().zip(values.chunks_mut(columns)) {
+                self.rescaling.apply(row, row_values);
+            }
+            let smoothed = Rows { element: Element::F32, columns, bytes: bytemuck::cast_slice(&values) };
+            let mut codes = vec![0; self.format.code_bytes(rows.len(), columns)];
+            let mut scales = vec![0; self.format.scale_bytes(rows.len(), columns)];
+            kernels
+                .encode(self.format, self.rule, smoothed, &mut codes, &mut scales)
                 .map_err(|_| model.not_finite(self.weight))?;
-            self.add(&band, rows, [codes, scales]);
+            self.add_band(&source, &Band::encoded(self.weight, self.format, rows, [codes, scales]));
         }
         Ok(self.finish())
     }
 
-    fn add(&mut self, source: &Band, rows: Range<usize>, encoded: [Vec<u8>; 2]) {
-        let band = Band::encoded(self.weight, self.format, rows, encoded);
+    fn add_band(&mut self, source: &Band, quantized: &Band) {
+        self.row_losses.extend(self.measure_rows(source, quantized));
+        self.codes.extend(quantized.data());
+        self.scales.extend(quantized.scale_bytes());
+    }
+
+    /// The loss of each row of a band, with the smoothing undone.
+    fn measure_rows(&self, source: &Band, quantized: &Band) -> Vec<Loss> {
         let kernels = self.setup.kernels;
-        let [rows, columns] = self.rescaling.inverse();
-        let width = self.weight.matrix()[1];
-        let undo = Rescaling { rows: &rows, columns: &columns };
-        let of_strip = |[first, second]: &mut [Scratch; 2], strip: Range<usize>| {
-            let source = source.decode(strip.clone(), kernels, first);
-            let rounded = band.decode(strip.clone(), kernels, second);
-            let mut undone = vec![0.0; width];
-            Vec::from_iter(strip.zip(source.chunks(width).zip(rounded.chunks(width))).map(
-                |(row, (source, rounded))| {
-                    undone.copy_from_slice(rounded);
-                    undo.apply(row, &mut undone);
-                    difference(source, &undone)
-                },
-            ))
+        let [_, width] = self.weight.matrix();
+        let undo = Rescaling { rows: &reciprocals(self.rescaling.rows), columns: &reciprocals(self.rescaling.columns) };
+        let measure_strip = |[source_scratch, quantized_scratch]: &mut [Scratch; 2], strip: Range<usize>| {
+            let source_rows = source.decode(strip.clone(), kernels, source_scratch).chunks(width);
+            let quantized_rows = quantized.decode(strip.clone(), kernels, quantized_scratch).chunks(width);
+            let mut unsmoothed = vec![0.0; width];
+            let mut losses = Vec::with_capacity(strip.len());
+            for (row, (source_row, quantized_row)) in strip.zip(source_rows.zip(quantized_rows)) {
+                unsmoothed.copy_from_slice(quantized_row);
+                undo.apply(row, &mut unsmoothed);
+                losses.push(row_loss(source_row, &unsmoothed));
+            }
+            losses
         };
-        let losses: Vec<_> =
-            Vec::from_iter(band.strips()).into_par_iter().map_init(Default::default, of_strip).collect();
-        self.losses.extend(losses.concat());
-        self.codes.extend(band.data());
-        self.scales.extend(band.scale_bytes());
+        let strips = Vec::from_iter(quantized.strips());
+        let by_strip: Vec<_> = strips.into_par_iter().map_init(Default::default, measure_strip).collect();
+        by_strip.concat()
     }
 
     /// Whether the whole and each row stay clear of the default limits of verification.
     pub fn is_near_source(&self) -> bool {
-        let total = self.total();
+        let total = self.total_loss();
         let limit = limits::of(self.format).furthest_result;
-        let average = total.energy / self.losses.len() as f64;
-        let is_near = |row: &Loss| row.error <= (limits::ROW_ALLOWANCE * limit).powi(2) * row.energy.max(average);
-        total.error <= limit.powi(2) * total.energy && self.losses.iter().all(is_near)
+        let row_limit = limits::ROW_ALLOWANCE * limit;
+        // As in verification, a row that is weaker than the average counts as average.
+        let average_energy = total.energy / self.row_losses.len() as f64;
+        let row_is_near = |row: &Loss| row.error <= row_limit.powi(2) * row.energy.max(average_energy);
+        total.error <= limit.powi(2) * total.energy && self.row_losses.iter().all(row_is_near)
     }
 
     pub fn finish(self) -> StashedWeight {
-        StashedWeight { format: Some(self.format), loss: self.total(), data: self.codes, scales: self.scales }
+        StashedWeight { format: Some(self.format), loss: self.total_loss(), data: self.codes, scales: self.scales }
     }
 
-    fn total(&self) -> Loss {
+    fn total_loss(&self) -> Loss {
         let mut total = Loss::default();
-        self.losses.iter().for_each(|row| total += *row);
+        for &row in &self.row_losses {
+            total += row;
+        }
         total
     }
 }
 
-fn difference(source: &[f32], rounded: &[f32]) -> Loss {
-    let [mut errors, mut energies] = [[0f32; SUMMED_LANES]; 2];
+fn row_loss(source: &[f32], rounded: &[f32]) -> Loss {
+    let mut errors = [0f32; SUMMED_LANES];
+    let mut energies = [0f32; SUMMED_LANES];
     let mut changed = 0u32;
-    for (source, rounded) in source.chunks(SUMMED_LANES).zip(rounded.chunks(SUMMED_LANES)) {
-        for (((error, energy), source), rounded) in errors.iter_mut().zip(&mut energies).zip(source).zip(rounded) {
-            *error += (source - rounded) * (source - rounded);
-            *energy += source * source;
-            changed += u32::from(source != rounded);
+    for (source_run, rounded_run) in source.chunks(SUMMED_LANES).zip(rounded.chunks(SUMMED_LANES)) {
+        let lanes = errors.iter_mut().zip(&mut energies);
+        for (((error, energy), before), after) in lanes.zip(source_run).zip(rounded_run) {
+            *error += (before - after) * (before - after);
+            *energy += before * before;
+            changed += u32::from(before != after);
         }
     }
-    let [error, energy] = [errors, energies].map(|lanes| lanes.iter().sum::<f32>().into());
-    Loss { error, energy, changed: changed.into() }
+    Loss {
+        error: errors.iter().sum::<f32>().into(),
+        energy: energies.iter().sum::<f32>().into(),
+        changed: changed.into(),
+    }
 }

@@ -1,106 +1,97 @@
 //! Routed experts. The source routes once for both models, so that an expert sees the same tokens in each.
 
 use narrowcast_arch::{Experts, Parameter};
-use narrowcast_compute::{Axis, Backend};
+use narrowcast_compute::Backend;
 use narrowcast_decoder::Batch;
 
+use super::context::{BothModels, LayerCalibration, SOURCE};
+use super::norm_output::BranchInputs;
 use super::sublayer::{Sublayer, SublayerKind};
-use super::{BothModels, BranchInputs, LayerCalibration};
 use crate::Error;
-use crate::gptq::{Hessian, add};
 
-/// An expert's Hessian gets this many tokens' worth of the whole layer's.
-const PRIOR_TOKENS: usize = 512;
-/// With fewer tokens, an expert's calibration is mostly that prior, and damping.
+/// With fewer tokens, an expert's Hessian is mostly the layer's, and damping.
 const RARE_TOKENS: usize = 64;
 
 impl<B: Backend> LayerCalibration<'_, '_, B> {
-    /// Gives each expert's load.
-    pub(super) fn add_experts(
+    /// Calibrates the experts and adds their outputs to the streams. Gives each expert's load.
+    pub(super) fn calibrate_experts(
         &self,
         block: &Experts,
         inputs: &BranchInputs<B>,
         streams: &mut BothModels<B>,
     ) -> Result<Vec<u64>, Error> {
         let experts = self.route(block, inputs)?;
-        for member in
-            self.members.iter().filter(|member| member.is_target() && member.weight.spec.parameter == Parameter::Weight)
-        {
-            let reason = match member.weight.spec.site.expert.map(|expert| experts[expert].tokens.len()) {
-                Some(0) => "rounded to nearest: no token chose the expert",
-                Some(..RARE_TOKENS) => "calibrated lightly: under 64 tokens chose the expert",
-                _ => continue,
-            };
-            self.findings().fall_back(reason, member.weight);
-        }
-        // A batch has no more visits than there are tokens, so it takes no more room than a dense sublayer.
-        let mut rest = experts.as_slice();
-        while !rest.is_empty() {
-            let totals = rest.iter().take(self.setup.memory.experts).scan(0, |total, expert| {
-                *total += expert.tokens.len();
-                Some(*total)
-            });
-            let batch;
-            (batch, rest) = rest.split_at(totals.take_while(|&total| total <= inputs.token_weights.len()).count());
-            self.add_sublayers(batch, inputs, streams)?;
+        self.record_rare_experts(&experts);
+        let mut remaining = experts.as_slice();
+        while !remaining.is_empty() {
+            let (batch, rest) = remaining.split_at(self.next_batch_size(remaining, inputs.token_count()));
+            self.calibrate_sublayers(batch, inputs, streams)?;
+            remaining = rest;
         }
         Ok(experts.iter().map(|expert| expert.tokens.len() as u64).collect())
     }
 
+    /// How many of these experts to calibrate side by side. A batch has no more visits than there are tokens, so its
+    /// activations take no more memory than a dense sublayer's.
+    fn next_batch_size(&self, experts: &[Sublayer], token_count: usize) -> usize {
+        let mut size = 0;
+        let mut visits = 0;
+        for expert in experts.iter().take(self.setup.memory.experts) {
+            visits += expert.tokens.len();
+            if visits > token_count {
+                break;
+            }
+            size += 1;
+        }
+        size
+    }
+
+    fn record_rare_experts(&self, experts: &[Sublayer]) {
+        for matrix in self.weights {
+            let spec = &matrix.weight.spec;
+            if !matrix.uses_gptq() || spec.parameter != Parameter::Weight {
+                continue;
+            }
+            let Some(expert) = spec.site.expert else { continue };
+            let reason = match experts[expert].tokens.len() {
+                0 => "rounded to nearest: no token chose the expert",
+                1..RARE_TOKENS => "calibrated lightly: under 64 tokens chose the expert",
+                _ => continue,
+            };
+            self.findings().record_fallback(reason, matrix.weight);
+        }
+    }
+
+    /// A sublayer for each expert, with the tokens that the source sends to it.
     fn route(&self, block: &Experts, inputs: &BranchInputs<B>) -> Result<Vec<Sublayer>, Error> {
         let unvisited = |expert| Sublayer {
             kind: SublayerKind::Mlp(block.mlp),
+            expert: Some(expert),
             output_norm: None,
             is_alone: false,
-            expert: Some(expert),
             tokens: Vec::new(),
-            weights: Vec::new(),
+            output_weights: Vec::new(),
             chunks: Vec::new(),
         };
-        let mut experts = Vec::from_iter((0..block.count).map(unvisited));
+        let mut experts: Vec<_> = (0..block.count).map(unvisited).collect();
         for Batch { tokens, .. } in self.chunks {
-            let routes = self.source.route(inputs.values[0].read(tokens.clone())?.view())?;
-            for (slot, (&expert, weight)) in routes.experts.iter().zip(routes.weights).enumerate() {
-                experts[expert as usize].tokens.push(tokens.start + slot / routes.chosen);
-                experts[expert as usize].weights.push(weight);
+            let routes = self.source.route(inputs.values[SOURCE].read(tokens.clone())?.view())?;
+            for (visit, (&number, weight)) in routes.experts.iter().zip(routes.weights).enumerate() {
+                let expert = &mut experts[number as usize];
+                expert.tokens.push(tokens.start + visit / routes.chosen);
+                expert.output_weights.push(weight);
             }
         }
-        for Sublayer { tokens, chunks, .. } in &mut experts {
-            let count = tokens.len();
-            let pieces = tokens.len().div_ceil(B::BATCH_TOKENS);
-            chunks.extend((0..pieces).map(|piece| Batch {
-                tokens: count * piece / pieces..count * (piece + 1) / pieces,
-                lengths: Vec::new(),
-            }));
+        for expert in &mut experts {
+            expert.chunks = even_chunks(expert.tokens.len(), B::BATCH_TOKENS);
         }
         Ok(experts)
     }
+}
 
-    /// The Hessian of an expert's input, in which each token counts by its routing weight.
-    pub(super) fn expert_hessian(
-        &self,
-        expert: &Sublayer,
-        inputs: &BranchInputs<B>,
-    ) -> Result<Option<Hessian<B>>, Error> {
-        let Some(layer) = inputs.site.hessian.as_ref().filter(|_| !expert.tokens.is_empty()) else { return Ok(None) };
-        let backend = self.backend;
-        let visits = expert.tokens.len();
-        let typical = (expert.weights.iter().map(|weight| weight * weight).sum::<f32>() / visits as f32)
-            .sqrt()
-            .max(f32::MIN_POSITIVE);
-        let mut hessian = backend.zeros(layer.matrix.rows, layer.matrix.rows)?;
-        for Batch { tokens, .. } in &expert.chunks {
-            let mut input = self.smoothed_input(inputs, &expert.tokens[tokens.clone()])?;
-            backend.rescale(
-                &mut input,
-                Axis::Rows,
-                &Vec::from_iter(expert.weights[tokens.clone()].iter().map(|weight| weight / typical)),
-            )?;
-            backend.gram(&mut hessian, input.view())?;
-        }
-        backend.mirror(&mut hessian)?;
-        add(backend, &mut hessian, &layer.matrix, PRIOR_TOKENS as f32 / layer.tokens as f32)?;
-        // The prior rests on all of the layer's tokens, so it calls for less damping than its weight alone would.
-        Ok(Some(Hessian { matrix: hessian, tokens: layer.tokens.min(visits + 8 * PRIOR_TOKENS) }))
-    }
+/// The fewest chunks of nearly equal size that cover an expert's tokens. A feed-forward needs no sequence lengths.
+fn even_chunks(tokens: usize, largest: usize) -> Vec<Batch> {
+    let count = tokens.div_ceil(largest);
+    let start = |chunk: usize| tokens * chunk / count;
+    (0..count).map(|chunk| Batch { tokens: start(chunk)..start(chunk + 1), lengths: Vec::new() }).collect()
 }

@@ -6,7 +6,7 @@ use narrowcast_checkpoint::{Tensor, TensorFile};
 use narrowcast_codec::Kernels;
 use rayon::prelude::*;
 
-use super::{float_matrix, numbered, read_floats, read_ids};
+use super::format::{float_matrix, numbered, read_floats, read_ids};
 use crate::Error;
 use crate::session::Place;
 
@@ -32,12 +32,11 @@ impl LogitsFile {
         let Some(&[_, vocab]) = shapes.first() else {
             return Err(file.fault("has no tensor logits.0. For a checkpoint, name its folder").into());
         };
-        if let Some(odd) = shapes.iter().position(|shape| shape[1] != vocab) {
-            return Err(file
-                .fault(format!("tensors logits.0 and logits.{odd} differ in width. Save them again"))
-                .into());
+        if let Some(odd) = shapes.iter().position(|&[_, width]| width != vocab) {
+            let problem = format!("tensors logits.0 and logits.{odd} differ in width. Save them again");
+            return Err(file.fault(problem).into());
         }
-        let lengths: Vec<_> = shapes.iter().map(|shape| shape[0]).collect();
+        let lengths: Vec<_> = shapes.iter().map(|&[rows, _]| rows).collect();
         let ids = read_ids(&file)?;
         if !ids.is_empty() && !ids.iter().map(Vec::len).eq(lengths.iter().copied()) {
             let problem = "does not have one row of logits for each of its input_ids. Row t must predict token t + 1, \
@@ -51,14 +50,12 @@ impl LogitsFile {
     pub(crate) fn tile(&self, tokens: &[Place], vocabulary: Range<usize>, kernels: Kernels) -> Result<Vec<f32>, Error> {
         let mut values = vec![0.0; tokens.len() * vocabulary.len()];
         values.par_chunks_mut(vocabulary.len()).zip(tokens).try_for_each(|(row, place)| {
-            read_floats(
-                &self.file,
-                &self.logits[place.sequence],
-                place.position * self.vocab + vocabulary.start,
-                kernels,
-                row,
-            )?;
-            row.iter_mut().for_each(|logit| *logit = logit.clamp(LOWEST_LOGIT, f32::INFINITY));
+            let first = place.position * self.vocab + vocabulary.start;
+            read_floats(&self.file, &self.logits[place.sequence], first, kernels, row)?;
+            // Unlike `max`, `clamp` keeps a NaN.
+            for logit in row {
+                *logit = logit.clamp(LOWEST_LOGIT, f32::INFINITY);
+            }
             Ok::<_, Error>(())
         })?;
         Ok(values)

@@ -6,11 +6,22 @@ use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{AtomicFile, Dtype, TensorFile, encode_header_with};
 
-use super::{KIND, VERSION};
+use super::format::{KIND_KEY, VERSION, VERSION_KEY};
 use crate::Error;
 
-/// A tensor's name, type and shape.
-pub(crate) type Shaped = (String, Dtype, Vec<usize>);
+/// A tensor's entry in the header.
+pub(crate) struct TensorHeader {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl TensorHeader {
+    fn bytes(&self) -> u64 {
+        let bits = self.shape.iter().product::<usize>() * self.dtype.bitsize();
+        (bits / 8) as u64
+    }
+}
 
 pub(crate) struct Output {
     path: PathBuf,
@@ -24,50 +35,45 @@ impl Output {
     /// Refuses to replace anything but an empty file or an earlier one of this kind.
     pub fn check(path: &Path, kind: &str, overwrite: bool) -> Result<(), Error> {
         let Ok(found) = path.metadata() else { return Ok(()) };
-        let is_earlier = || TensorFile::open(path).is_ok_and(|file| file.metadata(KIND) == Some(kind));
-        let problem = match found.is_file() {
-            false => "is not a file. Name a file to write".to_owned(),
-            true if overwrite || found.len() == 0 || is_earlier() => return Ok(()),
-            true => format!("exists, and is not a {kind} file of narrowcast's. Name another, or pass --overwrite"),
+        let is_earlier = || TensorFile::open(path).is_ok_and(|file| file.metadata(KIND_KEY) == Some(kind));
+        let problem = if !found.is_file() {
+            "is not a file. Name a file to write".to_owned()
+        } else if overwrite || found.len() == 0 || is_earlier() {
+            return Ok(());
+        } else {
+            format!("exists, and is not a {kind} file of narrowcast's. Name another, or pass --overwrite")
         };
         Err(Error::Output { file: path.display().to_string(), problem })
     }
 
-    /// Writes the header and the ids, and leaves room for `tensors`.
+    /// Writes the header and the ids, and leaves space for `tensors`.
     pub fn create(
         path: &Path,
         kind: &str,
         metadata: &[(&str, String)],
         ids: &[Vec<u32>],
-        tensors: &[Shaped],
+        tensors: &[TensorHeader],
     ) -> Result<Self, Error> {
-        let id_tensors = Vec::from_iter(
-            ids.iter().enumerate().map(|(number, ids)| (format!("input_ids.{number}"), Dtype::I64, vec![ids.len()])),
-        );
-        let entries =
-            id_tensors.iter().chain(tensors).map(|(name, dtype, shape)| (name.as_str(), *dtype, shape.as_slice()));
-        let mut start = encode_header_with(
-            &[&[(KIND, kind.to_owned()), ("version", VERSION.to_owned())], metadata].concat(),
-            entries,
-        );
-        start.extend(ids.iter().flatten().flat_map(|&id| i64::from(id).to_le_bytes()));
-        let mut starts = Vec::new();
-        let mut bytes = start.len() as u64;
-        for (_, dtype, shape) in tensors {
-            starts.push(bytes);
-            bytes += (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64;
+        let mut id_tensors = Vec::new();
+        for (number, sequence) in ids.iter().enumerate() {
+            let name = format!("input_ids.{number}");
+            id_tensors.push(TensorHeader { name, dtype: Dtype::I64, shape: vec![sequence.len()] });
         }
+        let entries =
+            id_tensors.iter().chain(tensors).map(|tensor| (tensor.name.as_str(), tensor.dtype, &tensor.shape[..]));
+        let mut all_metadata = vec![(KIND_KEY, kind.to_owned()), (VERSION_KEY, VERSION.to_owned())];
+        all_metadata.extend_from_slice(metadata);
+        let mut header_and_ids = encode_header_with(&all_metadata, entries);
+        header_and_ids.extend(ids.iter().flatten().flat_map(|&id| i64::from(id).to_le_bytes()));
 
-        let open = || {
-            let file = AtomicFile::create_beside(path)?;
-            let disk = rustix::fs::fstatvfs(file.file())?;
-            let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-            if free < bytes {
-                return Err(io::Error::other(format!("it takes {bytes} bytes and {free} are free")));
-            }
-            file.file().write_all_at(&start, 0).map(|()| file)
-        };
-        Ok(Self { path: path.to_owned(), file: open().map_err(failed(path))?, starts, bytes })
+        let mut starts = Vec::new();
+        let mut bytes = header_and_ids.len() as u64;
+        for tensor in tensors {
+            starts.push(bytes);
+            bytes += tensor.bytes();
+        }
+        let file = start_file(path, &header_and_ids, bytes).map_err(failed(path))?;
+        Ok(Self { path: path.to_owned(), file, starts, bytes })
     }
 
     /// Writes into one of the tensors, from its byte `at` on.
@@ -80,6 +86,18 @@ impl Output {
         self.file.commit(&self.path).map_err(failed(&self.path))?;
         Ok(self.bytes)
     }
+}
+
+/// Creates the file with its first bytes, if the disk has space for all of it.
+fn start_file(path: &Path, first_bytes: &[u8], total_bytes: u64) -> io::Result<AtomicFile> {
+    let file = AtomicFile::create_beside(path)?;
+    let disk = rustix::fs::fstatvfs(file.file())?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    if free < total_bytes {
+        return Err(io::Error::other(format!("it takes {total_bytes} bytes and {free} are free")));
+    }
+    file.file().write_all_at(first_bytes, 0)?;
+    Ok(file)
 }
 
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {

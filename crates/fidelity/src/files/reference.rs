@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::element_of;
-use narrowcast_checkpoint::{Tensor, TensorFile};
+use narrowcast_checkpoint::{Tensor, TensorFile, element_of};
 use narrowcast_codec::{Encoding, Kernels, Stored};
 use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
 use narrowcast_decoder::RunnableModel;
@@ -11,9 +10,12 @@ use narrowcast_weights::Scratch;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use super::{float_matrix, numbered, read_floats, read_ids};
+use super::format::{float_matrix, numbered, read_floats, read_ids};
 use crate::Error;
 use crate::session::Place;
+
+/// About how much of the head is hashed at once.
+const DIGEST_BAND_BYTES: usize = 16 << 20;
 
 pub struct Reference {
     pub file: TensorFile,
@@ -42,7 +44,9 @@ impl Reference {
             ("head_sha256", head_digest(source, kernels)?),
             ("logit_scale", source.settings.logit_scale.to_string()),
         ];
-        metadata.extend(source.settings.logit_cap.map(|cap| ("logit_cap", cap.to_string())));
+        if let Some(cap) = source.settings.logit_cap {
+            metadata.push(("logit_cap", cap.to_string()));
+        }
         Ok(metadata)
     }
 
@@ -57,16 +61,13 @@ impl Reference {
         let ids = read_ids(&file)?;
         let hidden_states = numbered(&file, "hidden")?;
         let shapes = hidden_states.iter().map(|tensor| float_matrix(&file, tensor)).collect::<Result<Vec<_>, _>>()?;
-        let hidden = shapes.first().ok_or_else(|| damaged("hidden.0"))?[1];
+        let &[_, hidden] = shapes.first().ok_or_else(|| damaged("hidden.0"))?;
         if !shapes.into_iter().eq(ids.iter().map(|ids| [ids.len(), hidden])) {
             return Err(damaged("shape"));
         }
         let head = file.tensors.get("head").cloned();
-        if head
-            .as_ref()
-            .map(|head| float_matrix(&file, head))
-            .transpose()?
-            .is_some_and(|shape| shape != [vocab, hidden])
+        if let Some(head) = &head
+            && float_matrix(&file, head)? != [vocab, hidden]
         {
             return Err(damaged("head"));
         }
@@ -92,37 +93,32 @@ impl Reference {
         states: View<B>,
         vocabulary: Range<usize>,
     ) -> Result<Option<Matrix<B>>, Error> {
-        let Some((head, element)) = self.head.as_ref().and_then(|head| Some((head, element_of(head.dtype)?))) else {
-            return Ok(None);
-        };
+        let Some(head) = &self.head else { return Ok(None) };
+        let element = element_of(head.dtype).expect("checked when the file was opened");
         let row_bytes = self.hidden * element.size();
         let bytes = self.file.read(head, vocabulary.start * row_bytes, vocabulary.len() * row_bytes)?;
         let mut logits = backend.zeros(states.rows, vocabulary.len())?;
         let weight =
             Stored { encoding: Encoding::Plain(element), rows: vocabulary, columns: self.hidden, bytes: &bytes };
-        backend.linear(
-            states,
-            &[Product { tokens: 0..states.rows, weight: WeightOperand::Stored(weight), column: 0, bias: None }],
-            &mut logits,
-        )?;
+        let product = Product { tokens: 0..states.rows, weight: WeightOperand::Stored(weight), column: 0, bias: None };
+        backend.linear(states, &[product], &mut logits)?;
         Ok(Some(logits))
     }
 }
 
 /// The SHA-256 of each row's SHA-256, with values as F32, so that the stored type does not count.
-pub(crate) fn head_digest(runnable: &RunnableModel, kernels: Kernels) -> Result<String, Error> {
+pub(super) fn head_digest(runnable: &RunnableModel, kernels: Kernels) -> Result<String, Error> {
     let head = runnable.head();
     let mut digest = Sha256::new();
-    for rows in head.bands(16 << 20) {
+    for rows in head.bands(DIGEST_BAND_BYTES) {
         let band = runnable.model.unchecked_band(head, rows.clone())?;
-        let of_row = |scratch: &mut Scratch, row| {
+        let hash_row = |scratch: &mut Scratch, row| {
             Sha256::digest(bytemuck::cast_slice::<_, u8>(band.decode(row..row + 1, kernels, scratch)))
         };
-        rows.into_par_iter()
-            .map_init(Scratch::default, of_row)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|row| digest.update(row));
+        let row_digests: Vec<_> = rows.into_par_iter().map_init(Scratch::default, hash_row).collect();
+        for row_digest in row_digests {
+            digest.update(row_digest);
+        }
     }
     Ok(hex::encode(digest.finalize()))
 }

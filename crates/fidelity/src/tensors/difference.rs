@@ -11,7 +11,11 @@ use rayon::prelude::*;
 
 use crate::Error;
 
-const BAND_BYTES: usize = 1 << 20;
+/// About how much of a tensor is read at once.
+pub(super) const BAND_BYTES: usize = 1 << 20;
+/// How many rows of a band are decoded at once.
+const DECODED_ROWS: usize = 32;
+/// Errors are summed in this many lanes, which the compiler can vectorize.
 const LANES: usize = 16;
 /// GPTQ can add more noise to a row than the row has weight. Damage scales or replaces the row instead, so in a
 /// quantized row, the error that is uncorrelated with the source counts for this much.
@@ -25,8 +29,12 @@ pub(super) struct Factors {
 }
 
 impl Factors {
-    pub fn is_none(&self) -> bool {
+    pub fn is_identity(&self) -> bool {
         self.rows.is_empty() && self.columns.is_empty()
+    }
+
+    fn at(&self, row: usize, column: usize) -> f32 {
+        self.rows.get(row).unwrap_or(&1.0) * self.columns.get(column).unwrap_or(&1.0)
     }
 }
 
@@ -34,162 +42,225 @@ impl Factors {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Difference {
     pub whole: f64,
-    /// That of the worst row or block. A part that is weaker than the average counts as average.
+    /// That of the worst row or block.
     pub part: f64,
     /// The same with a row's noise discounted, which is what the gate judges.
     pub judged_part: f64,
+    /// Which row or block that is, in words.
     pub place: String,
 }
 
-/// Sums of squares over some values.
+/// Sums over some values.
 #[derive(Clone, Copy, Default)]
 struct Sums {
-    error: f64,
-    source: f64,
-    /// The sum of the source's values times their errors.
-    along: f64,
-    values: usize,
+    error_squares: f64,
+    source_squares: f64,
+    error_times_source: f64,
+    count: usize,
 }
 
 impl Sums {
-    fn add(&mut self, other: Self) {
-        *self = Self {
-            error: self.error + other.error,
-            source: self.source + other.source,
-            along: self.along + other.along,
-            values: self.values + other.values,
+    fn of(source: &[f32], candidate: &[f32]) -> Self {
+        let mut error_squares = [0f32; LANES];
+        let mut source_squares = [0f32; LANES];
+        let mut error_times_source = [0f32; LANES];
+        let mut add = |lane: usize, expected: f32, found: f32| {
+            let error = found - expected;
+            error_squares[lane] += error * error;
+            source_squares[lane] += expected * expected;
+            error_times_source[lane] += error * expected;
         };
+        let (source_runs, source_rest) = source.as_chunks::<LANES>();
+        let (candidate_runs, candidate_rest) = candidate.as_chunks::<LANES>();
+        for (source_run, candidate_run) in source_runs.iter().zip(candidate_runs) {
+            for lane in 0..LANES {
+                add(lane, source_run[lane], candidate_run[lane]);
+            }
+        }
+        for (&expected, &found) in source_rest.iter().zip(candidate_rest) {
+            add(0, expected, found);
+        }
+        let total = |lanes: [f32; LANES]| f64::from(lanes.iter().sum::<f32>());
+        Self {
+            error_squares: total(error_squares),
+            source_squares: total(source_squares),
+            error_times_source: total(error_times_source),
+            count: source.len(),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.error_squares += other.error_squares;
+        self.source_squares += other.source_squares;
+        self.error_times_source += other.error_times_source;
+        self.count += other.count;
+    }
+
+    /// The relative error of this part of a tensor. A part that is weaker than the average counts as average.
+    fn relative_error(&self, tensor: &Self) -> f64 {
+        if self.error_squares == 0.0 {
+            return 0.0;
+        }
+        let average_squares = tensor.source_squares * self.count as f64 / tensor.count as f64;
+        let reference = self.source_squares.max(average_squares).max(f64::MIN_POSITIVE);
+        // `min` turns NaN into infinity.
+        (self.error_squares / reference).sqrt().min(f64::INFINITY)
+    }
+
+    /// The same sums, with only a share of the error that is uncorrelated with the source.
+    fn with_noise_discounted(&self, noise_share: f64) -> Self {
+        let correlated = self.error_times_source.powi(2) / self.source_squares.max(f64::MIN_POSITIVE);
+        let noise = self.error_squares - correlated;
+        Self { error_squares: correlated + noise * noise_share * noise_share, ..*self }
     }
 }
 
-/// The sums of each row, unless a row is one value, and of each block.
-type Parts = [Vec<Sums>; 2];
+/// The sums of one band.
+struct BandSums {
+    /// Empty if a row is one value.
+    rows: Vec<Sums>,
+    blocks: Vec<Sums>,
+}
 
+/// The row or block with the largest judged error.
+#[derive(Default)]
+struct WorstPart {
+    index: usize,
+    error: f64,
+    judged_error: f64,
+}
+
+impl WorstPart {
+    fn among<'a>(parts: impl Iterator<Item = &'a Sums>, tensor: &Sums, noise_share: f64) -> Self {
+        let judged = parts.enumerate().map(|(index, sums)| Self {
+            index,
+            error: sums.relative_error(tensor),
+            judged_error: sums.with_noise_discounted(noise_share).relative_error(tensor),
+        });
+        judged.max_by(|left, right| left.judged_error.total_cmp(&right.judged_error)).unwrap_or_default()
+    }
+}
+
+/// Reads tensors of two models. Each pair of weights is the source's, then the candidate's.
 pub(super) struct Measure<'a> {
-    pub models: [&'a RunnableModel<'a>; 2],
+    pub source: &'a RunnableModel<'a>,
+    pub candidate: &'a RunnableModel<'a>,
     pub kernels: Kernels,
 }
 
 impl Measure<'_> {
     /// Fails if the source is not finite.
     pub fn difference(&self, weights: [&Weight; 2], factors: &Factors) -> Result<Difference, Error> {
-        let is_numeric =
-            |weight: &&Weight| weight.values() > 0 && (weight.is_quantized() || element_of(weight.dtype).is_some());
-        if !weights.iter().all(is_numeric) {
-            let [source, candidate] = [0, 1].map(|side| self.models[side].model.checkpoint.map(weights[side].data));
-            return Ok(Difference { whole: if *source? == *candidate? { 0.0 } else { 1.0 }, ..Difference::default() });
+        let [source, candidate] = weights;
+        if !is_numeric(source) || !is_numeric(candidate) {
+            let source_bytes = self.source.model.checkpoint.map(source.data)?;
+            let candidate_bytes = self.candidate.model.checkpoint.map(candidate.data)?;
+            let whole = if *source_bytes == *candidate_bytes { 0.0 } else { 1.0 };
+            return Ok(Difference { whole, ..Difference::default() });
         }
-        let bands = Vec::from_iter(weights[usize::from(weights[1].transposed)].bands(BAND_BYTES));
-        let bands = bands
+        // A transposed weight can be read only as one band.
+        let banded = if candidate.transposed { candidate } else { source };
+        let bands: Vec<BandSums> = Vec::from_iter(banded.bands(BAND_BYTES))
             .into_par_iter()
-            .map(|rows| self.band(weights, rows, factors))
-            .collect::<Result<Vec<Parts>, Error>>()?;
-        let [rows, blocks] = [0, 1].map(|kind| bands.iter().flat_map(move |parts| &parts[kind]));
+            .map(|rows| self.band_sums(weights, rows, factors))
+            .collect::<Result<_, _>>()?;
+        let blocks = || bands.iter().flat_map(|band| &band.blocks);
         let mut total = Sums::default();
-        blocks.clone().for_each(|block| total.add(*block));
-        if !total.source.is_finite() {
+        for &block in blocks() {
+            total.add(block);
+        }
+        if !total.source_squares.is_finite() {
             let problem = "has a NaN, infinite or enormous value. Download or export the checkpoint again";
-            return Err(self.models[0].model.fault(weights[0], problem).into());
+            return Err(self.source.model.fault(source, problem).into());
         }
 
-        let relative = |sums: &Sums| {
-            let average = total.source * sums.values as f64 / total.values as f64;
-            if sums.error == 0.0 {
-                0.0
-            } else {
-                (sums.error / sums.source.max(average).max(f64::MIN_POSITIVE)).sqrt().min(f64::INFINITY)
-            }
-        };
-        let noise_share = if weights[1].is_quantized() { NOISE_SHARE } else { 1.0 };
-        let [(row, row_error, row_judged), (block, block_error, _)] =
-            [(rows, noise_share), (blocks, 1.0)].map(|(parts, share)| {
-                let discounted = |sums: &Sums| {
-                    let along = sums.along.powi(2) / sums.source.max(f64::MIN_POSITIVE);
-                    relative(&Sums { error: along + (sums.error - along) * share * share, ..*sums })
-                };
-                let judged = parts.enumerate().map(|(place, sums)| (place, relative(sums), discounted(sums)));
-                judged.max_by(|left, right| left.2.total_cmp(&right.2)).unwrap_or_default()
-            });
-        let is_row = row_judged > block_error;
-        let judged_part = row_judged.max(block_error);
-        let across = weights[0].matrix()[1].div_ceil(BLOCK);
-        let place = match weights[0].spec.shape.len() {
-            2 if is_row => format!("row {row}"),
-            2 => format!("the block at row {}, column {}", block / across * BLOCK, block % across * BLOCK),
-            _ => format!("the {BLOCK} values from {} on", block * BLOCK),
+        let row_noise_share = if candidate.is_quantized() { NOISE_SHARE } else { 1.0 };
+        let row = WorstPart::among(bands.iter().flat_map(|band| &band.rows), &total, row_noise_share);
+        let block = WorstPart::among(blocks(), &total, 1.0);
+        let row_is_worse = row.judged_error > block.error;
+        let [_, columns] = source.matrix();
+        let blocks_across = columns.div_ceil(BLOCK);
+        let place = if source.spec.shape.len() != 2 {
+            format!("the {BLOCK} values from {} on", block.index * BLOCK)
+        } else if row_is_worse {
+            format!("row {}", row.index)
+        } else {
+            let first_row = block.index / blocks_across * BLOCK;
+            let first_column = block.index % blocks_across * BLOCK;
+            format!("the block at row {first_row}, column {first_column}")
         };
         Ok(Difference {
-            whole: relative(&total),
-            part: if is_row { row_error } else { block_error },
-            judged_part,
+            whole: total.relative_error(&total),
+            part: if row_is_worse { row.error } else { block.error },
+            judged_part: row.judged_error.max(block.error),
             place,
         })
     }
 
-    fn band(&self, weights: [&Weight; 2], rows: Range<usize>, factors: &Factors) -> Result<Parts, Error> {
-        let columns = weights[0].matrix()[1];
-        let first = rows.start;
-        let across = columns.div_ceil(BLOCK);
+    fn band_sums(&self, weights: [&Weight; 2], rows: Range<usize>, factors: &Factors) -> Result<BandSums, Error> {
+        let [_, columns] = weights[0].matrix();
+        let first_row = rows.start;
+        let blocks_across = columns.div_ceil(BLOCK);
         let mut by_row = Vec::new();
-        let mut by_block = vec![Sums::default(); rows.len().div_ceil(BLOCK) * across];
+        let mut by_block = vec![Sums::default(); rows.len().div_ceil(BLOCK) * blocks_across];
         let mut rescaled = Vec::new();
-        self.each_row(weights, rows, |row, source, candidate| {
-            if !factors.is_none() {
-                let factor =
-                    |column: usize| factors.rows.get(row).unwrap_or(&1.0) * factors.columns.get(column).unwrap_or(&1.0);
+        self.each_row(weights, rows, |row, source, stored| {
+            let candidate = if factors.is_identity() {
+                stored
+            } else {
                 rescaled.clear();
-                rescaled.extend(candidate.iter().enumerate().map(|(column, value)| value * factor(column)));
-            }
-            let candidate = if factors.is_none() { candidate } else { &rescaled };
-            let mut whole_row = Sums::default();
-            let blocks = &mut by_block[(row - first) / BLOCK * across..];
-            for ((source, candidate), block) in source.chunks(BLOCK).zip(candidate.chunks(BLOCK)).zip(blocks) {
-                let sums = squares(source, candidate);
+                rescaled.extend(stored.iter().enumerate().map(|(column, value)| value * factors.at(row, column)));
+                &rescaled
+            };
+            let mut row_sums = Sums::default();
+            let blocks = &mut by_block[(row - first_row) / BLOCK * blocks_across..];
+            for ((source_run, candidate_run), block) in source.chunks(BLOCK).zip(candidate.chunks(BLOCK)).zip(blocks) {
+                let sums = Sums::of(source_run, candidate_run);
                 block.add(sums);
-                whole_row.add(sums);
+                row_sums.add(sums);
             }
-            by_row.extend((columns > 1).then_some(whole_row));
+            if columns > 1 {
+                by_row.push(row_sums);
+            }
         })?;
-        Ok([by_row, by_block])
+        Ok(BandSums { rows: by_row, blocks: by_block })
     }
 
-    /// Visits rows of the source and the candidate, in order.
+    /// Gives `visit` each row's number and its values in the source and in the candidate, in order.
     pub fn each_row(
         &self,
-        weights: [&Weight; 2],
+        [source, candidate]: [&Weight; 2],
         rows: Range<usize>,
         mut visit: impl FnMut(usize, &[f32], &[f32]),
     ) -> Result<(), Error> {
-        let [source, candidate] =
-            [0, 1].map(|side| self.models[side].model.unchecked_band(weights[side], rows.clone()));
-        let source = source?;
-        let candidate = candidate?;
-        let columns = weights[0].matrix()[1];
-        let [mut source_scratch, mut scratch]: [Scratch; 2] = Default::default();
-        for strip in tiles(rows, 32) {
-            let source = source.decode(strip.clone(), self.kernels, &mut source_scratch).chunks(columns);
-            let candidate = candidate.decode(strip.clone(), self.kernels, &mut scratch).chunks(columns);
-            strip.zip(source.zip(candidate)).for_each(|(row, (source, candidate))| visit(row, source, candidate));
+        let source_band = self.source.model.unchecked_band(source, rows.clone())?;
+        let candidate_band = self.candidate.model.unchecked_band(candidate, rows.clone())?;
+        let [_, columns] = source.matrix();
+        let mut source_scratch = Scratch::default();
+        let mut candidate_scratch = Scratch::default();
+        for run in tiles(rows, DECODED_ROWS) {
+            let source_rows = source_band.decode(run.clone(), self.kernels, &mut source_scratch).chunks(columns);
+            let candidate_rows =
+                candidate_band.decode(run.clone(), self.kernels, &mut candidate_scratch).chunks(columns);
+            for (row, (source_row, candidate_row)) in run.zip(source_rows.zip(candidate_rows)) {
+                visit(row, source_row, candidate_row);
+            }
         }
         Ok(())
     }
 }
 
-fn squares(source: &[f32], candidate: &[f32]) -> Sums {
-    let [mut error, mut energy, mut along] = [[0f32; LANES]; 3];
-    let mut add = |lane: usize, source: f32, candidate: f32| {
-        error[lane] += (candidate - source) * (candidate - source);
-        energy[lane] += source * source;
-        along[lane] += (candidate - source) * source;
-    };
-    let (whole, rest) = source.as_chunks::<LANES>();
-    let (candidate_whole, candidate_rest) = candidate.as_chunks::<LANES>();
-    for (source, candidate) in whole.iter().zip(candidate_whole) {
-        for lane in 0..LANES {
-            add(lane, source[lane], candidate[lane]);
-        }
-    }
-    rest.iter().zip(candidate_rest).for_each(|(&source, &candidate)| add(0, source, candidate));
-    let [error, energy, along] = [error, energy, along].map(|lanes| lanes.iter().sum::<f32>().into());
-    Sums { error, source: energy, along, values: source.len() }
+/// Other tensors are compared byte for byte.
+fn is_numeric(weight: &Weight) -> bool {
+    weight.values() > 0 && (weight.is_quantized() || element_of(weight.dtype).is_some())
+}
+
+/// Why a model's own logits are not finite: its first such tensor, if it has one.
+pub(crate) fn not_finite(runnable: &RunnableModel, kernels: Kernels) -> Error {
+    // Measuring a tensor against itself fails if it is not finite.
+    let measure = Measure { source: runnable, candidate: runnable, kernels };
+    let weights = runnable.model.weights.par_iter();
+    let fault = weights.find_map_first(|weight| measure.difference([weight; 2], &Factors::default()).err());
+    let problem = "overflows f32 on this text, though its weights are finite. Check its scales and its config";
+    fault.unwrap_or_else(|| Error::input(runnable.model.checkpoint.store.name(), problem))
 }

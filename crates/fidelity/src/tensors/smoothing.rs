@@ -1,164 +1,187 @@
-//! Allows for channels that calibration has rescaled on purpose.
+//! Allows for the per-channel smoothing scales that calibration has merged into the weights.
 //!
-//! The factors come from the tensor that writes the channels, and count only if undoing them brings
-//! its consumers nearer to their sources. A tensor that was scaled alone therefore still fails.
+//! The scales are recovered from the producer, the tensor that writes the channels. They count only if undoing them
+//! brings its consumers nearer to their sources. A tensor that was scaled alone therefore still fails.
 
 use narrowcast_arch::{Norm, Parameter, Producer, Role, SmoothingSite};
 use rayon::prelude::*;
 
-use super::Pair;
-use super::difference::{Difference, Factors, Measure};
+use super::difference::{BAND_BYTES, Difference, Factors, Measure};
+use super::pair::Pair;
 use crate::Error;
 
-/// A row that is off by more than this factor is damaged, not rescaled.
-const LARGEST_FACTOR: f32 = 1024.0;
-/// Factors that are estimated from rounded rows are noisy, so the logarithm of one must be this far from 0.
+/// A row that is off by more than this factor is damaged, not smoothed.
+const LARGEST_SCALE: f32 = 1024.0;
+/// Scales that are estimated from rounded rows are noisy, so the logarithm of one must be this far from 0.
 const CLEAR_CHANGE: f32 = 0.1;
 
-/// A pair's place in the layer, with the factors and the difference that it has under a fold.
-type Change = (usize, Factors, Difference);
+/// A pair, measured again with some smoothing undone.
+struct Remeasured {
+    /// Its position among the layer's pairs.
+    index: usize,
+    factors: Factors,
+    difference: Difference,
+}
 
-/// Measures again the pairs of one layer that were rescaled together. Gives how many there are.
-pub(super) fn allow(measure: &Measure, layer: usize, pairs: &mut [Pair]) -> Result<usize, Error> {
-    let architecture = measure.models[0].architecture;
+/// Measures again the pairs of one layer that were smoothed together. Gives how many there are.
+pub(super) fn undo(measure: &Measure, layer: usize, pairs: &mut [Pair]) -> Result<usize, Error> {
+    let architecture = measure.source.architecture;
     // Draft layers are not calibrated.
     let Some(layer) = architecture.layers.get(layer) else { return Ok(0) };
     let sites = layer.smoothing_sites(architecture.hidden);
-    let row_producers = Vec::from_iter(
-        sites.iter().filter_map(|site| if let Producer::Rows(role) = site.producer { Some(role) } else { None }),
-    );
-    for site in sites {
+    for site in &sites {
         let changes = match site.producer {
-            Producer::Norm(norm) => through_norm(measure, &site, norm, &row_producers, pairs)?,
+            Producer::Norm(norm) => undo_in_norm(measure, site, norm, &sites, pairs)?,
             Producer::Rows(role) => {
-                let of_producer = |producer| through_rows(measure, &site, producer, pairs);
-                let found = places(pairs, &[role], Parameter::Weight).into_par_iter().map(of_producer);
-                found.collect::<Result<Vec<_>, Error>>()?.into_iter().flatten().collect()
+                // Each expert has a producer of its own.
+                let by_producer: Vec<_> = find(pairs, &[role], Parameter::Weight)
+                    .into_par_iter()
+                    .map(|producer| undo_in_rows(measure, site, producer, pairs))
+                    .collect::<Result<_, _>>()?;
+                by_producer.into_iter().flatten().collect()
             }
         };
-        for (place, factors, difference) in changes {
-            // A rescaled bias is only as exact as the factors that its matrix gave.
-            if pairs[place].weights[0].spec.parameter == Parameter::Bias {
-                pairs[place].limit = pairs[place].limit.max(pairs[place - 1].limit);
+        for Remeasured { index, factors, difference } in changes {
+            // A bias is only as exact as the scales that were estimated from its matrix, the pair before it.
+            if pairs[index].source().spec.parameter == Parameter::Bias {
+                pairs[index].limit = pairs[index].limit.max(pairs[index - 1].limit);
             }
-            pairs[place].factors = factors;
-            pairs[place].difference = difference;
+            pairs[index].factors = factors;
+            pairs[index].difference = difference;
         }
     }
-    Ok(pairs.iter().filter(|pair| !pair.factors.is_none()).count())
+    Ok(pairs.iter().filter(|pair| !pair.factors.is_identity()).count())
 }
 
-fn places(pairs: &[Pair], roles: &[Role], part: Parameter) -> Vec<usize> {
-    let fits = |pair: &Pair| roles.contains(&pair.weights[0].spec.role) && pair.weights[0].spec.parameter == part;
-    (0..pairs.len()).filter(|&place| fits(&pairs[place])).collect()
+/// The positions of the pairs that are this parameter of one of these roles.
+fn find(pairs: &[Pair], roles: &[Role], parameter: Parameter) -> Vec<usize> {
+    let fits = |pair: &Pair| roles.contains(&pair.source().spec.role) && pair.source().spec.parameter == parameter;
+    (0..pairs.len()).filter(|&index| fits(&pairs[index])).collect()
 }
 
-/// Readers under a fold in which the producer's channels grew by `growth`.
-fn consumers_under(
+fn reciprocals(values: &[f32]) -> Vec<f32> {
+    values.iter().map(|value| value.recip()).collect()
+}
+
+fn remeasure(measure: &Measure, pairs: &[Pair], index: usize, factors: Factors) -> Result<Remeasured, Error> {
+    let difference = measure.difference(pairs[index].weights, &factors)?;
+    Ok(Remeasured { index, factors, difference })
+}
+
+/// Measures consumers again, supposing that their columns were divided by what multiplied the producer's channels.
+fn remeasure_consumers(
     measure: &Measure,
     site: &SmoothingSite,
-    growth: &[f32],
+    producer_scales: &[f32],
     consumers: &[usize],
     pairs: &[Pair],
-) -> Result<Vec<Change>, Error> {
-    let columns: Vec<_> = site.channels.iter().map(|&channel| growth[channel]).collect();
-    let change = |&place: &usize| {
-        let factors = Factors { columns: columns.clone(), ..pairs[place].factors.clone() };
-        measure.difference(pairs[place].weights, &factors).map(|difference| (place, factors, difference))
+) -> Result<Vec<Remeasured>, Error> {
+    let columns: Vec<_> = site.channels.iter().map(|&channel| producer_scales[channel]).collect();
+    let remeasure_one = |&index: &usize| {
+        let factors = Factors { rows: pairs[index].factors.rows.clone(), columns: columns.clone() };
+        remeasure(measure, pairs, index, factors)
     };
-    consumers.par_iter().map(change).collect()
+    consumers.par_iter().map(remeasure_one).collect()
 }
 
-fn through_norm(
+/// A norm is not quantized, so the ratios of its weights are the scales.
+fn undo_in_norm(
     measure: &Measure,
     site: &SmoothingSite,
     norm: Norm,
-    row_producers: &[Role],
+    all_sites: &[SmoothingSite],
     pairs: &[Pair],
-) -> Result<Vec<Change>, Error> {
-    let changed =
-        places(pairs, &[Role::Norm], Parameter::Norm(norm)).pop().filter(|&place| pairs[place].difference.whole > 0.0);
-    let Some(producer) = changed else { return Ok(Vec::new()) };
-    let weights = pairs[producer].weights;
-    let offset = measure.models[0].settings.norm_offset(norm);
-    let mut growth = Vec::new();
-    measure.each_row(weights, 0..weights[0].values(), |_, source, candidate| {
-        growth.push(if source == candidate { 1.0 } else { (offset + candidate[0]) / (offset + source[0]) });
+) -> Result<Vec<Remeasured>, Error> {
+    let producer = find(pairs, &[Role::Norm], Parameter::Norm(norm)).pop();
+    let Some(producer) = producer.filter(|&index| pairs[index].difference.whole > 0.0) else { return Ok(Vec::new()) };
+    let offset = measure.source.settings.norm_offset(norm);
+    let channels = 0..pairs[producer].source().values();
+    let mut scales = Vec::new();
+    measure.each_row(pairs[producer].weights, channels, |_, source, candidate| {
+        scales.push(if source == candidate { 1.0 } else { (offset + candidate[0]) / (offset + source[0]) });
     })?;
-    let mut changes =
-        consumers_under(measure, site, &growth, &places(pairs, &site.consumers, Parameter::Weight), pairs)?;
-    // A reader whose own rows may have been rescaled is far from its source either way, so others decide.
-    let (unsure, sure): (Vec<_>, Vec<_>) =
-        changes.iter().partition(|(place, ..)| row_producers.contains(&pairs[*place].weights[0].spec.role));
-    let gain = |(place, _, folded): &Change| pairs[*place].difference.whole.powi(2) - folded.whole.powi(2);
-    if (if sure.is_empty() { unsure } else { sure }).into_iter().map(gain).sum::<f64>() > 0.0 {
-        changes.push((
-            producer,
-            Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), columns: Vec::new() },
-            Difference::default(),
-        ));
-        return Ok(changes);
+    let consumers = find(pairs, &site.consumers, Parameter::Weight);
+    let mut changes = remeasure_consumers(measure, site, &scales, &consumers, pairs)?;
+
+    // A consumer whose own rows may have been smoothed is far from its source either way, so the others decide.
+    let is_producer = |change: &&Remeasured| {
+        let role = pairs[change.index].source().spec.role;
+        all_sites.iter().any(|other| other.producer == Producer::Rows(role))
+    };
+    let (producing, others): (Vec<_>, Vec<_>) = changes.iter().partition(is_producer);
+    let deciding = if others.is_empty() { producing } else { others };
+    let gain = |change: &Remeasured| pairs[change.index].difference.whole.powi(2) - change.difference.whole.powi(2);
+    let is_nearer = deciding.into_iter().map(gain).sum::<f64>() > 0.0;
+    if !is_nearer {
+        return Ok(Vec::new());
     }
-    Ok(Vec::new())
+    let factors = Factors { rows: reciprocals(&scales), columns: Vec::new() };
+    changes.push(Remeasured { index: producer, factors, difference: Difference::default() });
+    Ok(changes)
 }
 
-fn through_rows(
+/// A matrix's rows were rounded after they were smoothed, so the scales are estimated by least squares.
+fn undo_in_rows(
     measure: &Measure,
     site: &SmoothingSite,
     producer: usize,
     pairs: &[Pair],
-) -> Result<Vec<Change>, Error> {
-    let matrix = &pairs[producer];
-    let spec = &pairs[producer].weights[0].spec;
-    let consumers = Vec::from_iter(
-        places(pairs, &site.consumers, Parameter::Weight)
-            .into_iter()
-            .filter(|&place| pairs[place].weights[0].spec.site == spec.site),
-    );
+) -> Result<Vec<Remeasured>, Error> {
+    let producer_weight = pairs[producer].source();
+    let spec = &producer_weight.spec;
+    let mut consumers = find(pairs, &site.consumers, Parameter::Weight);
+    consumers.retain(|&index| pairs[index].source().spec.site == spec.site);
     // The inventory lists a bias right after its matrix.
-    let bias = places(pairs, &[spec.role], Parameter::Bias).into_iter().find(|&place| place == producer + 1);
-    if consumers.is_empty()
-        || consumers.iter().chain(&bias).chain([&producer]).all(|&place| pairs[place].fault().is_none())
-    {
+    let bias = find(pairs, &[spec.role], Parameter::Bias).into_iter().find(|&index| index == producer + 1);
+    let passes = |&index: &usize| pairs[index].fault().is_none();
+    if consumers.is_empty() || consumers.iter().chain(&bias).chain([&producer]).all(passes) {
         return Ok(Vec::new());
     }
 
-    let grown = regress(measure, matrix, matrix.weights[0].matrix()[0], |row, _| row)?;
-    let shrunk = regress(measure, &pairs[consumers[0]], grown.len(), |_, column| site.channels[column])?;
-    let is_undone = |(grown, shrunk): (&f32, &f32)| {
-        (LARGEST_FACTOR.recip()..=LARGEST_FACTOR).contains(grown)
-            && (grown * shrunk).ln().abs() < grown.ln().abs() / 2.0
-    };
-    let growth =
-        Vec::from_iter(grown.iter().zip(&shrunk).map(|factors| if is_undone(factors) { *factors.0 } else { 1.0 }));
-    if growth.iter().all(|growth| growth.ln().abs() < CLEAR_CHANGE) {
+    let [channel_count, _] = producer_weight.matrix();
+    let row_scales = estimate_scales(measure, &pairs[producer], channel_count, |row, _| row)?;
+    let column_scales =
+        estimate_scales(measure, &pairs[consumers[0]], channel_count, |_, column| site.channels[column])?;
+    let scales: Vec<f32> = row_scales
+        .into_iter()
+        .zip(column_scales)
+        .map(|(of_row, of_column)| if is_compensated(of_row, of_column) { of_row } else { 1.0 })
+        .collect();
+    if scales.iter().all(|scale| scale.ln().abs() < CLEAR_CHANGE) {
         return Ok(Vec::new());
     }
-    let mut changes = consumers_under(measure, site, &growth, &consumers, pairs)?;
-    for place in bias.into_iter().chain([producer]) {
-        let factors =
-            Factors { rows: growth.iter().map(|growth| growth.recip()).collect(), ..pairs[place].factors.clone() };
-        changes.push((place, factors.clone(), measure.difference(pairs[place].weights, &factors)?));
+
+    let mut changes = remeasure_consumers(measure, site, &scales, &consumers, pairs)?;
+    for index in bias.into_iter().chain([producer]) {
+        let factors = Factors { rows: reciprocals(&scales), columns: pairs[index].factors.columns.clone() };
+        changes.push(remeasure(measure, pairs, index, factors)?);
     }
     Ok(changes)
 }
 
+/// Whether a producer's row has a plausible scale, and the consumer's column cancels more than half of its logarithm.
+fn is_compensated(row_scale: f32, column_scale: f32) -> bool {
+    let is_plausible = (LARGEST_SCALE.recip()..=LARGEST_SCALE).contains(&row_scale);
+    is_plausible && (row_scale * column_scale).ln().abs() < row_scale.ln().abs() / 2.0
+}
+
 /// For each channel, the factor that takes the source's values nearest to the candidate's.
-fn regress(
+/// `channel_of` takes a value's row and column.
+fn estimate_scales(
     measure: &Measure,
     pair: &Pair,
-    channels: usize,
+    channel_count: usize,
     channel_of: impl Fn(usize, usize) -> usize,
 ) -> Result<Vec<f32>, Error> {
-    let mut sums = vec![[0.0; 2]; channels];
-    for rows in pair.weights[0].bands(1 << 20) {
-        measure.each_row(pair.weights, rows, |row, source, candidate| {
-            for (column, (source, candidate)) in source.iter().zip(candidate).enumerate() {
-                let [cross, squares] = &mut sums[channel_of(row, column)];
-                *cross += source * candidate * pair.factors.columns.get(column).unwrap_or(&1.0);
+    let mut sums = vec![[0.0; 2]; channel_count];
+    for rows in pair.source().bands(BAND_BYTES) {
+        measure.each_row(pair.weights, rows, |row, source_row, candidate_row| {
+            for (column, (source, candidate)) in source_row.iter().zip(candidate_row).enumerate() {
+                let [products, squares] = &mut sums[channel_of(row, column)];
+                *products += source * candidate * pair.factors.columns.get(column).unwrap_or(&1.0);
                 *squares += source * source;
             }
         })?;
     }
-    Ok(sums.into_iter().map(|[cross, squares]| cross / squares).collect())
+    Ok(sums.into_iter().map(|[products, squares]| products / squares).collect())
 }

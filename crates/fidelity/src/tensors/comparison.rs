@@ -1,0 +1,188 @@
+//! Matches the tensors of two models by name, a layer at a time, and keeps the tally.
+
+use std::collections::{BTreeMap, HashMap};
+
+use narrowcast_arch::Role;
+use narrowcast_codec::Kernels;
+use narrowcast_decoder::RunnableModel;
+use narrowcast_weights::Weight;
+use rayon::prelude::*;
+
+use super::difference::{Factors, Measure};
+use super::pair::Pair;
+use super::smoothing;
+use crate::{Check, Error, Failure, TensorReport, TensorsReport, gate};
+
+/// How many failing tensors a report names. It counts them all.
+const LISTED_FAILURES: usize = 100;
+/// How many of the tensors that are nearest to their limits a report names.
+const LISTED_WORST: usize = 5;
+
+/// When a tensor is compared. The order is that of the forward pass.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Turn {
+    Embedding,
+    Layer(usize),
+    /// The final norm, the head, a vision tower and whatever else is in no decoder layer.
+    Last,
+}
+
+impl Turn {
+    fn of(weight: &Weight) -> Self {
+        match (weight.spec.role, weight.spec.site.layer) {
+            (Role::Embedding, None) => Self::Embedding,
+            (Role::Vision, _) | (_, None) => Self::Last,
+            (_, Some(layer)) => Self::Layer(layer),
+        }
+    }
+}
+
+pub(crate) struct TensorComparison<'a> {
+    measure: Measure<'a>,
+    /// The user's limit on a tensor's relative error.
+    limit: Option<f64>,
+    /// The source's tensors that have yet to be compared.
+    waiting: BTreeMap<Turn, Vec<&'a Weight>>,
+    /// The candidate's tensors that have not been matched.
+    unmatched: HashMap<&'a str, &'a Weight>,
+    pub report: TensorsReport,
+    pub failures: Vec<Failure>,
+}
+
+impl<'a> TensorComparison<'a> {
+    pub fn new(
+        source: &'a RunnableModel<'a>,
+        candidate: &'a RunnableModel<'a>,
+        limit: Option<f64>,
+        kernels: Kernels,
+    ) -> Self {
+        let mut waiting = BTreeMap::<_, Vec<_>>::new();
+        for weight in &source.model.weights {
+            waiting.entry(Turn::of(weight)).or_default().push(weight);
+        }
+        Self {
+            measure: Measure { source, candidate, kernels },
+            limit,
+            waiting,
+            unmatched: candidate.model.weights.iter().map(|weight| (weight.spec.name.as_str(), weight)).collect(),
+            report: TensorsReport::default(),
+            failures: Vec::new(),
+        }
+    }
+
+    /// Compares the tensors that are still waiting, up to and including those of `last`.
+    pub fn compare_through(&mut self, last: Turn) -> Result<(), Error> {
+        while let Some(entry) = self.waiting.first_entry().filter(|entry| *entry.key() <= last) {
+            let (turn, sources) = entry.remove_entry();
+            self.compare_turn(turn, sources)?;
+        }
+        Ok(())
+    }
+
+    fn compare_turn(&mut self, turn: Turn, sources: Vec<&'a Weight>) -> Result<(), Error> {
+        let mut matched = Vec::new();
+        for source in sources {
+            if let Some(candidate) = self.take_counterpart(source) {
+                matched.push([source, candidate]);
+            }
+        }
+        // If only one model ties its head to its embedding, the two heads have different names.
+        let source_head = self.measure.source.head();
+        let candidate_head = self.measure.candidate.head();
+        if turn == Turn::Last && source_head.spec.role != candidate_head.spec.role {
+            matched.push([source_head, candidate_head]);
+        }
+
+        let mut pairs: Vec<_> =
+            matched.into_par_iter().map(|weights| self.measure_pair(weights)).collect::<Result<_, _>>()?;
+        if let Turn::Layer(layer) = turn {
+            self.report.rescaled += smoothing::undo(&self.measure, layer, &mut pairs)? as u64;
+        }
+        for pair in &pairs {
+            self.record(pair);
+        }
+        Ok(())
+    }
+
+    fn measure_pair(&self, weights: [&'a Weight; 2]) -> Result<Pair<'a>, Error> {
+        let [_, candidate] = weights;
+        let limit = self.limit.unwrap_or(gate::defaults_of(candidate).max_tensor_error);
+        let factors = Factors::default();
+        let difference = self.measure.difference(weights, &factors)?;
+        Ok(Pair { weights, limit, factors, difference })
+    }
+
+    /// The candidate's tensor to compare with one of the source's. Records a failure if it is missing or misshapen.
+    fn take_counterpart(&mut self, source: &Weight) -> Option<&'a Weight> {
+        self.report.compared += 1;
+        let found = self.unmatched.remove(source.spec.name.as_str());
+        // A KV cache's scale belongs to the quantized model, and has no true value.
+        if source.spec.role == Role::KvScale {
+            return None;
+        }
+        let Some(candidate) = found else {
+            if !may_be_absent(source) {
+                self.fail(source, "is missing".into());
+            }
+            return None;
+        };
+        if candidate.spec.shape != source.spec.shape {
+            self.fail(source, format!("has shape {:?}, and its source {:?}", candidate.spec.shape, source.spec.shape));
+            return None;
+        }
+        Some(candidate)
+    }
+
+    fn record(&mut self, pair: &Pair) {
+        let candidate = pair.candidate();
+        if let Some(mut fault) = pair.fault() {
+            let stored_name = self.measure.candidate.model.source_name(candidate);
+            if !stored_name.starts_with(&candidate.spec.name) {
+                fault += &format!(" (stored in {stored_name})");
+            }
+            self.fail(candidate, fault);
+        }
+        let relative_error = pair.difference.whole;
+        if relative_error == 0.0 {
+            self.report.identical += u64::from(pair.factors.is_identity());
+            return;
+        }
+        let share_of_limit = |tensor: &TensorReport| tensor.relative_error / tensor.limit;
+        let worst = &mut self.report.worst;
+        worst.push(TensorReport {
+            name: candidate.spec.name.clone(),
+            format: candidate.storage(),
+            relative_error,
+            limit: pair.limit,
+        });
+        worst.sort_by(|left, right| share_of_limit(right).total_cmp(&share_of_limit(left)));
+        worst.truncate(LISTED_WORST);
+    }
+
+    fn fail(&mut self, weight: &Weight, fault: String) {
+        self.report.failed += 1;
+        if self.failures.len() < LISTED_FAILURES {
+            let name = &weight.spec.name;
+            let decoder_layer = weight.spec.site.layer.filter(|_| weight.spec.role != Role::Vision);
+            self.failures.push(Failure {
+                check: Check::Tensor,
+                message: format!("tensor {name} {fault}"),
+                layer: decoder_layer.map(|layer| layer as u64),
+                tensor: Some(name.clone()),
+            });
+        }
+    }
+
+    /// Once everything is compared, a warning of the tensors that only the candidate has.
+    pub fn extra_tensors_warning(&self) -> Option<String> {
+        let extra = self.unmatched.values().filter(|weight| !may_be_absent(weight));
+        let names: Vec<_> = extra.map(|weight| &weight.spec.name).collect();
+        let example = names.iter().min()?;
+        Some(format!("the source lacks {} of the candidate's tensors, such as {example}", names.len()))
+    }
+}
+
+/// Whether one model may have this tensor when the other does not.
+fn may_be_absent(weight: &Weight) -> bool {
+    weight.spec.optional || matches!(weight.spec.role, Role::KvScale | Role::Head)
+}
