@@ -2,13 +2,29 @@
 
 use std::iter::repeat_n;
 
-/// How many of the hottest experts may trade copies, and how many times.
+use super::pack::pack;
+
+/// How many of the hottest experts may trade copies.
 const HOTTEST_TRIED: usize = 6;
-/// A busiest rank within this of the mean ends the search.
+/// The most trades within one node.
+const MOST_TRADES: usize = 6;
+/// A busiest rank with no more than this times the mean load ends the search.
 const GOOD_ENOUGH: f64 = 1.01;
 
 /// For each rank, the expert in each of its slots.
 pub(super) type Slots = Vec<Vec<usize>>;
+
+/// How many groups the router divides the experts into, and how many nodes the ranks are on.
+#[derive(Clone, Copy)]
+pub(super) struct Topology {
+    pub groups: usize,
+    pub nodes: usize,
+}
+
+impl Topology {
+    /// Any expert may go to any rank.
+    pub const FLAT: Self = Self { groups: 1, nodes: 1 };
+}
 
 /// `count` things in order, the first ranks taking one more where they do not divide, as in vLLM.
 pub(super) fn in_order(count: usize, ranks: usize) -> Slots {
@@ -16,128 +32,192 @@ pub(super) fn in_order(count: usize, ranks: usize) -> Slots {
     (0..ranks).map(|rank| (start(rank)..start(rank + 1)).collect()).collect()
 }
 
-/// The load of each expert's copies.
-fn shares(loads: &[f64], slots: &Slots) -> Vec<f64> {
-    let mut copies = vec![0.0; loads.len()];
-    slots.iter().flatten().for_each(|&expert| copies[expert] += 1.0);
-    loads.iter().zip(copies).map(|(load, copies)| load / copies).collect()
-}
-
 /// The busiest rank's load over the mean.
 pub(super) fn imbalance(loads: &[f64], slots: &Slots) -> f64 {
-    let total = loads.iter().sum::<f64>();
-    if total > 0.0 { busiest(&shares(loads, slots), slots) * slots.len() as f64 / total } else { 1.0 }
+    let total: f64 = loads.iter().sum();
+    let copy_loads = load_per_copy(loads, &count_copies(loads.len(), slots));
+    if total > 0.0 { busiest_load(&copy_loads, slots) * slots.len() as f64 / total } else { 1.0 }
 }
 
-fn busiest(shares: &[f64], slots: &Slots) -> f64 {
-    slots.iter().map(|own| own.iter().map(|&expert| shares[expert]).sum::<f64>()).fold(0.0, f64::max)
-}
-
-/// Where `groups` divide among `nodes`, each group stays within one, since a token draws on few groups.
-pub(super) fn balance(loads: &[f64], ranks: usize, redundant: usize, [groups, nodes]: [usize; 2]) -> Slots {
-    let sizes = Vec::from_iter(in_order(loads.len() + redundant, ranks).iter().map(Vec::len));
-    let is_tiered =
-        groups.is_multiple_of(nodes) && ranks.is_multiple_of(nodes) && (loads.len() + redundant).is_multiple_of(ranks);
-    let (groups, nodes) = if is_tiered { (groups, nodes) } else { (1, 1) };
-    let members = in_order(loads.len(), groups);
-    let group_loads = Vec::from_iter(members.iter().map(|experts| experts.iter().map(|&expert| loads[expert]).sum()));
-    let of_node = |(groups, sizes): (Vec<usize>, &[usize])| {
-        spread(loads, groups.iter().flat_map(|&group| members[group].clone()).collect(), sizes)
-    };
-    let by_node = pack((0..groups).collect(), &group_loads, &vec![groups / nodes; nodes]);
-    let packed: Slots = by_node.into_iter().zip(sizes.chunks(ranks / nodes)).flat_map(of_node).collect();
-
-    // Experts in order, with each rank's spare slots repeating its own, lose nothing.
-    let fill = |(own, &size): (Vec<usize>, &usize)| Vec::from_iter(own.into_iter().cycle().take(size));
-    let plain: Slots = in_order(loads.len(), ranks).into_iter().zip(&sizes).map(fill).collect();
-    if imbalance(loads, &packed) < imbalance(loads, &plain) { packed } else { plain }
-}
-
-/// Copies the hottest experts. Where the copies then pack badly, moves one at a time to another expert.
-fn spread(loads: &[f64], mut experts: Vec<usize>, sizes: &[usize]) -> Slots {
-    let mut counts = vec![1; loads.len()];
-    for _ in experts.len()..sizes.iter().sum() {
-        // More copies than ranks spread nothing further.
-        let heat = |expert: usize| {
-            if counts[expert] < sizes.len() { loads[expert] / counts[expert] as f64 } else { -(counts[expert] as f64) }
-        };
-        let hottest = experts.iter().rev().copied().max_by(|&left, &right| heat(left).total_cmp(&heat(right)));
-        counts[hottest.expect("a node has experts")] += 1;
+fn count_copies(experts: usize, slots: &Slots) -> Vec<usize> {
+    let mut copies = vec![0; experts];
+    for &expert in slots.iter().flatten() {
+        copies[expert] += 1;
     }
+    copies
+}
+
+/// For each expert, the load on one of its copies.
+fn load_per_copy(loads: &[f64], copies: &[usize]) -> Vec<f64> {
+    loads.iter().zip(copies).map(|(load, &count)| load / count as f64).collect()
+}
+
+fn total_load(loads: &[f64], experts: &[usize]) -> f64 {
+    experts.iter().map(|&expert| loads[expert]).sum()
+}
+
+fn busiest_load(copy_loads: &[f64], slots: &Slots) -> f64 {
+    slots.iter().map(|experts| total_load(copy_loads, experts)).fold(0.0, f64::max)
+}
+
+/// Places every expert and `redundant` further copies. The result is never worse than experts in order.
+///
+/// Where the groups divide among the nodes, each stays within one, since a token draws on few groups.
+pub(super) fn balance(loads: &[f64], ranks: usize, redundant: usize, topology: Topology) -> Slots {
+    let slot_count = loads.len() + redundant;
+    let rank_sizes: Vec<_> = in_order(slot_count, ranks).iter().map(Vec::len).collect();
+    let divides = topology.groups.is_multiple_of(topology.nodes)
+        && ranks.is_multiple_of(topology.nodes)
+        && slot_count.is_multiple_of(ranks);
+    let packed = place_by_node(loads, &rank_sizes, if divides { topology } else { Topology::FLAT });
+    let ordered = in_order_with_copies(loads.len(), &rank_sizes);
+    if imbalance(loads, &packed) < imbalance(loads, &ordered) { packed } else { ordered }
+}
+
+/// Experts in order, with each rank's spare slots repeating its own, which changes no rank's load.
+fn in_order_with_copies(experts: usize, rank_sizes: &[usize]) -> Slots {
+    let own_experts = in_order(experts, rank_sizes.len());
+    own_experts.into_iter().zip(rank_sizes).map(|(own, &size)| own.into_iter().cycle().take(size).collect()).collect()
+}
+
+/// Packs the groups onto the nodes, and then each node's experts onto its ranks.
+fn place_by_node(loads: &[f64], rank_sizes: &[usize], Topology { groups, nodes }: Topology) -> Slots {
+    let group_experts = in_order(loads.len(), groups);
+    let group_loads: Vec<_> = group_experts.iter().map(|experts| total_load(loads, experts)).collect();
+    let groups_by_node = pack((0..groups).collect(), &group_loads, &vec![groups / nodes; nodes]);
+    let ranks_per_node = rank_sizes.len() / nodes;
+    let mut slots = Vec::new();
+    for (node_groups, node_rank_sizes) in groups_by_node.iter().zip(rank_sizes.chunks(ranks_per_node)) {
+        let experts = node_groups.iter().flat_map(|&group| &group_experts[group]).copied().collect();
+        slots.extend(place_in_node(loads, experts, node_rank_sizes));
+    }
+    slots
+}
+
+/// Copies the hottest experts. Where the copies then pack badly, trades one at a time to another expert.
+fn place_in_node(loads: &[f64], mut experts: Vec<usize>, rank_sizes: &[usize]) -> Slots {
+    let copies = copy_hottest(loads, &experts, rank_sizes);
     experts.sort_by(|&left, &right| loads[right].total_cmp(&loads[left]));
-    let packed = |counts: Vec<usize>| {
-        let shares = Vec::from_iter(loads.iter().zip(&counts).map(|(load, &count)| load / count as f64));
-        let slots = pack(experts.iter().flat_map(|&expert| repeat_n(expert, counts[expert])).collect(), &shares, sizes);
-        (busiest(&shares, &slots), slots, counts)
-    };
-    let mut best = packed(counts);
-    let mean = experts.iter().map(|&expert| loads[expert]).sum::<f64>() / sizes.len() as f64;
-    let tried = || experts.iter().copied().take(HOTTEST_TRIED);
-    for _ in 0..HOTTEST_TRIED {
-        let (peak, _, counts) = &best;
-        let givers = tried().chain(experts.iter().copied().rfind(|&expert| counts[expert] > 1));
-        let takers = || tried().chain(experts.last().copied()).filter(|&expert| counts[expert] < sizes.len());
-        let moves = givers
-            .filter(|&from| counts[from] > 1 && *peak > GOOD_ENOUGH * mean)
-            .flat_map(|from| takers().map(move |to| (from, to)));
-        let moved = moves.map(|(from, to)| {
-            let mut counts = counts.clone();
-            counts[from] -= 1;
-            counts[to] += 1;
-            packed(counts)
-        });
-        let Some(better) = moved.filter(|other| other.0 < *peak).min_by_key(|other| other.0.to_bits()) else { break };
+    let mean_load = total_load(loads, &experts) / rank_sizes.len() as f64;
+    let node = Node { loads, experts, rank_sizes };
+    let mut best = node.pack_copies(copies);
+    for _ in 0..MOST_TRADES {
+        if best.busiest_load <= GOOD_ENOUGH * mean_load {
+            break;
+        }
+        let Some(better) = node.best_trade(&best) else { break };
         best = better;
     }
-    best.1
+    best.slots
 }
 
-/// The heaviest first, each to the lightest bin with room. Then exchanges that lighten the heaviest bin.
-fn pack(mut items: Vec<usize>, weights: &[f64], sizes: &[usize]) -> Slots {
-    items.sort_by(|&left, &right| weights[right].total_cmp(&weights[left]));
-    let mut bins = vec![Vec::new(); sizes.len()];
-    let mut totals = vec![0.0f64; sizes.len()];
-    for &item in &items {
-        let open = (0..bins.len()).filter(|&bin| bins[bin].len() < sizes[bin]);
-        let bin = open.min_by_key(|&bin| (bins[bin].contains(&item), totals[bin].to_bits())).expect("the sizes add up");
-        bins[bin].push(item);
-        totals[bin] += weights[item];
+/// How many copies each expert has once every spare slot has gone to the one whose copies are then the hottest.
+fn copy_hottest(loads: &[f64], experts: &[usize], rank_sizes: &[usize]) -> Vec<usize> {
+    let slot_count = rank_sizes.iter().sum();
+    let mut copies = vec![1; loads.len()];
+    for _ in experts.len()..slot_count {
+        let priority = |expert: usize| {
+            let count = copies[expert];
+            // More copies than ranks spread nothing further, so such experts come last.
+            if count < rank_sizes.len() { loads[expert] / count as f64 } else { -(count as f64) }
+        };
+        // `max_by` takes the last of equals, and the first is wanted.
+        let hottest = experts.iter().rev().copied().max_by(|&left, &right| priority(left).total_cmp(&priority(right)));
+        copies[hottest.expect("a node has experts")] += 1;
     }
-    for _ in 0..4 * items.len() {
-        let heavy = (0..bins.len()).max_by_key(|&bin| totals[bin].to_bits()).expect("there is a bin");
-        let mut best = (totals[heavy] * (1.0 - 1e-9), None);
-        for (other, (slot, &out)) in
-            (0..bins.len()).flat_map(|other| bins[heavy].iter().enumerate().map(move |own| (other, own)))
-        {
-            for (place, &back) in bins[other].iter().enumerate() {
-                let moved = weights[out] - weights[back];
-                let peak = (totals[heavy] - moved).max(totals[other] + moved);
-                if peak < best.0 {
-                    best = (peak, Some((other, slot, place, moved)));
+    copies
+}
+
+/// The experts and ranks of one node.
+struct Node<'a> {
+    /// Those of all the layer's experts.
+    loads: &'a [f64],
+    /// From the hottest down.
+    experts: Vec<usize>,
+    rank_sizes: &'a [usize],
+}
+
+/// A node's slots for one choice of copies.
+struct NodePlacement {
+    /// How many each expert has.
+    copies: Vec<usize>,
+    slots: Slots,
+    busiest_load: f64,
+}
+
+impl Node<'_> {
+    fn pack_copies(&self, copies: Vec<usize>) -> NodePlacement {
+        let copy_loads = load_per_copy(self.loads, &copies);
+        let items = self.experts.iter().flat_map(|&expert| repeat_n(expert, copies[expert])).collect();
+        let slots = pack(items, &copy_loads, self.rank_sizes);
+        NodePlacement { busiest_load: busiest_load(&copy_loads, &slots), copies, slots }
+    }
+
+    /// The best packing that one traded copy gives, if any lightens the busiest rank. Beside the hottest experts, the
+    /// coldest one with a spare copy may give, and the coldest of all may take.
+    fn best_trade(&self, current: &NodePlacement) -> Option<NodePlacement> {
+        let hottest = || self.experts.iter().take(HOTTEST_TRIED);
+        let can_give = |expert: &&usize| current.copies[**expert] > 1;
+        let can_take = |expert: &&usize| current.copies[**expert] < self.rank_sizes.len();
+        let givers = hottest().filter(can_give).chain(self.experts.iter().rfind(can_give));
+        let mut best: Option<NodePlacement> = None;
+        for &giver in givers {
+            for &taker in hottest().chain(self.experts.last()).filter(can_take) {
+                let mut copies = current.copies.clone();
+                copies[giver] -= 1;
+                copies[taker] += 1;
+                let traded = self.pack_copies(copies);
+                if traded.busiest_load < best.as_ref().unwrap_or(current).busiest_load {
+                    best = Some(traded);
                 }
             }
         }
-        let Some((other, slot, place, moved)) = best.1 else { break };
-        (bins[heavy][slot], bins[other][place]) = (bins[other][place], bins[heavy][slot]);
-        totals[heavy] = totals[heavy] - moved;
-        totals[other] = totals[other] + moved;
+        best
     }
-    bins.iter_mut().for_each(|bin| bin.sort_unstable());
-    bins
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
+    /// Runs [`balance`], and checks what must hold of every placement. An expert that was left out would otherwise
+    /// take its load with it, and make the placement look better.
+    fn checked_balance(loads: &[f64], ranks: usize, redundant: usize, topology: Topology) -> Slots {
+        let slots = balance(loads, ranks, redundant, topology);
+        let slot_count = loads.len() + redundant;
+        let expected_sizes = (0..ranks).map(|rank| slot_count / ranks + usize::from(rank < slot_count % ranks));
+        assert_eq!(Vec::from_iter(slots.iter().map(Vec::len)), Vec::from_iter(expected_sizes));
+        assert_eq!(BTreeSet::from_iter(slots.concat()), BTreeSet::from_iter(0..loads.len()));
+        slots
+    }
+
+    #[test]
+    fn the_first_ranks_take_the_experts_that_do_not_divide() {
+        assert_eq!(in_order(7, 3), [vec![0, 1, 2], vec![3, 4], vec![5, 6]]);
+    }
+
+    #[test]
+    fn copies_share_their_experts_load() {
+        // The ranks have 3 + 1 and 3 + 3, and the mean is 5.
+        assert_eq!(imbalance(&[6.0, 1.0, 3.0], &vec![vec![0, 1], vec![0, 2]]), 1.2);
+    }
+
     /// Three experts with all the load, on four ranks: with seven copies, some rank holds a half and a third at least.
     #[test]
     fn where_the_bound_is_out_of_reach_the_best_placement_is_found() {
         let loads = Vec::from_iter((0..64).map(|expert| f64::from(expert < 3)));
-        assert!((imbalance(&loads, &balance(&loads, 4, 4, [1, 1])) - (1.0 / 2.0 + 1.0 / 3.0) / 0.75).abs() < 1e-9);
+        let slots = checked_balance(&loads, 4, 4, Topology::FLAT);
+
+        let mut hot_copies = count_copies(loads.len(), &slots)[..3].to_vec();
+        hot_copies.sort_unstable();
+        assert_eq!(hot_copies, [2, 2, 3]);
+        let best_possible = (1.0 / 2.0 + 1.0 / 3.0) / 0.75;
+        assert!((imbalance(&loads, &slots) - best_possible).abs() < 1e-9);
     }
 
     fn skewed(experts: usize) -> impl Strategy<Value = Vec<f64>> {
@@ -151,52 +231,88 @@ mod tests {
             .prop_shuffle()
     }
 
-    /// The busiest rank's load, and each copy's from the heaviest down, with the mean rank's as 1.
-    fn placed(loads: &[f64], ranks: usize, copies: usize) -> (f64, Vec<f64>) {
-        let slots = balance(loads, ranks, loads.len().next_multiple_of(ranks) - loads.len() + copies * ranks, [1, 1]);
-        let shares = shares(loads, &slots);
-        let mean = loads.iter().sum::<f64>() / ranks as f64;
-        assert!(shares.iter().all(|share| share.is_finite()));
-        let mut placed = Vec::from_iter(slots.iter().flatten().map(|&expert| shares[expert] / mean));
-        placed.sort_by(|left, right| right.total_cmp(left));
-        (imbalance(loads, &slots), placed)
+    /// A placement with equal slots on every rank. Loads are in units of the mean rank's.
+    struct Placed {
+        ranks: usize,
+        redundant: usize,
+        busiest: f64,
+        /// The load of each copy, from the heaviest down.
+        copy_loads: Vec<f64>,
     }
 
-    /// The mean or, if larger, the heaviest copy with the lightest that fill its rank.
-    fn bound(shares: &[f64], ranks: usize) -> f64 {
-        (shares[0] + shares.iter().rev().take(shares.len() / ranks - 1).sum::<f64>()).max(1.0)
+    impl Placed {
+        fn new(loads: &[f64], ranks: usize, spare_per_rank: usize) -> Self {
+            let redundant = loads.len().next_multiple_of(ranks) - loads.len() + spare_per_rank * ranks;
+            let slots = checked_balance(loads, ranks, redundant, Topology::FLAT);
+            let per_copy = load_per_copy(loads, &count_copies(loads.len(), &slots));
+            let mean = loads.iter().sum::<f64>() / ranks as f64;
+            let mut copy_loads = Vec::from_iter(slots.iter().flatten().map(|&expert| per_copy[expert] / mean));
+            copy_loads.sort_by(|left, right| right.total_cmp(left));
+            Self { ranks, redundant, busiest: imbalance(loads, &slots), copy_loads }
+        }
+
+        fn slots_per_rank(&self) -> usize {
+            self.copy_loads.len() / self.ranks
+        }
+
+        /// No packing of these copies beats the mean, or the heaviest copy with the lightest that fill its rank.
+        /// This judges the packing alone: a poor choice of copies raises it too.
+        fn lower_bound(&self) -> f64 {
+            let lightest: f64 = self.copy_loads.iter().rev().take(self.slots_per_rank() - 1).sum();
+            (self.copy_loads[0] + lightest).max(1.0)
+        }
+    }
+
+    /// The lightest that any choice of copies can make the heaviest one, in units of the mean rank's load.
+    fn lightest_heaviest_copy(loads: &[f64], ranks: usize, redundant: usize) -> f64 {
+        // To get below `load / k` takes an expert's k-th spare slot, so the spare slots remove the largest of these.
+        let mut steps = Vec::from_iter(loads.iter().flat_map(|load| (1..=ranks).map(move |k| load / k as f64)));
+        steps.sort_by(|left, right| right.total_cmp(left));
+        let hottest_on_every_rank = steps[0] / ranks as f64;
+        let mean = loads.iter().sum::<f64>() / ranks as f64;
+        steps[redundant].max(hottest_on_every_rank) / mean
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn zipf_loads_come_within_five_percent_of_the_bound(loads in zipf(64), ranks in 2..=8usize, copies in 0..3usize) {
-            let (found, shares) = placed(&loads, ranks, copies);
-            prop_assert!(found <= 1.05 * bound(&shares, ranks));
+        fn zipf_loads_come_within_five_percent_of_the_bound(loads in zipf(64), ranks in 2..=8usize, spare in 0..3usize) {
+            let placed = Placed::new(&loads, ranks, spare);
+            prop_assert!(placed.busiest <= 1.05 * placed.lower_bound());
         }
 
         /// Of the `k * ranks + 1` heaviest copies, some rank holds `k + 1`.
         #[test]
-        fn extreme_loads_come_within_five_percent_of_what_their_copies_allow(loads in skewed(64), ranks in 2..=8usize, copies in 0..3usize) {
-            let (found, shares) = placed(&loads, ranks, copies);
-            let crowded = (1..shares.len() / ranks).map(|k| shares[k * ranks - k..=k * ranks].iter().sum::<f64>());
-            prop_assert!(found <= 1.05 * crowded.fold(bound(&shares, ranks), f64::max));
+        fn extreme_loads_come_within_five_percent_of_what_their_copies_allow(loads in skewed(64), ranks in 2..=8usize, spare in 0..3usize) {
+            let placed = Placed::new(&loads, ranks, spare);
+            let crowded_rank = |k: usize| placed.copy_loads[k * ranks - k..=k * ranks].iter().sum::<f64>();
+            let lower_bound = (1..placed.slots_per_rank()).map(crowded_rank).fold(placed.lower_bound(), f64::max);
+            prop_assert!(placed.busiest <= 1.05 * lower_bound);
+        }
+
+        /// Dealing the best copies in turn, heaviest first, leaves no rank more than one copy above the mean.
+        /// This limit follows from the loads alone, so it fails if the wrong experts are copied.
+        #[test]
+        fn no_rank_is_more_than_one_well_chosen_copy_above_the_mean(loads in zipf(64), ranks in 2..=8usize, spare in 0..3usize) {
+            let placed = Placed::new(&loads, ranks, spare);
+            prop_assert!(placed.busiest <= 1.0 + lightest_heaviest_copy(&loads, ranks, placed.redundant));
         }
 
         #[test]
         fn any_shape_keeps_every_expert_and_is_no_worse(loads in skewed(24), ranks in 1..=13usize, redundant in 0..30usize, nodes in 1..=4usize) {
-            let slots = balance(&loads, ranks, redundant, [4, nodes]);
-            prop_assert!(slots.iter().map(Vec::len).eq(in_order(24 + redundant, ranks).iter().map(Vec::len)));
-            prop_assert!((0..24).all(|expert| slots.concat().contains(&expert)));
+            let slots = checked_balance(&loads, ranks, redundant, Topology { groups: 4, nodes });
             prop_assert!(imbalance(&loads, &slots) <= imbalance(&loads, &in_order(24, ranks)) + 1e-9);
         }
 
         #[test]
         fn a_group_stays_on_its_node(loads in skewed(32)) {
-            let slots = balance(&loads, 8, 8, [4, 2]);
-            let groups = |node: &[Vec<usize>]| Vec::from_iter(node.concat().iter().map(|expert| expert / 8));
-            prop_assert!(groups(&slots[..4]).iter().all(|group| !groups(&slots[4..]).contains(group)));
+            let slots = checked_balance(&loads, 8, 8, Topology { groups: 4, nodes: 2 });
+            let groups = |node: &[Vec<usize>]| BTreeSet::from_iter(node.iter().flatten().map(|expert| expert / 8));
+            let first_node = groups(&slots[..4]);
+            let second_node = groups(&slots[4..]);
+            prop_assert!(first_node.is_disjoint(&second_node));
+            prop_assert_eq!(first_node.len(), 2);
         }
     }
 }

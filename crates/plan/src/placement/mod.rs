@@ -2,6 +2,7 @@
 
 mod balance;
 mod loads;
+mod pack;
 
 use narrowcast_engines::{Parallel, obeys_placement};
 use narrowcast_weights::Model;
@@ -9,10 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::balance::{Slots, balance, imbalance, in_order};
+use self::balance::{Slots, Topology, balance, imbalance, in_order};
 use crate::{Error, Notes, Recipe};
 
+/// Without `--nodes`, there is one node for each this many ranks.
 const RANKS_IN_A_NODE: usize = 8;
+/// The number of groups of experts, for a config that leaves out `n_group`.
+const DEFAULT_GROUPS: usize = 8;
 
 /// How evenly a placement loads the ranks: the busiest one's load over the mean, so that 1 is perfect.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -38,6 +42,7 @@ pub struct Placement {
     plain: Slots,
     /// Set if there are loads or copies.
     pub balance: Option<Balance>,
+    /// Whether SGLang follows a placement for this family.
     is_obeyed: bool,
 }
 
@@ -50,69 +55,63 @@ impl Placement {
         notes: &mut Notes,
     ) -> Result<Option<Self>, Error> {
         let redundant = recipe.redundant.unwrap_or(0);
-        let refuse = |problem: String| Err(Error::Recipe(problem));
         let is_balanced = recipe.loads.is_some() || redundant > 0;
         if !is_balanced && recipe.layout.is_none() {
             return Ok(None);
         }
-        let known = model.family.zip(model.architecture.as_ref());
-        let Some((family, architecture, experts)) =
-            known.and_then(|(family, known)| Some((family, known, known.experts()?)))
-        else {
-            return refuse(format!(
+        let no_experts = || {
+            Error::Recipe(format!(
                 "{} has no routed experts of a known family, so there is nothing to lay out or place",
                 model.checkpoint.store.name()
-            ));
+            ))
         };
+        let family = model.family.ok_or_else(no_experts)?;
+        let architecture = model.architecture.as_ref().ok_or_else(no_experts)?;
+        let experts = architecture.experts().ok_or_else(no_experts)?;
         let count = experts.count;
-        let nodes = recipe.nodes.unwrap_or(tp.div_ceil(RANKS_IN_A_NODE));
-        if ep > count {
-            return refuse(format!(
-                "--ep {ep} is more than the {count} experts of a layer. Lower it, and slice them with --tp"
-            ));
-        } else if is_balanced && ep == 1 {
-            return refuse(
-                "--loads and --redundant place experts on several ranks. Give their number with --ep".into(),
-            );
-        } else if redundant > count * (ep - 1) {
-            return refuse(format!(
-                "--redundant {redundant} is more than a copy of every expert on every rank. Lower it"
-            ));
-        } else if recipe.nodes.is_some() && (nodes == 0 || !tp.is_multiple_of(nodes)) {
-            return refuse(format!("--nodes {nodes} does not divide the {tp} ranks. Change it"));
-        }
-        let plain = balance(&vec![0.0; count], ep, redundant, [1, 1]);
+        check_ranks(count, ep, redundant, is_balanced)?;
+        let nodes = node_count(recipe, tp)?;
+
+        let plain = balance(&vec![0.0; count], ep, redundant, Topology::FLAT);
         let is_obeyed = obeys_placement(model.family);
-        let has_experts: Vec<_> = architecture.layers.iter().map(|layer| layer.experts().is_some()).collect();
         if !is_balanced {
             return Ok(Some(Self { balanced: Vec::new(), plain, balance: None, is_obeyed }));
         }
-        let even = || Ok(vec![vec![1.0; count]; has_experts.len()]);
-        let loads = recipe.loads.as_deref().map_or_else(even, |path| loads::read(path, count, &has_experts))?;
-        let declared = model.config().optional_size("n_group").ok().flatten().unwrap_or(8);
-        let groups = if experts.are_grouped && count.is_multiple_of(declared) { declared } else { 1 };
-        let balanced = Vec::from_iter(loads.iter().map(|loads| balance(loads, ep, redundant, [groups, nodes])));
-        let summary = |slots: &dyn Fn(usize) -> Slots| {
-            let routed = (0..loads.len()).filter(|&layer| has_experts[layer]);
-            let each = Vec::from_iter(routed.map(|layer| imbalance(&loads[layer], &slots(layer))));
-            [each.iter().sum::<f64>() / each.len().max(1) as f64, each.iter().copied().fold(1.0, f64::max)]
-        };
-        let before = summary(&|_| in_order(count, ep));
-        let after = summary(&|layer| balanced[layer].clone());
-        let fingerprint = format!("{:016x}", twox_hash::XxHash3_64::oneshot(json!(balanced).to_string().as_bytes()));
 
-        let spare = (count + redundant).next_multiple_of(ep) - count;
-        let warnings = [
-            recipe.loads.is_none().then(|| "without --loads, every expert counts as equally hot".to_owned()),
-            (spare != redundant).then(|| {
-                format!("SGLang needs equal slots on every rank, so it gets no map. --redundant {spare} gives those")
-            }),
-            (!is_obeyed)
-                .then(|| format!("SGLang does not follow a placement for {}, so it gets no map", family.model_type)),
-        ];
-        notes.warnings.extend(warnings.into_iter().flatten());
-        let balance = Balance { before, after, redundant: redundant as u64, nodes: nodes as u64, fingerprint };
-        Ok(Some(Self { balanced, plain, balance: Some(balance), is_obeyed }))
+        let has_experts: Vec<_> = architecture.layers.iter().map(|layer| layer.experts().is_some()).collect();
+        let loads = match &recipe.loads {
+            Some(path) => loads::read(path, count, &has_experts)?,
+            None => vec![vec![1.0; count]; has_experts.len()],
+        };
+        let declared_groups = model.config().optional_size("n_group").ok().flatten().unwrap_or(DEFAULT_GROUPS);
+        let groups = if experts.are_grouped && count.is_multiple_of(declared_groups) { declared_groups } else { 1 };
+        let topology = Topology { groups, nodes };
+        let balanced: Vec<_> = loads.iter().map(|layer_loads| balance(layer_loads, ep, redundant, topology)).collect();
+
+        let routed_layers = || (0..loads.len()).filter(|&layer| has_experts[layer]);
+        let ordered = in_order(count, ep);
+        let summary = Balance {
+            before: mean_and_worst(routed_layers().map(|layer| imbalance(&loads[layer], &ordered)).collect()),
+            after: mean_and_worst(routed_layers().map(|layer| imbalance(&loads[layer], &balanced[layer])).collect()),
+            redundant: redundant as u64,
+            nodes: nodes as u64,
+            fingerprint: fingerprint(&balanced),
+        };
+
+        if recipe.loads.is_none() {
+            notes.warnings.push("without --loads, every expert counts as equally hot".to_owned());
+        }
+        let even_redundant = (count + redundant).next_multiple_of(ep) - count;
+        if even_redundant != redundant {
+            notes.warnings.push(format!(
+                "SGLang needs equal slots on every rank, so it gets no map. --redundant {even_redundant} gives those"
+            ));
+        }
+        if !is_obeyed {
+            let model_type = family.model_type;
+            notes.warnings.push(format!("SGLang does not follow a placement for {model_type}, so it gets no map"));
+        }
+        Ok(Some(Self { balanced, plain, balance: Some(summary), is_obeyed }))
     }
 
     pub(crate) fn slots(&self, layer: usize) -> &Slots {
@@ -122,7 +121,42 @@ impl Placement {
     /// What SGLang's `--init-expert-location` takes, where SGLang follows it. It allows no other key.
     pub fn map(&self) -> Option<Value> {
         let is_even = self.plain.iter().all(|slots| slots.len() == self.plain[0].len());
-        let rows = Vec::from_iter(self.balanced.iter().map(|slots| slots.concat()));
-        (self.balance.is_some() && is_even && self.is_obeyed).then(|| json!({"physical_to_logical_map": rows}))
+        if self.balance.is_none() || !is_even || !self.is_obeyed {
+            return None;
+        }
+        let rows: Vec<_> = self.balanced.iter().map(|slots| slots.concat()).collect();
+        Some(json!({"physical_to_logical_map": rows}))
     }
+}
+
+fn check_ranks(experts: usize, ep: usize, redundant: usize, is_balanced: bool) -> Result<(), Error> {
+    let problem = if ep > experts {
+        format!("--ep {ep} is more than the {experts} experts of a layer. Lower it, and slice them with --tp")
+    } else if is_balanced && ep == 1 {
+        "--loads and --redundant place experts on several ranks. Give their number with --ep".to_owned()
+    } else if redundant > experts * (ep - 1) {
+        format!("--redundant {redundant} is more than a copy of every expert on every rank. Lower it")
+    } else {
+        return Ok(());
+    };
+    Err(Error::Recipe(problem))
+}
+
+fn node_count(recipe: &Recipe, ranks: usize) -> Result<usize, Error> {
+    let Some(nodes) = recipe.nodes else { return Ok(ranks.div_ceil(RANKS_IN_A_NODE)) };
+    if nodes == 0 || !ranks.is_multiple_of(nodes) {
+        return Err(Error::Recipe(format!("--nodes {nodes} does not divide the {ranks} ranks. Change it")));
+    }
+    Ok(nodes)
+}
+
+fn mean_and_worst(imbalances: Vec<f64>) -> [f64; 2] {
+    let mean = imbalances.iter().sum::<f64>() / imbalances.len().max(1) as f64;
+    let worst = imbalances.into_iter().fold(1.0, f64::max);
+    [mean, worst]
+}
+
+fn fingerprint(layers: &[Slots]) -> String {
+    let digest = twox_hash::XxHash3_64::oneshot(json!(layers).to_string().as_bytes());
+    format!("{digest:016x}")
 }
