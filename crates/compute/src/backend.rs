@@ -3,42 +3,30 @@
 use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
 
 use crate::{
-    AttentionOperands, Axis, DeltaRuleOperands, DeviceMemory, Gate, GptqProblem, LogitSums, Matrix, Normalization,
-    Product, Rotation, RouterOperands, Routes, View,
+    AttentionOperands, Axis, BackendTypes, DeltaRuleOperands, Error, Gate, GptqProblem, LogitSums, Matrix,
+    Normalization, Product, Rotation, RouterOperands, Routes, View,
 };
-
-/// The device failed, or cannot be used.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{cause}. {advice}")]
-pub struct Error {
-    /// What is wrong.
-    pub cause: String,
-    advice: String,
-}
-
-impl Error {
-    /// The advice is a sentence on what to do.
-    pub fn new(cause: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { cause: cause.into(), advice: advice.into() }
-    }
-}
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// A device. Shapes that do not fit together are a bug in the caller, and panic. NaN is passed on.
-pub trait Backend: Sized + Sync {
-    /// Values in the device's memory.
-    type Buffer: Send + Sync;
-    /// A weight there, as it is stored.
-    type Staged: Send + Sync;
+/// What a device with memory of its own offers and costs.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceMemory {
+    /// For matrices, beside its own temporaries and staged weights.
+    pub device_bytes: usize,
+    /// What its driver takes of the host's memory.
+    pub host_bytes: usize,
+}
 
+/// A device. Shapes that do not fit together are a bug in the caller, and panic. NaN is passed on.
+pub trait Backend: BackendTypes + Sized + Sync {
     /// How many tokens, or rows of a weight, keep it busy.
     const BATCH_TOKENS: usize;
 
     /// `None` if its matrices are in the host's memory.
     fn device_memory(&self) -> Option<DeviceMemory>;
 
-    /// Sends a whole weight ahead of its use. `None` if there is no room for it, or nothing to gain.
+    /// Sends a whole weight ahead of its use. `None` if it does not fit, or nothing to gain.
     fn stage(&self, stored: &Stored) -> Result<Option<Self::Staged>>;
 
     /// A matrix of zeros.
@@ -65,7 +53,7 @@ pub trait Backend: Sized + Sync {
     /// Normalizes each run of as many values as the norm has weights.
     fn normalize(&self, input: View<Self>, norm: &Normalization<Self>) -> Result<Matrix<Self>>;
 
-    /// Turns pairs within each head by the token's position in its sequence.
+    /// The rotary embedding: rotates pairs within each head by the token's position in its sequence.
     fn rotate(&self, heads: &mut Matrix<Self>, sequences: &[usize], rotation: &Rotation) -> Result<()>;
 
     /// Causal softmax attention, in memory that is linear in the length.
@@ -80,7 +68,8 @@ pub trait Backend: Sized + Sync {
     /// `kind(gates) * values`. A single column of gates serves the whole row.
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>>;
 
-    /// gpt-oss's activation, on gates in the even columns and values in the odd ones.
+    /// A clamped SwiGLU: `gate * sigmoid(alpha * gate) * (value + 1)`, on gates in the even columns and values in the
+    /// odd ones. Gates are at most `limit`, and values lie within `limit` of zero.
     fn clamped_gate(&self, pairs: View<Self>, alpha: f32, limit: f32) -> Result<Matrix<Self>>;
 
     /// Multiplies by `factor`, then applies `cap * tanh(x / cap)`.
@@ -128,7 +117,8 @@ pub trait Backend: Sized + Sync {
     /// Adds to the diagonal.
     fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<()>;
 
-    /// Replaces a symmetric matrix by the upper triangular `U` that makes it `U^T * U`. False if there is none.
+    /// Replaces a symmetric matrix by its upper Cholesky factor `U`, where the matrix is `U^T * U`. False if it is not
+    /// positive definite.
     fn factor(&self, square: &mut Matrix<Self>) -> Result<bool>;
 
     /// Multiplies by the inverse of `factor^T * factor`.
@@ -144,7 +134,7 @@ pub trait Backend: Sized + Sync {
         rule: ScaleRule,
     ) -> Result<Matrix<Self>>;
 
-    /// Rounds a weight. The values that it gives are off their grid by f32's rounding.
+    /// Quantizes a weight with GPTQ, and gives the dequantized values. They are off their grid by f32's rounding.
     fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>>;
 
     /// The nearest codes of a weight that is `[out, in]`, under scales that are `[out, group]`.

@@ -1,60 +1,53 @@
 //! The memory that a run may take, on the host and on its device.
 
-use crate::Backend;
+use crate::{Backend, DeviceMemory};
 
-/// What a device with memory of its own offers and costs.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceMemory {
-    /// For matrices, beside its own temporaries and staged weights.
-    pub device_bytes: usize,
-    /// What its driver takes of the host's memory.
-    pub host_bytes: usize,
-}
+const MIB: usize = 1 << 20;
 
-/// A bound is too low.
+/// A memory limit is too low for the run.
 #[derive(Debug, thiserror::Error)]
 pub enum MemoryShortage {
-    /// The host's.
+    /// The host's limit is too low.
     #[error(
         "--memory is {} MiB, and sequences of {longest} tokens need {} MiB. Raise it, or lower --length or --threads",
-        given >> 20,
-        needed.div_ceil(1 << 20)
+        given / MIB,
+        needed.div_ceil(MIB)
     )]
     Host {
-        /// The bound, in bytes.
+        /// The limit, in bytes.
         given: usize,
-        /// The least that works.
+        /// The smallest limit that works, in bytes.
         needed: usize,
-        /// The longest sequence.
+        /// The longest sequence, in tokens.
         longest: usize,
     },
-    /// The device's.
+    /// The device's limit is too low.
     #[error(
         "the GPU has {} MiB for activations, and sequences of {longest} tokens need {} MiB. Raise --device-memory, \
          lower --length, or use --device cpu",
-        given >> 20,
-        needed.div_ceil(1 << 20)
+        given / MIB,
+        needed.div_ceil(MIB)
     )]
     Device {
-        /// Its room, in bytes.
+        /// What the device has for matrices, in bytes.
         given: usize,
-        /// The least that works.
+        /// The smallest limit that works, in bytes.
         needed: usize,
-        /// The longest sequence.
+        /// The longest sequence, in tokens.
         longest: usize,
     },
 }
 
-/// What a run's sizes are fitted to.
+/// The memory limits that a run's batches and buffers are sized to.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryBudget {
     /// The backend's [`Backend::BATCH_TOKENS`].
     pub batch_tokens: usize,
-    host: Option<usize>,
-    room: Option<DeviceMemory>,
+    host_limit: Option<usize>,
+    device: Option<DeviceMemory>,
 }
 
-/// The least that a run takes.
+/// The memory that a run cannot do without, in bytes.
 pub struct MinimumMemory {
     /// On the host, whatever the device.
     pub fixed: usize,
@@ -62,28 +55,48 @@ pub struct MinimumMemory {
     pub matrices: usize,
     /// On the host, for matrices on their way to or from another device.
     pub transfers: usize,
-    /// The longest sequence.
+    /// The longest sequence, in tokens.
     pub longest: usize,
 }
 
 impl MemoryBudget {
-    /// `host` bounds resident memory.
-    pub fn new<B: Backend>(backend: &B, host: Option<u64>) -> Self {
-        Self { batch_tokens: B::BATCH_TOKENS, host: host.map(|bytes| bytes as usize), room: backend.device_memory() }
+    /// `host_limit` is the most resident memory that the run may take, in bytes.
+    pub fn new<B: Backend>(backend: &B, host_limit: Option<u64>) -> Self {
+        Self {
+            batch_tokens: B::BATCH_TOKENS,
+            host_limit: host_limit.map(|bytes| bytes as usize),
+            device: backend.device_memory(),
+        }
     }
 
-    /// How much more matrices may take. `default` turns the least into a bound, for a host that has none.
-    pub fn spare(&self, least: &MinimumMemory, default: impl Fn(usize) -> usize) -> Result<usize, MemoryShortage> {
-        let needed = self.resident(least, 0);
-        let longest = least.longest;
-        let given = self.host.unwrap_or(default(needed));
-        let spare = given.checked_sub(needed).ok_or(MemoryShortage::Host { given, needed, longest })?;
-        let Some(DeviceMemory { device_bytes: given, .. }) = self.room else { return Ok(spare) };
-        given.checked_sub(least.matrices).ok_or(MemoryShortage::Device { given, needed: least.matrices, longest })
+    /// How many bytes matrices may take beyond the minimum. Where the host has no limit, `default_limit` makes one
+    /// from the bytes that the host needs.
+    pub fn spare(
+        &self,
+        minimum: &MinimumMemory,
+        default_limit: impl Fn(usize) -> usize,
+    ) -> Result<usize, MemoryShortage> {
+        let longest = minimum.longest;
+        let host_needed = self.resident(minimum, 0);
+        let host_limit = self.host_limit.unwrap_or(default_limit(host_needed));
+        if host_limit < host_needed {
+            return Err(MemoryShortage::Host { given: host_limit, needed: host_needed, longest });
+        }
+        let Some(device) = self.device else {
+            return Ok(host_limit - host_needed);
+        };
+        if device.device_bytes < minimum.matrices {
+            return Err(MemoryShortage::Device { given: device.device_bytes, needed: minimum.matrices, longest });
+        }
+        Ok(device.device_bytes - minimum.matrices)
     }
 
-    /// The host's peak, when matrices take `more` than the least.
-    pub fn resident(&self, least: &MinimumMemory, more: usize) -> usize {
-        least.fixed + self.room.map_or(least.matrices + more, |room| room.host_bytes + least.transfers)
+    /// The host's peak resident memory, when matrices take `extra` bytes beyond the minimum.
+    pub fn resident(&self, minimum: &MinimumMemory, extra: usize) -> usize {
+        let backend_bytes = match self.device {
+            Some(device) => device.host_bytes + minimum.transfers,
+            None => minimum.matrices + extra,
+        };
+        minimum.fixed + backend_bytes
     }
 }

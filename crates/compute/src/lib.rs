@@ -1,25 +1,48 @@
 //! The arithmetic of a decoder and of calibration, as coarse operations on matrices that stay on their device.
 //!
-//! [`Backend`] is the contract and [`Cpu`] its reference. Everything is f32 and row-major, with a row
-//! for each token. A batch is several sequences, one after another, and `sequences` gives their
-//! lengths. Weights arrive as they are stored, and the backend decodes them. No result depends on the
-//! number of threads.
+//! [`Backend`] lists the operations, and [`Cpu`] is the reference implementation. An operation reads [`View`]s, which
+//! are windows onto a [`Matrix`], and gives a new matrix or changes one. Operations with many arguments take a struct,
+//! such as [`AttentionOperands`] or [`GptqProblem`]. A [`MemoryBudget`] tells callers how much their matrices may take.
+//!
+//! Everything is f32 and row-major, with a row for each token. A batch is several sequences, one after another, and
+//! `sequences` gives their lengths. Weights arrive as they are stored, and the backend decodes them. No result depends
+//! on the number of threads.
+//!
+//! ```
+//! use narrowcast_codec::Kernels;
+//! use narrowcast_compute::{Backend, Cpu};
+//!
+//! // The Hessian `X^T X` of three tokens with two channels.
+//! let cpu = Cpu::new(Kernels::best());
+//! let inputs = cpu.upload(vec![1.0, 0.0, 1.0, 2.0, 0.0, 1.0], 2)?;
+//! let mut hessian = cpu.zeros(2, 2)?;
+//! cpu.gram(&mut hessian, inputs.view())?;
+//! cpu.mirror(&mut hessian)?;
+//! assert_eq!(cpu.download(hessian.view())?, [2.0, 2.0, 2.0, 5.0]);
+//! # Ok::<(), narrowcast_compute::Error>(())
+//! ```
 
 mod backend;
 mod budget;
 mod cpu;
+mod error;
+mod logit_sums;
 mod matrix;
 mod operands;
 mod report;
 mod statistics;
+mod types;
 
-pub use backend::{Backend, Error};
-pub use budget::{DeviceMemory, MemoryBudget, MemoryShortage, MinimumMemory};
+pub use backend::{Backend, DeviceMemory};
+pub use budget::{MemoryBudget, MemoryShortage, MinimumMemory};
 pub use cpu::Cpu;
+pub use error::Error;
+pub use logit_sums::LogitSums;
 pub use matrix::{Matrix, View, positions, tiles};
 pub use operands::{
-    AttentionOperands, Axis, DeltaRuleOperands, Gate, GptqProblem, IndexerOperands, LogitSums, Normalization, Product,
-    Rotation, RouterOperands, Routes, WeightOperand,
+    AttentionOperands, Axis, DeltaRuleOperands, Gate, GptqProblem, IndexerOperands, Normalization, Product, Rotation,
+    RouterOperands, Routes, WeightOperand,
 };
 pub use report::DeviceReport;
 pub use statistics::mean_and_standard_error;
+pub use types::BackendTypes;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::Backend;
+use crate::BackendTypes;
 
 /// A row-major matrix of f32.
-pub struct Matrix<B: Backend> {
+pub struct Matrix<B: BackendTypes> {
     /// Its `rows * columns` values.
     pub buffer: B::Buffer,
     /// Its height.
@@ -15,12 +15,12 @@ pub struct Matrix<B: Backend> {
 }
 
 /// Some rows and columns of a matrix.
-pub struct View<'a, B: Backend> {
+pub struct View<'a, B: BackendTypes> {
     /// The matrix's values.
     pub buffer: &'a B::Buffer,
     /// Where the first value is.
     pub offset: usize,
-    /// From one row to the next.
+    /// The number of values from one row to the next.
     pub stride: usize,
     /// Its height.
     pub rows: usize,
@@ -28,22 +28,22 @@ pub struct View<'a, B: Backend> {
     pub columns: usize,
 }
 
-impl<B: Backend> Matrix<B> {
+impl<B: BackendTypes> Matrix<B> {
     /// All of it.
     pub fn view(&self) -> View<'_, B> {
         View { buffer: &self.buffer, offset: 0, stride: self.columns, rows: self.rows, columns: self.columns }
     }
 }
 
-impl<B: Backend> Clone for View<'_, B> {
+impl<B: BackendTypes> Clone for View<'_, B> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<B: Backend> Copy for View<'_, B> {}
+impl<B: BackendTypes> Copy for View<'_, B> {}
 
-impl<B: Backend> View<'_, B> {
+impl<B: BackendTypes> View<'_, B> {
     /// Some of its rows.
     pub fn rows(self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
@@ -67,7 +67,7 @@ pub fn positions(sequences: &[usize]) -> Vec<usize> {
     sequences.iter().flat_map(|&length| 0..length).collect()
 }
 
-/// Consecutive pieces of at most `size`.
+/// Cuts `range` into consecutive ranges of at most `size`.
 pub fn tiles(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }

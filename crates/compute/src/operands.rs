@@ -1,13 +1,13 @@
-//! The arguments and results of a [`Backend`]'s operations.
+//! The arguments and results of a [`Backend`](crate::Backend)'s operations.
 
 use std::ops::Range;
 
 use narrowcast_codec::{Format, Stored};
 
-use crate::{Backend, View};
+use crate::{BackendTypes, View};
 
 /// `input[tokens] * weight^T + bias`.
-pub struct Product<'a, B: Backend> {
+pub struct Product<'a, B: BackendTypes> {
     /// The rows of the input and of the output.
     pub tokens: Range<usize>,
     /// Some rows of an `[out, in]` matrix.
@@ -19,14 +19,14 @@ pub struct Product<'a, B: Backend> {
 }
 
 /// Where a product's weight is.
-pub enum WeightOperand<'a, B: Backend> {
+pub enum WeightOperand<'a, B: BackendTypes> {
     /// On the host.
     Stored(Stored<'a>),
     /// These rows of one that is on the device.
     Staged(&'a B::Staged, Range<usize>),
 }
 
-/// What there is one number for.
+/// Whether an operation has one number for each row or for each column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Axis {
     /// Each row.
@@ -37,16 +37,16 @@ pub enum Axis {
 
 /// Rounds a weight so that its error `E` keeps `trace(E^T H E)` small. Inputs are taken from the last to the first,
 /// each to the best value given those before it: GPTQ (Frantar et al., 2022) in the form of Chee et al., 2023.
-pub struct GptqProblem<'a, B: Backend> {
+pub struct GptqProblem<'a, B: BackendTypes> {
     /// The weight, `[in, out]`.
     pub target: View<'a, B>,
-    /// `H`.
+    /// The damped Hessian `H`.
     pub hessian: View<'a, B>,
     /// Its upper Cholesky factor.
     pub factor: View<'a, B>,
-    /// What the scales multiply.
+    /// The format whose grid the values are rounded to.
     pub format: Format,
-    /// From [`Backend::choose_scales`].
+    /// From [`Backend::choose_scales`](crate::Backend::choose_scales).
     pub scales: View<'a, B>,
     /// For each input, its row of the scales.
     pub groups: &'a [usize],
@@ -55,7 +55,7 @@ pub struct GptqProblem<'a, B: Backend> {
 }
 
 /// `x / sqrt(mean(x^2) + epsilon) * (offset + weight)`.
-pub struct Normalization<'a, B: Backend> {
+pub struct Normalization<'a, B: BackendTypes> {
     /// One row.
     pub weight: View<'a, B>,
     /// Added to the weight.
@@ -71,7 +71,7 @@ pub struct Normalization<'a, B: Backend> {
 pub struct Rotation<'a> {
     /// The size of a head.
     pub head_size: usize,
-    /// The first element of a head that turns.
+    /// The first element of a head that is rotated.
     pub start: usize,
     /// The angle of each pair at position 1.
     pub frequencies: &'a [f32],
@@ -82,7 +82,7 @@ pub struct Rotation<'a> {
 }
 
 /// Grouped-query attention. Each matrix holds its heads side by side.
-pub struct AttentionOperands<'a, B: Backend> {
+pub struct AttentionOperands<'a, B: BackendTypes> {
     /// The queries.
     pub queries: View<'a, B>,
     /// The keys.
@@ -106,7 +106,7 @@ pub struct AttentionOperands<'a, B: Backend> {
 }
 
 /// Ranks key `s` for token `t` by the sum over heads of `weights[t, h] * relu(queries[t, h] . keys[s])`.
-pub struct IndexerOperands<'a, B: Backend> {
+pub struct IndexerOperands<'a, B: BackendTypes> {
     /// The heads, side by side.
     pub queries: View<'a, B>,
     /// One head, for all of them.
@@ -118,7 +118,7 @@ pub struct IndexerOperands<'a, B: Backend> {
 }
 
 /// Gated DeltaNet's recurrence. Each query and key head is brought to unit length first.
-pub struct DeltaRuleOperands<'a, B: Backend> {
+pub struct DeltaRuleOperands<'a, B: BackendTypes> {
     /// All query heads, then all key heads, then all value heads.
     pub channels: View<'a, B>,
     /// For each value head the logit of the write strength, then for each the logit of the time step.
@@ -129,7 +129,7 @@ pub struct DeltaRuleOperands<'a, B: Backend> {
     pub step_bias: View<'a, B>,
     /// Key heads.
     pub key_heads: usize,
-    /// Their size.
+    /// The size of a key head.
     pub key_size: usize,
 }
 
@@ -145,7 +145,7 @@ pub enum Gate {
 }
 
 /// How logits choose experts. Ties go to the lower number.
-pub struct RouterOperands<'a, B: Backend> {
+pub struct RouterOperands<'a, B: BackendTypes> {
     /// Experts for each token.
     pub chosen: usize,
     /// Whether a score is the logit's sigmoid, rather than the softmax over all experts.
@@ -169,57 +169,4 @@ pub struct Routes {
     pub experts: Vec<u32>,
     /// Their weights.
     pub weights: Vec<f32>,
-}
-
-/// What one token's figures need from part of the vocabulary. Index 0 is the source, `p`, and 1 the
-/// candidate, `q`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct LogitSums {
-    /// The largest logit.
-    pub peak: [f32; 2],
-    /// The first column that has it.
-    pub best: [usize; 2],
-    /// The sum of `exp(logit - peak)`.
-    pub mass: [f64; 2],
-    /// The sum of `exp(p - peak[0]) * ((p - peak[0]) - (q - peak[1]))`.
-    pub gap: f64,
-    /// The target's logit, or 0 if it is not in this part.
-    pub target: [f32; 2],
-}
-
-impl LogitSums {
-    /// Takes each token's sums over the tile that starts at column `first` into its sums so far.
-    pub fn extend(sums: &mut Vec<Self>, tile: Vec<Self>, first: usize) {
-        if sums.is_empty() {
-            *sums = tile;
-        } else {
-            sums.iter_mut().zip(&tile).for_each(|(sums, tile)| sums.merge(tile, first));
-        }
-    }
-
-    fn merge(&mut self, tile: &Self, first: usize) {
-        let peak = [0, 1].map(|side| self.peak[side].max(tile.peak[side]));
-        let mut mass = [0.0; 2];
-        let mut gap = 0.0;
-        for part in [&*self, tile] {
-            let shift = [0, 1].map(|side| f64::from(part.peak[side]) - f64::from(peak[side]));
-            mass = [0, 1].map(|side| mass[side] + part.mass[side] * shift[side].exp());
-            gap += (part.gap + part.mass[0] * (shift[0] - shift[1])) * shift[0].exp();
-        }
-        let best = [0, 1]
-            .map(|side| if tile.peak[side] > self.peak[side] { first + tile.best[side] } else { self.best[side] });
-        *self = Self { peak, best, mass, gap, target: [0, 1].map(|side| self.target[side] + tile.target[side]) };
-    }
-
-    /// KL(p || q) in nats, once the whole vocabulary is in.
-    pub fn divergence(&self) -> f64 {
-        let divergence = self.gap / self.mass[0] + (self.mass[1] / self.mass[0]).ln();
-        // Rounding can leave it just below zero. `max` would hide a NaN.
-        if divergence < 0.0 { 0.0 } else { divergence }
-    }
-
-    /// The negative log-likelihood of the target on each side.
-    pub fn surprise(&self) -> [f64; 2] {
-        [0, 1].map(|side| self.mass[side].ln() + f64::from(self.peak[side]) - f64::from(self.target[side]))
-    }
 }

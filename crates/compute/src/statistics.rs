@@ -9,8 +9,11 @@ const FEWEST_RUNS: usize = 4;
 pub fn mean_and_standard_error(values: &[f64]) -> [f64; 2] {
     let count = values.len() as f64;
     let mean = values.iter().sum::<f64>() / count;
-    let runs = values.chunks(if values.len() < FEWEST_RUNS * RUN_TOKENS { 1 } else { RUN_TOKENS });
+    let run_length = if values.len() < FEWEST_RUNS * RUN_TOKENS { 1 } else { RUN_TOKENS };
+    let runs = values.chunks(run_length);
     let run_count = runs.len() as f64;
-    let squares: f64 = runs.map(|run| run.iter().map(|value| value - mean).sum::<f64>().powi(2)).sum();
-    [mean, (squares * run_count / (run_count - 1.0)).sqrt() / count]
+    let deviation = |run: &[f64]| run.iter().map(|value| value - mean).sum::<f64>();
+    let squares: f64 = runs.map(|run| deviation(run).powi(2)).sum();
+    let standard_error = (squares * run_count / (run_count - 1.0)).sqrt() / count;
+    [mean, standard_error]
 }

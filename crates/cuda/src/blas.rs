@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+pub(crate) const F32_BYTES: usize = size_of::<f32>();
+
 /// Rows and columns of f32 on the device, as a kernel's `View`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceView {
@@ -12,18 +14,19 @@ pub(crate) struct DeviceView {
 }
 
 impl DeviceView {
+    /// A matrix without gaps between its rows.
     pub fn dense(address: u64, rows: usize, columns: usize) -> Self {
         Self { address, stride: columns, rows, columns }
     }
 
     pub fn rows(self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
-        Self { address: self.address + 4 * (rows.start * self.stride) as u64, rows: rows.len(), ..self }
+        Self { address: self.address + (F32_BYTES * rows.start * self.stride) as u64, rows: rows.len(), ..self }
     }
 
     pub fn columns(self, first: usize, count: usize) -> Self {
         assert!(first + count <= self.columns);
-        Self { address: self.address + 4 * first as u64, columns: count, ..self }
+        Self { address: self.address + (F32_BYTES * first) as u64, columns: count, ..self }
     }
 
     pub fn values(self) -> usize {
@@ -31,7 +34,7 @@ impl DeviceView {
     }
 
     pub fn plain(self) -> Operand {
-        Operand { span: self, transposed: false, step: 0 }
+        Operand { view: self, transposed: false, batch_stride: 0 }
     }
 
     pub fn transposed(self) -> Operand {
@@ -42,27 +45,32 @@ impl DeviceView {
 /// The first of a batch of matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Operand {
-    pub span: DeviceView,
+    pub view: DeviceView,
     pub transposed: bool,
-    /// The values from one to the next.
-    pub step: usize,
+    /// The number of values from one matrix to the next.
+    pub batch_stride: usize,
 }
 
 impl Operand {
-    pub fn every(self, step: usize) -> Self {
-        Self { step, ..self }
+    /// The same operand as the first of a batch, with so many values from one matrix to the next.
+    pub fn every(self, batch_stride: usize) -> Self {
+        Self { batch_stride, ..self }
     }
 
     fn shape(self) -> [usize; 2] {
-        if self.transposed { [self.span.columns, self.span.rows] } else { [self.span.rows, self.span.columns] }
+        if self.transposed { [self.view.columns, self.view.rows] } else { [self.view.rows, self.view.columns] }
     }
 }
 
 /// `C = alpha op(A) op(B) + beta C` in cuBLAS's terms. An operand's stride is its leading dimension.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Gemm {
-    pub mnk: [usize; 3],
-    pub abc: [Operand; 3],
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub a: Operand,
+    pub b: Operand,
+    pub c: Operand,
     pub alpha: f32,
     pub beta: f32,
     pub batches: usize,
@@ -72,9 +80,11 @@ impl Gemm {
     /// `to = left * right`, which cuBLAS computes as `to^T = right^T * left^T`.
     pub fn new(to: Operand, left: Operand, right: Operand) -> Self {
         let [rows, depth] = left.shape();
-        let columns = right.shape()[1];
-        assert!(!to.transposed && to.shape() == [rows, columns] && right.shape()[0] == depth);
-        Self { mnk: [columns, rows, depth], abc: [right, left, to], alpha: 1.0, beta: 0.0, batches: 1 }
+        let [right_depth, columns] = right.shape();
+        assert!(!to.transposed);
+        assert_eq!(to.shape(), [rows, columns]);
+        assert_eq!(right_depth, depth);
+        Self { m: columns, n: rows, k: depth, a: right, b: left, c: to, alpha: 1.0, beta: 0.0, batches: 1 }
     }
 }
 
@@ -83,10 +93,10 @@ mod tests {
     use super::*;
 
     /// The reference BLAS's definition, on addresses into one array.
-    fn run(Gemm { mnk: [m, n, k], abc: [a, b, c], .. }: Gemm, memory: &mut [f32]) {
+    fn run(Gemm { m, n, k, a, b, c, .. }: Gemm, memory: &mut [f32]) {
         let at = |of: Operand, row: usize, column: usize| {
-            of.span.address as usize / 4
-                + if of.transposed { column + row * of.span.stride } else { row + column * of.span.stride }
+            of.view.address as usize / F32_BYTES
+                + if of.transposed { column + row * of.view.stride } else { row + column * of.view.stride }
         };
         for (i, j) in (0..m).flat_map(|i| (0..n).map(move |j| (i, j))) {
             memory[at(c, i, j)] = (0..k).map(|l| memory[at(a, i, l)] * memory[at(b, l, j)]).sum();
@@ -95,7 +105,7 @@ mod tests {
 
     #[test]
     fn row_major_products_come_out_row_major() {
-        // [[1, 2, 3], [4, 5, 6]], then room for a result with a stride of 4.
+        // [[1, 2, 3], [4, 5, 6]], then space for a result with a stride of 4.
         let matrix = DeviceView::dense(0, 2, 3);
         let result = DeviceView::dense(24, 3, 4);
         let product = |shape: [usize; 2], left, right| {

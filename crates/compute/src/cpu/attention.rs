@@ -5,10 +5,12 @@ use std::ops::Range;
 use faer::{Accum, MatMut, MatRef};
 use rayon::prelude::*;
 
-use super::{Cpu, math, multiply, tiles, zeros};
-use crate::{AttentionOperands, IndexerOperands, Matrix};
+use super::{Cpu, math, multiply, zeros};
+use crate::{AttentionOperands, IndexerOperands, Matrix, tiles};
 
+/// The queries of a task.
 const TILE_QUERIES: usize = 128;
+/// The keys whose scores a task holds at a time.
 const TILE_KEYS: usize = 512;
 
 pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperands<Cpu>) -> Matrix<Cpu> {
@@ -24,13 +26,16 @@ pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperan
         }
         origin += length;
     }
-    tasks.into_par_iter().with_max_len(1).for_each(|(origin, queries, output)| {
-        let selects = |indexer: &&IndexerOperands<Cpu>| queries.end - origin > indexer.kept;
-        let hidden =
-            attention.indexer.as_ref().filter(selects).map(|indexer| unselected(cpu, indexer, origin, &queries));
-        let tile = QueryTile { cpu, attention, origin, queries, hidden };
-        let mut scores = vec![0.0; tile.queries.len() * TILE_KEYS];
-        (0..attention.heads).for_each(|head| tile.head(head, &mut scores, output));
+    tasks.into_par_iter().with_max_len(1).for_each(|(origin, queries, rows)| {
+        let masked = match &attention.indexer {
+            Some(indexer) if queries.end - origin > indexer.kept => Some(indexer_masks(cpu, indexer, origin, &queries)),
+            _ => None,
+        };
+        let tile = QueryTile { cpu, attention, origin, queries, masked };
+        let mut scratch = vec![0.0; tile.queries.len() * TILE_KEYS];
+        for head in 0..attention.heads {
+            tile.attend_head(head, &mut scratch, rows);
+        }
     });
     output
 }
@@ -42,101 +47,145 @@ struct QueryTile<'a> {
     /// The sequence's first token.
     origin: usize,
     queries: Range<usize>,
-    /// For each query, the keys from `origin` on that the indexer hides.
-    hidden: Option<Vec<Vec<bool>>>,
+    /// For each query, which keys from `origin` on the indexer masks.
+    masked: Option<Vec<Vec<bool>>>,
+}
+
+/// One query's softmax over the keys that it has met so far.
+#[derive(Clone, Copy)]
+struct RunningSoftmax {
+    /// The largest score.
+    peak: f32,
+    /// The sum of `exp(score - peak)`.
+    mass: f32,
 }
 
 impl QueryTile<'_> {
+    /// The keys that the causal mask and the sliding window leave to a query.
     fn visible(&self, query: usize) -> Range<usize> {
-        (query + 1).saturating_sub(self.attention.window.unwrap_or(usize::MAX)).max(self.origin)..query + 1
+        let end = query + 1;
+        let window = self.attention.window.unwrap_or(usize::MAX);
+        end.saturating_sub(window).max(self.origin)..end
     }
 
-    fn head(&self, head: usize, scores: &mut [f32], output: &mut [f32]) {
+    /// Writes one head's columns of the tile's rows of the output.
+    fn attend_head(&self, head: usize, scratch: &mut [f32], output: &mut [f32]) {
         let AttentionOperands { queries, keys, values, heads, kv_heads, scale, sinks, .. } = *self.attention;
         let key_size = keys.columns / kv_heads;
-        let size = values.columns / kv_heads;
+        let value_size = values.columns / kv_heads;
         let height = self.queries.len();
         let kv_head = head * kv_heads / heads;
-        let queries = queries.rows(self.queries.clone()).columns(head * key_size, key_size).faer();
-        // Each query's largest score so far, and its sum of `exp(score - largest)`.
-        let mut running = vec![sinks.map_or((f32::MIN, 0.0), |sinks| (sinks.row(0)[head], 1.0)); height];
-        let mut mixed = vec![0.0; height * size];
-        for span in tiles(self.visible(self.queries.start).start..self.queries.end, TILE_KEYS) {
-            let width = span.len();
-            let scores = &mut scores[..height * span.len()];
-            let keys = keys.rows(span.clone()).columns(kv_head * key_size, key_size).faer();
-            multiply(
-                MatMut::from_row_major_slice_mut(scores, height, width),
-                Accum::Replace,
-                queries,
-                keys.transpose(),
-                scale,
-            );
+        let head_queries = queries.rows(self.queries.clone()).columns(head * key_size, key_size).faer();
+
+        let initial = match sinks {
+            Some(sinks) => RunningSoftmax { peak: sinks.row(0)[head], mass: 1.0 },
+            None => RunningSoftmax { peak: f32::MIN, mass: 0.0 },
+        };
+        let mut softmaxes = vec![initial; height];
+        let mut weighted_sums = vec![0.0; height * value_size];
+        let first_key = self.visible(self.queries.start).start;
+        for key_tile in tiles(first_key..self.queries.end, TILE_KEYS) {
+            let width = key_tile.len();
+            let scores = &mut scratch[..height * width];
+            let head_keys = keys.rows(key_tile.clone()).columns(kv_head * key_size, key_size).faer();
+            let score_matrix = MatMut::from_row_major_slice_mut(scores, height, width);
+            multiply(score_matrix, Accum::Replace, head_queries, head_keys.transpose(), scale);
             self.cpu.simd.dispatch(
                 #[inline(always)]
                 || {
-                    let rows = scores.chunks_mut(width).zip(mixed.chunks_mut(size)).zip(&mut running);
-                    for (query, ((scores, mixed), running)) in self.queries.clone().zip(rows) {
-                        let shrink = self.weigh(query, &span, scores, running);
-                        mixed.iter_mut().for_each(|value| *value *= shrink);
+                    let rows = scores.chunks_mut(width).zip(weighted_sums.chunks_mut(value_size)).zip(&mut softmaxes);
+                    for (query, ((query_scores, sums), softmax)) in self.queries.clone().zip(rows) {
+                        math::soft_cap(query_scores, self.attention.cap);
+                        self.mask(query, &key_tile, query_scores);
+                        let shrink = softmax.update(query_scores);
+                        sums.iter_mut().for_each(|sum| *sum *= shrink);
                     }
                 },
             );
-            let values = values.rows(span).columns(kv_head * size, size).faer();
             let weights = MatRef::from_row_major_slice(scores, height, width);
-            multiply(MatMut::from_row_major_slice_mut(&mut mixed, height, size), Accum::Add, weights, values, 1.0);
+            let head_values = values.rows(key_tile).columns(kv_head * value_size, value_size).faer();
+            let sums = MatMut::from_row_major_slice_mut(&mut weighted_sums, height, value_size);
+            multiply(sums, Accum::Add, weights, head_values, 1.0);
         }
-        for ((row, mixed), (_, mass)) in output.chunks_mut(heads * size).zip(mixed.chunks(size)).zip(running) {
-            math::add_scaled(&mut row[head * size..], mixed, mass.recip());
+
+        let rows = output.chunks_mut(heads * value_size).zip(weighted_sums.chunks(value_size));
+        for ((row, sums), softmax) in rows.zip(softmaxes) {
+            math::add_scaled(&mut row[head * value_size..], sums, softmax.mass.recip());
         }
     }
 
-    /// Turns one query's scores into weights, and gives the factor by which its earlier weights shrink.
+    /// Sets the scores of the keys that a query does not see to minus infinity.
     #[inline(always)]
-    fn weigh(&self, query: usize, span: &Range<usize>, scores: &mut [f32], (peak, mass): &mut (f32, f32)) -> f32 {
+    fn mask(&self, query: usize, key_tile: &Range<usize>, scores: &mut [f32]) {
         let visible = self.visible(query);
-        let [from, to] = [visible.start, visible.end].map(|key| key.clamp(span.start, span.end) - span.start);
-        math::soft_cap(scores, self.attention.cap);
-        scores[..from].fill(f32::NEG_INFINITY);
-        scores[to..].fill(f32::NEG_INFINITY);
-        if let Some(hidden) = &self.hidden {
-            for (score, &hidden) in
-                scores.iter_mut().zip(&hidden[query - self.queries.start][span.start - self.origin..])
-            {
-                *score = if hidden { f32::NEG_INFINITY } else { *score };
+        let column_of = |key: usize| key.clamp(key_tile.start, key_tile.end) - key_tile.start;
+        scores[..column_of(visible.start)].fill(f32::NEG_INFINITY);
+        scores[column_of(visible.end)..].fill(f32::NEG_INFINITY);
+        if let Some(masked) = &self.masked {
+            let mask = &masked[query - self.queries.start][key_tile.start - self.origin..];
+            for (score, &is_masked) in scores.iter_mut().zip(mask) {
+                *score = if is_masked { f32::NEG_INFINITY } else { *score };
             }
         }
-        let raised = peak.max(math::peak(scores));
+    }
+}
+
+impl RunningSoftmax {
+    /// Turns further scores into weights, and gives the factor by which the earlier weights shrink.
+    #[inline(always)]
+    fn update(&mut self, scores: &mut [f32]) -> f32 {
+        let peak = self.peak.max(math::peak(scores));
         for score in scores.iter_mut() {
-            *score = math::exp(*score - raised);
+            *score = math::exp(*score - peak);
         }
-        let shrink = math::exp(*peak - raised);
-        *peak = raised;
-        *mass = *mass * shrink + math::total(scores);
+        let shrink = math::exp(self.peak - peak);
+        self.peak = peak;
+        self.mass = self.mass * shrink + math::total(scores);
         shrink
     }
 }
 
-fn unselected(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<Vec<bool>> {
-    let size = indexer.keys.columns;
+/// For each query, which keys from `origin` on are not among the best that the indexer keeps.
+fn indexer_masks(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<Vec<bool>> {
+    let length = queries.end - origin;
+    let ranks = rank_keys(cpu, indexer, origin, queries);
+    let mask_of = |(query, key_ranks): (usize, &[f32])| {
+        let mut mask = vec![false; length];
+        let mut keys = Vec::from_iter(0..=query - origin);
+        if keys.len() > indexer.kept {
+            keys.select_nth_unstable_by(indexer.kept, |&left, &right| {
+                key_ranks[right].total_cmp(&key_ranks[left]).then(left.cmp(&right))
+            });
+            for &key in &keys[indexer.kept..] {
+                mask[key] = true;
+            }
+        }
+        mask
+    };
+    queries.clone().zip(ranks.chunks(length)).map(mask_of).collect()
+}
+
+/// The indexer's scores, as a row for each query and a column for each key from `origin` to the last query.
+fn rank_keys(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<f32> {
+    let head_size = indexer.keys.columns;
     let height = queries.len();
     let length = queries.end - origin;
     let mut ranks = vec![0.0; height * length];
-    let mut scores = vec![0.0; height * TILE_KEYS];
-    for span in tiles(origin..queries.end, TILE_KEYS) {
-        let keys = indexer.keys.rows(span.clone()).faer().transpose();
-        let scores = &mut scores[..height * span.len()];
+    let mut scratch = vec![0.0; height * TILE_KEYS];
+    for key_tile in tiles(origin..queries.end, TILE_KEYS) {
+        let width = key_tile.len();
+        let keys = indexer.keys.rows(key_tile.clone()).faer().transpose();
+        let scores = &mut scratch[..height * width];
         for head in 0..indexer.weights.columns {
-            let own = indexer.queries.rows(queries.clone()).columns(head * size, size).faer();
-            multiply(MatMut::from_row_major_slice_mut(scores, height, span.len()), Accum::Replace, own, keys, 1.0);
+            let head_queries = indexer.queries.rows(queries.clone()).columns(head * head_size, head_size).faer();
+            multiply(MatMut::from_row_major_slice_mut(scores, height, width), Accum::Replace, head_queries, keys, 1.0);
             cpu.simd.dispatch(
                 #[inline(always)]
                 || {
-                    for (query, (ranks, scores)) in
-                        queries.clone().zip(ranks.chunks_mut(length).zip(scores.chunks(span.len())))
-                    {
+                    let rows = ranks.chunks_mut(length).zip(scores.chunks(width));
+                    for (query, (key_ranks, key_scores)) in queries.clone().zip(rows) {
                         let weight = indexer.weights.row(query)[head];
-                        for (rank, score) in ranks[span.start - origin..].iter_mut().zip(scores) {
+                        for (rank, score) in key_ranks[key_tile.start - origin..].iter_mut().zip(key_scores) {
                             *rank += weight * score.max(0.0);
                         }
                     }
@@ -144,16 +193,5 @@ fn unselected(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries:
             );
         }
     }
-    let hide = |(query, ranks): (usize, &[f32])| {
-        let mut hidden = vec![false; length];
-        let mut keys = Vec::from_iter(0..=query - origin);
-        if keys.len() > indexer.kept {
-            keys.select_nth_unstable_by(indexer.kept, |&left, &right| {
-                ranks[right].total_cmp(&ranks[left]).then(left.cmp(&right))
-            });
-            keys[indexer.kept..].iter().for_each(|&key| hidden[key] = true);
-        }
-        hidden
-    };
-    queries.clone().zip(ranks.chunks(length)).map(hide).collect()
+    ranks
 }

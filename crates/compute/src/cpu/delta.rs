@@ -2,24 +2,25 @@
 
 use rayon::prelude::*;
 
-use super::{Cpu, math, positions};
-use crate::{DeltaRuleOperands, Matrix, View};
+use super::{Cpu, math, zeros};
+use crate::{DeltaRuleOperands, Matrix, View, positions};
 
+/// Added under the root when a query or a key is brought to unit length.
 const LENGTH_EPSILON: f32 = 1e-6;
 
 pub(super) fn convolve(cpu: &Cpu, input: View<Cpu>, sequences: &[usize], taps: View<Cpu>) -> Matrix<Cpu> {
-    let count = taps.columns / input.columns;
+    let tap_count = taps.columns / input.columns;
     let positions = positions(sequences);
-    // The last tap is the current token.
-    let by_delay: Vec<Vec<f32>> =
-        (0..count).rev().map(|tap| taps.row(0)[tap..].iter().step_by(count).copied().collect()).collect();
+    // The last tap is for the current token, which has a delay of zero.
+    let across_channels = |tap: usize| Vec::from_iter(taps.row(0)[tap..].iter().step_by(tap_count).copied());
+    let taps_by_delay = Vec::from_iter((0..tap_count).rev().map(across_channels));
     cpu.build(
         input.rows,
         input.columns,
         #[inline(always)]
         |token, sums| {
-            for (delay, taps) in by_delay.iter().enumerate().take(positions[token] + 1) {
-                for ((sum, value), tap) in sums.iter_mut().zip(input.row(token - delay)).zip(taps) {
+            for (delay, delay_taps) in taps_by_delay.iter().enumerate().take(positions[token] + 1) {
+                for ((sum, value), tap) in sums.iter_mut().zip(input.row(token - delay)).zip(delay_taps) {
                     *sum += value * tap;
                 }
             }
@@ -30,58 +31,76 @@ pub(super) fn convolve(cpu: &Cpu, input: View<Cpu>, sequences: &[usize], taps: V
     )
 }
 
+/// One value head over one sequence.
+struct HeadTask<'a> {
+    first_token: usize,
+    head: usize,
+    /// The head's columns of each token's row of the output.
+    outputs: Vec<&'a mut [f32]>,
+}
+
 pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRuleOperands<Cpu>) -> Matrix<Cpu> {
     let heads = rule.decay.columns;
-    let size = (rule.channels.columns - 2 * rule.key_heads * rule.key_size) / heads;
-    let mut output = super::zeros(rule.channels.rows, heads * size);
+    let query_and_key_columns = 2 * rule.key_heads * rule.key_size;
+    let value_size = (rule.channels.columns - query_and_key_columns) / heads;
+    let mut output = zeros(rule.channels.rows, heads * value_size);
     let mut tasks = Vec::new();
-    let mut rows = output.buffer.chunks_mut(heads * size);
-    let mut origin = 0;
+    let mut rows = output.buffer.chunks_mut(heads * value_size);
+    let mut first_token = 0;
     for &length in sequences {
-        let mut by_head: Vec<_> = (0..heads).map(|head| (origin, head, Vec::with_capacity(length))).collect();
+        let mut by_head =
+            Vec::from_iter((0..heads).map(|head| HeadTask { first_token, head, outputs: Vec::with_capacity(length) }));
         for row in rows.by_ref().take(length) {
-            by_head.iter_mut().zip(row.chunks_mut(size)).for_each(|((_, _, outputs), output)| outputs.push(output));
+            for (task, columns) in by_head.iter_mut().zip(row.chunks_mut(value_size)) {
+                task.outputs.push(columns);
+            }
         }
         tasks.extend(by_head);
-        origin += length;
+        first_token += length;
     }
-    tasks.into_par_iter().for_each(|(origin, head, outputs)| {
+    tasks.into_par_iter().for_each(|task| {
         cpu.simd.dispatch(
             #[inline(always)]
-            || recur(rule, origin, head, size, outputs),
+            || run_recurrence(rule, value_size, task),
         );
     });
     output
 }
 
-/// One value head over one sequence.
 #[inline(always)]
-fn recur(rule: &DeltaRuleOperands<Cpu>, origin: usize, head: usize, size: usize, outputs: Vec<&mut [f32]>) {
+fn run_recurrence(rule: &DeltaRuleOperands<Cpu>, value_size: usize, task: HeadTask) {
     let DeltaRuleOperands { channels, gates, decay, step_bias, key_heads, key_size } = *rule;
+    let HeadTask { first_token, head, outputs } = task;
     let heads = decay.columns;
-    let keys_start = key_heads * key_size;
-    let key_head = head * key_heads / heads * key_size;
-    let mut state = vec![0.0; key_size * size];
-    let mut update = vec![0.0; size];
-    for (token, output) in (origin..).zip(outputs) {
+    let key_head = head * key_heads / heads;
+    let all_keys_width = key_heads * key_size;
+    let query_start = key_head * key_size;
+    let key_start = all_keys_width + query_start;
+    let value_start = 2 * all_keys_width + head * value_size;
+
+    // The state is `[key_size, value_size]`.
+    let mut state = vec![0.0; key_size * value_size];
+    let mut deltas = vec![0.0; value_size];
+    for (token, output) in (first_token..).zip(outputs) {
         let row = channels.row(token);
-        let query = &row[key_head..][..key_size];
-        let key = &row[keys_start + key_head..][..key_size];
+        let query = &row[query_start..][..key_size];
+        let key = &row[key_start..][..key_size];
         let key_factor = (math::dot(key, key) + LENGTH_EPSILON).sqrt().recip();
         let query_factor = ((math::dot(query, query) + LENGTH_EPSILON) * key_size as f32).sqrt().recip();
         let step = gates.row(token)[heads + head] + step_bias.row(0)[head];
         let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
-        let kept = math::exp(-decay.row(0)[head].exp() * softplus);
+        let retention = math::exp(-decay.row(0)[head].exp() * softplus);
 
-        update.copy_from_slice(&row[2 * keys_start + head * size..][..size]);
-        for (memory, key) in state.chunks(size).zip(key) {
-            math::add_scaled(&mut update, memory, -kept * key * key_factor);
+        // The delta is the value, less what the decayed state already gives for this key.
+        deltas.copy_from_slice(&row[value_start..][..value_size]);
+        for (state_row, k) in state.chunks(value_size).zip(key) {
+            math::add_scaled(&mut deltas, state_row, -retention * k * key_factor);
         }
         let strength = math::sigmoid(gates.row(token)[head]) * key_factor;
-        for ((memory, key), query) in state.chunks_mut(size).zip(key).zip(query) {
-            for ((memory, update), output) in memory.iter_mut().zip(&update).zip(output.iter_mut()) {
-                *memory = kept * *memory + strength * key * update;
-                *output += query * query_factor * *memory;
+        for ((state_row, k), q) in state.chunks_mut(value_size).zip(key).zip(query) {
+            for ((entry, delta), sum) in state_row.iter_mut().zip(&deltas).zip(output.iter_mut()) {
+                *entry = retention * *entry + strength * k * delta;
+                *sum += q * query_factor * *entry;
             }
         }
     }

@@ -3,7 +3,11 @@
 
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
+/// The partial sums that a reduction keeps, whatever the width of the CPU's vectors.
 const LANES: usize = 32;
+/// The bits of an f32 below its exponent.
+pub(super) const MANTISSA_BITS: u32 = 23;
+const EXPONENT_BIAS: u32 = 127;
 
 /// Within 2 units in the last place. Zero below -87, and no larger than `exp(88)`.
 #[inline(always)]
@@ -11,16 +15,22 @@ pub(super) fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest whole number in the low bits.
     const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its multiples are exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let bounded = x.clamp(-87.0, 88.0);
-    let shifted = bounded * LOG2_E + ROUND;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    // Between these, the result is a normal f32.
+    const LOWEST: f32 = -87.0;
+    const HIGHEST: f32 = 88.0;
+
+    // exp(x) is 2^whole * exp(rest), and the Taylor series gives exp(rest).
+    let clamped = x.clamp(LOWEST, HIGHEST);
+    let shifted = clamped * LOG2_E + ROUND;
     let whole = shifted - ROUND;
-    let rest = bounded - whole * LN_2[0] - whole * LN_2[1];
+    let rest = clamped - whole * LN_2_HIGH - whole * LN_2_LOW;
     let square = rest * rest;
     let high = 1.0 / 24.0 + rest * (1.0 / 120.0) + square * (1.0 / 720.0 + rest * (1.0 / 5040.0));
     let series = 1.0 + (rest + square * (0.5 + rest * (1.0 / 6.0) + square * high));
-    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -87.0 { 0.0 } else { series * power }
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(EXPONENT_BIAS) << MANTISSA_BITS);
+    if x < LOWEST { 0.0 } else { series * power }
 }
 
 #[inline(always)]
@@ -35,18 +45,21 @@ pub(super) fn silu(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn gelu_tanh(x: f32) -> f32 {
+    // The coefficient of the approximation in Hendrycks and Gimpel, 2016.
+    const CUBIC: f32 = 0.044_715;
     // (1 + tanh(y)) / 2 is sigmoid(2y).
-    x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044_715 * x * x * x))
+    x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + CUBIC * x * x * x))
 }
 
 #[inline(always)]
 fn tanh(x: f32) -> f32 {
     // The quotient cancels near zero, where the series is exact to f32.
+    const SERIES_LIMIT: f32 = 0.25;
     let decay = exp(-2.0 * x.abs());
     let square = x * x;
     let series =
         x + x * square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * (-17.0 / 315.0 + square * (62.0 / 2835.0))));
-    if x.abs() < 0.25 { series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
+    if x.abs() < SERIES_LIMIT { series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
 }
 
 #[inline(always)]
@@ -60,19 +73,20 @@ pub(super) fn soft_cap(values: &mut [f32], cap: Option<f32>) {
 /// The sum of `term` over two slices of one length.
 #[inline(always)]
 pub(super) fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let (left, left_rest) = left.as_chunks::<LANES>();
-    let (right, right_rest) = right.as_chunks::<LANES>();
+    let (left_chunks, left_rest) = left.as_chunks::<LANES>();
+    let (right_chunks, right_rest) = right.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
-    for (left, right) in left.iter().zip(right) {
+    for (left_chunk, right_chunk) in left_chunks.iter().zip(right_chunks) {
         for lane in 0..LANES {
-            lanes[lane] += term(left[lane], right[lane]);
+            lanes[lane] += term(left_chunk[lane], right_chunk[lane]);
         }
     }
     let mut rest = 0.0;
-    for (&left, &right) in left_rest.iter().zip(right_rest) {
-        rest += term(left, right);
+    for (&a, &b) in left_rest.iter().zip(right_rest) {
+        rest += term(a, b);
     }
-    for half in [16, 8, 4, 2, 1] {
+    // The lanes are added pairwise, as a tree.
+    for half in [LANES / 2, LANES / 4, LANES / 8, LANES / 16, LANES / 32] {
         for lane in 0..half {
             lanes[lane] += lanes[lane + half];
         }
@@ -87,7 +101,7 @@ pub(super) fn total(values: &[f32]) -> f32 {
 
 #[inline(always)]
 pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
-    sum(left, right, |left, right| left * right)
+    sum(left, right, |a, b| a * b)
 }
 
 /// The largest value. A NaN may or may not count.
@@ -105,8 +119,8 @@ pub(super) fn peak(values: &[f32]) -> f32 {
 /// `to += factor * from`.
 #[inline(always)]
 pub(super) fn add_scaled(to: &mut [f32], from: &[f32], factor: f32) {
-    for (to, from) in to.iter_mut().zip(from) {
-        *to += factor * from;
+    for (sum, value) in to.iter_mut().zip(from) {
+        *sum += factor * value;
     }
 }
 

@@ -2,8 +2,11 @@
 
 use narrowcast_codec::{Element, NonFinite, Rounding, Rows};
 
-use super::{Cpu, math, positions, tiles};
-use crate::{Axis, Gate, Matrix, Normalization, Rotation, View};
+use super::{Cpu, math};
+use crate::{Axis, Gate, Matrix, Normalization, Rotation, View, positions, tiles};
+
+/// Columns are summed in runs of this many rows. It is fixed, so the thread count does not change the order of a sum.
+const COLUMN_SUM_ROWS: usize = 128;
 
 pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) -> Matrix<Cpu> {
     let weights = norm.weight.row(0);
@@ -13,13 +16,13 @@ pub(super) fn normalize(cpu: &Cpu, input: View<Cpu>, norm: &Normalization<Cpu>) 
         input.rows,
         input.columns,
         #[inline(always)]
-        |row, normed| {
-            for (values, normed) in input.row(row).chunks(size).zip(normed.chunks_mut(size)) {
+        |row, output| {
+            for (values, normed) in input.row(row).chunks(size).zip(output.chunks_mut(size)) {
                 let mean = if norm.bias.is_some() { math::total(values) / size as f32 } else { 0.0 };
                 let squares = math::sum(values, values, |value, _| (value - mean) * (value - mean));
                 let factor = (squares / size as f32 + norm.epsilon).sqrt().recip();
-                for ((normed, value), weight) in normed.iter_mut().zip(values).zip(weights) {
-                    *normed = (value - mean) * factor * (norm.offset + weight);
+                for ((slot, value), weight) in normed.iter_mut().zip(values).zip(weights) {
+                    *slot = (value - mean) * factor * (norm.offset + weight);
                 }
                 if let Some(bias) = norm.bias {
                     math::add_scaled(normed, bias.row(0), 1.0);
@@ -33,7 +36,9 @@ pub(super) fn rotate(cpu: &Cpu, heads: &mut Matrix<Cpu>, sequences: &[usize], ro
     let Rotation { head_size, start, frequencies, magnitude, interleaved } = *rotation;
     let pairs = frequencies.len();
     let positions = positions(sequences);
-    let table = cpu.build(sequences.iter().copied().max().unwrap_or(0), 2 * pairs, |position, row| {
+    let longest = sequences.iter().copied().max().unwrap_or(0);
+    // Each position has a row of cosines, and then of sines.
+    let table = cpu.build(longest, 2 * pairs, |position, row| {
         for (pair, frequency) in frequencies.iter().enumerate() {
             let (sine, cosine) = (position as f32 * frequency).sin_cos();
             row[pair] = cosine * magnitude;
@@ -46,21 +51,29 @@ pub(super) fn rotate(cpu: &Cpu, heads: &mut Matrix<Cpu>, sequences: &[usize], ro
         |token, row| {
             let (cosines, sines) = table.view().row(positions[token]).split_at(pairs);
             for head in row.chunks_mut(head_size) {
-                let turning = &mut head[start..][..2 * pairs];
+                let rotated = &mut head[start..][..2 * pairs];
                 let angles = cosines.iter().zip(sines);
                 if interleaved {
-                    for ([a, b], (cos, sin)) in turning.as_chunks_mut().0.iter_mut().zip(angles) {
-                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                    for ([a, b], (cos, sin)) in rotated.as_chunks_mut().0.iter_mut().zip(angles) {
+                        rotate_pair(a, b, *cos, *sin);
                     }
                 } else {
-                    let (first, second) = turning.split_at_mut(pairs);
+                    let (first, second) = rotated.split_at_mut(pairs);
                     for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {
-                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                        rotate_pair(a, b, *cos, *sin);
                     }
                 }
             }
         },
     );
+}
+
+#[inline(always)]
+fn rotate_pair(first: &mut f32, second: &mut f32, cos: f32, sin: f32) {
+    let x = *first;
+    let y = *second;
+    *first = x * cos - y * sin;
+    *second = y * cos + x * sin;
 }
 
 pub(super) fn gate(cpu: &Cpu, kind: Gate, gates: View<Cpu>, values: View<Cpu>) -> Matrix<Cpu> {
@@ -72,15 +85,15 @@ pub(super) fn gate(cpu: &Cpu, kind: Gate, gates: View<Cpu>, values: View<Cpu>) -
         |row, gated| {
             match gates.row(row) {
                 [shared] => gated.fill(*shared),
-                gates => gated.copy_from_slice(gates),
+                each => gated.copy_from_slice(each),
             }
-            for (gated, value) in gated.iter_mut().zip(values.row(row)) {
-                *gated = value
-                    * match kind {
-                        Gate::Silu => math::silu(*gated),
-                        Gate::GeluTanh => math::gelu_tanh(*gated),
-                        Gate::Sigmoid => math::sigmoid(*gated),
-                    };
+            for (slot, value) in gated.iter_mut().zip(values.row(row)) {
+                let activation = match kind {
+                    Gate::Silu => math::silu(*slot),
+                    Gate::GeluTanh => math::gelu_tanh(*slot),
+                    Gate::Sigmoid => math::sigmoid(*slot),
+                };
+                *slot = value * activation;
             }
         },
     )
@@ -92,16 +105,18 @@ pub(super) fn clamped_gate(cpu: &Cpu, pairs: View<Cpu>, alpha: f32, limit: f32) 
         pairs.columns / 2,
         #[inline(always)]
         |row, gated| {
-            for (gated, &[gate, value]) in gated.iter_mut().zip(pairs.row(row).as_chunks().0) {
+            for (slot, &[gate, value]) in gated.iter_mut().zip(pairs.row(row).as_chunks().0) {
                 let gate = gate.clamp(f32::NEG_INFINITY, limit);
-                *gated = gate * math::sigmoid(alpha * gate) * (value.clamp(-limit, limit) + 1.0);
+                *slot = gate * math::sigmoid(alpha * gate) * (value.clamp(-limit, limit) + 1.0);
             }
         },
     )
 }
 
 pub(super) fn scatter_add(cpu: &Cpu, to: &mut Matrix<Cpu>, from: View<Cpu>, rows: &[usize], factors: &[f32]) {
-    assert_eq!([from.rows, factors.len(), from.columns], [rows.len(), rows.len(), to.columns]);
+    assert_eq!(from.rows, rows.len());
+    assert_eq!(factors.len(), rows.len());
+    assert_eq!(from.columns, to.columns);
     // For each row of `to`, a linked list of the rows that it takes.
     let mut first = vec![None; to.rows];
     let mut next = vec![None; rows.len()];
@@ -123,12 +138,12 @@ pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<C
     let Rounding { format, rule } = rounding;
     let group = rounding.group_length(input.columns);
     let scale_type = format.spec().group_scale.expect("activations have a scale for each group");
-    cpu.build(input.rows, input.columns, |row, rounded| {
-        let mut codes = vec![0; format.code_bytes(1, group)];
+    cpu.build(input.rows, input.columns, |row, output| {
+        let mut code_buffer = vec![0; format.code_bytes(1, group)];
         let mut scale = vec![0; scale_type.size()];
-        for (values, rounded) in input.row(row).chunks(group).zip(rounded.chunks_mut(group)) {
+        for (values, rounded) in input.row(row).chunks(group).zip(output.chunks_mut(group)) {
             let rows = Rows { element: Element::F32, columns: values.len(), bytes: bytemuck::cast_slice(values) };
-            let codes = &mut codes[..format.code_bytes(1, values.len())];
+            let codes = &mut code_buffer[..format.code_bytes(1, values.len())];
             match cpu.kernels.encode(format, rule, rows, codes, &mut scale) {
                 Ok(_) => cpu.kernels.decode_row(format, codes, &[scale_type.read(&scale)], rounded),
                 Err(NonFinite) => rounded.fill(f32::NAN),
@@ -150,25 +165,33 @@ pub(super) fn rescale(cpu: &Cpu, matrix: &mut Matrix<Cpu>, axis: Axis, factors: 
 }
 
 pub(super) fn squares(cpu: &Cpu, from: View<Cpu>, axis: Axis) -> Vec<f32> {
-    if axis == Axis::Rows {
-        return cpu.map_rows(
+    match axis {
+        Axis::Rows => cpu.map_rows(
             from.rows,
             #[inline(always)]
             |row| math::dot(from.row(row), from.row(row)),
-        );
+        ),
+        Axis::Columns => column_squares(cpu, from),
     }
-    let runs = Vec::from_iter(tiles(0..from.rows, 128));
-    let mut total = vec![0.0; from.columns];
-    let partial = cpu.build(
+}
+
+fn column_squares(cpu: &Cpu, from: View<Cpu>) -> Vec<f32> {
+    let runs = Vec::from_iter(tiles(0..from.rows, COLUMN_SUM_ROWS));
+    let run_sums = cpu.build(
         runs.len(),
         from.columns,
         #[inline(always)]
         |run, sums| {
             for row in runs[run].clone() {
-                sums.iter_mut().zip(from.row(row)).for_each(|(sum, value)| *sum += value * value);
+                for (sum, value) in sums.iter_mut().zip(from.row(row)) {
+                    *sum += value * value;
+                }
             }
         },
     );
-    partial.buffer.chunks(from.columns).for_each(|sums| math::add_scaled(&mut total, sums, 1.0));
+    let mut total = vec![0.0; from.columns];
+    for sums in run_sums.buffer.chunks(from.columns) {
+        math::add_scaled(&mut total, sums, 1.0);
+    }
     total
 }

@@ -1,4 +1,4 @@
-//! A GPU's context, its kernels, and its memory under a bound.
+//! A GPU's context, its kernels, and its memory under a limit.
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
@@ -18,9 +18,9 @@ pub(crate) struct Context {
     module: sys::CUmodule,
     pool: sys::CUmemoryPool,
     /// Buffers are freed on it. No work on them is in flight by then.
-    freeing: sys::CUstream,
-    bound: AtomicUsize,
-    used: AtomicUsize,
+    free_stream: sys::CUstream,
+    limit_bytes: AtomicUsize,
+    used_bytes: AtomicUsize,
 }
 
 // SAFETY: the driver's handles may be used from any thread on which the context is current, which `enter` sees to.
@@ -37,23 +37,30 @@ impl Context {
             let device = output(0, "cuDeviceGet", |to| sys::cuDeviceGet(to, index as i32))?;
             let handle =
                 output(null_mut(), "cuDevicePrimaryCtxRetain", |to| sys::cuDevicePrimaryCtxRetain(to, device))?;
-            let (bound, used) = Default::default();
-            let mut context =
-                Self { device, handle, module: null_mut(), pool: null_mut(), freeing: null_mut(), bound, used };
+            // It is built before the calls that may fail, so that dropping it releases the primary context.
+            let mut context = Self {
+                device,
+                handle,
+                module: null_mut(),
+                pool: null_mut(),
+                free_stream: null_mut(),
+                limit_bytes: AtomicUsize::new(0),
+                used_bytes: AtomicUsize::new(0),
+            };
             context.enter()?;
             context.module =
                 output(null_mut(), "cuModuleLoadData", |to| sys::cuModuleLoadData(to, ptx.as_ptr().cast()))?;
             context.pool =
                 output(null_mut(), "cuDeviceGetDefaultMemPool", |to| sys::cuDeviceGetDefaultMemPool(to, device))?;
-            context.freeing = context.stream()?;
+            context.free_stream = context.stream()?;
             Ok(context)
         }
     }
 
-    /// Makes it this thread's.
+    /// Makes it the calling thread's current context.
     pub fn enter(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { sys::cuCtxSetCurrent(self.handle) }.doing("cuCtxSetCurrent")
+        unsafe { sys::cuCtxSetCurrent(self.handle) }.check("cuCtxSetCurrent")
     }
 
     pub fn free_bytes(&self) -> Result<usize> {
@@ -62,13 +69,13 @@ impl Context {
     }
 
     /// Allows buffers of so many bytes in all, and has the pool keep that much for reuse.
-    pub fn set_bound(&self, bytes: usize) -> Result<()> {
-        self.bound.store(bytes, Relaxed);
+    pub fn set_limit(&self, bytes: usize) -> Result<()> {
+        self.limit_bytes.store(bytes, Relaxed);
         let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         let mut threshold = bytes as u64;
         // SAFETY: this attribute is a 64-bit integer.
         unsafe { sys::cuMemPoolSetAttribute(self.pool, attribute, (&raw mut threshold).cast()) }
-            .doing("cuMemPoolSetAttribute")
+            .check("cuMemPoolSetAttribute")
     }
 
     pub(super) fn stream(&self) -> Result<sys::CUstream> {
@@ -87,8 +94,10 @@ impl Context {
 
     /// The buffer may be used on `stream` at once, and on others once that has been waited for.
     pub(super) fn allocate(self: &Arc<Self>, bytes: usize, stream: sys::CUstream) -> Result<Buffer> {
+        // The buffer comes first, so that dropping it takes its bytes off the count if a later step fails.
         let mut buffer = Buffer { context: self.clone(), address: 0, bytes };
-        if self.used.fetch_add(bytes, Relaxed) + bytes > self.bound.load(Relaxed) {
+        let used_bytes = self.used_bytes.fetch_add(bytes, Relaxed) + bytes;
+        if used_bytes > self.limit_bytes.load(Relaxed) {
             return Err(Error::new(
                 "the run needs more GPU memory than it may take",
                 "Raise --device-memory, or lower --length",
@@ -107,10 +116,10 @@ impl Drop for Context {
         // SAFETY: every buffer and lane holds the context, so none is left. The stream is made last, so with it
         // all else exists. A failure here leaves nothing to do.
         unsafe {
-            if self.enter().is_ok() && !self.freeing.is_null() {
-                sys::cuStreamSynchronize(self.freeing);
+            if self.enter().is_ok() && !self.free_stream.is_null() {
+                sys::cuStreamSynchronize(self.free_stream);
                 sys::cuMemPoolTrimTo(self.pool, 0);
-                sys::cuStreamDestroy_v2(self.freeing);
+                sys::cuStreamDestroy_v2(self.free_stream);
                 sys::cuModuleUnload(self.module);
             }
             sys::cuDevicePrimaryCtxRelease_v2(self.device);
@@ -129,8 +138,8 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if self.address != 0 && self.context.enter().is_ok() {
             // SAFETY: the address came from `cuMemAllocAsync`, and is freed once.
-            unsafe { sys::cuMemFreeAsync(self.address, self.context.freeing) };
+            unsafe { sys::cuMemFreeAsync(self.address, self.context.free_stream) };
         }
-        self.context.used.fetch_sub(self.bytes, Relaxed);
+        self.context.used_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }

@@ -1,17 +1,17 @@
-//! What this machine has of CUDA. cudarc panics on a missing library, so each is looked for first.
+//! The installed driver, libraries and GPUs. cudarc panics on a missing library, so each is looked for first.
 
 use std::ffi::CStr;
 
 use cudarc::cublas::sys as blas;
 use cudarc::cusolver::sys as solver;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-
 use narrowcast_compute::Error;
 
 use super::{Result, ReturnCode, output};
 
-/// The embedded PTX needs this driver.
+/// The embedded PTX needs this driver. CUDA writes a version as `1000 * major + 10 * minor`.
 const OLDEST_DRIVER: i32 = 12_010;
+/// The embedded PTX targets `sm_80`.
 const OLDEST_CAPABILITY: u32 = 8;
 
 /// A GPU.
@@ -21,7 +21,7 @@ pub struct InstalledGpu {
     pub name: String,
     /// All of its memory.
     pub memory_bytes: u64,
-    /// Its compute capability.
+    /// Its compute capability, major and minor.
     pub capability: [u32; 2],
 }
 
@@ -32,7 +32,7 @@ pub struct Installation {
     pub driver: Option<String>,
     /// cuBLAS's version.
     pub cublas: Option<String>,
-    /// cuSOLVER's.
+    /// cuSOLVER's version.
     pub cusolver: Option<String>,
     /// The visible GPUs, by their index.
     pub cards: Vec<InstalledGpu>,
@@ -44,78 +44,111 @@ impl Installation {
     /// Loads the libraries, and makes no context.
     pub fn survey() -> Self {
         let mut found = Self::default();
-        found.problem = found.look().err();
+        found.problem = found.find_gpus().and_then(|()| found.find_libraries()).err();
         found
     }
 
-    fn look(&mut self) -> Result<()> {
-        // SAFETY: loading NVIDIA's libraries runs only their own initializers, and each call after it is to a
-        // library that was found, with a pointer to a live integer.
-        unsafe {
-            if !sys::is_culib_present() {
+    /// Fills in the driver's version and the GPUs.
+    fn find_gpus(&mut self) -> Result<()> {
+        // SAFETY: loading NVIDIA's library runs only its own initializers.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::new(
+                "there is no NVIDIA driver (libcuda.so.1)",
+                "Install one; in a container, pass --gpus all",
+            ));
+        }
+        // SAFETY: the library was found, and the pointer is to a live integer.
+        let version = output(0, "cuDriverGetVersion", |to| unsafe { sys::cuDriverGetVersion(to) })?;
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
+        let driver = self.driver.insert(format!("{major}.{minor}"));
+        if version < OLDEST_DRIVER {
+            return Err(Error::new(format!("the driver is for CUDA {driver}"), "Install one for CUDA 12.1 or later"));
+        }
+        // SAFETY: the library was found.
+        let status = unsafe { sys::cuInit(0) };
+        if status != sys::CUresult::CUDA_ERROR_NO_DEVICE {
+            status.check("cuInit")?;
+            // SAFETY: the driver is initialized, and the pointer is to a live integer.
+            let count = output(0, "cuDeviceGetCount", |to| unsafe { sys::cuDeviceGetCount(to) })?;
+            self.cards = (0..count).map(describe_gpu).collect::<Result<_>>()?;
+        }
+        if self.cards.is_empty() {
+            return Err(Error::new("the driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"));
+        }
+        Ok(())
+    }
+
+    /// Fills in the versions of cuBLAS and cuSOLVER.
+    fn find_libraries(&mut self) -> Result<()> {
+        self.cublas = cublas_version();
+        self.cusolver = cusolver_version();
+        for (library, version) in [("cuBLAS", &self.cublas), ("cuSOLVER", &self.cusolver)] {
+            if version.is_none() {
                 return Err(Error::new(
-                    "there is no NVIDIA driver (libcuda.so.1)",
-                    "Install one; in a container, pass --gpus all",
+                    format!("{library} does not load"),
+                    "Put CUDA 12 or 13's libraries on LD_LIBRARY_PATH; PyTorch's are in site-packages/nvidia/*/lib",
                 ));
             }
-            let version = output(0, "cuDriverGetVersion", |to| sys::cuDriverGetVersion(to))?;
-            let driver = self.driver.insert(format!("{}.{}", version / 1000, version % 1000 / 10));
-            if version < OLDEST_DRIVER {
-                return Err(Error::new(
-                    format!("the driver is for CUDA {driver}"),
-                    "Install one for CUDA 12.1 or later",
-                ));
-            }
-            self.cards = match sys::cuInit(0) {
-                sys::CUresult::CUDA_ERROR_NO_DEVICE => Vec::new(),
-                status => status.doing("cuInit").and_then(|()| cards())?,
-            };
-            if self.cards.is_empty() {
-                return Err(Error::new("the driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"));
-            }
-            let dotted = |parts: [Result<i32>; 2]| parts.map(|part| part.unwrap_or(0).to_string()).join(".");
-            self.cublas = blas::is_culib_present().then(|| {
-                let parts = [blas::libraryPropertyType::MAJOR_VERSION, blas::libraryPropertyType::MINOR_VERSION];
-                dotted(parts.map(|part| output(0, "cublasGetProperty", |to| blas::cublasGetProperty(part, to))))
-            });
-            self.cusolver = solver::is_culib_present().then(|| {
-                let parts = [solver::libraryPropertyType::MAJOR_VERSION, solver::libraryPropertyType::MINOR_VERSION];
-                dotted(parts.map(|part| output(0, "cusolverGetProperty", |to| solver::cusolverGetProperty(part, to))))
-            });
         }
-        match [("cuBLAS", &self.cublas), ("cuSOLVER", &self.cusolver)]
-            .into_iter()
-            .find(|(_, version)| version.is_none())
-        {
-            Some((library, _)) => Err(Error::new(
-                format!("{library} does not load"),
-                "Put CUDA 12 or 13's libraries on LD_LIBRARY_PATH; PyTorch's are in site-packages/nvidia/*/lib",
-            )),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
     /// A GPU that the backend can run on, or why not.
     pub fn card(&self, index: usize) -> Result<&InstalledGpu> {
-        self.problem.clone().map_or(Ok(()), Err)?;
-        match self.cards.get(index) {
-            None => Err(Error::new(
-                format!("there is no GPU {index}"),
-                format!("Choose from cuda:0 to cuda:{}", self.cards.len() - 1),
-            )),
-            Some(InstalledGpu { name, capability: [major @ ..OLDEST_CAPABILITY, minor], .. }) => {
-                Err(Error::new(format!("{name} has compute capability {major}.{minor}"), "Use a GPU with 8.0 or later"))
-            }
-            Some(card) => Ok(card),
+        if let Some(problem) = &self.problem {
+            return Err(problem.clone());
         }
+        let Some(card) = self.cards.get(index) else {
+            let last = self.cards.len() - 1;
+            return Err(Error::new(format!("there is no GPU {index}"), format!("Choose from cuda:0 to cuda:{last}")));
+        };
+        let [major, minor] = card.capability;
+        if major < OLDEST_CAPABILITY {
+            let cause = format!("{} has compute capability {major}.{minor}", card.name);
+            return Err(Error::new(cause, "Use a GPU with 8.0 or later"));
+        }
+        Ok(card)
     }
 }
 
-fn cards() -> Result<Vec<InstalledGpu>> {
-    // SAFETY: the driver is initialized, every pointer is to a live value, and the name's room is as long as stated.
-    let card = |ordinal| unsafe {
+/// `None` if the library does not load.
+fn cublas_version() -> Option<String> {
+    use blas::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION};
+
+    // SAFETY: loading NVIDIA's library runs only its own initializers.
+    if !unsafe { blas::is_culib_present() } {
+        return None;
+    }
+    // SAFETY: the library was found, and the pointer is to a live integer.
+    let number = |part| output(0, "cublasGetProperty", |to| unsafe { blas::cublasGetProperty(part, to) }).unwrap_or(0);
+    Some(format!("{}.{}", number(MAJOR_VERSION), number(MINOR_VERSION)))
+}
+
+/// `None` if the library does not load.
+fn cusolver_version() -> Option<String> {
+    use solver::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION};
+
+    // SAFETY: loading NVIDIA's library runs only its own initializers.
+    if !unsafe { solver::is_culib_present() } {
+        return None;
+    }
+    let number = |part| {
+        // SAFETY: the library was found, and the pointer is to a live integer.
+        output(0, "cusolverGetProperty", |to| unsafe { solver::cusolverGetProperty(part, to) }).unwrap_or(0)
+    };
+    Some(format!("{}.{}", number(MAJOR_VERSION), number(MINOR_VERSION)))
+}
+
+fn describe_gpu(ordinal: i32) -> Result<InstalledGpu> {
+    // The buffer has one more byte, so that the name always ends in a zero.
+    const NAME_BYTES: usize = 255;
+    // SAFETY: the driver is initialized, every pointer is to a live value, and the name's buffer is as long as stated.
+    unsafe {
         let device = output(0, "cuDeviceGet", |to| sys::cuDeviceGet(to, ordinal))?;
-        let name = output([0u8; 256], "cuDeviceGetName", |to| sys::cuDeviceGetName(to.cast(), 255, device))?;
+        let name = output([0u8; NAME_BYTES + 1], "cuDeviceGetName", |to| {
+            sys::cuDeviceGetName(to.cast(), NAME_BYTES as i32, device)
+        })?;
         let attribute = |which| output(0, "cuDeviceGetAttribute", |to| sys::cuDeviceGetAttribute(to, which, device));
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
@@ -124,7 +157,5 @@ fn cards() -> Result<Vec<InstalledGpu>> {
             memory_bytes: output(0, "cuDeviceTotalMem", |to| sys::cuDeviceTotalMem_v2(to, device))? as u64,
             capability: [major as u32, minor as u32],
         })
-    };
-    // SAFETY: as above.
-    (0..output(0, "cuDeviceGetCount", |to| unsafe { sys::cuDeviceGetCount(to) })?).map(card).collect()
+    }
 }

@@ -8,43 +8,68 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::libraries::Libraries;
+use super::handles::LibraryHandles;
 use super::{Buffer, Context, Result, ReturnCode, output};
-use crate::blas::DeviceView;
+use crate::blas::{DeviceView, F32_BYTES};
 
-/// A lane has two buffers of this size: the host fills one while the other is on its way.
+/// The host fills one pinned buffer while the other is on its way.
+pub(crate) const PINNED_BUFFERS: usize = 2;
+/// The size of each.
 pub(crate) const PINNED_BYTES: usize = 8 << 20;
+/// Kernels take lists of indices as `u32`.
+pub(crate) const INDEX_BYTES: usize = size_of::<u32>();
+/// The threads of a block, in every launch.
 const BLOCK_THREADS: usize = 256;
 
-/// A field of a kernel's struct.
+/// A field of a kernel's struct, all of whose fields are 8-byte words.
 pub(crate) trait Argument {
     fn push(&self, words: &mut Vec<u64>);
 }
 
-macro_rules! arguments {
-    ($($type:ty: |$value:ident| $words:expr;)*) => {$(
-        impl Argument for $type {
-            fn push(&self, words: &mut Vec<u64>) {
-                let $value = *self;
-                words.extend($words);
-            }
-        }
-    )*};
+/// A device address.
+impl Argument for u64 {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.push(*self);
+    }
 }
 
-arguments! {
-    u64: |address| [address];
-    usize: |count| [count as u64];
-    bool: |flag| [u64::from(flag)];
-    f32: |number| [f64::from(number).to_bits()];
-    DeviceView: |span| [span.address, span.stride as u64, span.rows as u64, span.columns as u64];
+impl Argument for usize {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.push(*self as u64);
+    }
+}
+
+impl Argument for bool {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.push(u64::from(*self));
+    }
+}
+
+/// The kernel takes it as a `double`.
+impl Argument for f32 {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.push(f64::from(*self).to_bits());
+    }
+}
+
+impl Argument for DeviceView {
+    fn push(&self, words: &mut Vec<u64>) {
+        words.extend([self.address, self.stride as u64, self.rows as u64, self.columns as u64]);
+    }
+}
+
+/// Page-locked host memory, through which uploads pass.
+#[derive(Clone, Copy)]
+struct PinnedBuffer {
+    memory: *mut c_void,
+    /// Recorded after the last copy out of it.
+    copied: sys::CUevent,
 }
 
 pub(crate) struct Lane {
-    pub(super) libraries: Libraries,
+    pub(super) handles: LibraryHandles,
     stream: sys::CUstream,
-    /// Each with the event after its last copy.
-    pinned: Vec<(*mut c_void, sys::CUevent)>,
+    pinned: Vec<PinnedBuffer>,
     temporaries: Vec<Buffer>,
     context: Arc<Context>,
 }
@@ -56,20 +81,20 @@ impl Lane {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let stream = context.stream()?;
         let mut lane = Self {
-            libraries: Libraries::new(stream)?,
+            handles: LibraryHandles::new(stream)?,
             stream,
             pinned: Vec::new(),
             temporaries: Vec::new(),
             context: context.clone(),
         };
-        for _ in 0..2 {
-            // SAFETY: both pointers are to live handles.
-            lane.pinned.push(unsafe {
-                let event = output(null_mut(), "cuEventCreate", |to| {
-                    sys::cuEventCreate(to, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
-                })?;
-                (output(null_mut(), "cuMemHostAlloc", |to| sys::cuMemHostAlloc(to, PINNED_BYTES, 0))?, event)
-            });
+        for _ in 0..PINNED_BUFFERS {
+            let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+            // SAFETY: the pointer is to a live handle.
+            let copied = output(null_mut(), "cuEventCreate", |to| unsafe { sys::cuEventCreate(to, flags) })?;
+            // SAFETY: the pointer is to a live pointer.
+            let memory =
+                output(null_mut(), "cuMemHostAlloc", |to| unsafe { sys::cuMemHostAlloc(to, PINNED_BYTES, 0) })?;
+            lane.pinned.push(PinnedBuffer { memory, copied });
         }
         Ok(lane)
     }
@@ -79,14 +104,14 @@ impl Lane {
         self.context.allocate(bytes, self.stream)
     }
 
-    /// DeviceMemory until the next [`Self::finish`].
+    /// The address of device memory that lasts until the next [`Self::finish`].
     pub fn temporary(&mut self, bytes: usize) -> Result<u64> {
         let buffer = self.allocate(bytes)?;
         Ok(self.keep(buffer))
     }
 
     pub fn temporary_matrix(&mut self, rows: usize, columns: usize) -> Result<DeviceView> {
-        Ok(DeviceView::dense(self.temporary(4 * rows * columns)?, rows, columns))
+        Ok(DeviceView::dense(self.temporary(F32_BYTES * rows * columns)?, rows, columns))
     }
 
     /// Holds a buffer until the next [`Self::finish`].
@@ -102,22 +127,23 @@ impl Lane {
         Ok(self.keep(buffer))
     }
 
-    /// A temporary with these numbers, as `u32`.
+    /// A temporary with these numbers, as `u32`. One that does not fit becomes `u32::MAX`.
     pub fn send_indices(&mut self, indices: impl IntoIterator<Item = usize>) -> Result<u64> {
-        self.send(&Vec::from_iter(indices.into_iter().map(|index| u32::try_from(index).unwrap_or(u32::MAX))))
+        let narrowed = indices.into_iter().map(|index| u32::try_from(index).unwrap_or(u32::MAX));
+        self.send(&Vec::from_iter(narrowed))
     }
 
     pub fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = self.allocate(bytes.len())?;
-        for (piece, address) in bytes.chunks(PINNED_BYTES).zip((buffer.address..).step_by(PINNED_BYTES)) {
+        for (chunk, address) in bytes.chunks(PINNED_BYTES).zip((buffer.address..).step_by(PINNED_BYTES)) {
             self.pinned.swap(0, 1);
-            let (room, copied) = self.pinned[0];
-            // SAFETY: the piece fits the pinned buffer, whose last copy is over once its event has passed.
+            let PinnedBuffer { memory, copied } = self.pinned[0];
+            // SAFETY: the chunk fits the pinned buffer, whose last copy is over once its event has passed.
             unsafe {
-                sys::cuEventSynchronize(copied).doing("an upload")?;
-                room.cast::<u8>().copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                sys::cuMemcpyHtoDAsync_v2(address, room, piece.len(), self.stream).doing("an upload")?;
-                sys::cuEventRecord(copied, self.stream).doing("an upload")?;
+                sys::cuEventSynchronize(copied).check("an upload")?;
+                memory.cast::<u8>().copy_from_nonoverlapping(chunk.as_ptr(), chunk.len());
+                sys::cuMemcpyHtoDAsync_v2(address, memory, chunk.len(), self.stream).check("an upload")?;
+                sys::cuEventRecord(copied, self.stream).check("an upload")?;
             }
         }
         Ok(buffer)
@@ -130,34 +156,40 @@ impl Lane {
             unsafe {
                 sys::cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), address, size_of_val(&values[..]), self.stream)
             }
-            .doing("a download")?;
+            .check("a download")?;
         }
-        self.wait().map(|()| values)
+        self.wait()?;
+        Ok(values)
     }
 
-    /// Sets a span without gaps to zeros.
-    pub fn clear(&mut self, span: DeviceView) -> Result<()> {
-        if span.values() == 0 {
+    /// Sets a view without gaps to zeros.
+    pub fn clear(&mut self, view: DeviceView) -> Result<()> {
+        if view.values() == 0 {
             return Ok(());
         }
         // SAFETY: it writes device memory alone.
-        unsafe { sys::cuMemsetD8Async(span.address, 0, 4 * span.values(), self.stream) }.doing("cuMemsetD8Async")
+        unsafe { sys::cuMemsetD8Async(view.address, 0, F32_BYTES * view.values(), self.stream) }
+            .check("cuMemsetD8Async")
     }
 
     /// Runs a kernel once for each index below `count`, with the fields of its struct in order.
     pub fn launch(&mut self, name: &CStr, count: usize, fields: &[&dyn Argument]) -> Result<()> {
         // The driver reads as much as the kernel's struct takes, so there is always more than that here.
-        const MOST_WORDS: usize = 64;
+        const MAX_WORDS: usize = 64;
         if count == 0 {
             return Ok(());
         }
+        // Every struct starts with its own size in words, and then the count.
         let mut words = vec![0, count as u64];
-        fields.iter().for_each(|field| field.push(&mut words));
+        for field in fields {
+            field.push(&mut words);
+        }
         words[0] = words.len() as u64;
-        words.resize(MOST_WORDS, 0);
+        words.resize(MAX_WORDS, 0);
         let kernel = self.context.kernel(name)?;
         let mut parameters = [words.as_mut_ptr().cast()];
-        let [blocks, threads] = [count.div_ceil(BLOCK_THREADS), BLOCK_THREADS].map(|size| size as u32);
+        let blocks = count.div_ceil(BLOCK_THREADS) as u32;
+        let threads = BLOCK_THREADS as u32;
         // SAFETY: the kernel has one parameter, which the driver copies before it returns.
         unsafe {
             sys::cuLaunchKernel(
@@ -174,7 +206,7 @@ impl Lane {
                 null_mut(),
             )
         }
-        .doing(&name.to_string_lossy())
+        .check(&name.to_string_lossy())
     }
 
     /// Waits for all that was started, and frees the temporaries.
@@ -186,7 +218,7 @@ impl Lane {
 
     fn wait(&self) -> Result<()> {
         // SAFETY: the stream lives as long as the lane.
-        unsafe { sys::cuStreamSynchronize(self.stream) }.doing("a kernel")
+        unsafe { sys::cuStreamSynchronize(self.stream) }.check("a kernel")
     }
 }
 
@@ -195,10 +227,10 @@ impl Drop for Lane {
         if self.context.enter().is_ok() {
             // SAFETY: each was made in `new`, and every operation has finished.
             unsafe {
-                self.libraries.destroy();
-                for &(room, event) in &self.pinned {
-                    sys::cuMemFreeHost(room);
-                    sys::cuEventDestroy_v2(event);
+                self.handles.destroy();
+                for &PinnedBuffer { memory, copied } in &self.pinned {
+                    sys::cuMemFreeHost(memory);
+                    sys::cuEventDestroy_v2(copied);
                 }
                 sys::cuStreamDestroy_v2(self.stream);
             }

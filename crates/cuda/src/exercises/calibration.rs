@@ -3,7 +3,7 @@
 use narrowcast_codec::{Format, ScaleRule};
 use narrowcast_compute::{Axis, Backend, GptqProblem};
 
-use super::{Bench, ExerciseResult, Match, ROUNDING, noise};
+use super::bench::{Bench, Match, noise};
 use crate::driver::Result;
 
 impl<B: Backend> Bench<'_, B> {
@@ -25,12 +25,12 @@ impl<B: Backend> Bench<'_, B> {
         for (axis, count) in [(Axis::Rows, rows), (Axis::Columns, columns)] {
             backend.rescale(&mut matrix, axis, &noise(19, count))?;
             self.record("rescale", Match::Exact, &matrix)?;
-            self.outcomes.push(ExerciseResult("squares", Match::Within(ROUNDING), backend.squares(part, axis)?));
+            self.record_values("squares", Match::Near, backend.squares(part, axis)?);
         }
-        self.outcomes.push(ExerciseResult("peak", Match::Exact, vec![backend.peak(part)?]));
+        self.record_values("peak", Match::Exact, vec![backend.peak(part)?]);
         let mut sums = self.noise(20, columns + 2, columns)?;
         backend.cross(&mut sums, wide.view(), part, -0.5)?;
-        self.near("cross", sums)
+        self.record_near("cross", sums)
     }
 
     pub(super) fn gptq(&mut self) -> Result<()> {
@@ -39,21 +39,21 @@ impl<B: Backend> Bench<'_, B> {
         let outputs = 37 * self.size;
         let tokens = self.noise(21, 70, inputs + 1)?;
         let mut hessian = backend.zeros(inputs, inputs)?;
-        [0..40, 40..70]
-            .into_iter()
-            .try_for_each(|rows| backend.gram(&mut hessian, tokens.view().rows(rows).columns(1, inputs)))?;
+        for rows in [0..40, 40..70] {
+            backend.gram(&mut hessian, tokens.view().rows(rows).columns(1, inputs))?;
+        }
         backend.mirror(&mut hessian)?;
         backend.add_diagonal(&mut hessian, &vec![20.0; inputs])?;
-        self.record("gram, mirror, add_diagonal", Match::Within(ROUNDING), &hessian)?;
+        self.record("gram, mirror, add_diagonal", Match::Near, &hessian)?;
         let mut factor = backend.splice(&[hessian.view()])?;
         let mut indefinite = backend.splice(&[hessian.view()])?;
         backend.add_diagonal(&mut indefinite, &vec![-60.0; inputs])?;
         let verdicts = [backend.factor(&mut factor)?, backend.factor(&mut indefinite)?];
-        self.outcomes.push(ExerciseResult("factor: verdict", Match::Exact, verdicts.map(f32::from).into()));
-        self.record("factor", Match::Within(ROUNDING), &factor)?;
+        self.record_values("factor: verdict", Match::Exact, verdicts.map(f32::from).into());
+        self.record("factor", Match::Near, &factor)?;
         let mut solved = self.noise(22, inputs, outputs)?;
         backend.solve(factor.view(), &mut solved)?;
-        self.near("solve", solved)?;
+        self.record_near("solve", solved)?;
 
         let target = self.noise(23, inputs, outputs)?;
         let importance = Vec::from_iter(noise(24, inputs).iter().map(|value| value.exp()));
@@ -69,14 +69,19 @@ impl<B: Backend> Bench<'_, B> {
                 backend.transpose(scales.view())?.view(),
                 format,
             )?;
-            self.outcomes.push(ExerciseResult("encode", Match::Exact, codes.into_iter().map(f32::from).collect()));
-            let groups = &Vec::from_iter((0..inputs).map(|input| input / format.group_shape(inputs)[1]));
-            let [target, hessian, factor, scales] = [&target, &hessian, &factor, &scales].map(|matrix| matrix.view());
-            self.record(
-                "gptq",
-                Match::Mostly,
-                &backend.gptq(&GptqProblem { target, hessian, factor, format, scales, groups, sweeps: 2 })?,
-            )?;
+            self.record_values("encode", Match::Exact, codes.into_iter().map(f32::from).collect());
+            let [_, group_inputs] = format.group_shape(inputs);
+            let groups = Vec::from_iter((0..inputs).map(|input| input / group_inputs));
+            let problem = GptqProblem {
+                target: target.view(),
+                hessian: hessian.view(),
+                factor: factor.view(),
+                format,
+                scales: scales.view(),
+                groups: &groups,
+                sweeps: 2,
+            };
+            self.record("gptq", Match::Mostly, &backend.gptq(&problem)?)?;
         }
         Ok(())
     }

@@ -6,11 +6,12 @@ use narrowcast_compute::{
     RouterOperands, WeightOperand,
 };
 
-use super::{Bench, ExerciseResult, Match, ROUNDING, noise};
+use super::bench::{Bench, Match, noise};
 use crate::driver::Result;
 
 impl<B: Backend> Bench<'_, B> {
-    pub(super) fn weights(&mut self) -> Result<()> {
+    /// Decodes each encoding, and multiplies by it both as stored and as staged.
+    pub(super) fn products(&mut self) -> Result<()> {
         let backend = self.backend;
         let tokens = self.tokens;
         let rows = 128..128 + 27 * self.size;
@@ -18,8 +19,8 @@ impl<B: Backend> Bench<'_, B> {
         let values = noise(1, rows.len() * columns);
         let scales = noise(2, rows.len() * self.size);
         let halves = Vec::from_iter(values.iter().map(|value| (value.to_bits() >> 16) as u16));
+        // Without its lowest bit, no code is E4M3's NaN.
         let codes = Vec::from_iter(values.iter().map(|value| (value.to_bits() >> 14) as u8 & !1));
-        let every_pattern = Vec::from_iter(0..=u16::MAX);
         let input = self.noise(3, tokens, columns + 3)?;
         let bias = self.noise(4, 1, rows.end)?;
         for (encoding, bytes) in [
@@ -35,17 +36,25 @@ impl<B: Backend> Bench<'_, B> {
             self.record("decode", Match::Exact, &backend.decode(&stored)?)?;
             let staged = backend.stage(&stored)?;
             let mut output = backend.zeros(tokens, rows.len() + 2)?;
-            let second = staged
-                .as_ref()
-                .map_or(WeightOperand::Stored(stored.clone()), |staged| WeightOperand::Staged(staged, rows.clone()));
-            let products = [
-                Product { tokens: tokens / 2..tokens, weight: second, column: 2, bias: Some(bias.view()) },
+            let second = match &staged {
+                Some(staged) => WeightOperand::Staged(staged, rows.clone()),
+                None => WeightOperand::Stored(stored.clone()),
+            };
+            let mut products = vec![
                 Product { tokens: 0..tokens / 2, weight: WeightOperand::Stored(stored), column: 0, bias: None },
+                Product { tokens: tokens / 2..tokens, weight: second, column: 2, bias: Some(bias.view()) },
             ];
-            let products = Vec::from_iter(products.into_iter().rev().filter(|product| !product.tokens.is_empty()));
+            products.retain(|product| !product.tokens.is_empty());
             backend.linear(input.view().columns(3, columns), &products, &mut output)?;
-            self.near("linear", output)?;
+            self.record_near("linear", output)?;
         }
+        Ok(())
+    }
+
+    /// Decodes every bit pattern of F16, FP8 and FP4.
+    pub(super) fn every_code(&mut self) -> Result<()> {
+        let backend = self.backend;
+        let every_pattern = Vec::from_iter(0..=u16::MAX);
         let bytes = bytemuck::cast_slice(&every_pattern);
         let ones = [1.0; 4096 * 2];
         for (encoding, columns) in [
@@ -55,33 +64,45 @@ impl<B: Backend> Bench<'_, B> {
         ] {
             self.record("decode", Match::Exact, &backend.decode(&Stored { encoding, rows: 0..1, columns, bytes })?)?;
         }
+        Ok(())
+    }
+
+    pub(super) fn rounding(&mut self) -> Result<()> {
+        let backend = self.backend;
+        let columns = 32 * self.size;
+        let wide = self.noise(3, self.tokens, columns + 3)?;
         // At full size, every finite BF16 value up to 2^126, with its ties and subnormals.
         let step = if self.size > 2 { 1 } else { 254 };
-        let ladder = (0..0x7F00_u32).step_by(step).map(|bits| f32::from_bits(bits << 16 | (bits % 3 / 2) << 31));
+        let every_third_negative = |bits: u32| {
+            let sign = u32::from(bits % 3 == 2);
+            f32::from_bits(bits << 16 | sign << 31)
+        };
+        let ladder = (0..0x7F00_u32).step_by(step).map(every_third_negative);
         let ladder = backend.upload(ladder.collect(), 128)?;
-        let float = ScaleRule::Float;
-        let power = ScaleRule::PowerOfTwo;
         for rounding in [
             Rounding { format: Format::Mxfp4, rule: ScaleRule::PowerOfTwo },
-            Rounding::fp8_in_groups(48, power),
-            Rounding { format: Format::Fp8Channel, rule: float },
+            Rounding::fp8_in_groups(48, ScaleRule::PowerOfTwo),
+            Rounding { format: Format::Fp8Channel, rule: ScaleRule::Float },
         ] {
-            for input in [input.view().columns(1, columns), ladder.view()] {
+            for input in [wide.view().columns(1, columns), ladder.view()] {
                 self.record("round", Match::Exact, &backend.round(input, rounding)?)?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn tokens(&mut self) -> Result<()> {
+    pub(super) fn pointwise(&mut self) -> Result<()> {
         let backend = self.backend;
         let size = 14 * self.size;
         let wide = self.noise(5, self.tokens, 4 * size + 1)?;
         let weights = self.noise(6, 2, size)?;
-        let [left, right] = [1, 1 + 2 * size].map(|first| wide.view().columns(first, 2 * size));
-        for bias in [None, Some(weights.view().rows(1..2))] {
+        let left = wide.view().columns(1, 2 * size);
+        let right = wide.view().columns(1 + 2 * size, 2 * size);
+        // The second round turns on the option of each operation: a bias, interleaving and a cap.
+        for with_options in [false, true] {
+            let bias = with_options.then(|| weights.view().rows(1..2));
             let norm = Normalization { weight: weights.view().rows(0..1), offset: 1.0, epsilon: 1e-5, bias };
-            self.near("normalize", backend.normalize(left, &norm)?)?;
+            self.record_near("normalize", backend.normalize(left, &norm)?)?;
             let mut heads = backend.splice(&[left])?;
             let frequencies = [1.0, 0.31, 0.02, 1e-4, 0.0];
             let rotation = Rotation {
@@ -89,61 +110,65 @@ impl<B: Backend> Bench<'_, B> {
                 start: 3,
                 frequencies: &frequencies,
                 magnitude: 1.1,
-                interleaved: bias.is_some(),
+                interleaved: with_options,
             };
             backend.rotate(&mut heads, self.sequences, &rotation)?;
-            self.near("rotate", heads)?;
+            self.record_near("rotate", heads)?;
             let mut scaled = backend.splice(&[right])?;
-            backend.scale(&mut scaled, 3.0, bias.map(|_| 2.0))?;
-            self.near("scale", scaled)?;
+            backend.scale(&mut scaled, 3.0, with_options.then_some(2.0))?;
+            self.record_near("scale", scaled)?;
         }
         for (kind, gates) in [(Gate::Silu, left), (Gate::GeluTanh, left), (Gate::Sigmoid, left.columns(2, 1))] {
-            self.near("gate", backend.gate(kind, gates, right)?)?;
+            self.record_near("gate", backend.gate(kind, gates, right)?)?;
         }
-        self.near("clamped_gate", backend.clamped_gate(left, 1.702, 0.9)?)
+        self.record_near("clamped_gate", backend.clamped_gate(left, 1.702, 0.9)?)
     }
 
     pub(super) fn attention(&mut self) -> Result<()> {
         let key_size = 5 + 2 * self.size;
-        let size = 3 + self.size;
-        let [queries, keys, values] = [7, 8, 9].map(|seed| self.noise(seed, self.tokens, 6 * key_size + 1));
-        let queries = queries?;
-        let keys = keys?;
-        let values = values?;
+        let value_size = 3 + self.size;
+        let width = 6 * key_size + 1;
+        let queries = self.noise(7, self.tokens, width)?;
+        let keys = self.noise(8, self.tokens, width)?;
+        let values = self.noise(9, self.tokens, width)?;
         let sinks = self.noise(10, 1, 6)?;
-        // Small whole numbers make the indexer's ranks exact, and full of ties.
+        // Small whole numbers make the indexer's ranks exact, and full of ties. Adding zero turns -0 into 0.
         let ranking = Vec::from_iter(noise(11, self.tokens * 15).iter().map(|value| (2.0 * value).round() + 0.0));
         let ranking = self.backend.upload(ranking, 15)?;
         for (heads, kv_heads, window, kept) in [(6, 2, None, None), (4, 2, Some(5), None), (2, 2, None, Some(6))] {
-            let [own, shared, weights] =
-                [(0, 9), (9, 3), (12, 3)].map(|(first, count)| ranking.view().columns(first, count));
+            let indexer = kept.map(|kept| IndexerOperands {
+                queries: ranking.view().columns(0, 9),
+                keys: ranking.view().columns(9, 3),
+                weights: ranking.view().columns(12, 3),
+                kept,
+            });
             let attention = AttentionOperands {
                 queries: queries.view().columns(1, heads * key_size),
                 keys: keys.view().columns(1, kv_heads * key_size),
-                values: values.view().columns(1, kv_heads * size),
+                values: values.view().columns(1, kv_heads * value_size),
                 heads,
                 kv_heads,
                 scale: 0.7,
                 cap: window.map(|_| 3.0),
                 window,
                 sinks: window.map(|_| sinks.view().columns(0, heads)),
-                indexer: kept.map(|kept| IndexerOperands { queries: own, keys: shared, weights, kept }),
+                indexer,
             };
-            self.near("attend", self.backend.attend(self.sequences, &attention)?)?;
+            self.record_near("attend", self.backend.attend(self.sequences, &attention)?)?;
         }
         Ok(())
     }
 
     pub(super) fn delta_net(&mut self) -> Result<()> {
         let key_size = 9 * self.size;
-        let size = 2 + 7 * self.size;
-        let width = 4 * key_size + 4 * size;
+        let value_size = 2 + 7 * self.size;
+        let width = 4 * key_size + 4 * value_size;
         let wide = self.noise(12, self.tokens, width + 8)?;
         let taps = self.noise(13, 1, 4 * width)?;
         let rates = self.noise(14, 2, 4)?;
         let channels = wide.view().columns(8, width);
         let gates = wide.view().columns(0, 8);
-        self.near("convolve", self.backend.convolve(channels, self.sequences, taps.view())?)?;
+        self.record_near("convolve", self.backend.convolve(channels, self.sequences, taps.view())?)?;
         let rule = DeltaRuleOperands {
             channels,
             gates,
@@ -152,41 +177,47 @@ impl<B: Backend> Bench<'_, B> {
             key_heads: 2,
             key_size,
         };
-        self.near("delta_rule", self.backend.delta_rule(self.sequences, &rule)?)
+        self.record_near("delta_rule", self.backend.delta_rule(self.sequences, &rule)?)
     }
 
-    pub(super) fn choices(&mut self) -> Result<()> {
+    pub(super) fn routing_and_logits(&mut self) -> Result<()> {
         let backend = self.backend;
         let count = 12 * self.size;
         // Quarters, so that there are ties and no near ones.
-        let logits = backend.upload(
-            noise(15, self.tokens * 2 * count).iter().map(|value| (4.0 * value).round() / 4.0 + 0.0).collect(),
-            2 * count,
-        )?;
-        let [source, candidate] = [0, count].map(|first| logits.view().columns(first, count));
+        let quarters = noise(15, self.tokens * 2 * count).into_iter().map(|value| (4.0 * value).round() / 4.0 + 0.0);
+        let logits = backend.upload(quarters.collect(), 2 * count)?;
+        let source = logits.view().columns(0, count);
+        let candidate = logits.view().columns(count, count);
         let bias = self.noise(16, 1, count)?;
         for (sigmoid, renormalize) in [(false, false), (false, true), (true, true), (true, false)] {
-            let (bias, groups) = if sigmoid { (Some(bias.view()), [4, 2]) } else { (None, [1, 1]) };
-            let routes =
-                backend.route(source, &RouterOperands { chosen: 3, sigmoid, bias, groups, renormalize, scale: 2.5 })?;
-            self.outcomes.push(ExerciseResult(
+            let router = RouterOperands {
+                chosen: 3,
+                sigmoid,
+                bias: sigmoid.then(|| bias.view()),
+                groups: if sigmoid { [4, 2] } else { [1, 1] },
+                renormalize,
+                scale: 2.5,
+            };
+            let routes = backend.route(source, &router)?;
+            self.record_values(
                 "route: experts",
                 Match::Exact,
                 routes.experts.iter().map(|&expert| expert as f32).collect(),
-            ));
-            self.outcomes.push(ExerciseResult("route: weights", Match::Within(ROUNDING), routes.weights));
+            );
+            self.record_values("route: weights", Match::Near, routes.weights);
         }
+        // Some tokens have no target, and some have one outside the tile.
         let targets = Vec::from_iter((0..self.tokens).map(|token| (token % 5 != 4).then_some(token * 7 % (count + 3))));
         let sums = backend.compare_logits([source, candidate], &targets)?;
         let choices =
-            sums.iter().flat_map(|sums| [sums.peak, sums.best.map(|best| best as f32), sums.target]).flatten();
-        self.outcomes.push(ExerciseResult("compare_logits: peaks", Match::Exact, choices.collect()));
-        self.outcomes.push(ExerciseResult(
+            sums.iter().flat_map(|token| [token.peak, token.best.map(|column| column as f32), token.target]).flatten();
+        self.record_values("compare_logits: peaks", Match::Exact, choices.collect());
+        self.record_values(
             "compare_logits: KL",
-            Match::Within(ROUNDING),
-            sums.iter().map(|sums| sums.divergence() as f32).collect(),
-        ));
-        self.outcomes.push(ExerciseResult("distances", Match::Within(ROUNDING), backend.distances(source, candidate)?));
+            Match::Near,
+            sums.iter().map(|token| token.divergence() as f32).collect(),
+        );
+        self.record_values("distances", Match::Near, backend.distances(source, candidate)?);
         Ok(())
     }
 }

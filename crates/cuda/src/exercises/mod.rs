@@ -1,15 +1,19 @@
 //! Runs every operation on a GPU and on the CPU with the same made-up inputs, and compares the results.
 
+mod bench;
 mod calibration;
 mod decoder;
 
-use narrowcast_compute::{Backend, Cpu, Matrix};
+use narrowcast_compute::{Backend, Cpu};
 
+use self::bench::{Bench, ExerciseResult, Match};
 use crate::Gpu;
 use crate::driver::Result;
 
 /// Tight enough that TF32, with its 10 bits, fails.
-const ROUNDING: f64 = 3e-5;
+const NEAR_LIMIT: f64 = 3e-5;
+/// The share of GPTQ's values that may differ.
+const MOSTLY_LIMIT: f64 = 0.03;
 
 /// How much to compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,99 +36,78 @@ pub struct OperationCheck {
     pub limit: f64,
 }
 
-#[derive(Clone, Copy)]
-enum Match {
-    Exact,
-    Within(f64),
-    /// A near tie changes the rest of its output's codes.
-    Mostly,
-}
-
-struct ExerciseResult(&'static str, Match, Vec<f32>);
-
-/// One backend at one size.
-struct Bench<'a, B: Backend> {
-    backend: &'a B,
-    sequences: &'a [usize],
-    tokens: usize,
-    /// LayerCosts grow with it.
+/// The shapes of one round of all operations.
+struct ExerciseShapes {
+    sequences: &'static [usize],
     size: usize,
-    outcomes: Vec<ExerciseResult>,
+    /// Replaces the GPU's tile size, so that small inputs cross the edges of tiles.
+    tile_values: Option<usize>,
 }
 
-/// Bell-shaped between -2 and 2.
-fn noise(seed: usize, count: usize) -> Vec<f32> {
-    let mut state = seed as u64 * 7919 + count as u64;
-    let next = |_| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        ((state >> 41) as f32 - (state >> 18 & 0x7F_FFFF) as f32) / (1 << 22) as f32
-    };
-    (0..count).map(next).collect()
-}
+/// [`Depth::Quick`] runs the first alone.
+const CASES: [ExerciseShapes; 3] = [
+    ExerciseShapes { sequences: &[9, 1, 4], size: 1, tile_values: None },
+    ExerciseShapes { sequences: &[1], size: 2, tile_values: None },
+    ExerciseShapes { sequences: &[3, 150, 2], size: 5, tile_values: Some(9000) },
+];
 
-impl<B: Backend> Bench<'_, B> {
-    fn noise(&self, seed: usize, rows: usize, columns: usize) -> Result<Matrix<B>> {
-        self.backend.upload(noise(seed, rows * columns), columns)
-    }
-
-    fn record(&mut self, name: &'static str, kind: Match, matrix: &Matrix<B>) -> Result<()> {
-        self.outcomes.push(ExerciseResult(name, kind, self.backend.download(matrix.view())?));
-        Ok(())
-    }
-
-    fn near(&mut self, name: &'static str, matrix: Matrix<B>) -> Result<()> {
-        self.record(name, Match::Within(ROUNDING), &matrix)
-    }
-}
-
-fn exercise<B: Backend>(backend: &B, sequences: &[usize], size: usize) -> Result<Vec<ExerciseResult>> {
-    let mut bench = Bench { backend, sequences, tokens: sequences.iter().sum(), size, outcomes: Vec::new() };
-    bench.weights()?;
-    bench.tokens()?;
+fn exercise<B: Backend>(backend: &B, case: &ExerciseShapes) -> Result<Vec<ExerciseResult>> {
+    let ExerciseShapes { sequences, size, .. } = *case;
+    let mut bench = Bench { backend, sequences, tokens: sequences.iter().sum(), size, results: Vec::new() };
+    bench.products()?;
+    bench.every_code()?;
+    bench.rounding()?;
+    bench.pointwise()?;
     bench.attention()?;
     bench.delta_net()?;
-    bench.choices()?;
+    bench.routing_and_logits()?;
     bench.matrices()?;
     bench.gptq()?;
-    Ok(bench.outcomes)
+    Ok(bench.results)
 }
 
-/// Gives each operation once, in order.
+/// Gives each operation's worst result, in the order in which the operations first ran.
 pub fn compare(gpu: &mut Gpu, cpu: &Cpu, depth: Depth) -> Result<Vec<OperationCheck>> {
-    let usual = gpu.tile_values;
-    let mut comparisons = Vec::<OperationCheck>::new();
-    let cases: [(&[usize], _, _); 3] = [(&[9, 1, 4], 1, usual), (&[1], 2, usual), (&[3, 150, 2], 5, 9000)];
-    for (sequences, size, tile_values) in cases.into_iter().take(if depth == Depth::Quick { 1 } else { cases.len() }) {
-        gpu.tile_values = tile_values;
-        let found = exercise(gpu, sequences, size);
-        gpu.tile_values = usual;
-        for (ExerciseResult(name, kind, expected), ExerciseResult(.., found)) in
-            exercise(cpu, sequences, size)?.into_iter().zip(found?)
-        {
-            let (error, limit) = judge(kind, &expected, &found);
-            match comparisons.iter_mut().find(|known| known.name == name) {
-                Some(known) => known.error = known.error.max(error),
-                None => comparisons.push(OperationCheck { name, error, limit }),
+    let cases = match depth {
+        Depth::Quick => &CASES[..1],
+        Depth::Full => &CASES[..],
+    };
+    let usual_tile_values = gpu.tile_values;
+    let mut checks = Vec::<OperationCheck>::new();
+    for case in cases {
+        gpu.tile_values = case.tile_values.unwrap_or(usual_tile_values);
+        let on_gpu = exercise(gpu, case);
+        gpu.tile_values = usual_tile_values;
+        let on_cpu = exercise(cpu, case)?;
+        for (expected, found) in on_cpu.iter().zip(on_gpu?) {
+            let check = judge(expected, &found.values);
+            match checks.iter_mut().find(|known| known.name == check.name) {
+                Some(known) => known.error = known.error.max(check.error),
+                None => checks.push(check),
             }
         }
     }
-    Ok(comparisons)
+    Ok(checks)
 }
 
-fn judge(kind: Match, expected: &[f32], found: &[f32]) -> (f64, f64) {
-    let peak =
-        expected.iter().filter(|value| value.is_finite()).fold(f32::MIN_POSITIVE, |peak, value| peak.max(value.abs()));
-    let gaps = expected.iter().zip(found).map(|(&expected, &found)| {
-        match expected == found || (expected.is_nan() && found.is_nan()) {
-            true => 0.0,
-            false => (f64::from(expected - found).abs() / f64::from(peak)).min(f64::MAX),
-        }
-    });
-    let share_over = |least: f64| gaps.clone().filter(|&gap| gap > least).count() as f64 / expected.len() as f64;
-    let missing = expected.len().abs_diff(found.len()) as f64;
-    match kind {
-        Match::Exact => (share_over(0.0) + missing, 0.0),
-        Match::Mostly => (share_over(ROUNDING) + missing, 0.03),
-        Match::Within(limit) => (gaps.fold(missing, f64::max), limit),
+fn judge(expected: &ExerciseResult, found: &[f32]) -> OperationCheck {
+    let ExerciseResult { name, agreement, ref values } = *expected;
+    let finite = values.iter().filter(|value| value.is_finite());
+    let peak = finite.fold(f32::MIN_POSITIVE, |largest, value| largest.max(value.abs()));
+    let gaps = values.iter().zip(found).map(|(&left, &right)| relative_gap(left, right, peak));
+    let share_over = |threshold: f64| gaps.clone().filter(|&gap| gap > threshold).count() as f64 / values.len() as f64;
+    let missing = values.len().abs_diff(found.len()) as f64;
+    match agreement {
+        Match::Exact => OperationCheck { name, error: share_over(0.0) + missing, limit: 0.0 },
+        Match::Mostly => OperationCheck { name, error: share_over(NEAR_LIMIT) + missing, limit: MOSTLY_LIMIT },
+        Match::Near => OperationCheck { name, error: gaps.fold(missing, f64::max), limit: NEAR_LIMIT },
     }
+}
+
+fn relative_gap(expected: f32, found: f32, peak: f32) -> f64 {
+    if expected == found || (expected.is_nan() && found.is_nan()) {
+        return 0.0;
+    }
+    // `min` turns the NaN of one side alone into the largest gap.
+    (f64::from(expected - found).abs() / f64::from(peak)).min(f64::MAX)
 }

@@ -22,7 +22,10 @@ impl StoredKind {
     }
 
     pub fn of_codes(format: Format) -> Self {
-        if is_fp4(format) { Self::Fp4 } else { Self::Fp8 }
+        match format.codec() {
+            Codec::Fp8 => Self::Fp8,
+            Codec::Mxfp4 => Self::Fp4,
+        }
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use narrowcast_codec::{Encoding, Stored};
 use narrowcast_compute::{Product, WeightOperand, tiles};
 
+use super::arguments::device_view;
 use super::formats::StoredKind;
-use super::span;
 use crate::Gpu;
 use crate::blas::{DeviceView, Gemm};
 use crate::driver::{Buffer, Lane, Result};
@@ -16,22 +16,62 @@ use crate::driver::{Buffer, Lane, Result};
 /// Stored rows on the device, as the kernel `decode` takes them.
 #[derive(Clone)]
 pub(super) struct Encoded {
-    pub rows: Range<usize>,
-    addresses: [u64; 2],
-    /// The kind, the steps of a row and a column, the rows skipped in the first block, and the block.
-    layout: [usize; 6],
+    rows: Range<usize>,
+    bytes_address: u64,
+    scales_address: u64,
+    layout: StoredLayout,
+}
+
+/// Where the kernel finds a value and its scale.
+#[derive(Clone, Copy)]
+struct StoredLayout {
+    kind: StoredKind,
+    /// The number of values from one row to the next.
+    row_step: usize,
+    /// The number of values from one column to the next.
+    column_step: usize,
+    /// The rows of the first block of scales that lie before the stored ones.
+    skipped_rows: usize,
+    block_rows: usize,
+    block_columns: usize,
+}
+
+impl StoredLayout {
+    fn of(stored: &Stored) -> Self {
+        let row_major = |kind| Self {
+            kind,
+            row_step: stored.columns,
+            column_step: 1,
+            skipped_rows: 0,
+            block_rows: 1,
+            block_columns: 1,
+        };
+        match stored.encoding {
+            Encoding::Plain(element) => row_major(StoredKind::of_floats(element)),
+            Encoding::Transposed(element) => {
+                Self { row_step: 1, column_step: stored.rows.len(), ..row_major(StoredKind::of_floats(element)) }
+            }
+            Encoding::Quantized { format, .. } => {
+                let [block_rows, block_columns] = format.group_shape(stored.columns);
+                let skipped_rows = stored.rows.start % block_rows;
+                Self { skipped_rows, block_rows, block_columns, ..row_major(StoredKind::of_codes(format)) }
+            }
+        }
+    }
 }
 
 /// A weight that stays on the device.
 pub struct Staged {
     encoded: Encoded,
     buffers: [Buffer; 2],
-    allowance: Arc<AtomicUsize>,
+    /// The GPU's count of bytes that may still be staged, which gets these back.
+    staging_budget: Arc<AtomicUsize>,
 }
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        self.allowance.fetch_add(self.buffers.iter().map(|buffer| buffer.bytes).sum(), Relaxed);
+        let bytes = self.buffers.iter().map(|buffer| buffer.bytes).sum();
+        self.staging_budget.fetch_add(bytes, Relaxed);
     }
 }
 
@@ -43,46 +83,58 @@ fn scales_of<'a>(stored: &Stored<'a>) -> &'a [u8] {
 }
 
 impl Encoded {
+    /// Also gives the buffers of the values and of the scales, which must outlive its use.
     fn upload(lane: &mut Lane, stored: &Stored) -> Result<(Self, [Buffer; 2])> {
-        let Stored { encoding, ref rows, columns, bytes } = *stored;
-        let layout = match encoding {
-            Encoding::Plain(element) => [StoredKind::of_floats(element) as usize, columns, 1, 0, 1, 1],
-            Encoding::Transposed(element) => [StoredKind::of_floats(element) as usize, 1, rows.len(), 0, 1, 1],
-            Encoding::Quantized { format, .. } => {
-                let [height, width] = format.group_shape(columns);
-                [StoredKind::of_codes(format) as usize, columns, 1, rows.start % height, height, width]
-            }
+        let bytes = lane.upload(stored.bytes)?;
+        let scales = lane.upload(scales_of(stored))?;
+        let encoded = Self {
+            rows: stored.rows.clone(),
+            bytes_address: bytes.address,
+            scales_address: scales.address,
+            layout: StoredLayout::of(stored),
         };
-        let buffers = [lane.upload(bytes)?, lane.upload(scales_of(stored))?];
-        Ok((Self { rows: rows.clone(), addresses: buffers.each_ref().map(|buffer| buffer.address), layout }, buffers))
+        Ok((encoded, [bytes, scales]))
     }
 
-    /// For this operation alone.
+    /// Uploads the rows for this operation alone.
     pub fn send(lane: &mut Lane, stored: &Stored) -> Result<Self> {
         let (encoded, buffers) = Self::upload(lane, stored)?;
-        buffers.into_iter().for_each(|buffer| _ = lane.keep(buffer));
+        for buffer in buffers {
+            lane.keep(buffer);
+        }
         Ok(encoded)
     }
 
     /// Fills `to` with the rows from `first` on, numbered as in the weight.
     pub fn decode(&self, lane: &mut Lane, to: DeviceView, first: usize) -> Result<()> {
-        let [bytes, scales] = &self.addresses;
-        let [kind, row_step, column_step, skipped, height, width] = &self.layout;
+        let StoredLayout { kind, row_step, column_step, skipped_rows, block_rows, block_columns } = self.layout;
+        let first_stored = first - self.rows.start;
         lane.launch(
             c"decode",
             to.values(),
-            &[&to, &(first - self.rows.start), bytes, scales, kind, row_step, column_step, skipped, height, width],
+            &[
+                &to,
+                &first_stored,
+                &self.bytes_address,
+                &self.scales_address,
+                &(kind as usize),
+                &row_step,
+                &column_step,
+                &skipped_rows,
+                &block_rows,
+                &block_columns,
+            ],
         )
     }
 }
 
 pub(super) fn stage(gpu: &Gpu, stored: &Stored) -> Result<Option<Staged>> {
     let bytes = stored.bytes.len() + scales_of(stored).len();
-    if gpu.staging.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_err() {
+    if gpu.staging_budget.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_err() {
         return Ok(None);
     }
     let (encoded, buffers) = gpu.run(|lane| Encoded::upload(lane, stored))?;
-    Ok(Some(Staged { encoded, buffers, allowance: gpu.staging.clone() }))
+    Ok(Some(Staged { encoded, buffers, staging_budget: gpu.staging_budget.clone() }))
 }
 
 pub(super) fn linear(
@@ -96,33 +148,29 @@ pub(super) fn linear(
         WeightOperand::Stored(stored) => stored.rows.clone(),
         WeightOperand::Staged(_, rows) => rows.clone(),
     };
-    let height = products
-        .iter()
-        .map(|product| rows_of(product).len())
-        .max()
-        .unwrap_or(0)
-        .min(gpu.tile_values / input.columns)
-        .max(1);
-    let room = lane.temporary_matrix(height, input.columns)?;
+    let tallest = products.iter().map(|product| rows_of(product).len()).max().unwrap_or(0);
+    let tile_rows = tallest.min(gpu.tile_values / input.columns).max(1);
+    let decoded = lane.temporary_matrix(tile_rows, input.columns)?;
     for product in products {
         let encoded = match &product.weight {
             WeightOperand::Stored(stored) => Encoded::send(lane, stored)?,
             WeightOperand::Staged(staged, _) => staged.encoded.clone(),
         };
-        let all = rows_of(product);
-        for rows in tiles(all.clone(), height) {
-            let to = output.rows(product.tokens.clone()).columns(product.column + rows.start - all.start, rows.len());
-            let weight = room.rows(0..rows.len());
+        let weight_rows = rows_of(product);
+        for rows in tiles(weight_rows.clone(), tile_rows) {
+            let first_column = product.column + rows.start - weight_rows.start;
+            let to = output.rows(product.tokens.clone()).columns(first_column, rows.len());
+            let weight = decoded.rows(0..rows.len());
             encoded.decode(lane, weight, rows.start)?;
+            let mut gemm = Gemm::new(to.plain(), input.rows(product.tokens.clone()).plain(), weight.transposed());
             if let Some(bias) = product.bias {
-                let each_row = DeviceView { rows: to.rows, stride: 0, ..span(bias).columns(rows.start, rows.len()) };
-                lane.launch(c"copy", to.values(), &[&to, &each_row])?;
+                // A stride of zero repeats the bias for each token, and the product is added to that.
+                let repeated =
+                    DeviceView { rows: to.rows, stride: 0, ..device_view(bias).columns(rows.start, rows.len()) };
+                lane.launch(c"copy", to.values(), &[&to, &repeated])?;
+                gemm.beta = 1.0;
             }
-            let beta = if product.bias.is_some() { 1.0 } else { 0.0 };
-            lane.multiply(Gemm {
-                beta,
-                ..Gemm::new(to.plain(), input.rows(product.tokens.clone()).plain(), weight.transposed())
-            })?;
+            lane.multiply(gemm)?;
         }
     }
     Ok(())

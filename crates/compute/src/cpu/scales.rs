@@ -1,0 +1,79 @@
+//! Chooses the scales of a weight that is held `[in, out]`, so that vectors run across independent outputs.
+
+use narrowcast_codec::{Codec, E2M1, Format, MX_GROUP, ScaleRule, fp8_scale};
+
+use super::Cpu;
+use super::math::MANTISSA_BITS;
+use crate::{Matrix, View};
+
+/// Far below any trained weight, and high enough that no product with an error is subnormal.
+const MIN_PEAK: f32 = 1.0 / (1u64 << 50) as f32;
+/// The MXFP4 scales that are tried, as fractions of the power of two at or below a group's peak. The first puts the
+/// peak in E2M1's top binade, and wins ties.
+const SCALE_FRACTIONS: [f32; 3] = [0.25, 0.5, 0.125];
+
+pub(super) fn choose_scales(
+    cpu: &Cpu,
+    weight: View<Cpu>,
+    importance: &[f32],
+    format: Format,
+    rule: ScaleRule,
+) -> Matrix<Cpu> {
+    let [group_outputs, group_inputs] = format.group_shape(weight.rows);
+    cpu.build(
+        weight.rows.div_ceil(group_inputs),
+        weight.columns,
+        #[inline(always)]
+        |group, scales| {
+            // The row holds each output's largest magnitude first, and then the scale that follows from it.
+            let rows = group * group_inputs..weight.rows.min((group + 1) * group_inputs);
+            for row in rows.clone() {
+                for (peak, value) in scales.iter_mut().zip(weight.row(row)) {
+                    *peak = if value.abs() > *peak { value.abs() } else { *peak };
+                }
+            }
+            match format.codec() {
+                Codec::Fp8 => {
+                    for block in scales.chunks_mut(group_outputs) {
+                        let peak = block.iter().copied().fold(0.0, f32::max);
+                        block.fill(fp8_scale(peak, rule));
+                    }
+                }
+                Codec::Mxfp4 => search_mxfp4_scales(weight.rows(rows.clone()), &importance[rows], scales),
+            }
+        },
+    )
+}
+
+/// Replaces each peak by the candidate scale with the smallest squared error, where inputs count by `importance`.
+#[inline(always)]
+fn search_mxfp4_scales(group: View<Cpu>, importance: &[f32], peaks: &mut [f32]) {
+    let binades = Vec::from_iter(peaks.iter().map(|peak| power_of_two_below(peak.max(MIN_PEAK))));
+    let mut best_costs = vec![f32::INFINITY; peaks.len()];
+    let mut costs = vec![0.0; peaks.len()];
+    for fraction in SCALE_FRACTIONS {
+        let inverses = Vec::from_iter(binades.iter().map(|binade| (binade * fraction).recip()));
+        costs.fill(0.0);
+        for (row, row_importance) in importance[..MX_GROUP].iter().enumerate() {
+            for ((cost, value), inverse) in costs.iter_mut().zip(group.row(row)).zip(&inverses) {
+                let scaled = value * inverse;
+                let error = (E2M1.nearest(scaled) - scaled) * fraction;
+                *cost += row_importance * error * error;
+            }
+        }
+        // The first candidate is always taken, so that a cost that is not finite still leaves a scale.
+        let is_first = fraction == SCALE_FRACTIONS[0];
+        for (((scale, best_cost), cost), binade) in peaks.iter_mut().zip(&mut best_costs).zip(&costs).zip(&binades) {
+            if *cost < *best_cost || is_first {
+                *scale = binade * fraction;
+                *best_cost = *cost;
+            }
+        }
+    }
+}
+
+/// Clears the mantissa.
+#[inline(always)]
+fn power_of_two_below(value: f32) -> f32 {
+    f32::from_bits(value.to_bits() >> MANTISSA_BITS << MANTISSA_BITS)
+}
