@@ -20,7 +20,7 @@ const DATA_ALIGNMENT: usize = 8;
 /// This holds most headers whole, which saves a remote store a second request.
 const FIRST_READ_BYTES: u64 = 1 << 16;
 
-pub(crate) struct Header {
+pub(crate) struct FileHeader {
     pub tensors: Vec<Tensor>,
     /// The content of `__metadata__`, or null.
     pub metadata: Value,
@@ -32,14 +32,14 @@ pub(crate) fn read(store: &dyn Store, file: &str, shard: usize) -> Result<Vec<Te
 }
 
 /// If the header is damaged and the store can download the file again, it is read a second time.
-pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
+pub(crate) fn read_with_metadata(store: &dyn Store, file: &str, shard: usize) -> Result<FileHeader, Error> {
     match parse(store, file, shard) {
         Err(Error::Invalid { .. }) if store.repair(file)? => parse(store, file, shard),
         parsed => parsed,
     }
 }
 
-fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
+fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<FileHeader, Error> {
     let damaged =
         |problem: String| Error::invalid(store.describe(file), format!("{problem}. Download or save it again"));
     let size = store.files()[file];
@@ -60,7 +60,7 @@ fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
     let Some(text) = start.get(LENGTH_BYTES..data_start) else {
         return Err(damaged(format!("is truncated: it has {size} bytes, and its header alone takes {data_start}")));
     };
-    let Entries { tensors: mut entries, metadata } =
+    let HeaderJson { tensors: mut entries, metadata } =
         parse_entries(text).map_err(|error| damaged(format!("has an unreadable safetensors header: {error}")))?;
     entries.sort_by_key(|(_, info)| info.data_offsets);
 
@@ -78,7 +78,7 @@ fn parse(store: &dyn Store, file: &str, shard: usize) -> Result<Header, Error> {
         let span = Span { shard, offset: (data_start + from) as u64, len: to - from };
         tensors.push(Tensor { name, dtype, shape, span });
     }
-    Ok(Header { tensors, metadata })
+    Ok(FileHeader { tensors, metadata })
 }
 
 /// Returns where the tensor ends.
@@ -98,22 +98,22 @@ fn check_entry(info: &TensorInfo, start: usize) -> Result<usize, String> {
 }
 
 /// A header's JSON. The tensors are a list, since a map would let a repeated name hide the first.
-struct Entries {
+struct HeaderJson {
     tensors: Vec<(String, TensorInfo)>,
     metadata: Value,
 }
 
-fn parse_entries(text: &[u8]) -> serde_json::Result<Entries> {
+fn parse_entries(text: &[u8]) -> serde_json::Result<HeaderJson> {
     let mut parser = serde_json::Deserializer::from_slice(text);
-    let entries = parser.deserialize_map(EntriesVisitor)?;
+    let entries = parser.deserialize_map(HeaderJsonVisitor)?;
     parser.end()?;
     Ok(entries)
 }
 
-struct EntriesVisitor;
+struct HeaderJsonVisitor;
 
-impl<'de> Visitor<'de> for EntriesVisitor {
-    type Value = Entries;
+impl<'de> Visitor<'de> for HeaderJsonVisitor {
+    type Value = HeaderJson;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a map of tensors")
@@ -129,7 +129,7 @@ impl<'de> Visitor<'de> for EntriesVisitor {
                 tensors.push((name, map.next_value()?));
             }
         }
-        Ok(Entries { tensors, metadata })
+        Ok(HeaderJson { tensors, metadata })
     }
 }
 

@@ -13,44 +13,58 @@ use serde_json::Value;
 
 use crate::Error;
 
-/// How far into a file of records it reads.
+/// The most bytes that are read of a file of records.
 const MAX_BYTES: u64 = 1 << 30;
+/// A character has up to four bytes in UTF-8, so a cut through one leaves up to three.
+const MAX_CUT_CHARACTER_BYTES: usize = 3;
 
 pub(crate) enum DataFormat {
     Plain,
     Records,
 }
 
-pub(crate) fn form_of(path: &Path) -> Result<DataFormat, Error> {
-    match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
-        "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(DataFormat::Records),
-        ending @ ("csv" | "tsv" | "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" | "pt" | "npy" | "pdf"
-        | "docx" | "xlsx") => {
-            let problem = format!("is a .{ending} file, which is not read. Save it as plain text or as .jsonl");
-            Err(Error::invalid(path.display().to_string(), problem))
+impl DataFormat {
+    /// Goes by the file's extension.
+    pub fn of(path: &Path) -> Result<Self, Error> {
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        match extension.as_str() {
+            "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(Self::Records),
+            "csv" | "tsv" | "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" | "pt" | "npy" | "pdf"
+            | "docx" | "xlsx" => {
+                let problem = format!("is a .{extension} file, which is not read. Save it as plain text or as .jsonl");
+                Err(Error::invalid(path.display().to_string(), problem))
+            }
+            _ => Ok(Self::Plain),
         }
-        _ => Ok(DataFormat::Plain),
     }
+}
+
+pub(crate) struct DecodedText {
+    /// Every line ends in `\n`.
+    pub text: String,
+    /// Whether the input ended before the limit.
+    pub is_whole: bool,
 }
 
 fn utf8(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
 }
 
-/// Up to `limit` bytes of text with every line ending as `\n`, and whether that is all of it.
-pub(crate) fn decode(from: impl Read, limit: u64, name: &str) -> Result<(String, bool), Error> {
+/// Reads up to `limit` bytes of text.
+pub(crate) fn decode(from: impl Read, limit: u64, name: &str) -> Result<DecodedText, Error> {
     let mut bytes = Vec::new();
     utf8(from).take(limit).read_to_end(&mut bytes).map_err(Error::reading(Path::new(name)))?;
     let is_whole = (bytes.len() as u64) < limit;
-    let (text, rest) =
-        bytes.utf8_chunks().next().map_or(("", 0), |chunk| (chunk.valid(), bytes.len() - chunk.valid().len()));
-    // The limit may cut a character.
-    let fault = text.find('\0').or((rest > if is_whole { 0 } else { 3 }).then_some(text.len()));
-    if let Some(at) = fault {
-        let problem = format!("is not UTF-8 text at line {}. Save it as UTF-8", text[..at].matches('\n').count() + 1);
+    let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let undecoded_bytes = bytes.len() - text.len();
+    let tolerated_bytes = if is_whole { 0 } else { MAX_CUT_CHARACTER_BYTES };
+    let first_invalid = (undecoded_bytes > tolerated_bytes).then_some(text.len());
+    if let Some(at) = text.find('\0').or(first_invalid) {
+        let line = text[..at].matches('\n').count() + 1;
+        let problem = format!("is not UTF-8 text at line {line}. Save it as UTF-8");
         return Err(Error::invalid(name, problem));
     }
-    Ok((text.replace("\r\n", "\n").replace('\r', "\n"), is_whole))
+    Ok(DecodedText { text: text.replace("\r\n", "\n").replace('\r', "\n"), is_whole })
 }
 
 /// Gives `take` each record of JSON Lines, of a JSON list, or of any run of such values, until it breaks.
@@ -64,33 +78,37 @@ pub(crate) fn each_record(
     let mut stopped = false;
     let mut outcome = Ok(());
     while outcome.is_ok() && parser.end().is_err() {
-        outcome = parser.deserialize_any(Records { take, stopped: &mut stopped });
+        outcome = parser.deserialize_any(RecordVisitor { take, stopped: &mut stopped });
     }
     drop(parser);
+    if stopped {
+        return Ok(());
+    }
+    if limited.limit() == 0 {
+        return Err(Error::invalid(name, format!("is over the limit of {MAX_BYTES} bytes. Pass --sequences")));
+    }
     match outcome {
-        _ if stopped => Ok(()),
-        _ if limited.limit() == 0 => {
-            Err(Error::invalid(name, format!("is over the limit of {MAX_BYTES} bytes. Pass --sequences")))
-        }
         Err(error) if error.is_io() => Err(Error::reading(Path::new(name))(error.into())),
         Err(error) => Err(Error::invalid(name, format!("is not JSON in UTF-8: {error}. Correct it there"))),
         Ok(()) => Ok(()),
     }
 }
 
-struct Records<'a, 'b> {
+/// Hands records over as they are parsed, so that a long list is never in memory whole.
+struct RecordVisitor<'a, 'b> {
     take: &'a mut (dyn FnMut(Value) -> ControlFlow<()> + 'b),
     stopped: &'a mut bool,
 }
 
-impl Records<'_, '_> {
+impl RecordVisitor<'_, '_> {
     fn give<E: de::Error>(&mut self, record: Value) -> Result<(), E> {
         *self.stopped = (self.take)(record).is_break();
+        // An error is the only way to make the parser stop within a list.
         if *self.stopped { Err(E::custom("the reader has enough")) } else { Ok(()) }
     }
 }
 
-impl<'de> Visitor<'de> for Records<'_, '_> {
+impl<'de> Visitor<'de> for RecordVisitor<'_, '_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {

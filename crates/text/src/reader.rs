@@ -9,70 +9,34 @@ use std::sync::OnceLock;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, Zoned};
 use narrowcast_checkpoint::Store;
+use serde_json::Value;
 
-use crate::data::{self, DataFormat};
+use crate::chat::Chat;
+use crate::data::{self, DataFormat, DecodedText};
 use crate::record::Record;
 use crate::template::Template;
-use crate::tokenizer::Tokenizer;
-use crate::{Error, builtin};
+use crate::tokenizer::{SpecialTokens, Tokenizer};
+use crate::{Error, MAX_TOKENS, Sample, Selection, builtin};
 
-/// The most tokens in a run.
-pub const MAX_TOKENS: usize = 1 << 22;
-/// The most sequences in a run.
-pub const MAX_SEQUENCES: usize = 1 << 16;
+/// The length at which plain text is cut into sequences, unless the selection has one.
 const PLAIN_LENGTH: usize = 512;
 /// The most plain text that is tokenized.
 const MAX_PLAIN_BYTES: u64 = 32 << 20;
 /// The tokens of a text's beginning are final once this many more follow.
 const LOOKAHEAD_TOKENS: usize = 1024;
+/// A first guess at how much text gives a number of tokens. More is tokenized if it falls short.
+const GUESSED_BYTES_PER_TOKEN: usize = 4;
+/// The memory that parsing a tokenizer may take, for each byte of its file.
+const MEMORY_PER_TOKENIZER_BYTE: usize = 16;
+const BUILT_IN_NAME: &str = "the built-in text";
 
-/// How much of the data to take.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Selection {
-    /// The first so many sequences, or all.
-    pub sequences: Option<usize>,
-    /// The most tokens in one. Otherwise plain text is cut every 512, and records stay whole.
-    pub length: Option<usize>,
-}
-
-impl Selection {
-    /// Refuses numbers past the limits, in the words of the flags.
-    pub fn checked(sequences: Option<usize>, length: Option<usize>) -> Result<Self, String> {
-        for (flag, value, most) in [("--sequences", sequences, MAX_SEQUENCES), ("--length", length, MAX_TOKENS)] {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(format!("{flag} {value} is not from 1 to {most}"));
-            }
-        }
-        Ok(Self { sequences, length })
-    }
-}
-
-/// Sequences of tokens, none of them empty.
-#[derive(Clone, Debug, Default)]
-pub struct Sample {
-    /// Where they are from, as messages name it.
-    pub name: String,
-    /// The ids.
-    pub sequences: Vec<Vec<u32>>,
-    /// How many records were longer than the length.
-    pub cut_records: usize,
-    /// How many built-in chats went in as plain text, for want of a template that takes them.
-    pub plain_chats: usize,
-    /// What the user should know about the data.
-    pub warnings: Vec<String>,
-}
-
-impl Sample {
-    /// Refuses an id that a vocabulary of this size lacks.
-    pub fn check_ids(&self, vocab: usize) -> Result<(), Error> {
-        let stray = |(number, ids): (usize, &Vec<u32>)| Some((number, *ids.iter().find(|&&id| id as usize >= vocab)?));
-        let Some((number, id)) = self.sequences.iter().enumerate().find_map(stray) else { return Ok(()) };
-        let problem = format!(
-            "sequence {number} has the token id {id}, and the model's vocabulary ends at {}. Use this model's own tokenizer",
-            vocab - 1
-        );
-        Err(Error::invalid(&self.name, problem))
-    }
+/// Where records come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum RecordSource {
+    /// The built-in text must suit every model, so a chat that no template takes goes in as plain text.
+    BuiltIn,
+    /// A user's records are tokenized as they are, or refused.
+    User,
 }
 
 /// Reads data for one model.
@@ -95,13 +59,14 @@ impl<'a> Reader<'a> {
 
     /// The most memory that the tokenizer takes, which is while it is parsed.
     pub fn resident_bytes(&self) -> usize {
-        const GROWTH: usize = 16;
-        GROWTH * self.tokenizer_bytes().unwrap_or(0) as usize
+        MEMORY_PER_TOKENIZER_BYTE * self.tokenizer_bytes().unwrap_or(0) as usize
     }
 
     /// The size of the model's tokenizer file, if it has one.
     pub fn tokenizer_bytes(&self) -> Option<u64> {
-        self.store.and_then(|store| Some(store.files()[Tokenizer::file_in(store)?]))
+        let store = self.store?;
+        let file = Tokenizer::file_in(store)?;
+        Some(store.files()[file])
     }
 
     /// The text of some tokens, if the model has a tokenizer that can be read.
@@ -111,21 +76,21 @@ impl<'a> Reader<'a> {
 
     /// The built-in evaluation text. Each record starts as the tokenizer starts a text.
     pub fn evaluation(&self, selection: Selection) -> Result<Sample, Error> {
-        self.records(builtin::EVALUATION.as_bytes(), "the built-in text", selection, true)
+        self.records(builtin::EVALUATION.as_bytes(), BUILT_IN_NAME, selection, RecordSource::BuiltIn)
     }
 
     /// The built-in calibration text, which shares nothing with that for evaluation.
     pub fn calibration(&self, selection: Selection) -> Result<Sample, Error> {
-        self.records(builtin::CALIBRATION.as_bytes(), "the built-in text", selection, true)
+        self.records(builtin::CALIBRATION.as_bytes(), BUILT_IN_NAME, selection, RecordSource::BuiltIn)
     }
 
     /// A user's file.
     pub fn file(&self, path: &Path, selection: Selection) -> Result<Sample, Error> {
-        let form = data::form_of(path)?;
+        let format = DataFormat::of(path)?;
         let name = path.display().to_string();
         let file = File::open(path).map_err(Error::reading(path))?;
-        let sample = match form {
-            DataFormat::Records => self.records(file, &name, selection, false)?,
+        let sample = match format {
+            DataFormat::Records => self.records(file, &name, selection, RecordSource::User)?,
             DataFormat::Plain => self.plain(file, name, selection)?,
         };
         if sample.sequences.is_empty() {
@@ -134,112 +99,167 @@ impl<'a> Reader<'a> {
         Ok(sample)
     }
 
-    fn tokenizer(&self, data: &str) -> Result<&Tokenizer, Error> {
+    /// Loads the tokenizer on first use. `data_name` is the data that needs it, for the error if there is no model.
+    fn tokenizer(&self, data_name: &str) -> Result<&Tokenizer, Error> {
         if let Some(tokenizer) = self.tokenizer.get() {
             return Ok(tokenizer);
         }
         let problem =
             "needs a tokenizer, and neither side is a model. Give a .jsonl file whose records hold `input_ids`";
-        let tokenizer = Tokenizer::open(self.store.ok_or_else(|| Error::invalid(data, problem))?)?;
+        let store = self.store.ok_or_else(|| Error::invalid(data_name, problem))?;
+        let tokenizer = Tokenizer::open(store)?;
         Ok(self.tokenizer.get_or_init(|| tokenizer))
     }
 
-    /// Gives the same tokens as the whole text would, from no more of it than it takes.
     fn plain(&self, file: File, name: String, selection: Selection) -> Result<Sample, Error> {
-        let (text, is_whole) = data::decode(file, MAX_PLAIN_BYTES, &name)?;
+        let decoded = data::decode(file, MAX_PLAIN_BYTES, &name)?;
         let length = selection.length.unwrap_or(PLAIN_LENGTH);
+        // One token past the limit is enough to refuse the text.
         let wanted = selection.sequences.unwrap_or(usize::MAX).saturating_mul(length).min(MAX_TOKENS + 1);
-        let mut bytes = 4 * (wanted + LOOKAHEAD_TOKENS);
-        let mut ids = loop {
-            let end = (bytes..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
-            let ids = self.tokenizer(&name)?.encode(&text[..end], false)?;
-            if ids.len() >= wanted + LOOKAHEAD_TOKENS || (end == text.len() && is_whole) {
-                break ids;
-            } else if end == text.len() {
-                return Err(Error::invalid(
-                    name,
-                    format!("is over the limit of {MAX_PLAIN_BYTES} bytes. Pass --sequences"),
-                ));
-            }
-            bytes += bytes / 2;
-        };
-        ids.truncate(wanted);
-        let mut sample =
-            Sample { name, sequences: ids.chunks(length).map(<[u32]>::to_vec).collect(), ..Sample::default() };
-        check_size(&sample, ids.len())?;
-        let first_line = serde_json::from_str(text.lines().next().unwrap_or_default());
-        if first_line.is_ok_and(|line: serde_json::Value| line.is_object() && Record::parse(line).is_ok()) {
+        let ids = self.first_tokens(&decoded, wanted, &name)?;
+
+        let sequences = ids.chunks(length).map(<[u32]>::to_vec).collect();
+        let mut sample = Sample { name, sequences, ..Sample::default() };
+        sample.check_size(ids.len())?;
+        if starts_with_record(&decoded.text) {
             sample.warnings.push(format!("{} is read as plain text. If it holds records, name it .jsonl", sample.name));
         }
         Ok(sample)
     }
 
-    fn records(&self, from: impl Read, name: &str, selection: Selection, built_in: bool) -> Result<Sample, Error> {
-        let mut sample = Sample { name: name.to_owned(), ..Sample::default() };
-        let mut template = None;
-        let mut tokens = 0;
-        let mut add = |record| {
-            let number = sample.sequences.len() + 1;
-            let fault =
-                |problem: String| Error::invalid(name, format!("record {number} {problem}. Correct or remove it"));
-            let mut ids = match Record::parse(record).map_err(fault)? {
-                Record::Ids(ids) => ids,
-                Record::Text(text) => self.tokenizer(name)?.encode(&text, built_in)?,
-                Record::Chat(chat) => {
-                    let tokenizer = self.tokenizer(name)?;
-                    if template.is_none() {
-                        template = self
-                            .template(tokenizer, built_in)
-                            .or_else(|error| if built_in { Ok(None) } else { Err(error) })?;
-                    }
-                    match template.as_ref().map(|template| template.render(&chat)) {
-                        Some(Ok(text)) => tokenizer.encode(&text, false)?,
-                        _ if built_in => {
-                            sample.plain_chats += 1;
-                            tokenizer.encode(&chat.transcript(), true)?
-                        }
-                        Some(Err(error)) => return Err(fault(format!("fails in the model's chat template: {error}"))),
-                        None => return Err(fault("is a chat, and the model has no chat template".into())),
-                    }
-                }
-            };
-            if ids.is_empty() {
-                return Err(fault("has no tokens".into()));
+    /// The first `wanted` tokens that the whole text would give, from no more of it than that takes.
+    fn first_tokens(&self, decoded: &DecodedText, wanted: usize, name: &str) -> Result<Vec<u32>, Error> {
+        let text = &decoded.text;
+        let tokenizer = self.tokenizer(name)?;
+        let enough = wanted + LOOKAHEAD_TOKENS;
+        let mut prefix_bytes = GUESSED_BYTES_PER_TOKEN * enough;
+        loop {
+            let end = (prefix_bytes..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+            let mut ids = tokenizer.encode(&text[..end], SpecialTokens::Omit)?;
+            let is_at_end = end == text.len();
+            if ids.len() >= enough || (is_at_end && decoded.is_whole) {
+                ids.truncate(wanted);
+                return Ok(ids);
             }
-            let length = selection.length.unwrap_or(usize::MAX);
-            sample.cut_records += usize::from(ids.len() > length);
-            ids.truncate(length);
-            ids.shrink_to_fit();
-            tokens += ids.len();
-            sample.sequences.push(ids);
-            check_size(&sample, tokens).map(|()| Some(number) == selection.sequences)
-        };
-        let mut outcome = Ok(false);
-        data::each_record(from, name, &mut |record| {
-            outcome = add(record);
-            if matches!(outcome, Ok(false)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        outcome.map(|_| sample)
+            if is_at_end {
+                let problem = format!("is over the limit of {MAX_PLAIN_BYTES} bytes. Pass --sequences");
+                return Err(Error::invalid(name, problem));
+            }
+            prefix_bytes += prefix_bytes / 2;
+        }
     }
 
-    fn template(&self, tokenizer: &Tokenizer, built_in: bool) -> Result<Option<Template>, Error> {
-        let pinned = std::env::var("SOURCE_DATE_EPOCH")
-            .ok()
-            .and_then(|seconds| Timestamp::from_second(seconds.parse().ok()?).ok());
-        let now = match built_in || self.undated {
-            true => builtin::TODAY.to_zoned(TimeZone::UTC).expect("an ordinary date"),
-            false => pinned.map_or_else(Zoned::now, |time| time.to_zoned(TimeZone::UTC)),
+    fn records(
+        &self,
+        from: impl Read,
+        name: &str,
+        selection: Selection,
+        source: RecordSource,
+    ) -> Result<Sample, Error> {
+        let sample = Sample { name: name.to_owned(), ..Sample::default() };
+        let mut builder = SampleBuilder { reader: self, source, selection, template: None, sample, tokens: 0 };
+        let mut outcome = Ok(());
+        data::each_record(from, name, &mut |record| {
+            outcome = builder.add(record);
+            if outcome.is_err() || builder.is_full() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        outcome?;
+        Ok(builder.sample)
+    }
+
+    fn template(&self, tokenizer: &Tokenizer, source: RecordSource) -> Result<Option<Template>, Error> {
+        let Some(store) = self.store else { return Ok(None) };
+        let now = if source == RecordSource::BuiltIn || self.undated {
+            builtin::TODAY.to_zoned(TimeZone::UTC).expect("an ordinary date")
+        } else {
+            source_date_epoch().unwrap_or_else(Zoned::now)
         };
-        self.store.map_or(Ok(None), |store| Template::open(store, &tokenizer.settings, now))
+        Template::open(store, &tokenizer.settings, now)
     }
 }
 
-fn check_size(sample: &Sample, tokens: usize) -> Result<(), Error> {
-    if tokens > MAX_TOKENS || sample.sequences.len() > MAX_SEQUENCES {
-        let problem = format!(
-            "gives over {MAX_TOKENS} tokens or {MAX_SEQUENCES} sequences, the limits of a run. Pass a lower --sequences"
-        );
-        return Err(Error::invalid(&sample.name, problem));
+/// A sample that grows by a sequence for each record.
+struct SampleBuilder<'a> {
+    reader: &'a Reader<'a>,
+    source: RecordSource,
+    selection: Selection,
+    /// It is loaded at the first chat.
+    template: Option<Template>,
+    sample: Sample,
+    /// How many tokens the sample has.
+    tokens: usize,
+}
+
+impl SampleBuilder<'_> {
+    fn add(&mut self, record: Value) -> Result<(), Error> {
+        let mut ids = match Record::parse(record).map_err(|problem| self.invalid_record(&problem))? {
+            Record::Ids(ids) => ids,
+            Record::Text(text) => self.encode_text(&text)?,
+            Record::Chat(chat) => self.encode_chat(&chat)?,
+        };
+        if ids.is_empty() {
+            return Err(self.invalid_record("has no tokens"));
+        }
+        let length = self.selection.length.unwrap_or(usize::MAX);
+        if ids.len() > length {
+            ids.truncate(length);
+            self.sample.cut_records += 1;
+        }
+        ids.shrink_to_fit();
+        self.tokens += ids.len();
+        self.sample.sequences.push(ids);
+        self.sample.check_size(self.tokens)
     }
-    Ok(())
+
+    fn is_full(&self) -> bool {
+        self.selection.sequences == Some(self.sample.sequences.len())
+    }
+
+    fn encode_text(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let special_tokens = match self.source {
+            RecordSource::BuiltIn => SpecialTokens::Add,
+            RecordSource::User => SpecialTokens::Omit,
+        };
+        self.reader.tokenizer(&self.sample.name)?.encode(text, special_tokens)
+    }
+
+    fn encode_chat(&mut self, chat: &Chat) -> Result<Vec<u32>, Error> {
+        let is_built_in = self.source == RecordSource::BuiltIn;
+        let tokenizer = self.reader.tokenizer(&self.sample.name)?;
+        if self.template.is_none() {
+            self.template = match self.reader.template(tokenizer, self.source) {
+                Ok(template) => template,
+                Err(_) if is_built_in => None,
+                Err(error) => return Err(error),
+            };
+        }
+        match self.template.as_ref().map(|template| template.render(chat)) {
+            // A template writes the special tokens itself.
+            Some(Ok(text)) => tokenizer.encode(&text, SpecialTokens::Omit),
+            Some(Err(_)) | None if is_built_in => {
+                self.sample.plain_chats += 1;
+                self.encode_text(&chat.transcript())
+            }
+            Some(Err(error)) => Err(self.invalid_record(&format!("fails in the model's chat template: {error}"))),
+            None => Err(self.invalid_record("is a chat, and the model has no chat template")),
+        }
+    }
+
+    /// The error for the record that is being added.
+    fn invalid_record(&self, problem: &str) -> Error {
+        let number = self.sample.sequences.len() + 1;
+        Error::invalid(&self.sample.name, format!("record {number} {problem}. Correct or remove it"))
+    }
+}
+
+fn starts_with_record(text: &str) -> bool {
+    let first_line = text.lines().next().unwrap_or_default();
+    serde_json::from_str::<Value>(first_line).is_ok_and(|value| value.is_object() && Record::parse(value).is_ok())
+}
+
+/// The time that `SOURCE_DATE_EPOCH` pins, as it does for reproducible builds.
+fn source_date_epoch() -> Option<Zoned> {
+    let seconds = std::env::var("SOURCE_DATE_EPOCH").ok()?.parse().ok()?;
+    let time = Timestamp::from_second(seconds).ok()?;
+    Some(time.to_zoned(TimeZone::UTC))
 }

@@ -5,6 +5,8 @@ use serde_json::{Map, Value};
 use crate::chat::Chat;
 
 const CHAT_KEYS: [&str; 3] = ["messages", "conversations", "conversation"];
+/// The most keys of an unknown record that a message lists.
+const LISTED_KEYS: usize = 12;
 
 pub(crate) enum Record {
     Ids(Vec<u32>),
@@ -30,22 +32,18 @@ impl Record {
         match field("text") {
             Some(Value::String(text)) => Ok(Self::Text(text.clone())),
             Some(_) => Err("has a `text` that is not a string".into()),
-            None => {
-                Err(format!("has none of `text`, `input_ids`, `messages` and `conversations`, but {}", keys(&record)))
-            }
+            None => Err(format!(
+                "has none of `text`, `input_ids`, `messages` and `conversations`, but {}",
+                describe_keys(&record)
+            )),
         }
     }
 }
 
-fn keys(record: &Map<String, Value>) -> String {
-    format!(
-        "{:?}",
-        Vec::from_iter(record.iter().take(12).map(|(key, value)| if value.is_null() {
-            format!("{key}: null")
-        } else {
-            key.clone()
-        }))
-    )
+fn describe_keys(record: &Map<String, Value>) -> String {
+    let describe = |(key, value): (&String, &Value)| if value.is_null() { format!("{key}: null") } else { key.clone() };
+    let keys: Vec<String> = record.iter().take(LISTED_KEYS).map(describe).collect();
+    format!("{keys:?}")
 }
 
 /// Leaves out the padding that a mask marks.
@@ -58,12 +56,16 @@ fn ids_of(ids: &Value, mask: Option<&Value>) -> Result<Vec<u32>, String> {
 }
 
 fn numbers(list: &Value) -> Option<Vec<u32>> {
-    let whole = |value: &Value| {
-        value.as_f64().filter(|number| f64::from(*number as u32) == *number).map(|number| number as u32)
-    };
     match list.as_array()?.as_slice() {
         // A tokenizer's batch of one.
         [only @ Value::Array(_)] => numbers(only),
-        values => values.iter().map(whole).collect(),
+        values => values.iter().map(whole_number).collect(),
     }
+}
+
+/// A float counts too, if its value is whole.
+fn whole_number(value: &Value) -> Option<u32> {
+    let number = value.as_f64()?;
+    let whole = number as u32;
+    (f64::from(whole) == number).then_some(whole)
 }

@@ -10,18 +10,16 @@ use tiktoken_rs::CoreBPE;
 pub(crate) struct Tiktoken(CoreBPE);
 
 impl Tiktoken {
-    /// `file` has a line of `base64(bytes) rank` for each token.
+    /// `file` has a line of `base64(bytes) rank` for each token. `named` has the text and id of special tokens.
     pub fn new(file: &[u8], named: impl Iterator<Item = (String, u32)>) -> Result<Self, String> {
         let mut ranks = HashMap::default();
         let text = String::from_utf8_lossy(file);
-        for (number, line) in
-            text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty())
-        {
-            let entry = line
-                .split_once(' ')
-                .and_then(|(token, rank)| STANDARD.decode(token).ok().zip(rank.trim().parse::<u32>().ok()));
+        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+            if line.trim().is_empty() {
+                continue;
+            }
             let (token, rank) =
-                entry.ok_or_else(|| format!("line {} is not a token in base64 and a rank", number + 1))?;
+                parse_line(line).ok_or_else(|| format!("line {} is not a token in base64 and a rank", index + 1))?;
             ranks.insert(token, rank);
         }
         let count = ranks.len() as u32;
@@ -31,6 +29,7 @@ impl Tiktoken {
         if let Some(byte) = (0..=u8::MAX).find(|byte| !ranks.contains_key(&[*byte][..])) {
             return Err(format!("it has no token for the byte {byte}"));
         }
+        // The ids after the ranks are special tokens, whether or not the settings name them.
         let mut specials: HashMap<_, _> =
             (count..count + TIKTOKEN.special_ids).map(|id| (id, format!("<|reserved_token_{id}|>"))).collect();
         specials.extend(named.filter(|(name, id)| *id >= count && !name.is_empty()).map(|(name, id)| (id, name)));
@@ -39,27 +38,41 @@ impl Tiktoken {
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
-        let mut cuts = Vec::new();
-        let mut run = 0;
-        let mut in_spaces = false;
-        for (count, (at, char)) in text.char_indices().enumerate() {
-            run = if char.is_whitespace() == in_spaces { run + 1 } else { 1 };
-            in_spaces = char.is_whitespace();
-            if count % TIKTOKEN.chunk_chars == 0 || run > TIKTOKEN.longest_run {
-                cuts.push(at);
-                run = 1;
-            }
-        }
-        cuts.push(text.len());
         let mut ids = Vec::new();
         let specials = self.0.special_tokens();
-        for piece in cuts.windows(2) {
-            ids.extend(self.0.encode(&text[piece[0]..piece[1]], &specials).map_err(|error| error.to_string())?.0);
+        for ends in chunk_boundaries(text).windows(2) {
+            let chunk = &text[ends[0]..ends[1]];
+            let (chunk_ids, _) = self.0.encode(chunk, &specials).map_err(|error| error.to_string())?;
+            ids.extend(chunk_ids);
         }
         Ok(ids)
     }
 
     pub fn decode(&self, ids: &[u32]) -> Option<String> {
-        Some(String::from_utf8_lossy(&self.0.decode_bytes(ids).ok()?).into_owned())
+        let bytes = self.0.decode_bytes(ids).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
+}
+
+fn parse_line(line: &str) -> Option<(Vec<u8>, u32)> {
+    let (token, rank) = line.split_once(' ')?;
+    Some((STANDARD.decode(token).ok()?, rank.trim().parse().ok()?))
+}
+
+/// The byte offsets at which a text is cut before it is encoded: at a fixed interval of characters, and within any
+/// overlong run of whitespace or of other characters.
+fn chunk_boundaries(text: &str) -> Vec<usize> {
+    let mut boundaries = Vec::new();
+    let mut run_length = 0;
+    let mut in_whitespace = false;
+    for (index, (offset, char)) in text.char_indices().enumerate() {
+        run_length = if char.is_whitespace() == in_whitespace { run_length + 1 } else { 1 };
+        in_whitespace = char.is_whitespace();
+        if index % TIKTOKEN.chunk_chars == 0 || run_length > TIKTOKEN.longest_run {
+            boundaries.push(offset);
+            run_length = 1;
+        }
+    }
+    boundaries.push(text.len());
+    boundaries
 }

@@ -1,0 +1,73 @@
+//! Sequences of tokens, and the limits on how many a run takes.
+
+use crate::Error;
+
+/// The most tokens in a run.
+pub const MAX_TOKENS: usize = 1 << 22;
+/// The most sequences in a run.
+pub const MAX_SEQUENCES: usize = 1 << 16;
+
+/// How much of the data to take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Selection {
+    /// The first so many sequences, or all.
+    pub sequences: Option<usize>,
+    /// The most tokens in one. Otherwise plain text is cut every 512, and records stay whole.
+    pub length: Option<usize>,
+}
+
+impl Selection {
+    /// Refuses numbers past the limits, in the words of the flags.
+    pub fn checked(sequences: Option<usize>, length: Option<usize>) -> Result<Self, String> {
+        for (flag, value, limit) in [("--sequences", sequences, MAX_SEQUENCES), ("--length", length, MAX_TOKENS)] {
+            if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
+                return Err(format!("{flag} {value} is not from 1 to {limit}"));
+            }
+        }
+        Ok(Self { sequences, length })
+    }
+}
+
+/// Sequences of tokens, none of them empty.
+#[derive(Clone, Debug, Default)]
+pub struct Sample {
+    /// Where they are from, as messages name it.
+    pub name: String,
+    /// The ids.
+    pub sequences: Vec<Vec<u32>>,
+    /// How many records were longer than the length.
+    pub cut_records: usize,
+    /// How many built-in chats went in as plain text, for want of a template that takes them.
+    pub plain_chats: usize,
+    /// What the user should know about the data.
+    pub warnings: Vec<String>,
+}
+
+impl Sample {
+    /// Refuses an id that a vocabulary of this size lacks.
+    pub fn check_ids(&self, vocab: usize) -> Result<(), Error> {
+        for (number, ids) in self.sequences.iter().enumerate() {
+            if let Some(id) = ids.iter().find(|&&id| id as usize >= vocab) {
+                let problem = format!(
+                    "sequence {number} has the token id {id}, and the model's vocabulary ends at {}. Use this model's \
+                     own tokenizer",
+                    vocab - 1
+                );
+                return Err(Error::invalid(&self.name, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a sample past the limits of a run. `tokens` is the caller's running count of its tokens.
+    pub(crate) fn check_size(&self, tokens: usize) -> Result<(), Error> {
+        if tokens > MAX_TOKENS || self.sequences.len() > MAX_SEQUENCES {
+            let problem = format!(
+                "gives over {MAX_TOKENS} tokens or {MAX_SEQUENCES} sequences, the limits of a run. Pass a lower \
+                 --sequences"
+            );
+            return Err(Error::invalid(&self.name, problem));
+        }
+        Ok(())
+    }
+}
