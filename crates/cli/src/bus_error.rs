@@ -4,7 +4,7 @@
 //! Nothing is lost by leaving at once, since every job survives a kill.
 #![allow(unsafe_code)]
 
-use crate::EXIT_ERROR;
+use crate::output::Exit;
 
 const MESSAGE: &str = "\nerror: a file of the model changed while it was being read, or its disk failed. Wait until the \
                        model is saved, then run the command again\n";
@@ -19,6 +19,6 @@ extern "C" fn report_and_exit(_signal: libc::c_int) {
     // SAFETY: the pointer and the length are those of a static string.
     unsafe {
         libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len());
-        libc::_exit(EXIT_ERROR.into());
+        libc::_exit(Exit::Error as libc::c_int);
     }
 }

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use narrowcast_jobs::{BatchStage, Progress, Stage};
 
-use crate::render::size;
+use crate::render::{printable, size};
 
-const BYTES: &str = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left";
-const STAGES: &str = "{spinner} {msg:9} {wide_bar} {percent}%  {eta} left";
+const BYTES_TEMPLATE: &str =
+    "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left";
+const STEPS_TEMPLATE: &str = "{spinner} {msg:9} {wide_bar} {percent}%  {eta} left";
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Bar {
     bar: ProgressBar,
-    /// When the last line was logged, if lines are.
-    logged: Option<Mutex<Instant>>,
+    /// When the last line was logged. It is `None` on a terminal and with `--quiet`, where none is.
+    last_log: Option<Mutex<Instant>>,
 }
 
 impl Bar {
@@ -25,8 +27,9 @@ impl Bar {
         let target = if quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
         let bar = ProgressBar::with_draw_target(None, target).with_message("reading and checking");
         bar.set_style(ProgressStyle::with_template("{spinner} {msg}").expect("a valid template"));
-        bar.enable_steady_tick(Duration::from_millis(200));
-        let shown = Self { bar, logged: (!quiet && !io::stderr().is_terminal()).then(|| Mutex::new(Instant::now())) };
+        bar.enable_steady_tick(REDRAW_INTERVAL);
+        let logs_lines = !quiet && !io::stderr().is_terminal();
+        let shown = Self { bar, last_log: logs_lines.then(|| Mutex::new(Instant::now())) };
         let result = work(&shown);
         shown.bar.finish_and_clear();
         result
@@ -35,39 +38,39 @@ impl Bar {
     pub fn show_bytes(&self, progress: Progress) {
         if progress.layers > 0 {
             let name = format!("layer {} of {}", progress.layers.min(progress.layer + 1), progress.layers);
-            return self.show_steps(name, [progress.done_bytes, progress.total_bytes]);
+            return self.show_steps(name, progress.done_bytes, progress.total_bytes);
         }
-        if self.begin(progress.total_bytes, BYTES) {
+        if self.begin(progress.total_bytes, BYTES_TEMPLATE) {
             self.bar.set_message(match progress.download_bytes {
                 0 => "converting".to_owned(),
                 bytes => format!("converting while {} download", size(bytes)),
             });
         }
         self.advance(progress.done_bytes, || {
-            let [done, total, rate] = [progress.done_bytes, progress.total_bytes, self.bar.per_sec() as u64].map(size);
-            format!("converted {done} of {total}, {rate}/s")
+            let rate = size(self.bar.per_sec() as u64);
+            format!("converted {} of {}, {rate}/s", size(progress.done_bytes), size(progress.total_bytes))
         });
     }
 
     pub fn show_stage(&self, stage: Stage) {
-        self.show_steps(stage.name, [stage.done, stage.total]);
+        self.show_steps(stage.name, stage.done, stage.total);
     }
 
     pub fn show_job(&self, stage: BatchStage) {
-        let name = crate::render::printable(&format!("{}: {}", stage.job, stage.step));
+        let name = printable(&format!("{}: {}", stage.job, stage.step));
         if self.bar.message() != name {
             self.bar.unset_length();
         }
-        self.show_steps(name, [stage.done, stage.total]);
+        self.show_steps(name, stage.done, stage.total);
     }
 
-    fn show_steps(&self, name: String, [done, total]: [u64; 2]) {
-        self.begin(total, STAGES);
+    fn show_steps(&self, name: String, done: u64, total: u64) {
+        self.begin(total, STEPS_TEMPLATE);
         self.bar.set_message(name.clone());
         self.advance(done, || format!("{name}, {}% done", 100 * done / total.max(1)));
     }
 
-    /// Whether this is the first report.
+    /// Turns the spinner into a bar at the first report, and says whether this is the first.
     fn begin(&self, total: u64, template: &str) -> bool {
         let is_first = self.bar.length().is_none();
         if is_first {
@@ -80,9 +83,11 @@ impl Bar {
 
     fn advance(&self, done: u64, line: impl FnOnce() -> String) {
         self.bar.set_position(done.max(self.bar.position()));
-        let logged = self.logged.as_ref().and_then(|logged| logged.lock().ok());
-        if let Some(mut logged) = logged.filter(|logged| logged.elapsed() >= LOG_INTERVAL) {
-            *logged = Instant::now();
+        let Some(last_log) = &self.last_log else { return };
+        if let Ok(mut last_log) = last_log.lock()
+            && last_log.elapsed() >= LOG_INTERVAL
+        {
+            *last_log = Instant::now();
             writeln!(io::stderr(), "{}, {} left", line(), HumanDuration(self.bar.eta())).ok();
         }
     }

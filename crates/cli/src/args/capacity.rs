@@ -22,7 +22,7 @@ pub struct CapacityArgs {
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// The tokens of a request, such as 32768 or 128k [default: the model's limit]
-    #[arg(long, value_name = "N", value_parser = tokens, help_heading = "Load")]
+    #[arg(long, value_name = "N", value_parser = parse_tokens, help_heading = "Load")]
     context: Option<usize>,
     /// How many such requests must fit at once [default: 1]
     #[arg(long, value_name = "N", help_heading = "Load")]
@@ -59,20 +59,22 @@ pub struct CapacityArgs {
     pp: Option<usize>,
 }
 
-/// As contexts are spoken of, `k` is 1,024 and `m` its square.
-fn tokens(text: &str) -> Result<usize, String> {
-    let lower = text.trim().to_lowercase().replace('_', "");
-    let units = [("k", 1024.0), ("m", 1_048_576.0)]
-        .into_iter()
-        .find_map(|(unit, size)| Some((lower.strip_suffix(unit)?, size)));
-    let (number, size) = units.unwrap_or((&lower, 1.0));
-    let count = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .map(|number| number * size)
-        .filter(|count| *count >= 0.0 && count.fract() == 0.0);
-    count.map(|count| count as usize).ok_or_else(|| "expected a number of tokens, such as 32768, 128k or 1m".to_owned())
+/// In a context length, `k` customarily means 1,024 and `m` its square.
+fn parse_tokens(text: &str) -> Result<usize, String> {
+    const K: f64 = 1024.0;
+
+    let lowercase = text.trim().to_lowercase().replace('_', "");
+    let (digits, multiplier) = if let Some(digits) = lowercase.strip_suffix('k') {
+        (digits, K)
+    } else if let Some(digits) = lowercase.strip_suffix('m') {
+        (digits, K * K)
+    } else {
+        (lowercase.as_str(), 1.0)
+    };
+    match digits.trim().parse::<f64>().map(|number| number * multiplier) {
+        Ok(tokens) if tokens >= 0.0 && tokens.fract() == 0.0 => Ok(tokens as usize),
+        _ => Err("expected a number of tokens, such as 32768, 128k or 1m".to_owned()),
+    }
 }
 
 impl From<CapacityArgs> for CapacityOptions {
@@ -86,8 +88,8 @@ impl From<CapacityArgs> for CapacityOptions {
         options.gpu = args.gpu;
         options.gpus = args.gpus;
         options.memory_fraction = args.memory_fraction;
-        [options.gpu_memory, options.overhead] =
-            [args.gpu_memory, args.overhead].map(|size| size.map(|size| size.as_u64()));
+        options.gpu_memory = args.gpu_memory.map(|size| size.as_u64());
+        options.overhead = args.overhead.map(|size| size.as_u64());
         options.tp = args.tp;
         options.ep = args.ep;
         options.dp = args.dp;

@@ -6,9 +6,9 @@ use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
 use narrowcast_jobs::{ConvertOptions, Engine, Layout, Method, Part, Recipe, Scales, Scheme, read_recipe};
 
-use super::ResourceArgs;
 use super::choice::choice;
 use super::repack::PlacementArgs;
+use super::resources::ResourceArgs;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("what").args(["scheme", "recipe"]).required(true).multiple(true)))]
@@ -103,15 +103,18 @@ impl ConvertArgs {
         recipe.tp = self.tp.or(recipe.tp);
         recipe.ep = self.ep.or(recipe.ep);
         recipe.shard_size = self.shard_size.map(|size| size.as_u64()).or(recipe.shard_size);
-        recipe.method = self
-            .method
-            .or(self.calibration.as_ref().filter(|_| !self.kv_scales).map(|_| Method::Gptq))
-            .or(recipe.method);
+        // --calibration implies GPTQ, unless the text may be there only to measure the KV cache's scales.
+        let implied_method = (self.calibration.is_some() && !self.kv_scales).then_some(Method::Gptq);
+        recipe.method = self.method.or(implied_method).or(recipe.method);
         recipe.calibration = self.calibration.or(recipe.calibration);
         recipe.sequences = self.sequences.or(recipe.sequences);
         recipe.length = self.length.or(recipe.length);
-        recipe.fold = self.no_fold.then_some(false).or(recipe.fold);
-        recipe.kv_scales = self.kv_scales.then_some(true).or(recipe.kv_scales);
+        if self.no_fold {
+            recipe.fold = Some(false);
+        }
+        if self.kv_scales {
+            recipe.kv_scales = Some(true);
+        }
         recipe.base_model = self.base_model.or(recipe.base_model);
         recipe.layout = self.layout.or(recipe.layout);
         recipe.loads = self.placement.loads.or(recipe.loads);

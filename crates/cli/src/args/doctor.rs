@@ -3,7 +3,7 @@
 use clap::Args;
 use narrowcast_jobs::DoctorOptions;
 
-use super::ResourceArgs;
+use super::resources::ResourceArgs;
 
 #[derive(Args)]
 pub struct DoctorArgs {

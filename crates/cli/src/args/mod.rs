@@ -6,20 +6,20 @@ mod convert;
 mod doctor;
 mod release;
 mod repack;
+mod resources;
 mod verify;
 
 use std::path::PathBuf;
 
-use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
-use narrowcast_jobs::{Device, Resources};
+use clap::{Parser, Subcommand};
 
-use self::capacity::CapacityArgs;
+pub use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
 use self::release::{BatchArgs, CheckArgs};
 use self::repack::RepackArgs;
-use self::verify::{LogitsArgs, ReferenceArgs, VerifyArgs};
+pub use self::verify::VerifyArgs;
+use self::verify::{LogitsArgs, ReferenceArgs};
 
 /// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
 #[derive(Parser)]
@@ -89,7 +89,7 @@ pub enum Command {
         /// The folder that every part wrote to
         out: PathBuf,
     },
-    /// Show a checkpoint's family, roles, dtypes, spelling and sizes
+    /// Show a checkpoint's family, roles, dtypes, convention and sizes
     #[command(after_help = "Example:\n  narrowcast inspect HuggingFaceTB/SmolLM2-135M-Instruct")]
     Inspect {
         /// A folder, or a Hub id: org/name[@revision]. No weights are downloaded
@@ -104,40 +104,4 @@ pub enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Resources")]
-struct ResourceArgs {
-    /// Where a model runs: cpu, cuda[:N], or auto for a GPU that passes a self-test
-    #[arg(long, default_value = "auto")]
-    device: Device,
-    /// Worker threads [default: one for each core]
-    #[arg(long, value_name = "N")]
-    threads: Option<usize>,
-    /// A bound on resident memory [default: 384MiB to round, 1GiB to verify, 1.5GiB to calibrate, or what it needs]
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<ByteSize>,
-    /// A bound on GPU memory [default: what is free]
-    #[arg(long, value_name = "SIZE")]
-    device_memory: Option<ByteSize>,
-    /// For activations that outgrow --memory, and --drop-downloads [default: inside a conversion's OUT, or $TMPDIR]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
-    /// scalar, portable, avx2 or avx512; all give the same bytes [default: the fastest]
-    #[arg(long, value_name = "NAME", env = "NARROWCAST_KERNELS")]
-    kernels: Option<String>,
-}
-
-impl From<ResourceArgs> for Resources {
-    fn from(args: ResourceArgs) -> Self {
-        let mut resources = Self::default();
-        resources.device = args.device;
-        resources.threads = args.threads;
-        resources.memory = args.memory.map(|size| size.as_u64());
-        resources.device_memory = args.device_memory.map(|size| size.as_u64());
-        resources.scratch = args.scratch;
-        resources.kernels = args.kernels;
-        resources
-    }
 }

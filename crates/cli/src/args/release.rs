@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use narrowcast_jobs::{BatchOptions, CheckOptions, Engine};
 
-use super::ResourceArgs;
 use super::choice::choice;
+use super::resources::ResourceArgs;
 
 #[derive(Args)]
 pub struct BatchArgs {

@@ -43,7 +43,7 @@ pub struct RepackArgs {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Resources")]
     threads: Option<usize>,
-    /// A bound on resident memory [default: 384MiB]
+    /// A limit on resident memory [default: 384MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     memory: Option<ByteSize>,
 }
@@ -69,12 +69,14 @@ impl From<RepackArgs> for RepackOptions {
         options.tp = args.tp;
         options.ep = args.ep;
         options.include = args.include;
-        PlacementArgs { loads: options.loads, redundant: options.redundant, nodes: options.nodes } = args.placement;
+        options.loads = args.placement.loads;
+        options.redundant = args.placement.redundant;
+        options.nodes = args.placement.nodes;
         options.dry_run = args.dry_run;
         options.overwrite = args.overwrite;
         options.resources.threads = args.threads;
-        [options.shard_size, options.resources.memory] =
-            [args.shard_size, args.memory].map(|size| size.map(|size| size.as_u64()));
+        options.resources.memory = args.memory.map(|size| size.as_u64());
+        options.shard_size = args.shard_size.map(|size| size.as_u64());
         options
     }
 }

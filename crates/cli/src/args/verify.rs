@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args};
 use narrowcast_jobs::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
-use super::ResourceArgs;
+use super::resources::ResourceArgs;
 
 #[derive(Args)]
 pub struct VerifyArgs {

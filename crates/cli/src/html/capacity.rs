@@ -1,59 +1,89 @@
+//! The page of `capacity`.
+
 use narrowcast_jobs::{CapacityReport, KvDtype, Setup};
 use serde_json::json;
 
+use super::page;
 use super::plot::{self, Plot, PlotBar};
-use crate::render::capacity::{facts, notes, setups, split, summary, tables, verdict};
+use crate::render::capacity::{notes, setups, split, summary, tables, verdict};
 use crate::render::size;
 
+/// The chart of the KV cache has this many bars, each for twice the context of the one before.
+const CONTEXT_BARS: u32 = 6;
+/// What `k` stands for in a context length.
+const TOKENS_PER_K: u64 = 1024;
+const MEGABYTE: u64 = 1_000_000;
+const GIGABYTE: u64 = 1_000_000_000;
+
 pub fn capacity(report: &CapacityReport) -> String {
-    let schemes = report
-        .schemes
-        .iter()
-        .filter_map(|scheme| Some((scheme.scheme.to_string(), scheme.weight_bytes?, !scheme.status.is_usable())));
-    let setups = setups(report).into_iter().map(|(title, setup)| json!([title, setup.fits, facts(report, setup)]));
     let context = json!({
         "report": report,
         "summary": summary(report),
-        "setups": Vec::from_iter(setups),
+        "setups": setups(report),
         "tables": tables(report),
         "notes": notes(report),
-        "schemes": bytes(schemes.collect()),
-        "cache": (!report.caches.is_empty()).then(|| cache(report)),
-        "requests": (!report.splits.is_empty()).then(|| requests(&report.splits)),
+        "schemes": weights_by_scheme(report),
+        "cache": (!report.caches.is_empty()).then(|| cache_by_context(report)),
+        "requests": (!report.splits.is_empty()).then(|| requests_by_split(&report.splits)),
     });
-    super::render(include_str!("capacity.html"), context)
+    page::render(include_str!("capacity.html"), context)
 }
 
-/// Takes each bar's label, size and whether it is marked.
-fn bytes(sizes: Vec<(String, u64, bool)>) -> Plot {
-    let (unit, name) =
-        if sizes.iter().any(|(_, bytes, _)| *bytes >= 1_000_000_000) { (1e9, " GB") } else { (1e6, " MB") };
-    let bar = |(label, bytes, marked): (String, u64, bool)| PlotBar {
-        value: bytes as f64 / unit,
+struct SizeBar {
+    label: String,
+    bytes: u64,
+    marked: bool,
+}
+
+fn size_plot(sizes: Vec<SizeBar>) -> Plot {
+    let has_gigabytes = sizes.iter().any(|bar| bar.bytes >= GIGABYTE);
+    let (unit_bytes, unit) = if has_gigabytes { (GIGABYTE, " GB") } else { (MEGABYTE, " MB") };
+    let bar = |SizeBar { label, bytes, marked }| PlotBar {
+        value: bytes as f64 / unit_bytes as f64,
         title: format!("{label}: {}", size(bytes)),
+        // The page breaks a label into lines at its spaces.
         label: Some(label.replace('-', "- ")),
         marked,
     };
-    plot::bars(sizes.into_iter().map(bar).collect(), name)
+    plot::bars(sizes.into_iter().map(bar).collect(), unit)
 }
 
-fn cache(report: &CapacityReport) -> Plot {
-    let side = usize::from(report.kv_dtype == KvDtype::Fp8);
-    let at = |context: u64| {
-        let sizes = report.caches.iter().map(|cache| match cache.bytes_per_token[side] {
-            0 => cache.bytes_per_request[side],
-            each => each.saturating_mul(context.min(cache.window.unwrap_or(u64::MAX))),
-        });
-        (
-            if context.is_multiple_of(1024) { format!("{}k", context / 1024) } else { context.to_string() },
-            sizes.fold(0, u64::saturating_add),
-            false,
-        )
+fn weights_by_scheme(report: &CapacityReport) -> Plot {
+    let mut bars = Vec::new();
+    for scheme in &report.schemes {
+        if let Some(bytes) = scheme.weight_bytes {
+            bars.push(SizeBar { label: scheme.scheme.to_string(), bytes, marked: !scheme.status.is_usable() });
+        }
+    }
+    size_plot(bars)
+}
+
+fn cache_by_context(report: &CapacityReport) -> Plot {
+    let bar = |context: u64| {
+        let label = if context.is_multiple_of(TOKENS_PER_K) {
+            format!("{}k", context / TOKENS_PER_K)
+        } else {
+            context.to_string()
+        };
+        SizeBar { label, bytes: request_cache_bytes(report, context), marked: false }
     };
-    bytes((0..6).rev().map(|halvings| report.context >> halvings).filter(|&context| context > 0).map(at).collect())
+    let contexts = (0..CONTEXT_BARS).rev().map(|halvings| report.context >> halvings);
+    size_plot(contexts.filter(|&context| context > 0).map(bar).collect())
 }
 
-fn requests(splits: &[Setup]) -> Plot {
+/// The KV cache of one request of `context` tokens.
+fn request_cache_bytes(report: &CapacityReport, context: u64) -> u64 {
+    // The report gives each size in BF16, then in FP8.
+    let dtype_index = usize::from(report.kv_dtype == KvDtype::Fp8);
+    let sizes = report.caches.iter().map(|cache| match cache.bytes_per_token[dtype_index] {
+        // Linear attention's state does not grow with the context.
+        0 => cache.bytes_per_request[dtype_index],
+        bytes_per_token => bytes_per_token.saturating_mul(context.min(cache.window.unwrap_or(u64::MAX))),
+    });
+    sizes.fold(0, u64::saturating_add)
+}
+
+fn requests_by_split(splits: &[Setup]) -> Plot {
     let bar = |(row, setup): (usize, &Setup)| PlotBar {
         value: if setup.status.is_usable() { setup.requests } else { 0.0 },
         label: Some((row + 1).to_string()),

@@ -1,34 +1,26 @@
+//! The report of `convert` and `repack`.
+
 use narrowcast_jobs::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
 
-use super::{count, device, files, paragraphs, section, size, table};
+use super::table::{Column, Table};
+use super::text::{count, device, paragraphs, section, size};
+use super::{engines, files};
 
 pub fn convert(report: &ConvertReport) -> String {
-    if let Some(PartReport { part, shards, .. }) =
-        report.part.as_ref().filter(|_| report.outcome == Outcome::PartWritten)
+    if let Some(part) = &report.part
+        && report.outcome == Outcome::PartWritten
     {
-        return format!(
-            "Wrote part {part} of {} in {:.1} s: {} of {}, {} from an earlier run\n  The folder loads once every part has run, and then `narrowcast finish`",
-            report.output,
-            report.seconds,
-            shards.len(),
-            count(report.shards, "shard"),
-            report.reused_shards
-        );
+        return part_written(report, part);
     }
     let worst =
         report.worst_tensors.iter().map(|tensor| format!("{:5.2}%  {}", 100.0 * tensor.relative_error, tensor.name));
     let fallbacks = report.fallbacks.iter().map(|fallback| {
         format!("{} {} (such as {})", count(fallback.count, "tensor"), fallback.reason, fallback.examples[0])
     });
-    let [removed, renamed] = files::replaced(
-        &report.output,
-        report.outcome != Outcome::Planned,
-        &report.removed_files,
-        &report.renamed_files,
-    );
+    let is_done = report.outcome != Outcome::Planned;
     paragraphs([
         Some(heading(report)),
-        Some(groups(report)),
+        Some(groups(report).to_text()),
         section("Calibration", report.calibration.iter().flat_map(calibration).chain(report.device.iter().map(device))),
         section("The busiest rank's load over the mean", report.balance.iter().flat_map(balance)),
         section("Largest relative errors", worst),
@@ -37,9 +29,9 @@ pub fn convert(report: &ConvertReport) -> String {
         files::copied(&report.copied_files),
         files::skipped(&report.skipped_files),
         section("Written without the source's local paths", report.files_without_local_paths.clone()),
-        removed,
-        renamed,
-        section("Engines", report.engines.iter().flat_map(|engine| verdict(&engine.verdict))),
+        files::removed(&report.output, is_done, &report.removed_files),
+        files::renamed(&report.output, is_done, &report.renamed_files),
+        section("Engines", report.engines.iter().flat_map(|engine| engines::verdict_lines(&engine.verdict))),
         section("Serve it", report.engines.iter().filter_map(|engine| engine.command.clone())),
     ])
 }
@@ -47,43 +39,61 @@ pub fn convert(report: &ConvertReport) -> String {
 /// What goes to stderr, with `--json` too.
 pub fn warnings(report: &ConvertReport) -> Vec<String> {
     let chosen = report.recipe.engine.unwrap_or(Engine::Vllm);
-    let verdicts = report.engines.iter().map(|engine| &engine.verdict);
-    let alarms = verdicts.filter_map(|Verdict { engine, status, reasons, .. }| match status {
-        Status::Caveat | Status::Unverified
-            if *engine == chosen || (*status == Status::Caveat && *engine != Engine::Transformers) =>
-        {
-            Some(format!("{engine}: {}", reasons.join("; ")))
+    let mut warnings = report.warnings.clone();
+    for Verdict { engine, status, reasons, .. } in report.engines.iter().map(|entry| &entry.verdict) {
+        let deserves_warning = match status {
+            Status::Caveat => *engine == chosen || *engine != Engine::Transformers,
+            Status::Unverified => *engine == chosen,
+            _ => false,
+        };
+        if deserves_warning {
+            warnings.push(format!("{engine}: {}", reasons.join("; ")));
         }
-        _ => None,
-    });
-    report.warnings.iter().cloned().chain(alarms).collect()
+    }
+    warnings
+}
+
+fn part_written(report: &ConvertReport, part: &PartReport) -> String {
+    format!(
+        "Wrote part {} of {} in {:.1} s: {} of {}, {} from an earlier run\n  \
+         The folder loads once every part has run, and then `narrowcast finish`",
+        part.part,
+        report.output,
+        report.seconds,
+        part.shards.len(),
+        count(report.shards, "shard"),
+        report.reused_shards
+    )
 }
 
 fn heading(report: &ConvertReport) -> String {
-    let ConvertReport { source, output, spelling, .. } = report;
+    let ConvertReport { source, output, spelling: convention, .. } = report;
     let action = match report.outcome {
         Outcome::Planned => format!("Dry run: {source} would become {output}"),
         Outcome::UpToDate => format!("{output} already holds this conversion of {source}"),
         _ => format!("Converted {source} to {output} in {:.1} s", report.seconds),
     };
     let mut text = format!(
-        "{action}\n  {} -> {} in {}; {:.1}% of the source's bytes quantized\n  family {}, spelling {spelling}",
+        "{action}\n  {} -> {} in {}; {:.1}% of the source's bytes quantized\n  family {}, convention {convention}",
         size(report.source_bytes),
         size(report.weight_bytes),
         count(report.shards, "shard"),
         100.0 * report.quantized_share,
         report.family.as_deref().unwrap_or("unknown"),
     );
-    text.extend(report.recipe.layout.map(|layout| format!(", layout {layout}")));
-    match (report.outcome, report.changed_values) {
-        (Outcome::Planned, _) => text += &format!("; at most {} of memory", size(report.memory_bytes)),
-        (_, Some(0)) => text += "; every value is the source's, exactly",
-        (_, changed) => {
-            text += &format!("; {} rounded by the {} kernels", count(changed.unwrap_or(0), "value"), report.kernels)
-        }
+    if let Some(layout) = report.recipe.layout {
+        text += &format!(", layout {layout}");
     }
-    if report.outcome == Outcome::Planned && report.calibration.is_some() {
-        text += &format!(" and {} of scratch space", size(report.scratch_bytes));
+    if report.outcome == Outcome::Planned {
+        text += &format!("; at most {} of memory", size(report.memory_bytes));
+        if report.calibration.is_some() {
+            text += &format!(" and {} of scratch space", size(report.scratch_bytes));
+        }
+    } else if report.changed_values == Some(0) {
+        text += "; every value is the source's, exactly";
+    } else {
+        let changed = count(report.changed_values.unwrap_or(0), "value");
+        text += &format!("; {changed} rounded by the {} kernels", report.kernels);
     }
     if report.reused_layers > 0 {
         text += &format!("\n  resumed: {} had already been calibrated", count(report.reused_layers, "layer"));
@@ -97,66 +107,68 @@ fn heading(report: &ConvertReport) -> String {
 fn calibration(record: &CalibrationRecord) -> Vec<String> {
     let mut data =
         format!("{} in {}, from {}", count(record.tokens, "token"), count(record.sequences, "sequence"), record.data);
-    for (number, noun, fate) in [
+    for (number, noun, treatment) in [
         (record.cut_records, "record", "cut"),
         (record.plain_chats, "chat", "read as plain text"),
-        (record.folds, "fold", "made"),
+        (record.folds, "site", "smoothed"),
     ] {
         if number > 0 {
-            data += &format!("; {} {fate}", count(number, noun));
+            data += &format!("; {} {treatment}", count(number, noun));
         }
     }
-    let experts = record.expert_tokens.map(|[fewest, median, most]| {
-        format!("tokens for each expert: from {fewest} to {most}, with a median of {median}")
-    });
-    let proof = record.held_out.as_ref().map(|held| {
-        format!(
+    let mut lines = vec![data];
+    if let Some([fewest, median, most]) = record.expert_tokens {
+        lines.push(format!("tokens for each expert: from {fewest} to {most}, with a median of {median}"));
+    }
+    if let Some(held_out) = &record.held_out {
+        lines.push(format!(
             "on {} held out: mean KL {:.5} and top-1 {:.1}%, where plain rounding gives {:.5} and {:.1}%",
-            count(held.tokens, "token"),
-            held.mean_kl,
-            100.0 * held.top1,
-            held.rtn_mean_kl,
-            100.0 * held.rtn_top1
-        )
-    });
-    let rejected = record.held_out.as_ref().filter(|held| held.rejected);
-    let rejected =
-        rejected.map(|_| "that is worse by more than its error bar, so the output is plainly rounded".to_owned());
-    [Some(data), experts, proof, rejected].into_iter().flatten().collect()
+            count(held_out.tokens, "token"),
+            held_out.mean_kl,
+            100.0 * held_out.top1,
+            held_out.rtn_mean_kl,
+            100.0 * held_out.rtn_top1
+        ));
+        if held_out.rejected {
+            lines.push("that is worse by more than its error bar, so the output is plainly rounded".to_owned());
+        }
+    }
+    lines
 }
 
 fn balance(balance: &Balance) -> [String; 2] {
-    [("in order", balance.before), ("as placed", balance.after)]
-        .map(|(name, [mean, worst])| format!("{name:11}{mean:.3} in a mean layer, {worst:.3} in the worst"))
+    let line =
+        |name: &str, [mean, worst]: [f64; 2]| format!("{name:11}{mean:.3} in a mean layer, {worst:.3} in the worst");
+    [line("in order", balance.before), line("as placed", balance.after)]
 }
 
-fn groups(report: &ConvertReport) -> String {
-    let mut rows: Vec<([&String; 2], [u64; 2])> = Vec::new();
+/// The sum of the roles that share a group and a format.
+struct GroupTotal<'a> {
+    group: &'a str,
+    format: &'a str,
+    tensors: u64,
+    bytes: u64,
+}
+
+fn groups(report: &ConvertReport) -> Table {
+    let mut totals: Vec<GroupTotal> = Vec::new();
     for role in &report.roles {
-        match rows.iter_mut().find(|(key, _)| *key == [&role.group, &role.format]) {
-            Some((_, [tensors, bytes])) => (*tensors, *bytes) = (*tensors + role.tensors, *bytes + role.bytes),
-            None => rows.push(([&role.group, &role.format], [role.tensors, role.bytes])),
+        match totals.iter_mut().find(|total| total.group == role.group && total.format == role.format) {
+            Some(total) => {
+                total.tensors += role.tensors;
+                total.bytes += role.bytes;
+            }
+            None => totals.push(GroupTotal {
+                group: &role.group,
+                format: &role.format,
+                tensors: role.tensors,
+                bytes: role.bytes,
+            }),
         }
     }
-    let cells = rows
-        .into_iter()
-        .map(|([group, format], [tensors, bytes])| [group.clone(), format.clone(), tensors.to_string(), size(bytes)]);
-    table(["role", "format", ">tensors", ">size"], cells)
-}
-
-pub(super) fn verdict(verdict: &Verdict) -> Vec<String> {
-    let status = match verdict.status {
-        Status::Loads => "loads",
-        Status::Caveat => "loads, with a caveat",
-        Status::Unverified => "unverified",
-        Status::Misreads => "ANSWERS WRONGLY",
-        _ => "does not load",
-    };
-    let mut line = format!("{:<14}{status}", verdict.engine);
-    for (label, sizes) in [("tp", &verdict.tp), ("by a fallback at tp", &verdict.tp_by_fallback), ("ep", &verdict.ep)] {
-        if verdict.engine != Engine::Transformers && !sizes.is_empty() {
-            line += &format!("; {label} {}", sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", "));
-        }
-    }
-    [line].into_iter().chain(verdict.reasons.iter().map(|reason| format!("{:14}{reason}", ""))).collect()
+    let columns = [Column::left("role"), Column::left("format"), Column::right("tensors"), Column::right("size")];
+    let rows = totals
+        .iter()
+        .map(|total| [total.group.to_owned(), total.format.to_owned(), total.tensors.to_string(), size(total.bytes)]);
+    Table::new(columns, rows)
 }

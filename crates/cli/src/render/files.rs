@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use narrowcast_jobs::SkippedFile;
 
-use super::{count, section};
+use super::text::{count, section};
 
-/// `--json` has the rest.
+/// The most skipped files that are named for one reason. `--json` has them all.
 const MOST_LISTED: usize = 40;
+/// The width at which a list of names wraps.
 const LINE_WIDTH: usize = 100;
 
 pub(super) fn copied(files: &[String]) -> Option<String> {
@@ -16,32 +17,32 @@ pub(super) fn copied(files: &[String]) -> Option<String> {
 
 pub(super) fn skipped(files: &[SkippedFile]) -> Option<String> {
     let mut by_reason: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-    files.iter().for_each(|skipped| by_reason.entry(&skipped.reason).or_default().push(skipped.file.clone()));
-    let lines = by_reason.into_iter().flat_map(|(reason, files)| {
+    for skipped in files {
+        by_reason.entry(&skipped.reason).or_default().push(skipped.file.clone());
+    }
+    let mut lines = Vec::new();
+    for (reason, files) in by_reason {
         let mut names = by_folder(&files);
         if names.len() > MOST_LISTED {
             let more = names.split_off(MOST_LISTED).len();
             names.push(format!("and {more} more"));
         }
         names[0] = format!("{reason}: {}", names[0]);
-        wrap(names)
-    });
+        lines.extend(wrap(names));
+    }
     section("Not copied (--include GLOB adds files)", lines)
 }
 
-/// What a replacement did, or would do, to a folder. Every file is named.
-pub(super) fn replaced(
-    folder: &str,
-    is_done: bool,
-    removed: &[String],
-    renamed: &BTreeMap<String, String>,
-) -> [Option<String>; 2] {
-    let [removal, renaming] =
-        if is_done { ["Removed from", "Renamed in"] } else { ["Would remove from", "Would rename in"] };
-    [
-        section(&format!("{removal} {folder}"), wrap(removed.to_vec())),
-        section(&format!("{renaming} {folder}"), renamed.iter().map(|(old, new)| format!("{old} to {new}"))),
-    ]
+/// The files that replacing a checkpoint removed, or in a dry run would remove. Every one is named.
+pub(super) fn removed(folder: &str, is_done: bool, files: &[String]) -> Option<String> {
+    let action = if is_done { "Removed from" } else { "Would remove from" };
+    section(&format!("{action} {folder}"), wrap(files.to_vec()))
+}
+
+/// The same for the files that it renamed.
+pub(super) fn renamed(folder: &str, is_done: bool, new_names: &BTreeMap<String, String>) -> Option<String> {
+    let action = if is_done { "Renamed in" } else { "Would rename in" };
+    section(&format!("{action} {folder}"), new_names.iter().map(|(old, new)| format!("{old} to {new}")))
 }
 
 /// A folder with several of the files stands for them.

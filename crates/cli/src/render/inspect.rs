@@ -1,9 +1,23 @@
+//! The report of `inspect`.
+
 use indicatif::HumanCount;
 use narrowcast_jobs::InspectReport;
 
-use super::{count, files, paragraphs, size, table};
+use super::files;
+use super::table::{Column, Table};
+use super::text::{count, paragraphs, size};
 
 pub fn inspect(report: &InspectReport) -> String {
+    paragraphs([
+        Some(heading(report)),
+        Some(roles(report).to_text()),
+        Some(dtypes(report).to_text()),
+        files::copied(&report.copied_files),
+        files::skipped(&report.skipped_files),
+    ])
+}
+
+fn heading(report: &InspectReport) -> String {
     let family = report.family.clone().unwrap_or_else(|| {
         format!("unknown ({}); roles are guessed from names", report.model_type.as_deref().unwrap_or("no model_type"))
     });
@@ -12,37 +26,49 @@ pub fn inspect(report: &InspectReport) -> String {
         layers += &format!(", and {} for multi-token prediction", report.mtp_layers);
     }
     if report.experts > 0 {
-        layers +=
-            &format!("; {}, stored {}", count(report.experts, "expert"), report.layout.as_deref().unwrap_or_default());
+        let layout = report.layout.as_deref().unwrap_or_default();
+        layers += &format!("; {}, stored {layout}", count(report.experts, "expert"));
     }
-    let heading = format!(
-        "{}\n  family    {family}\n  layers    {layers}\n  spelling  {}\n  size      {}; {} in {} and {}",
-        report.model,
-        report.spelling,
+    let sizes = format!(
+        "{}; {} in {} and {}",
         count(report.parameters, "parameter"),
         size(report.weight_bytes),
         count(report.tensors, "tensor"),
         count(report.shards, "shard")
     );
-    let roles = report.roles.iter().map(|row| {
-        let [tensors, parameters] = [row.tensors, row.parameters].map(|number| HumanCount(number).to_string());
+    format!(
+        "{}\n  family      {family}\n  layers      {layers}\n  convention  {}\n  size        {sizes}",
+        report.model, report.spelling
+    )
+}
+
+fn roles(report: &InspectReport) -> Table {
+    let columns = [
+        Column::left("role"),
+        Column::left("group"),
+        Column::left("format"),
+        Column::right("tensors"),
+        Column::right("parameters"),
+        Column::right("size"),
+        Column::left("example"),
+    ];
+    let rows = report.roles.iter().map(|row| {
         [
             row.role.clone(),
             row.group.clone(),
             row.format.clone(),
-            tensors,
-            parameters,
+            HumanCount(row.tensors).to_string(),
+            HumanCount(row.parameters).to_string(),
             size(row.bytes),
             row.example.clone(),
         ]
     });
-    let dtypes =
+    Table::new(columns, rows)
+}
+
+fn dtypes(report: &InspectReport) -> Table {
+    let columns = [Column::left("dtype"), Column::right("tensors"), Column::right("size")];
+    let rows =
         report.dtypes.iter().map(|row| [row.dtype.clone(), HumanCount(row.tensors).to_string(), size(row.bytes)]);
-    paragraphs([
-        Some(heading),
-        Some(table(["role", "group", "format", ">tensors", ">parameters", ">size", "example"], roles)),
-        Some(table(["dtype", ">tensors", ">size"], dtypes)),
-        files::copied(&report.copied_files),
-        files::skipped(&report.skipped_files),
-    ])
+    Table::new(columns, rows)
 }

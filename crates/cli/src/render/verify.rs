@@ -1,16 +1,31 @@
+//! The reports of `verify`, `reference` and `logits`. The page of `verify` shares its figures.
+
 use narrowcast_jobs::{ExportReport, LayerReport, TextReport, TokenReport, VerifyReport};
+use serde::Serialize;
 
-use super::{count, device, paragraphs, section, size, table};
+use super::table::{Column, Table};
+use super::text::{count, device, paragraphs, section, size};
 
+// The text is a summary, and `--json` has more.
 const LISTED_FAILURES: usize = 8;
 const LISTED_TOKENS: usize = 5;
 const CONTEXT_CHARACTERS: usize = 44;
 const LAYERS_IN_A_LINE: usize = 8;
+/// A share this large is written as a plain number, since a percentage would be unreadable.
+const LARGEST_PERCENT_SHARE: f64 = 1e4;
+
+/// A line of the table of results.
+#[derive(Serialize)]
+pub struct Metric {
+    name: &'static str,
+    value: String,
+    note: String,
+}
 
 pub fn verify(report: &VerifyReport) -> String {
-    let figures = figures(report)
+    let metrics = metrics(report)
         .into_iter()
-        .map(|[name, value, note]| format!("{name:<18}{value:<22}{note}").trim_end().to_owned());
+        .map(|Metric { name, value, note }| format!("{name:<18}{value:<22}{note}").trim_end().to_owned());
     let worst_tensors = report.tensors.iter().flat_map(|tensors| &tensors.worst).map(|tensor| {
         format!(
             "{:>7} of {:>6}  {} ({})",
@@ -30,9 +45,9 @@ pub fn verify(report: &VerifyReport) -> String {
             report.source,
             report.seconds,
             device(&report.device),
-            text(&report.text)
+            describe_text(&report.text)
         )),
-        section("Figures", figures),
+        section("Figures", metrics),
         section("Error after each layer", report.layers.chunks(LAYERS_IN_A_LINE).map(layer_line)),
         worst_tokens(&report.worst_tokens),
         section("Tensors nearest to their limits", worst_tensors),
@@ -44,10 +59,10 @@ pub fn verify(report: &VerifyReport) -> String {
 
 pub fn export(report: &ExportReport) -> String {
     let ExportReport { model, output, bytes, seconds, .. } = report;
-    format!("Wrote {output} ({}) from {model} in {seconds:.1} s\n  {}", size(*bytes), text(&report.text))
+    format!("Wrote {output} ({}) from {model} in {seconds:.1} s\n  {}", size(*bytes), describe_text(&report.text))
 }
 
-pub fn text(text: &TextReport) -> String {
+pub fn describe_text(text: &TextReport) -> String {
     let mut line =
         format!("{} in {}, from {}", count(text.tokens, "token"), count(text.sequences, "sequence"), text.name);
     if text.cut_records > 0 {
@@ -59,39 +74,37 @@ pub fn text(text: &TextReport) -> String {
     line
 }
 
-/// Each figure's name, value and note.
-pub fn figures(report: &VerifyReport) -> Vec<[String; 3]> {
-    let limits = &report.limits;
-    let tails = &report.kl_percentiles;
-    let [median, p90, p99, p999, max] = [tails.p50, tails.p90, tails.p99, tails.p999, tails.max].map(figure);
-    let mut rows = vec![
-        (
-            "mean KL",
-            format!("{} ± {}", figure(report.mean_kl), figure(report.kl_standard_error)),
-            format!("limit {}", limits.max_kl),
-        ),
-        ("median KL", median, format!("90% {p90}, 99% {p99}, 99.9% {p999}, worst {max}")),
-        ("top-1 agreement", percent(report.top1), format!("limit {}", percent(limits.min_top1))),
-        ("perplexity", format!("{:.3}", report.perplexity), format!("the source's is {:.3}", report.source_perplexity)),
-    ];
-    rows.extend(
-        report.routing_changed.map(|share| ("routing changed", percent(share), "of tokens, in a mean layer".into())),
-    );
-    rows.extend(report.tensors.iter().map(|tensors| {
+pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
+    let mut metrics = Vec::new();
+    let mut add = |name, value, note| metrics.push(Metric { name, value, note });
+
+    let mean_kl = format!("{} ± {}", figure(report.mean_kl), figure(report.kl_standard_error));
+    add("mean KL", mean_kl, format!("limit {}", report.limits.max_kl));
+    let kl = &report.kl_percentiles;
+    let tail =
+        format!("90% {}, 99% {}, 99.9% {}, worst {}", figure(kl.p90), figure(kl.p99), figure(kl.p999), figure(kl.max));
+    add("median KL", figure(kl.p50), tail);
+    add("top-1 agreement", percent(report.top1), format!("limit {}", percent(report.limits.min_top1)));
+    add("perplexity", format!("{:.3}", report.perplexity), format!("the source's is {:.3}", report.source_perplexity));
+    if let Some(share) = report.routing_changed {
+        add("routing changed", percent(share), "of tokens, in a mean layer".into());
+    }
+    if let Some(tensors) = &report.tensors {
         let note = format!(
             "{} identical, {} rescaled on purpose, {} failed",
             tensors.identical, tensors.rescaled, tensors.failed
         );
-        ("tensors", format!("{} compared", tensors.compared), note)
-    }));
-    match &report.activations {
-        Some(groups) => rows
-            .extend(groups.iter().map(|group| ("activations", count(group.tensors, "input"), group.rounding.clone()))),
-        None => {
-            rows.push(("activations", "not rounded here".into(), "--activations rounds them as the engine will".into()))
-        }
+        add("tensors", format!("{} compared", tensors.compared), note);
     }
-    rows.into_iter().map(|(name, value, note)| [name.to_owned(), value, note]).collect()
+    match &report.activations {
+        Some(groups) => {
+            for group in groups {
+                add("activations", count(group.tensors, "input"), group.rounding.clone());
+            }
+        }
+        None => add("activations", "not rounded here".into(), "--activations rounds them as the engine will".into()),
+    }
+    metrics
 }
 
 /// Three significant digits.
@@ -99,13 +112,16 @@ pub fn figure(value: f64) -> String {
     match value {
         0.0 => "0".to_owned(),
         _ if !value.is_finite() => "not finite".to_owned(),
-        1e-4..1e3 => format!("{value:.*}", (2.0 - value.log10().floor()).max(0.0) as usize),
+        1e-4..1e3 => {
+            let decimals = (2.0 - value.log10().floor()).max(0.0) as usize;
+            format!("{value:.decimals$}")
+        }
         _ => format!("{value:.2e}"),
     }
 }
 
 pub fn percent(share: f64) -> String {
-    if share.is_finite() && share < 1e4 { format!("{:.2}%", 100.0 * share) } else { figure(share) }
+    if share.is_finite() && share < LARGEST_PERCENT_SHARE { format!("{:.2}%", 100.0 * share) } else { figure(share) }
 }
 
 fn layer_line(layers: &[LayerReport]) -> String {
@@ -114,6 +130,9 @@ fn layer_line(layers: &[LayerReport]) -> String {
 }
 
 fn worst_tokens(tokens: &[TokenReport]) -> Option<String> {
+    if tokens.is_empty() {
+        return None;
+    }
     let row = |token: &TokenReport| {
         let skipped = token.context.chars().count().saturating_sub(CONTEXT_CHARACTERS);
         [
@@ -124,15 +143,26 @@ fn worst_tokens(tokens: &[TokenReport]) -> Option<String> {
             format!("{:?} {:.0}%", token.candidate_top, 100.0 * token.candidate_probability),
         ]
     };
-    let header = [">KL", "at", "after", "the source says", "the candidate says"];
-    (!tokens.is_empty()).then(|| format!("Worst tokens\n{}", table(header, tokens.iter().take(LISTED_TOKENS).map(row))))
+    let columns = [
+        Column::right("KL"),
+        Column::left("at"),
+        Column::left("after"),
+        Column::left("the source says"),
+        Column::left("the candidate says"),
+    ];
+    let table = Table::new(columns, tokens.iter().take(LISTED_TOKENS).map(row));
+    Some(format!("Worst tokens\n{}", table.to_text()))
 }
 
 fn verdict(report: &VerifyReport) -> String {
-    let (tensors, others): (Vec<_>, Vec<_>) = report.failures.iter().partition(|failure| failure.tensor.is_some());
-    let unlisted = report.tensors.as_ref().map_or(0, |tensors| tensors.failed).saturating_sub(LISTED_FAILURES as u64);
-    let listed = tensors.into_iter().take(LISTED_FAILURES).map(|failure| failure.message.clone());
-    let rest = (unlisted > 0).then(|| format!("and {} more", count(unlisted, "tensor")));
-    section("FAILED", listed.chain(rest).chain(others.into_iter().map(|failure| failure.message.clone())))
-        .unwrap_or("PASSED".into())
+    let (of_tensors, others): (Vec<_>, Vec<_>) = report.failures.iter().partition(|failure| failure.tensor.is_some());
+    let mut lines: Vec<String> =
+        of_tensors.iter().take(LISTED_FAILURES).map(|failure| failure.message.clone()).collect();
+    let failed_tensors = report.tensors.as_ref().map_or(0, |tensors| tensors.failed);
+    let unlisted = failed_tensors.saturating_sub(LISTED_FAILURES as u64);
+    if unlisted > 0 {
+        lines.push(format!("and {} more", count(unlisted, "tensor")));
+    }
+    lines.extend(others.iter().map(|failure| failure.message.clone()));
+    section("FAILED", lines).unwrap_or("PASSED".into())
 }
