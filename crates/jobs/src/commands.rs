@@ -27,7 +27,7 @@ pub fn finish(output: impl AsRef<Path>) -> Result<FinishReport, Error> {
     Ok(narrowcast_writer::finish(output.as_ref())?)
 }
 
-/// Holds a folder against its manifest, and any checkpoint against an engine's rules. A problem is a report that has
+/// Checks a folder against its manifest, and any checkpoint against an engine's rules. A problem is a report that has
 /// not `passed`, not an error.
 pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
     crate::check::check(options)

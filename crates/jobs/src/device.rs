@@ -7,7 +7,7 @@ use narrowcast_cuda::{Depth, Gpu, Installation, compare};
 use crate::{Device, Error, Resources};
 
 /// The backend that was chosen.
-pub enum Chosen {
+pub(crate) enum Chosen {
     /// This machine's cores.
     Cpu(Cpu),
     /// An NVIDIA GPU.
@@ -27,26 +27,26 @@ macro_rules! on_backend {
 pub(crate) use on_backend;
 
 /// A job's device.
-pub struct Compute {
+pub(crate) struct Compute {
     /// Its backend.
     pub chosen: Chosen,
     /// For the job's report.
     pub report: DeviceReport,
     /// Set if the machine has a GPU that could not be used.
     pub warning: Option<String>,
-    memory: Option<u64>,
+    memory_limit: Option<u64>,
 }
 
 impl Compute {
     /// A GPU is taken only once it has passed a quick test against the CPU.
     pub fn choose(resources: &Resources, kernels: Kernels) -> Result<Self, Error> {
         let cpu = Cpu::new(kernels);
-        let memory = resources.memory;
+        let memory_limit = resources.memory;
         let on_cpu = |reason: String, warning| Self {
             chosen: Chosen::Cpu(cpu),
             report: DeviceReport::new("cpu".into(), reason),
             warning,
-            memory,
+            memory_limit,
         };
         let index = match resources.device {
             Device::Cpu => return Ok(on_cpu("it was asked for".into(), None)),
@@ -54,32 +54,37 @@ impl Compute {
             Device::Auto => 0,
         };
         let installation = Installation::survey();
-        match tested(&installation, index, resources, &cpu) {
+        match open_tested_gpu(&installation, index, resources, &cpu) {
             Ok(gpu) => {
                 let report =
                     DeviceReport::new(format!("cuda:{index} ({})", gpu.name), "it passed its self-test".into());
-                Ok(Self { chosen: Chosen::Gpu(gpu), report, warning: None, memory })
+                Ok(Self { chosen: Chosen::Gpu(gpu), report, warning: None, memory_limit })
             }
             Err(problem) if resources.device == Device::Auto => {
-                let warning =
-                    (!installation.cards.is_empty()).then(|| format!("the GPU is not used, because {problem}"));
+                let has_gpu = !installation.cards.is_empty();
+                let warning = has_gpu.then(|| format!("the GPU is not used, because {problem}"));
                 Ok(on_cpu(problem.cause, warning))
             }
             Err(problem) => Err(Error::device(problem)),
         }
     }
 
-    /// What the run's sizes must fit.
+    /// The memory that the run may use.
     pub fn budget(&self) -> MemoryBudget {
-        on_backend!(self, |backend| MemoryBudget::new(backend, self.memory))
+        on_backend!(self, |backend| MemoryBudget::new(backend, self.memory_limit))
     }
 }
 
-fn tested(installation: &Installation, index: usize, resources: &Resources, cpu: &Cpu) -> Result<Gpu, DeviceError> {
+fn open_tested_gpu(
+    installation: &Installation,
+    index: usize,
+    resources: &Resources,
+    cpu: &Cpu,
+) -> Result<Gpu, DeviceError> {
     let mut gpu = Gpu::open(installation, index, resources.device_memory.map(|bytes| bytes as usize))?;
     let comparisons = compare(&mut gpu, cpu, Depth::Quick)?;
-    let Some(found) = comparisons.iter().find(|found| found.error > found.limit) else { return Ok(gpu) };
-    let cause = format!("{} failed its self-test: `{}` is off by {:.1e}", gpu.name, found.name, found.error);
+    let Some(failed) = comparisons.iter().find(|found| found.error > found.limit) else { return Ok(gpu) };
+    let cause = format!("{} failed its self-test: `{}` is off by {:.1e}", gpu.name, failed.name, failed.error);
     let advice = format!("See `narrowcast doctor --device cuda:{index}`, and unset NVIDIA_TF32_OVERRIDE if it is set");
     Err(DeviceError::new(cause, advice))
 }

@@ -1,8 +1,23 @@
 //! A module for each command, with its options and its report. What this file exports is the whole public surface: the
 //! root package re-exports it, and nothing else of the inner crates.
 //!
-//! `commands.rs` has a function for each command. Every job starts from a `source` of files, the `resources` that it may
-//! use and, if it runs a model, a `device`. It fails with an [`Error`], whose [`ErrorKind`] says what a caller can do.
+//! Each command is a function that takes options, such as [`ConvertOptions`], and returns a report, such as
+//! [`ConvertReport`]. A job reads a folder or a Hub repository through one `Source`, which holds it to one version of
+//! the files. It keeps within the [`Resources`] of its options and, if it runs a model, does so on their [`Device`]. A
+//! check that runs and fails is a report that has not `passed`. Any other failure is an [`Error`], whose [`ErrorKind`]
+//! says what a caller can do.
+//!
+//! ```no_run
+//! use narrowcast_jobs::{ConvertOptions, Recipe, Scheme, VerifyOptions, convert, verify};
+//!
+//! let mut recipe = Recipe::default();
+//! recipe.scheme = Some(Scheme::Mxfp4);
+//! convert(&ConvertOptions::new("model", "model-mxfp4", recipe))?;
+//!
+//! let report = verify(&VerifyOptions::new("model", "model-mxfp4"))?;
+//! println!("mean KL {}, passed: {}", report.mean_kl, report.passed);
+//! # Ok::<(), narrowcast_jobs::Error>(())
+//! ```
 
 mod batch;
 mod capacity;
@@ -40,6 +55,7 @@ pub use narrowcast_writer::{
     CalibrationRecord, FileRecord, FinishReport, HeldOut, Manifest, Part, SourceRecord, TensorRecord, Verification,
 };
 pub use resources::{Device, Resources};
-use source::Source;
-use url::{is_url, refuse_url};
 pub use verify::{ExportReport, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+
+use source::Source;
+use url::refuse_url;

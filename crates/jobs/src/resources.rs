@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use narrowcast_codec::Kernels;
 
-use crate::Error;
+use crate::{Error, refuse_url};
 
 const MAX_THREADS: usize = 1024;
 
@@ -47,9 +47,9 @@ pub struct Resources {
     pub device: Device,
     /// Worker threads. Defaults to one for each core.
     pub threads: Option<usize>,
-    /// A bound on resident memory, in bytes.
+    /// A limit on resident memory, in bytes.
     pub memory: Option<u64>,
-    /// A bound on GPU memory, in bytes.
+    /// A limit on GPU memory, in bytes.
     pub device_memory: Option<u64>,
     /// A folder for temporary files. Defaults to a hidden one in a conversion's output, and otherwise to the system's.
     pub scratch: Option<PathBuf>,
@@ -60,31 +60,36 @@ pub struct Resources {
 impl Resources {
     /// Checks every setting, and gives the workers and their kernels.
     pub fn resolve(&self) -> Result<(rayon::ThreadPool, Kernels), Error> {
-        let wrong = |problem: String| Err(Error::options(problem));
-
         if self.device_memory == Some(0) {
-            return wrong("--device-memory is 0. Give a size such as 40GiB".into());
+            return Err(Error::options("--device-memory is 0. Give a size such as 40GiB"));
         }
-        self.scratch.as_deref().map_or(Ok(()), crate::refuse_url)?;
-        if let Some(scratch) = self.scratch.as_ref().filter(|scratch| scratch.exists() && !scratch.is_dir()) {
-            return wrong(format!("--scratch {} is a file. Name a folder", scratch.display()));
-        }
-        let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return wrong(format!("--threads {threads} is not from 1 to {MAX_THREADS}"));
-        }
-        let workers = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let workers = workers
-            .map_err(|error| Error::options(format!("cannot start {threads} threads: {error}. Lower --threads")))?;
-
-        let Some(name) = &self.kernels else { return Ok((workers, Kernels::best())) };
-        let available = Kernels::available();
-        match available.iter().find(|kernels| kernels.name().eq_ignore_ascii_case(name)) {
-            Some(&kernels) => Ok((workers, kernels)),
-            None => {
-                let names: Vec<_> = available.into_iter().map(Kernels::name).collect();
-                wrong(format!("this CPU has no {name:?} kernels. Choose from {}", names.join(", ")))
+        if let Some(scratch) = &self.scratch {
+            refuse_url(scratch)?;
+            if scratch.exists() && !scratch.is_dir() {
+                return Err(Error::options(format!("--scratch {} is a file. Name a folder", scratch.display())));
             }
         }
+        Ok((self.start_workers()?, self.choose_kernels()?))
+    }
+
+    fn start_workers(&self) -> Result<rayon::ThreadPool, Error> {
+        let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::options(format!("--threads {threads} is not from 1 to {MAX_THREADS}")));
+        }
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .build()
+            .map_err(|error| Error::options(format!("cannot start {threads} threads: {error}. Lower --threads")))
+    }
+
+    fn choose_kernels(&self) -> Result<Kernels, Error> {
+        let Some(name) = &self.kernels else { return Ok(Kernels::best()) };
+        let available = Kernels::available();
+        if let Some(&kernels) = available.iter().find(|kernels| kernels.name().eq_ignore_ascii_case(name)) {
+            return Ok(kernels);
+        }
+        let names: Vec<_> = available.into_iter().map(Kernels::name).collect();
+        Err(Error::options(format!("this CPU has no {name:?} kernels. Choose from {}", names.join(", "))))
     }
 }

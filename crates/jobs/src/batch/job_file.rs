@@ -3,13 +3,18 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use crate::refuse_url;
 use narrowcast_checkpoint::toml_file;
 use narrowcast_plan::{Recipe, anchor_recipe, read_recipe};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use crate::refuse_url;
+
 const MAX_JOBS: usize = 10_000;
+/// The keys of [`RecipeExtras`].
+const EXTRA_KEYS: [&str; 3] = ["file", "sources", "verify"];
+/// The keys that a gate has and a recipe does not.
+const GATE_KEYS: [&str; 4] = ["max_kl", "min_top1", "max_tensor_error", "activations"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,7 +41,7 @@ struct SourceEntry {
 /// The text that a job is verified on, and its limits.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct JobGate {
+pub(super) struct JobGate {
     /// Its content counts, and its place does not.
     #[serde(skip_serializing)]
     pub text: Option<PathBuf>,
@@ -53,7 +58,7 @@ pub(crate) struct JobGate {
 
 /// What a `[recipes.NAME]` table has beside a recipe's own keys.
 #[derive(Deserialize)]
-struct Choices {
+struct RecipeExtras {
     file: Option<PathBuf>,
     #[serde(default, deserialize_with = "toml_file::at_least_one")]
     sources: Vec<String>,
@@ -61,7 +66,19 @@ struct Choices {
     verify: JobGate,
 }
 
-pub(crate) struct BatchJob {
+struct NamedSource {
+    name: String,
+    entry: SourceEntry,
+}
+
+struct NamedRecipe {
+    name: String,
+    recipe: Recipe,
+    extras: RecipeExtras,
+}
+
+/// One source under one recipe.
+pub(super) struct BatchJob {
     pub name: String,
     pub source_name: String,
     pub recipe_name: String,
@@ -71,7 +88,7 @@ pub(crate) struct BatchJob {
 }
 
 /// The output folder, and the jobs source by source.
-pub(crate) fn read(path: &Path) -> Result<(PathBuf, Vec<BatchJob>), String> {
+pub(super) fn read(path: &Path) -> Result<(PathBuf, Vec<BatchJob>), String> {
     let file: JobFile =
         toml_file::read(path, "job file (docs/releasing.md has the keys)").map_err(|error| error.to_string())?;
     refuse_url(&file.output).map_err(|error| format!("{}: {error}", path.display()))?;
@@ -94,93 +111,109 @@ fn multiply(file: &JobFile, path: &Path) -> Result<Vec<BatchJob>, String> {
             tables.len()
         ));
     }
-    let sources = listed.iter().map(source).collect::<Result<Vec<_>, _>>()?;
-    let names = Vec::from_iter(sources.iter().map(|(name, _)| name.as_str()));
-    let recipes = tables.iter().map(|(name, table)| match recipe(table, path, &names) {
-        Ok((recipe, choices)) => Ok((name, recipe, choices)),
-        Err(problem) => Err(format!("[recipes.{name}]: {problem}")),
-    });
-    let recipes = recipes.collect::<Result<Vec<_>, _>>()?;
+    let sources = listed.iter().map(parse_source).collect::<Result<Vec<_>, _>>()?;
+    let source_names: Vec<_> = sources.iter().map(|source| source.name.as_str()).collect();
+    let mut recipes = Vec::new();
+    for (name, table) in &tables {
+        let recipe = parse_recipe(name, table, path, &source_names);
+        recipes.push(recipe.map_err(|problem| format!("[recipes.{name}]: {problem}"))?);
+    }
+
     let mut jobs = Vec::new();
     let mut taken = HashSet::new();
-    for (source_name, entry) in &sources {
-        let before = jobs.len();
-        for (recipe_name, recipe, choices) in &recipes {
-            if !choices.sources.is_empty() && !choices.sources.contains(source_name) {
-                continue;
-            }
-            let name = format!("{source_name}-{recipe_name}");
-            let is_plain = |name: &&str| {
-                !name.is_empty()
-                    && !name.starts_with('.')
-                    && !name.contains(".failed")
-                    && !name.contains(|char: char| char == '/' || char.is_control())
-            };
-            if let Some(bad) = [source_name.as_str(), recipe_name].into_iter().find(|name| !is_plain(name)) {
-                return Err(format!(
-                    "{bad:?} cannot be part of a folder's name. Give that source or recipe another name"
-                ));
-            } else if !taken.insert(name.to_lowercase()) {
-                return Err(format!(
-                    "two jobs would write {name}. Give a source another name: {{ source = ..., name = ... }}"
-                ));
-            }
-            let mut recipe = recipe.clone();
-            let local = toml_file::anchor(path, entry.source.as_ref());
-            recipe.base_model = entry.base_model.clone().or(recipe.base_model);
-            let is_folder = local.symlink_metadata().is_ok()
-                || entry.source.starts_with(['.', '~'])
-                || entry.source.matches('/').count() == 0;
-            let source = if is_folder { local } else { entry.source.clone().into() };
-            let gate = choices.verify.over(&file.verify, path);
-            jobs.push(BatchJob {
-                name,
-                source_name: source_name.clone(),
-                recipe_name: (*recipe_name).clone(),
-                source,
-                recipe,
-                gate,
-            });
+    for source in &sources {
+        let applicable: Vec<_> = recipes.iter().filter(|recipe| recipe.applies_to(source)).collect();
+        if applicable.is_empty() {
+            return Err(format!("no recipe applies to {}. Add it to one's sources, or remove it", source.name));
         }
-        if jobs.len() == before {
-            return Err(format!("no recipe applies to {source_name}. Add it to one's sources, or remove it"));
+        for recipe in applicable {
+            let job = BatchJob::new(source, recipe, &file.verify, path)?;
+            // Some file systems ignore case.
+            if !taken.insert(job.name.to_lowercase()) {
+                return Err(format!(
+                    "two jobs would write {}. Give a source another name: {{ source = ..., name = ... }}",
+                    job.name
+                ));
+            }
+            jobs.push(job);
         }
     }
     Ok(jobs)
 }
 
-/// An entry of `sources`, with its name.
-fn source(entry: &Value) -> Result<(String, SourceEntry), String> {
-    let entry = match entry {
+/// An entry of `sources`. Its name defaults to the last component of its path or Hub id.
+fn parse_source(value: &Value) -> Result<NamedSource, String> {
+    let entry = match value {
         Value::String(source) => SourceEntry { source: source.clone(), name: None, base_model: None },
         table => table
             .clone()
             .try_into()
             .map_err(|error| format!("sources: {error}. Give a string, or a table with `source`"))?,
     };
-    let last = entry.source.split('@').next().and_then(|source| Path::new(source).file_name()).unwrap_or_default();
-    Ok((entry.name.clone().unwrap_or_else(|| last.display().to_string()), entry))
+    let without_revision = entry.source.split('@').next().unwrap_or_default();
+    let last_component = Path::new(without_revision).file_name().unwrap_or_default();
+    let name = entry.name.clone().unwrap_or_else(|| last_component.display().to_string());
+    Ok(NamedSource { name, entry })
 }
 
-fn recipe(table: &Table, path: &Path, sources: &[&str]) -> Result<(Recipe, Choices), String> {
-    let (choices, own): (Table, Table) =
-        table.clone().into_iter().partition(|(key, _)| ["file", "sources", "verify"].contains(&key.as_str()));
-    let choices: Choices = choices.try_into().map_err(|error| error.to_string())?;
-    if let Some(unknown) = choices.sources.iter().find(|name| !sources.contains(&name.as_str())) {
+/// A `[recipes.NAME]` table of the job file at `path`.
+fn parse_recipe(name: &str, table: &Table, path: &Path, sources: &[&str]) -> Result<NamedRecipe, String> {
+    let (extra_keys, recipe_keys): (Table, Table) =
+        table.clone().into_iter().partition(|(key, _)| EXTRA_KEYS.contains(&key.as_str()));
+    let extras: RecipeExtras = extra_keys.try_into().map_err(|error| error.to_string())?;
+    if let Some(unknown) = extras.sources.iter().find(|source| !sources.contains(&source.as_str())) {
         return Err(format!("no source is named {unknown}. Choose from {}", sources.join(", ")));
     }
-    let is_limit = |key: &&String| {
-        ["max_kl", "min_top1", "max_tensor_error", "activations"].contains(&key.replace('-', "_").as_str())
-    };
-    if let Some(limit) = own.keys().find(is_limit) {
-        return Err(format!("{limit} is a setting of its gate. Write verify.{limit}"));
+    if let Some(misplaced) = recipe_keys.keys().find(|key| GATE_KEYS.contains(&key.replace('-', "_").as_str())) {
+        return Err(format!("{misplaced} is a setting of its gate. Write verify.{misplaced}"));
     }
-    let recipe = match (&choices.file, own.keys().next()) {
+    let recipe = match (&extras.file, recipe_keys.keys().next()) {
         (Some(_), Some(key)) => return Err(format!("has both a file and `{key}`. Move that into the file")),
         (Some(file), None) => read_recipe(&toml_file::anchor(path, file)).map_err(|error| error.to_string())?,
-        (None, _) => anchor_recipe(own.try_into().map_err(|error| error.to_string())?, path),
+        (None, _) => anchor_recipe(recipe_keys.try_into().map_err(|error| error.to_string())?, path),
     };
-    Ok((recipe, choices))
+    Ok(NamedRecipe { name: name.to_owned(), recipe, extras })
+}
+
+impl SourceEntry {
+    /// A folder, with its path starting beside the job file at `path`, or else a Hub id.
+    fn location(&self, path: &Path) -> PathBuf {
+        let local = toml_file::anchor(path, self.source.as_ref());
+        let could_be_hub_id = self.source.contains('/') && !self.source.starts_with(['.', '~']);
+        if could_be_hub_id && local.symlink_metadata().is_err() { self.source.clone().into() } else { local }
+    }
+}
+
+impl NamedRecipe {
+    fn applies_to(&self, source: &NamedSource) -> bool {
+        self.extras.sources.is_empty() || self.extras.sources.contains(&source.name)
+    }
+}
+
+impl BatchJob {
+    fn new(source: &NamedSource, named: &NamedRecipe, common_gate: &JobGate, path: &Path) -> Result<Self, String> {
+        check_name(&source.name)?;
+        check_name(&named.name)?;
+        let mut recipe = named.recipe.clone();
+        recipe.base_model = source.entry.base_model.clone().or(recipe.base_model);
+        Ok(Self {
+            name: format!("{}-{}", source.name, named.name),
+            source_name: source.name.clone(),
+            recipe_name: named.name.clone(),
+            source: source.entry.location(path),
+            recipe,
+            gate: named.extras.verify.over(common_gate, path),
+        })
+    }
+}
+
+/// `.failed` is reserved for the folder of a checkpoint that missed its gate.
+fn check_name(name: &str) -> Result<(), String> {
+    let has_bad_character = name.contains(|symbol: char| symbol == '/' || symbol.is_control());
+    if name.is_empty() || name.starts_with('.') || name.contains(".failed") || has_bad_character {
+        return Err(format!("{name:?} cannot be part of a folder's name. Give that source or recipe another name"));
+    }
+    Ok(())
 }
 
 impl JobGate {

@@ -13,10 +13,10 @@ const HASH_DIGITS: usize = 32;
 /// The reference for a text. `folder` holds those of one source, and `save` writes a new one.
 ///
 /// A file's name ends in its own hash, so that a damaged one is made again instead of judging a checkpoint.
-pub(crate) fn find_or_save(
+pub(super) fn find_or_save(
     folder: &Path,
     source_version: &str,
-    text: &str,
+    text_digest: &str,
     save: impl FnOnce(&Path) -> Result<(), Error>,
 ) -> Result<PathBuf, Error> {
     let current = folder.join(source_version);
@@ -25,20 +25,20 @@ pub(crate) fn find_or_save(
         fs::remove_dir_all(folder).ok();
         fs::create_dir_all(&current).map_err(narrowcast_writer::Error::writing(&current))?;
     }
-    let true_name = |file: &Path| {
+    let hashed_name = |file: &Path| {
         let hash = File::open(file).and_then(hash_file).map_err(narrowcast_checkpoint::Error::reading(file))?;
-        Ok::<_, Error>(current.join(format!("{text}-{}.safetensors", &hash[..HASH_DIGITS])))
+        Ok::<_, Error>(current.join(format!("{text_digest}-{}.safetensors", &hash[..HASH_DIGITS])))
     };
     let entries = fs::read_dir(&current).map_err(narrowcast_checkpoint::Error::reading(&current))?;
-    for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(text)) {
-        if true_name(&entry.path()).is_ok_and(|name| name == entry.path()) {
+    for entry in entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(text_digest)) {
+        if hashed_name(&entry.path()).is_ok_and(|name| name == entry.path()) {
             return Ok(entry.path());
         }
         fs::remove_file(entry.path()).ok();
     }
-    let fresh = current.join(format!("{text}.safetensors"));
+    let fresh = current.join(format!("{text_digest}.safetensors"));
     save(&fresh)?;
-    let named = true_name(&fresh)?;
+    let named = hashed_name(&fresh)?;
     fs::rename(&fresh, &named).map_err(narrowcast_writer::Error::writing(&named))?;
     Ok(named)
 }

@@ -3,39 +3,48 @@
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
 
-use crate::card::markdown::{figure, text};
 use minijinja::Environment;
 use minijinja::value::Serde;
 use narrowcast_checkpoint::AtomicFile;
 use narrowcast_writer::read_document;
 
+use super::{BatchReport, JobReport};
 use crate::Error;
-use crate::batch::{BatchReport, JobReport};
+use crate::card::markdown::{KL_DECIMALS, PERPLEXITY_DECIMALS, figure, text};
+
+const JSON_FILE: &str = "results.json";
+const MARKDOWN_FILE: &str = "results.md";
+const JUNIT_FILE: &str = "results.xml";
+
+const BYTES_PER_GB: f64 = 1e9;
 
 /// Refuses a folder in which the results would replace someone else's files.
-pub(crate) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
+pub(super) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
     if folder.exists() && !folder.is_dir() {
         return Err(Error::options(format!("{}: is a file. Name a folder as the job file's output", folder.display())));
     }
-    let earlier = read_document::<serde_json::Value>(&folder.join("results.json"));
-    let may_replace = overwrite || earlier.is_some_and(|earlier| earlier["jobs"][0]["up_to_date"].is_boolean());
-    match ["json", "md", "xml"]
-        .map(|ending| folder.join("results").with_extension(ending))
-        .iter()
-        .find(|file| file.exists() && !may_replace)
-    {
-        Some(file) => Err(Error::options(format!(
-            "{}: is not a batch's. Pass --overwrite to replace it, or choose another output",
-            file.display()
-        ))),
-        None => Ok(()),
+    // This key tells an earlier batch's results from any other file of the same name.
+    let earlier = read_document::<serde_json::Value>(&folder.join(JSON_FILE));
+    let is_ours = earlier.is_some_and(|results| results["jobs"][0]["up_to_date"].is_boolean());
+    if overwrite || is_ours {
+        return Ok(());
     }
+    for name in [JSON_FILE, MARKDOWN_FILE, JUNIT_FILE] {
+        let file = folder.join(name);
+        if file.exists() {
+            return Err(Error::options(format!(
+                "{}: is not a batch's. Pass --overwrite to replace it, or choose another output",
+                file.display()
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Keeps other batches out for as long as the file is open, where the file system has locks.
-pub(crate) fn lock(folder: &Path) -> Result<File, Error> {
-    let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder));
-    let lock = lock.map_err(narrowcast_writer::Error::writing(folder))?;
+pub(super) fn lock(folder: &Path) -> Result<File, Error> {
+    fs::create_dir_all(folder).map_err(narrowcast_writer::Error::writing(folder))?;
+    let lock = File::open(folder).map_err(narrowcast_writer::Error::writing(folder))?;
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
         let problem = "another batch is writing here. Wait for it, or choose another output".to_owned();
         return Err(narrowcast_writer::Error::Folder { path: folder.to_owned(), problem }.into());
@@ -43,45 +52,52 @@ pub(crate) fn lock(folder: &Path) -> Result<File, Error> {
     Ok(lock)
 }
 
-pub(crate) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {
-    replace(&folder.join("results.json"), &format!("{:#}\n", serde_json::json!(report)))?;
-    replace(&folder.join("results.md"), &markdown(report))?;
-    replace(&folder.join("results.xml"), &junit(report))
+pub(super) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {
+    replace(&folder.join(JSON_FILE), &format!("{:#}\n", serde_json::json!(report)))?;
+    replace(&folder.join(MARKDOWN_FILE), &markdown(report))?;
+    replace(&folder.join(JUNIT_FILE), &junit(report))
 }
 
 /// Whole or not at all, since a pipeline may read it at any time.
-pub(crate) fn replace(path: &Path, content: &str) -> Result<(), Error> {
+pub(super) fn replace(path: &Path, content: &str) -> Result<(), Error> {
     Ok(AtomicFile::write(path, content.as_bytes()).map_err(narrowcast_writer::Error::writing(path))?)
 }
 
 fn markdown(report: &BatchReport) -> String {
-    let row = |job: &JobReport| {
-        let found = job.verification.as_ref();
-        let cells = [
-            figure(Some(job.weight_bytes as f64 / 1e9), 2),
-            figure(found.and_then(|found| found.mean_kl), 5),
-            found.map_or("-".into(), |found| found.max_kl.to_string()),
-            figure(found.map(|found| 100.0 * found.top1), 2),
-            figure(found.and_then(|found| found.perplexity), 3),
-            figure(found.and_then(|found| found.source_perplexity), 3),
-        ];
-        format!("| {} | {} | {} |\n", text(&job.name), job.status.label(), cells.join(" | "))
-    };
-    let notes = report.jobs.iter().flat_map(|job| {
-        job.message.iter().chain(&job.warnings).map(|note| format!("- **{}**: {}\n", text(&job.name), text(note)))
-    });
-    format!(
-        "# {}\n\n| job | result | GB | mean KL | limit | top-1 % | perplexity | the source's |\n|---|---|--:|--:|--:|--:|--:|--:|\n{}\n{}",
-        if report.passed { "Every job passed" } else { "Not every job passed" },
-        String::from_iter(report.jobs.iter().map(row)),
-        String::from_iter(notes)
-    )
+    let title = if report.passed { "Every job passed" } else { "Not every job passed" };
+    let mut page = format!("# {title}\n\n");
+    page += "| job | result | GB | mean KL | limit | top-1 % | perplexity | the source's |\n";
+    page += "|---|---|--:|--:|--:|--:|--:|--:|\n";
+    page.extend(report.jobs.iter().map(table_row));
+    page += "\n";
+    for job in &report.jobs {
+        for note in job.message.iter().chain(&job.warnings) {
+            page += &format!("- **{}**: {}\n", text(&job.name), text(note));
+        }
+    }
+    page
+}
+
+fn table_row(job: &JobReport) -> String {
+    let verification = job.verification.as_ref();
+    let cells = [
+        text(&job.name),
+        job.status.label().to_owned(),
+        format!("{:.2}", job.weight_bytes as f64 / BYTES_PER_GB),
+        figure(verification.and_then(|found| found.mean_kl), KL_DECIMALS),
+        verification.map_or("-".into(), |found| found.max_kl.to_string()),
+        figure(verification.map(|found| 100.0 * found.top1), 2),
+        figure(verification.and_then(|found| found.perplexity), PERPLEXITY_DECIMALS),
+        figure(verification.and_then(|found| found.source_perplexity), PERPLEXITY_DECIMALS),
+    ];
+    format!("| {} |\n", cells.join(" | "))
 }
 
 fn junit(report: &BatchReport) -> String {
     let mut environment = Environment::new();
-    environment.add_template("results.xml", include_str!("results.xml")).expect("a valid template");
-    let rendered = environment.get_template("results.xml").and_then(|template| template.render(Serde(report)));
-    // XML cannot hold these at all.
-    rendered.expect("the template fits the report").replace(|char: char| char.is_control() && char != '\n', " ") + "\n"
+    environment.add_template(JUNIT_FILE, include_str!("results.xml")).expect("a valid template");
+    let template = environment.get_template(JUNIT_FILE).expect("it has been added");
+    let xml = template.render(Serde(report)).expect("the template fits the report");
+    // XML cannot hold control characters at all.
+    xml.replace(|symbol: char| symbol.is_control() && symbol != '\n', " ") + "\n"
 }

@@ -4,50 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use crate::{Resources, Source};
-
-use crate::Error;
-use crate::batch::job_file::{self, BatchJob};
-use crate::batch::steps::Steps;
-use crate::batch::{BatchReport, JobReport, JobStatus, results};
-
-/// Which jobs to run, and how.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct BatchOptions {
-    /// The TOML job file.
-    pub jobs: PathBuf,
-    /// Validate every job, but write nothing and download no weights.
-    pub dry_run: bool,
-    /// Also replace folders that no batch made, or that have changed since.
-    pub overwrite: bool,
-    /// Limits on what each job uses.
-    pub resources: Resources,
-}
-
-impl BatchOptions {
-    /// Options with every other field at its default.
-    pub fn new(jobs: impl Into<PathBuf>) -> Self {
-        Self { jobs: jobs.into(), dry_run: false, overwrite: false, resources: Resources::default() }
-    }
-}
-
-/// How far a batch has come.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct BatchStage {
-    /// The job's name.
-    pub job: String,
-    /// What it is doing, such as `converting`.
-    pub step: &'static str,
-    /// The work of that step that is done.
-    pub done: u64,
-    /// All of it, in the same unit.
-    pub total: u64,
-}
+use super::job_file::{self, BatchJob};
+use super::steps::Steps;
+use super::{BatchOptions, BatchReport, BatchStage, JobReport, JobStatus, results};
+use crate::{Error, Source};
 
 /// Runs a job file. A job that fails is in a report that has not `passed`, not an error.
-pub fn batch(options: &BatchOptions, progress: &(dyn Fn(BatchStage) + Sync)) -> Result<BatchReport, Error> {
+pub(crate) fn batch(options: &BatchOptions, progress: &(dyn Fn(BatchStage) + Sync)) -> Result<BatchReport, Error> {
     let started = Instant::now();
     options.resources.resolve().map_err(|error| Error::options(error.to_string()))?;
     let (output, mut jobs) = job_file::read(&options.jobs).map_err(Error::options)?;
@@ -62,15 +25,16 @@ pub fn batch(options: &BatchOptions, progress: &(dyn Fn(BatchStage) + Sync)) -> 
     // An earlier run's results must not outlive the start of this one.
     results::write(&output, &report)?;
     for (turn, job) in jobs.iter().enumerate() {
-        let begun = Instant::now();
+        let job_started = Instant::now();
         let entry = &mut report.jobs[turn];
-        if let Err(error) = (Steps { job, output: &output, options, progress }).run(entry) {
+        let steps = Steps { job, output: &output, options, progress };
+        if let Err(error) = steps.run(entry) {
             entry.status = JobStatus::Error;
             entry.message = Some(error.to_string());
         }
-        entry.seconds = begun.elapsed().as_secs_f64();
+        entry.seconds = job_started.elapsed().as_secs_f64();
         report.seconds = started.elapsed().as_secs_f64();
-        report.passed = report.jobs.iter().all(|job| job.status == JobStatus::Passed);
+        report.passed = report.jobs.iter().all(|listed| listed.status == JobStatus::Passed);
         results::write(&output, &report)?;
     }
     Ok(report)
@@ -86,29 +50,33 @@ fn validate(
     let mut pinned = HashMap::new();
     let mut planned = Vec::new();
     let mut problems = String::new();
-    let folders = Vec::from_iter(jobs.iter().map(|job| job.source.clone()).filter(|source| source.exists()));
+    let folders: Vec<_> = jobs.iter().map(|job| job.source.clone()).filter(|source| source.exists()).collect();
     for job in jobs.iter_mut() {
-        let source = pinned.entry(job.source.clone()).or_insert_with(|| pin(&job.source)).clone();
-        let checked = source.and_then(|source| {
-            job.source = source;
-            Steps { job, output, options, progress }.validate(&folders).map_err(|error| error.to_string())
-        });
+        let checked = match pinned.entry(job.source.clone()).or_insert_with(|| pin(&job.source)) {
+            Ok(source) => {
+                job.source = source.clone();
+                Steps { job, output, options, progress }.validate(&folders).map_err(|error| error.to_string())
+            }
+            Err(error) => Err(error.to_string()),
+        };
         match checked {
             Ok(report) => planned.push(report),
             Err(problem) => problems += &format!("\n  {}: {problem}", job.name),
         }
     }
-    match jobs.len() - planned.len() {
-        0 => Ok(planned),
-        count => Err(Error::options(format!(
-            "{}: {count} of {} jobs cannot run, so none has started.{problems}",
+    let invalid = jobs.len() - planned.len();
+    if invalid > 0 {
+        return Err(Error::options(format!(
+            "{}: {invalid} of {} jobs cannot run, so none has started.{problems}",
             options.jobs.display(),
             jobs.len()
-        ))),
+        )));
     }
+    Ok(planned)
 }
 
-fn pin(source: &Path) -> Result<PathBuf, String> {
-    let opened = Source::open(source).map_err(|error| error.to_string())?;
+/// A folder as it is, or a Hub id with its commit.
+fn pin(source: &Path) -> Result<PathBuf, Error> {
+    let opened = Source::open(source)?;
     Ok(if source.exists() { source.to_owned() } else { opened.recorded_name.into() })
 }

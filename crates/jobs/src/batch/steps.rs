@@ -1,25 +1,22 @@
 //! One job: convert beside its folder, verify, and only then let the checkpoint take the folder.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use crate::Source;
-use crate::convert::{ConvertOptions, ConvertReport, Progress, convert, convert_candidate};
-use crate::verify::{ReferenceOptions, VerifyOptions, check_verifiable, reference, verify_reusing};
-use narrowcast_checkpoint::{Checkpoint, Store, is_read_by_loaders, local_paths};
+use narrowcast_checkpoint::local_paths;
 use narrowcast_engines::Status;
 use narrowcast_fidelity::{Stage, VerifyReport};
-use narrowcast_writer::{
-    Destination, Manifest, PROGRAM, Verification, check_apart, foreign_entry, hash_file, read_document,
-};
+use narrowcast_writer::{Destination, Manifest, Verification, check_apart, foreign_entry, read_document};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
+use super::fingerprints::{Fingerprints, source_version};
+use super::job_file::BatchJob;
+use super::{BatchOptions, BatchStage, JobReport, JobStatus, references, results};
 use crate::Error;
-use crate::batch::job_file::BatchJob;
-use crate::batch::{BatchOptions, BatchStage, JobReport, JobStatus, references, results};
+use crate::card::with_fidelity;
+use crate::convert::{ConvertOptions, ConvertReport, Progress, convert, convert_candidate};
+use crate::verify::{ReferenceOptions, VerifyOptions, check_verifiable, reference, verify_reusing};
 
-pub(crate) struct Steps<'a> {
+pub(super) struct Steps<'a> {
     pub job: &'a BatchJob,
     /// The batch's folder.
     pub output: &'a Path,
@@ -28,25 +25,27 @@ pub(crate) struct Steps<'a> {
 }
 
 impl Steps<'_> {
-    /// Makes every refusal that can be foreseen. `sources` are the folders that the batch reads.
+    /// Fails on every problem that can be foreseen. `sources` are the folders that the batch reads.
     pub fn validate(&self, sources: &[PathBuf]) -> Result<JobReport, Error> {
         let job = self.job;
         let folder = self.folder();
         self.show("validating", 0, 1);
         check_apart(&folder, sources.iter().cloned())?;
-        let mut conversion = self.conversion();
+        let mut conversion = self.convert_options();
         conversion.dry_run = true;
         // A real run hashes the folder when the job's turn comes.
         conversion.overwrite &= self.options.dry_run;
         let planned = convert(&conversion, &|_| {})?;
-        if let Some(entry) = foreign_entry(&folder).filter(|_| !self.options.overwrite) {
+        if !self.options.overwrite
+            && let Some(entry) = foreign_entry(&folder)
+        {
             let problem = format!(
                 "{} is not empty (it holds {entry}). Pass --overwrite to replace it, or move it",
                 folder.display()
             );
             return Err(Error::output(problem));
         }
-        check_verifiable(&self.verification(&folder))?;
+        check_verifiable(&self.verify_options(&folder))?;
         Ok(JobReport {
             name: job.name.clone(),
             source: job.source.display().to_string(),
@@ -67,129 +66,141 @@ impl Steps<'_> {
     /// The job holds the locks on its folder and on its candidate until it has a verdict.
     pub fn run(&self, report: &mut JobReport) -> Result<(), Error> {
         self.show("checking", 0, 1);
-        let source_version = self.source_version()?;
+        let version = source_version(&self.job.source)?;
         let mut destination = Destination::gated(&self.folder());
         let show = |progress: Progress| self.show("converting", progress.done_bytes, progress.total_bytes);
-        let (converted, manifest) = convert_candidate(&self.conversion(), &mut destination, &show)?;
+        let (converted, manifest) = convert_candidate(&self.convert_options(), &mut destination, &show)?;
         report.warnings = warnings(&converted);
 
-        let text_key = self.text_key()?;
-        let fingerprint = digest(&json!([text_key, self.job.gate]));
-        let standing = self.standing_verdict(&manifest, &fingerprint).filter(|found| destination.is_concluded(found));
-        report.up_to_date = standing.is_some();
-        let found = match standing {
-            Some(found) => found,
-            None => {
-                let judged = self.options.resources.resolve()?.0.install(|| destination.submit(manifest))?;
-                let mut full = self.verify(destination.working_path(), &source_version, &text_key)?;
-                let mut found = self.summarize(&full, fingerprint);
-                let replacement = destination.conclude(judged, &mut found, crate::card::with_fidelity)?;
-                report.removed_files = replacement.removed;
-                report.renamed_files = replacement.renamed;
-                full.candidate = destination.working_path().display().to_string();
-                results::replace(&self.report_file(), &format!("{:#}\n", json!(full)))?;
-                found
-            }
+        let fingerprints = Fingerprints::of(&self.job.gate)?;
+        let earlier = self.earlier_verdict(&manifest, &fingerprints).filter(|found| destination.is_concluded(found));
+        report.up_to_date = earlier.is_some();
+        let verdict = match earlier {
+            Some(verdict) => verdict,
+            None => self.pass_through_gate(&mut destination, manifest, &version, &fingerprints, report)?,
         };
 
-        let full: Value = read_document(&self.report_file()).unwrap_or_default();
-        report
-            .warnings
-            .extend(full["warnings"].as_array().into_iter().flatten().filter_map(Value::as_str).map(str::to_owned));
+        report.warnings.extend(self.saved_warnings());
         report.warnings.extend(destination.leftover_warning());
         report.output = destination.working_path().display().to_string();
-        report.status = if found.passed { JobStatus::Passed } else { JobStatus::Failed };
-        report.message = found.failures.first().cloned();
-        report.verification = Some(found);
+        report.status = if verdict.passed { JobStatus::Passed } else { JobStatus::Failed };
+        report.message = verdict.failures.first().cloned();
+        report.verification = Some(verdict);
         Ok(())
     }
 
-    /// The manifest's verdict, if it is about these files at today's gate and the saved report is of the same run.
-    fn standing_verdict(&self, manifest: &Manifest, fingerprint: &str) -> Option<Verification> {
-        let found = manifest.verification.clone()?;
-        let full: Value = read_document(&self.report_file())?;
-        let is_reported = full["passed"] == found.passed && full["mean_kl"].as_f64() == found.mean_kl;
-        (found.fingerprint == fingerprint && is_reported && !manifest.has_foreign_verdict()).then_some(found)
+    /// The manifest's verdict, if it is about these files at this gate and the saved report is of the same run.
+    fn earlier_verdict(&self, manifest: &Manifest, fingerprints: &Fingerprints) -> Option<Verification> {
+        let verdict = manifest.verification.clone()?;
+        let saved: Value = read_document(&self.report_file())?;
+        let is_same_run = saved["passed"] == verdict.passed && saved["mean_kl"].as_f64() == verdict.mean_kl;
+        let is_same_gate = verdict.fingerprint == fingerprints.gate;
+        (is_same_gate && is_same_run && !manifest.has_foreign_verdict()).then_some(verdict)
     }
 
-    fn verify(&self, candidate: &Path, source_version: &str, text_key: &Value) -> Result<VerifyReport, Error> {
-        let options = self.verification(candidate);
-        let save = |file: &Path| {
-            let mut saving = ReferenceOptions::new(&self.job.source, file);
-            saving.text = options.text.clone();
-            saving.resources = options.resources.clone();
-            reference(&saving, &|stage| self.show("running the source", stage.done, stage.total))?;
-            Ok(())
+    /// Verifies the candidate, moves it to where its verdict says, and saves the whole report.
+    fn pass_through_gate(
+        &self,
+        destination: &mut Destination,
+        manifest: Manifest,
+        version: &str,
+        fingerprints: &Fingerprints,
+        report: &mut JobReport,
+    ) -> Result<Verification, Error> {
+        let submitted = {
+            let (workers, _) = self.options.resources.resolve()?;
+            workers.install(|| destination.submit(manifest))?
         };
-        let folder = self.output.join(".references").join(&self.job.source_name);
-        let saved = references::find_or_save(&folder, source_version, &digest(text_key), save)?;
-        let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
-        let full = verify_reusing(&options, Some(&saved), &show)?;
-        // Each step has seen one version of its inputs, and the verdict needs them all to have seen the same.
-        if self.source_version()? != source_version {
-            return Err(narrowcast_checkpoint::Error::Changed { file: self.job.source.display().to_string() }.into());
-        } else if self.text_key()? != *text_key {
-            return Err(narrowcast_checkpoint::Error::Changed { file: full.text.name }.into());
-        }
-        Ok(full)
+        let mut measured = self.verify(destination.working_path(), version, fingerprints)?;
+        let mut verdict = self.summarize(&measured, fingerprints);
+        let replacement = destination.conclude(submitted, &mut verdict, with_fidelity)?;
+        report.removed_files = replacement.removed;
+        report.renamed_files = replacement.renamed;
+        measured.candidate = destination.working_path().display().to_string();
+        results::replace(&self.report_file(), &format!("{:#}\n", json!(measured)))?;
+        Ok(verdict)
     }
 
-    /// Changes with the source's weights and with any file that a loader reads, but not with a log beside them.
-    fn source_version(&self) -> Result<String, Error> {
-        let source = Source::open(&self.job.source)?;
-        let checkpoint = Checkpoint::open(&source)?;
-        let shards = checkpoint.shards.iter().map(|shard| &shard.file);
-        let files = source.files().keys().filter(|file| is_read_by_loaders(file)).chain(shards);
-        Ok(digest(&files.map(|file| json!([file, source.version_of(file)])).collect()))
+    /// `version` and `fingerprints` are those that the job began with.
+    fn verify(&self, candidate: &Path, version: &str, fingerprints: &Fingerprints) -> Result<VerifyReport, Error> {
+        let options = self.verify_options(candidate);
+        let folder = self.output.join(".references").join(&self.job.source_name);
+        let save = |file: &Path| self.save_reference(file, &options);
+        let saved = references::find_or_save(&folder, version, &fingerprints.text, save)?;
+        let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
+        let measured = verify_reusing(&options, Some(&saved), &show)?;
+
+        // Each step has seen one version of its inputs, and the verdict needs them all to have seen the same.
+        if source_version(&self.job.source)? != version {
+            return Err(narrowcast_checkpoint::Error::Changed { file: self.job.source.display().to_string() }.into());
+        }
+        if Fingerprints::of(&self.job.gate)?.text != fingerprints.text {
+            return Err(narrowcast_checkpoint::Error::Changed { file: measured.text.name }.into());
+        }
+        Ok(measured)
+    }
+
+    fn save_reference(&self, file: &Path, verification: &VerifyOptions) -> Result<(), Error> {
+        let mut options = ReferenceOptions::new(&self.job.source, file);
+        options.text = verification.text.clone();
+        options.resources = verification.resources.clone();
+        reference(&options, &|stage| self.show("running the source", stage.done, stage.total))?;
+        Ok(())
+    }
+
+    /// The figures for the manifest. A checkpoint is published, so no local path goes into it.
+    fn summarize(&self, measured: &VerifyReport, fingerprints: &Fingerprints) -> Verification {
+        let finite = |figure: f64| figure.is_finite().then_some(figure);
+        let mut verdict = Verification::default();
+        verdict.passed = measured.passed;
+        verdict.failures =
+            measured.failures.iter().map(|failure| self.without_paths(&failure.message, measured)).collect();
+        verdict.text = match self.job.gate.text.as_deref().and_then(Path::file_name) {
+            Some(name) => name.display().to_string(),
+            None => measured.text.name.clone(),
+        };
+        verdict.tokens = measured.text.tokens;
+        verdict.activations = measured.activations.is_some();
+        verdict.mean_kl = finite(measured.mean_kl);
+        verdict.kl_standard_error = finite(measured.kl_standard_error);
+        verdict.perplexity = finite(measured.perplexity);
+        verdict.source_perplexity = finite(measured.source_perplexity);
+        verdict.top1 = measured.top1;
+        verdict.max_kl = measured.limits.max_kl;
+        verdict.min_top1 = measured.limits.min_top1;
+        verdict.fingerprint = fingerprints.gate.clone();
+        verdict
+    }
+
+    fn without_paths(&self, message: &str, measured: &VerifyReport) -> String {
+        let source_prefix = format!("{}/", measured.source);
+        let shortened = message.replace(&measured.candidate, &self.job.name).replace(&source_prefix, "");
+        local_paths::remove_from_text(&shortened).into_owned()
+    }
+
+    /// The verification's warnings come from its saved report, so that a rerun repeats them.
+    fn saved_warnings(&self) -> Vec<String> {
+        let saved: Value = read_document(&self.report_file()).unwrap_or_default();
+        let Some(warnings) = saved["warnings"].as_array() else { return Vec::new() };
+        warnings.iter().filter_map(Value::as_str).map(str::to_owned).collect()
     }
 
     fn report_file(&self) -> PathBuf {
         self.output.join("reports").join(format!("{}.json", self.job.name))
     }
 
-    fn text_key(&self) -> Result<Value, Error> {
-        let gate = &self.job.gate;
-        let hash =
-            |text: &PathBuf| File::open(text).and_then(hash_file).map_err(narrowcast_checkpoint::Error::reading(text));
-        Ok(json!([PROGRAM, gate.text.as_ref().map(hash).transpose()?, gate.sequences, gate.length]))
-    }
-
-    /// A checkpoint is published, so no local path goes into it.
-    fn summarize(&self, full: &VerifyReport, fingerprint: String) -> Verification {
-        let mut found = Verification::default();
-        let finite = |figure: f64| figure.is_finite().then_some(figure);
-        found.failures = full.failures.iter().map(|failure| self.without_paths(&failure.message, full)).collect();
-        let file = self.job.gate.text.as_ref().and_then(|text| text.file_name());
-        found.text = file.map_or_else(|| full.text.name.clone(), |name| name.display().to_string());
-        found.passed = full.passed;
-        found.tokens = full.text.tokens;
-        found.activations = full.activations.is_some();
-        [found.mean_kl, found.kl_standard_error, found.perplexity, found.source_perplexity] =
-            [full.mean_kl, full.kl_standard_error, full.perplexity, full.source_perplexity].map(finite);
-        found.top1 = full.top1;
-        found.max_kl = full.limits.max_kl;
-        found.min_top1 = full.limits.min_top1;
-        found.fingerprint = fingerprint;
-        found
-    }
-
-    fn without_paths(&self, message: &str, full: &VerifyReport) -> String {
-        let message = message.replace(&full.candidate, &self.job.name);
-        local_paths::remove_from_text(&message.replace(&format!("{}/", full.source), "")).into_owned()
-    }
-
     fn folder(&self) -> PathBuf {
         self.output.join(&self.job.name)
     }
 
-    fn conversion(&self) -> ConvertOptions {
+    fn convert_options(&self) -> ConvertOptions {
         let mut options = ConvertOptions::new(&self.job.source, self.folder(), self.job.recipe.clone());
         options.overwrite = self.options.overwrite;
         options.resources = self.options.resources.clone();
         options
     }
 
-    fn verification(&self, candidate: &Path) -> VerifyOptions {
+    fn verify_options(&self, candidate: &Path) -> VerifyOptions {
         let gate = &self.job.gate;
         let mut options = VerifyOptions::new(&self.job.source, candidate);
         options.text.file = gate.text.clone();
@@ -208,16 +219,16 @@ impl Steps<'_> {
     }
 }
 
-fn digest(key: &Value) -> String {
-    hex::encode(&Sha256::digest(key.to_string())[..16])
-}
-
 /// Nobody reads a batch's conversions one by one, so what their summaries would stress comes here.
 fn warnings(report: &ConvertReport) -> Vec<String> {
-    let fallbacks = report.fallbacks.iter().map(|fallback| format!("{} tensors {}", fallback.count, fallback.reason));
-    let engines = report.engines.iter().map(|engine| &engine.verdict).filter_map(|verdict| match verdict.status {
-        Status::Caveat | Status::Unverified => Some(format!("{}: {}", verdict.engine, verdict.reasons.join("; "))),
-        _ => None,
-    });
-    report.warnings.iter().cloned().chain(fallbacks).chain(engines).collect()
+    let mut warnings = report.warnings.clone();
+    for fallback in &report.fallbacks {
+        warnings.push(format!("{} tensors {}", fallback.count, fallback.reason));
+    }
+    for verdict in report.engines.iter().map(|engine| &engine.verdict) {
+        if matches!(verdict.status, Status::Caveat | Status::Unverified) {
+            warnings.push(format!("{}: {}", verdict.engine, verdict.reasons.join("; ")));
+        }
+    }
+    warnings
 }

@@ -1,7 +1,8 @@
 //! The `capacity` job. It reads a config and headers, and no weights.
 //!
-//! `sizes` counts the whole model, and `caches` its KV cache. `setup` asks `narrowcast-engines` about one split over one
-//! kind of GPU, and `search` ranks the splits. `docs/capacity.md` gives the conventions and the evidence.
+//! `sizes` counts the whole model, and `caches` its KV cache. `setup` asks `narrowcast-engines` about one split over
+//! one kind of GPU, `throughput` bounds its decoding speed, and `search` ranks the splits. `docs/capacity.md` gives the
+//! conventions and the evidence.
 
 mod caches;
 mod options;
@@ -10,7 +11,9 @@ mod run;
 mod search;
 mod setup;
 mod sizes;
+mod subject;
+mod throughput;
 
 pub use options::CapacityOptions;
 pub use report::{CacheSize, CapacityReport, DecodeBounds, GroupSize, SchemeSize, Setup};
-pub use run::{capacity, of_conversion};
+pub(crate) use run::{capacity, of_conversion};

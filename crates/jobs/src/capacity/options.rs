@@ -2,14 +2,24 @@
 
 use std::path::PathBuf;
 
-use narrowcast_engines::Engine;
 use narrowcast_engines::memory::KvDtype;
+use narrowcast_engines::{Engine, Parallel};
 use narrowcast_plan::Scheme;
 
 use crate::Error;
 
-const MOST_RANKS: usize = 4096;
-const MOST_CONTEXT: usize = 1 << 28;
+const MAX_RANKS: usize = 4096;
+/// The longest context that is accepted, or searched for.
+pub(super) const MAX_CONTEXT: usize = 1 << 28;
+
+/// How a model is divided among `parallel.tp * pp` GPUs.
+#[derive(Clone, Copy)]
+pub(super) struct GpuSplit {
+    /// The division within one pipeline stage.
+    pub parallel: Parallel,
+    /// The number of pipeline stages.
+    pub pp: usize,
+}
 
 /// A model, and any of the hardware and the split. What is left open is searched.
 #[derive(Clone, Debug, Default)]
@@ -53,26 +63,88 @@ impl CapacityOptions {
         Self { model: model.into(), ..Self::default() }
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        let counts =
-            [("--gpus", self.gpus), ("--tp", self.tp), ("--ep", self.ep), ("--dp", self.dp), ("--pp", self.pp)];
-        let sizes = [("--context", self.context), ("--requests", self.requests)];
-        for ((flag, value), most) in
-            counts.map(|count| (count, MOST_RANKS)).into_iter().chain(sizes.map(|size| (size, MOST_CONTEXT)))
-        {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return Err(Error::options(format!("{flag} {value} is not from 1 to {most}")));
-            }
-        }
+    pub(super) fn check(&self) -> Result<(), Error> {
+        check_count("--gpus", self.gpus, MAX_RANKS)?;
+        check_count("--tp", self.tp, MAX_RANKS)?;
+        check_count("--ep", self.ep, MAX_RANKS)?;
+        check_count("--dp", self.dp, MAX_RANKS)?;
+        check_count("--pp", self.pp, MAX_RANKS)?;
+        check_count("--context", self.context, MAX_CONTEXT)?;
+        check_count("--requests", self.requests, MAX_CONTEXT)?;
         if let Some(share) = self.memory_fraction.filter(|&share| !(share > 0.0 && share <= 1.0)) {
             return Err(Error::options(format!(
                 "--memory-fraction {share} is not a share above 0 and up to 1, such as 0.9"
             )));
         }
-        match self.engine {
-            None => Ok(()),
-            Some(engine) if engine.is_server() => Ok(()),
-            Some(other) => Err(Error::options(format!("--engine {other} plans no cache. Choose vllm or sglang"))),
+        if let Some(engine) = self.engine.filter(|engine| !engine.is_server()) {
+            return Err(Error::options(format!("--engine {engine} plans no cache. Choose vllm or sglang")));
         }
+        Ok(())
+    }
+
+    pub(super) fn engine_or_default(&self) -> Engine {
+        self.engine.unwrap_or(Engine::DEFAULT)
+    }
+
+    /// Whether the report is about particular hardware, rather than about every known GPU.
+    pub(super) fn names_hardware(&self) -> bool {
+        self.gpu.is_some() || self.gpu_memory.is_some() || self.gpus.is_some() || self.names_split()
+    }
+
+    fn names_split(&self) -> bool {
+        self.tp.is_some() || self.ep.is_some() || self.dp.is_some() || self.pp.is_some()
+    }
+
+    /// The split that the flags mean, if any part of one is given.
+    pub(super) fn split(&self) -> Result<Option<GpuSplit>, Error> {
+        if !self.names_split() {
+            return Ok(None);
+        }
+        let pp = self.pp.unwrap_or(1);
+        let parallel = self.stage_split(self.gpus.map(|gpus| gpus / pp));
+        let Parallel { tp, ep, dp } = parallel;
+        if let Some(gpus) = self.gpus.filter(|&gpus| gpus != tp * pp) {
+            return Err(Error::options(format!(
+                "--gpus is {gpus}, and the split is of {}. Make --tp times --pp equal it",
+                tp.max(1) * pp
+            )));
+        }
+        for (flag, ways) in [("--ep", ep), ("--dp", dp)] {
+            if !tp.is_multiple_of(ways) {
+                return Err(Error::options(format!(
+                    "{flag} {ways} does not divide the {tp} ranks of a stage. Change it or --tp"
+                )));
+            }
+        }
+        Ok(Some(GpuSplit { parallel, pp }))
+    }
+
+    /// The division of one pipeline stage, whose number of ranks is known if `--gpus` was given.
+    ///
+    /// `--tp` is all the ranks of a stage. Where the other flags rule that out, it is read as vLLM has it: the ranks of
+    /// one data-parallel group.
+    fn stage_split(&self, stage_ranks: Option<usize>) -> Parallel {
+        let ep = self.ep.unwrap_or(1);
+        let dp = self.dp.unwrap_or(1);
+        let Some(tp) = self.tp else {
+            return Parallel { tp: stage_ranks.unwrap_or(ep.max(dp)), ep, dp };
+        };
+        match stage_ranks {
+            Some(ranks) if ranks > tp && self.dp.is_none_or(|groups| tp * groups == ranks) => {
+                let groups = ranks / tp;
+                Parallel { tp: groups * tp, ep, dp: groups }
+            }
+            None if !tp.is_multiple_of(dp) || !tp.is_multiple_of(ep) => Parallel { tp: tp * dp, ep, dp },
+            _ => Parallel { tp, ep, dp },
+        }
+    }
+}
+
+fn check_count(flag: &str, value: Option<usize>, max: usize) -> Result<(), Error> {
+    match value {
+        Some(count) if !(1..=max).contains(&count) => {
+            Err(Error::options(format!("{flag} {count} is not from 1 to {max}")))
+        }
+        _ => Ok(()),
     }
 }

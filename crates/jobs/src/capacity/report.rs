@@ -96,7 +96,7 @@ pub struct CacheSize {
     pub kind: String,
     /// How many layers have it.
     pub layers: u64,
-    /// The most tokens that a sliding layer retention.
+    /// The most tokens that a sliding layer keeps.
     pub window: Option<u64>,
     /// For each token that is kept.
     pub bytes_per_token: [u64; 2],

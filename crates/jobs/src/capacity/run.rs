@@ -2,101 +2,156 @@
 
 use std::path::Path;
 
-use crate::Source;
+use narrowcast_arch::Sparsity;
 use narrowcast_checkpoint::{CONFIG, Store};
-use narrowcast_engines::memory::{Cache, GpuModel, RankWeights, context_limit};
-use narrowcast_engines::{Engine, Outline, Parallel};
+use narrowcast_engines::memory::{Cache, GpuModel, RankWeights};
+use narrowcast_engines::{Outline, Parallel};
 use narrowcast_plan::{Plan, Scheme, adapt, planned_outline};
 use narrowcast_weights::{Model, QuantizationConfig};
-
-use super::caches::{cache_sizes, kv_bytes_per_request};
 use rayon::prelude::*;
 
-use crate::Error;
-use crate::capacity::search::{best, counts};
-use crate::capacity::setup::{LONGEST_CONTEXT, Subject};
-use crate::capacity::sizes::{recipe_of, sizes};
-use crate::capacity::{CapacityOptions, CapacityReport};
+use super::caches::{cache_sizes, kv_bytes_per_request};
+use super::options::GpuSplit;
+use super::sizes::{ExpertUse, ModelSizes, model_sizes, recipe_of};
+use super::subject::{ContextLength, Subject};
+use super::{CapacityOptions, CapacityReport, Setup};
+use crate::{Error, Source};
 
-/// For a config that gives no limit.
-const DEFAULT_CONTEXT: usize = 8192;
+/// Stands in a launch command for a checkpoint that has yet to be converted.
+const PLACEHOLDER_FOLDER: &str = "MODEL";
 
 /// Reads no weights. A setup that does not fit is a report whose `fits` is false, not an error.
-pub fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
+pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
     options.check()?;
-    let path = options.model.as_path();
-    let parallel = options.split()?.map_or(Parallel::ONE, |(parallel, _)| parallel);
-    let is_config = path.is_file() && path.extension().is_none_or(|ending| ending != "safetensors" && ending != "gguf");
-    let source = if is_config { Source::config(path)? } else { Source::open(path)? };
-
-    let is_bare =
-        source.files().contains_key(CONFIG) && !source.files().keys().any(|file| file.ends_with(".safetensors"));
-    let mut model = if is_bare { Model::from_config(&source)? } else { Model::open(&source)? };
+    let parallel = options.split()?.map_or(Parallel::ONE, |split| split.parallel);
+    let source = open_source(&options.model)?;
+    let has_weights = source.files().keys().any(|file| file.ends_with(".safetensors"));
+    let is_config_only = source.files().contains_key(CONFIG) && !has_weights;
+    let mut model = if is_config_only { Model::from_config(&source)? } else { Model::open(&source)? };
 
     let scheme = match options.scheme {
-        None if is_bare => Some(declared_scheme(&model)?),
+        None if is_config_only => Some(declared_scheme(&model)?),
         given => given,
     };
-    if let Some(scheme) = scheme {
-        adapt(&mut model, &recipe_of(scheme, options.engine));
-    }
-    let outline = match scheme {
-        Some(scheme) => planned_outline(&model, &recipe_of(scheme, options.engine), parallel)?,
-        None => Outline::stored(&model),
-    };
-    let name = path.display().to_string();
-    let mut report = describe(&outline, options, &name, if scheme.is_some() { "MODEL" } else { &name })?;
-    report.scheme = scheme;
-    if is_bare {
-        report.assumptions.push(
-            "tensors follow from the config: BF16 unless quantized, with its MTP layers, and a copy of a tied head only where a server needs one"
-                .into(),
-        );
-    } else if scheme.is_none() {
+    let Some(scheme) = scheme else {
+        let folder = options.model.display().to_string();
+        let mut report = describe(&Outline::stored(&model), options, &folder)?;
         report.weight_bytes = model.checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
+        return Ok(report);
+    };
+
+    let recipe = recipe_of(scheme, options.engine);
+    adapt(&mut model, &recipe);
+    let outline = planned_outline(&model, &recipe, parallel)?;
+    let mut report = describe(&outline, options, PLACEHOLDER_FOLDER)?;
+    report.scheme = Some(scheme);
+    if is_config_only {
+        let assumption = "tensors follow from the config: BF16 unless quantized, with its MTP layers, and a copy of a \
+                          tied head only where a server needs one";
+        report.assumptions.push(assumption.into());
     }
     Ok(report)
 }
 
 /// The report that a conversion leaves in its output, where the model is `.`.
-pub fn of_conversion(plan: &Plan) -> Option<CapacityReport> {
-    let mut options = CapacityOptions::new(Path::new("."));
+pub(crate) fn of_conversion(plan: &Plan) -> Option<CapacityReport> {
+    let mut options = CapacityOptions::new(".");
     options.engine = plan.recipe.engine.filter(|engine| engine.is_server());
-    describe(&plan.outline(), &options, ".", ".").ok()
+    describe(&plan.outline(), &options, ".").ok()
+}
+
+/// Any file but one of weights is taken for a config.
+fn open_source(path: &Path) -> Result<Source, Error> {
+    let is_weights = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "gguf");
+    if path.is_file() && !is_weights { Source::config(path) } else { Source::open(path) }
 }
 
 /// The scheme that a config without its weights declares.
 fn declared_scheme(model: &Model) -> Result<Scheme, Error> {
-    let declared = QuantizationConfig::read(model.config())
-        .map_err(|problem| narrowcast_weights::Error::config(&model.checkpoint, problem))?;
-    Ok(Scheme::nearest_to(&declared.map(|declared| declared.formats()).unwrap_or_default()))
+    let quantization = QuantizationConfig::read(model.config()).map_err(|problem| config_error(model, problem))?;
+    let formats = quantization.map(|declared| declared.formats()).unwrap_or_default();
+    Ok(Scheme::nearest_to(&formats))
 }
 
-fn describe(outline: &Outline, options: &CapacityOptions, name: &str, folder: &str) -> Result<CapacityReport, Error> {
+fn config_error(model: &Model, problem: impl ToString) -> Error {
+    narrowcast_weights::Error::config(&model.checkpoint, problem.to_string()).into()
+}
+
+/// `folder` is what the launch commands serve.
+fn describe(outline: &Outline, options: &CapacityOptions, folder: &str) -> Result<CapacityReport, Error> {
     let model = outline.model;
-    let fault = |problem: String| narrowcast_weights::Error::config(&model.checkpoint, problem);
-    let known = model.family.zip(model.architecture.as_ref());
-    let unusable = |error: narrowcast_arch::Error| fault(error.to_string());
-    let sparsity = known.map(|(family, known)| family.sparsity(known, model.config())).transpose().map_err(unusable)?;
-    let positions = model.family.map(|family| family.max_positions(model.config())).transpose().map_err(unusable)?;
-    let setting = |key| model.config().text_config().optional_size(key).ok().flatten();
-    let experts = model.expert_count().max(1);
-    let visited = sparsity
-        .as_ref()
-        .map(|sparsity| sparsity.experts_per_token)
-        .or(setting("num_experts_per_tok"))
-        .unwrap_or(experts)
-        .min(experts);
-    let (schemes, groups) = sizes(model, options.engine, [visited, experts]);
-    let engine = options.engine.unwrap_or(Engine::DEFAULT);
-    let limit = context_limit(engine, model.config(), positions);
-    let context = options.context.or(limit.map(|limit| limit.min(LONGEST_CONTEXT))).unwrap_or(DEFAULT_CONTEXT);
-    let refusal = limit.filter(|&limit| limit < context).map(|limit| {
-        format!("{engine} refuses a context of {context} tokens, since this model's config allows {limit}")
-    });
-    let mut report = CapacityReport {
+    let sparsity = sparsity(model)?;
+    let context = ContextLength::new(model, max_positions(model)?, options);
+    let experts = expert_use(model, sparsity.as_ref());
+    let mut report = report_of_sizes(outline, options, experts, &context);
+
+    let Some((architecture, sparsity)) = model.architecture.as_ref().zip(sparsity) else {
+        let problem = "is of no known family, so its cache and its splits are not known";
+        if options.names_hardware() {
+            return Err(config_error(model, format!("{problem}. Leave the GPU and the split out for its sizes alone")));
+        }
+        report.warnings.push(format!("the model {problem}"));
+        return Ok(report);
+    };
+    let subject = Subject {
+        outline,
+        options,
+        ranks: RankWeights::new(outline, architecture),
+        cache: Cache::new(architecture, &sparsity.windows),
+        context,
+        experts_per_token: experts.per_token,
+        indexed_keys: sparsity.indexed_keys,
+        folder,
+    };
+    report.caches = cache_sizes(&subject.cache, subject.context.tokens);
+    report.kv_bytes_per_request = Some(kv_bytes_per_request(&report.caches));
+    report.assumptions.push(
+        "engines measure their overhead when they start, so cache sizes are estimates; --overhead sets it".into(),
+    );
+
+    if options.names_hardware() {
+        let gpu = GpuModel::chosen(options.gpu.as_deref(), options.gpu_memory).map_err(Error::options)?;
+        add_setups(&mut report, &subject, &gpu)?;
+    } else {
+        report.fewest = GpuModel::known().par_iter().filter_map(|gpu| subject.on_fewest(gpu)).collect();
+    }
+    Ok(report)
+}
+
+/// `None` for an unknown architecture.
+fn sparsity(model: &Model) -> Result<Option<Sparsity>, Error> {
+    let Some((family, architecture)) = model.family.zip(model.architecture.as_ref()) else { return Ok(None) };
+    family.sparsity(architecture, model.config()).map(Some).map_err(|error| config_error(model, error))
+}
+
+/// `None` for an unknown family.
+fn max_positions(model: &Model) -> Result<Option<usize>, Error> {
+    let Some(family) = model.family else { return Ok(None) };
+    family.max_positions(model.config()).map(Some).map_err(|error| config_error(model, error))
+}
+
+/// An unknown architecture is read by the usual key, and without that a token is taken to use every expert.
+fn expert_use(model: &Model, sparsity: Option<&Sparsity>) -> ExpertUse {
+    let total = model.expert_count().max(1);
+    let declared = match sparsity {
+        Some(known) => Some(known.experts_per_token),
+        None => model.config().text_config().optional_size("num_experts_per_tok").ok().flatten(),
+    };
+    ExpertUse { per_token: declared.unwrap_or(total).min(total), total }
+}
+
+/// The part of the report that any architecture has, with no cache and no setup.
+fn report_of_sizes(
+    outline: &Outline,
+    options: &CapacityOptions,
+    experts: ExpertUse,
+    context: &ContextLength,
+) -> CapacityReport {
+    let model = outline.model;
+    let ModelSizes { schemes, groups } = model_sizes(model, options.engine, experts);
+    CapacityReport {
         version: 1,
-        model: name.to_owned(),
+        model: options.model.display().to_string(),
         family: model.family.map(|family| family.model_type.to_owned()),
         scheme: None,
         total_params: groups.iter().filter(|group| group.counted).map(|group| group.params).sum(),
@@ -104,90 +159,62 @@ fn describe(outline: &Outline, options: &CapacityOptions, name: &str, folder: &s
         weight_bytes: model.weights.iter().zip(&outline.formats).map(|(weight, &format)| weight.bytes_as(format)).sum(),
         schemes,
         groups,
-        context: context as u64,
-        context_limit: limit.map(|limit| limit as u64),
-        context_refusal: refusal.clone(),
+        context: context.tokens as u64,
+        context_limit: context.limit.map(|limit| limit as u64),
+        context_refusal: context.refusal.clone(),
         kv_bytes_per_request: None,
         caches: Vec::new(),
-        engine,
+        engine: options.engine_or_default(),
         kv_dtype: options.kv_dtype,
-        fits: refusal.as_ref().map(|_| false),
+        fits: context.refusal.is_some().then_some(false),
         setup: None,
         nearest: None,
         splits: Vec::new(),
         fewest: Vec::new(),
         assumptions: Vec::new(),
         warnings: Vec::new(),
-    };
-    let names_hardware =
-        options.gpu.is_some() || options.gpu_memory.is_some() || options.gpus.is_some() || options.split()?.is_some();
-    let Some((architecture, sparsity)) = model.architecture.as_ref().zip(sparsity) else {
-        let problem = "is of no known family, so its cache and its splits are not known";
-        report.warnings.push(format!("the model {problem}"));
-        return if names_hardware {
-            Err(fault(format!("{problem}. Leave the GPU and the split out for its sizes alone")).into())
-        } else {
-            Ok(report)
-        };
-    };
-    let ranks = RankWeights::new(outline, architecture);
-    let cache = Cache::new(architecture, &sparsity.windows);
-    report.caches = cache_sizes(&cache, context);
-    report.kv_bytes_per_request = Some(kv_bytes_per_request(&report.caches));
-    report.assumptions.push(
-        "engines measure their overhead when they start, so cache sizes are estimates; --overhead sets it".into(),
-    );
-
-    let subject = Subject {
-        outline,
-        options,
-        ranks,
-        cache,
-        context,
-        context_limit: limit,
-        context_refusal: refusal,
-        visited,
-        indexed_keys: sparsity.indexed_keys,
-        folder,
-    };
-    if names_hardware {
-        place(
-            &subject,
-            &GpuModel::chosen(options.gpu.as_deref(), options.gpu_memory).map_err(Error::options)?,
-            &mut report,
-        )?;
-    } else {
-        report.fewest = GpuModel::known().par_iter().filter_map(|gpu| subject.first_fit(gpu, counts(gpu))).collect();
     }
-    Ok(report)
 }
 
-fn place(subject: &Subject, gpu: &GpuModel, report: &mut CapacityReport) -> Result<(), Error> {
-    let options = subject.options;
-    let architecture = subject.cache.architecture;
-    let setup = match (options.split()?, options.gpus) {
-        (Some((_, pp)), _) if pp > architecture.layers.len() => {
-            return Err(Error::options(format!(
-                "--pp {pp} is more than the model's {} layers. Lower it",
-                architecture.layers.len()
-            )));
-        }
-        (Some((Parallel { ep: ep @ 2.., .. }, _)), _) if architecture.experts().is_none() => {
-            return Err(Error::options(format!("--ep {ep} divides experts, and this model has none. Use --tp")));
-        }
-        (Some((parallel, pp)), _) => Some(subject.setup(gpu, parallel, pp)),
-        (None, Some(gpus)) => best(gpu, &subject.splits(gpu, gpus)),
-        (None, None) => subject.first_fit(gpu, counts(gpu)).or_else(|| best(gpu, &subject.splits(gpu, gpu.per_node()))),
-    };
-    let setup = setup.expect("every count has a split");
-    report.nearest = (!setup.fits).then(|| subject.nearest(gpu, setup.gpus as usize)).flatten();
+/// Adds the verdict on the hardware that was named, and the alternatives.
+fn add_setups(report: &mut CapacityReport, subject: &Subject, gpu: &GpuModel) -> Result<(), Error> {
+    let setup = choose_setup(subject, gpu)?;
+    let gpus = setup.gpus as usize;
+    if !setup.fits {
+        report.nearest = subject.nearest(gpu, gpus);
+    }
     report.fits = Some(setup.fits);
-    report.splits = subject.splits(gpu, setup.gpus as usize);
+    report.splits = subject.splits(gpu, gpus);
     report.setup = Some(setup);
     if gpu.amd {
-        report
-            .warnings
-            .push("verdicts are those of the engines' CUDA loaders; their ROCm paths have not been checked".into());
+        let warning = "verdicts are those of the engines' CUDA loaders; their ROCm paths have not been checked";
+        report.warnings.push(warning.into());
+    }
+    Ok(())
+}
+
+/// The split that was asked for, or else the best on the GPUs that were, or else the best on the fewest. If no number
+/// of GPUs holds the model, it is the best on one node.
+fn choose_setup(subject: &Subject, gpu: &GpuModel) -> Result<Setup, Error> {
+    if let Some(split) = subject.options.split()? {
+        check_split(subject, split)?;
+        return Ok(subject.setup(gpu, split));
+    }
+    Ok(match subject.options.gpus {
+        Some(gpus) => subject.best_split(gpu, gpus),
+        None => subject.on_fewest(gpu).unwrap_or_else(|| subject.best_split(gpu, gpu.per_node())),
+    })
+}
+
+fn check_split(subject: &Subject, split: GpuSplit) -> Result<(), Error> {
+    let GpuSplit { parallel: Parallel { ep, .. }, pp } = split;
+    let architecture = subject.cache.architecture;
+    let layers = architecture.layers.len();
+    if pp > layers {
+        return Err(Error::options(format!("--pp {pp} is more than the model's {layers} layers. Lower it")));
+    }
+    if ep > 1 && architecture.experts().is_none() {
+        return Err(Error::options(format!("--ep {ep} divides experts, and this model has none. Use --tp")));
     }
     Ok(())
 }

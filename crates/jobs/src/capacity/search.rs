@@ -1,100 +1,113 @@
-//! Which split the flags mean, and which is best where they leave it open.
+//! Which split is best, where the flags leave it open.
+
+use std::cmp::Reverse;
 
 use narrowcast_engines::memory::GpuModel;
 use narrowcast_engines::{Parallel, Status};
 
-use crate::Error;
-use crate::capacity::setup::Subject;
-use crate::capacity::{CapacityOptions, Setup};
+use super::Setup;
+use super::options::GpuSplit;
+use super::subject::Subject;
 
-const MOST_GPUS: usize = 256;
-
-impl CapacityOptions {
-    /// The split and its pipeline stages, if any part of one is given.
-    pub(crate) fn split(&self) -> Result<Option<(Parallel, usize)>, Error> {
-        if [self.tp, self.ep, self.dp, self.pp].iter().all(Option::is_none) {
-            return Ok(None);
-        }
-        let [ep, dp, pp] = [self.ep, self.dp, self.pp].map(|size| size.unwrap_or(1));
-        let (tp, dp) = match (self.gpus.map(|gpus| gpus / pp), self.tp) {
-            (ranks, None) => (ranks.unwrap_or(ep.max(dp)), dp),
-            // As vLLM counts, where --tp is the ranks of one group.
-            (Some(ranks), Some(tp)) if ranks > tp && self.dp.is_none_or(|dp| tp * dp == ranks) => {
-                (ranks / tp * tp, ranks / tp)
-            }
-            (None, Some(tp)) if !tp.is_multiple_of(dp) || !tp.is_multiple_of(ep) => (tp * dp, dp),
-            (_, Some(tp)) => (tp, dp),
-        };
-        if let Some(gpus) = self.gpus.filter(|&gpus| gpus != tp * pp) {
-            return Err(Error::options(format!(
-                "--gpus is {gpus}, and the split is of {}. Make --tp times --pp equal it",
-                tp.max(1) * pp
-            )));
-        }
-        match [("--ep", ep), ("--dp", dp)].into_iter().find(|(_, ways)| !tp.is_multiple_of(*ways)) {
-            Some((flag, ways)) => Err(Error::options(format!(
-                "{flag} {ways} does not divide the {tp} ranks of a stage. Change it or --tp"
-            ))),
-            None => Ok(Some((Parallel { tp, ep, dp }, pp))),
-        }
-    }
-}
+/// The search gives up beyond so many GPUs.
+const MAX_SEARCHED_GPUS: usize = 256;
 
 impl Subject<'_> {
-    /// The usual ways to use so many GPUs, the plainest first.
+    /// The usual ways to use so many GPUs, the simplest first.
     pub fn splits(&self, gpu: &GpuModel, gpus: usize) -> Vec<Setup> {
         let architecture = self.cache.architecture;
         let mut setups = Vec::new();
-        let divisors = |whole: usize| (1..=whole).filter(move |&part| whole.is_multiple_of(part));
         for pp in divisors(gpus).filter(|&pp| pp <= architecture.layers.len()) {
             let tp = gpus / pp;
-            // A pipeline of groups gains nothing over either alone.
+            // A pipeline of data-parallel groups gains nothing over either alone.
             for dp in divisors(tp).filter(|&dp| dp == 1 || pp == 1) {
-                let eps = if architecture.experts().is_some() && tp > 1 { &[1, tp][..] } else { &[1] };
-                setups.extend(eps.iter().map(|&ep| self.setup(gpu, Parallel { tp, ep, dp }, pp)));
+                let with_ep = |ep| GpuSplit { parallel: Parallel { tp, ep, dp }, pp };
+                setups.push(self.setup(gpu, with_ep(1)));
+                if architecture.experts().is_some() && tp > 1 {
+                    setups.push(self.setup(gpu, with_ep(tp)));
+                }
             }
         }
         setups
     }
 
-    /// The best split of the first count that has one that fits.
-    pub fn first_fit(&self, gpu: &GpuModel, counts: impl IntoIterator<Item = usize>) -> Option<Setup> {
-        if self.context_refusal.is_some() {
-            return None;
-        }
-        let least = self.ranks.least_bytes(gpu, self.engine()) / gpu.memory();
-        counts
-            .into_iter()
-            .filter(|&gpus| gpus as u64 > least)
-            .find_map(|gpus| best(gpu, &self.splits(gpu, gpus)).filter(|setup| setup.fits))
+    /// The best split of so many GPUs, whether or not it fits.
+    pub fn best_split(&self, gpu: &GpuModel, gpus: usize) -> Setup {
+        // `max_by_key` takes the last of equals, and the simplest split is to win a tie.
+        let simplest_last = self.splits(gpu, gpus).into_iter().rev();
+        simplest_last.max_by_key(|setup| SetupMerit::of(setup, gpu)).expect("every count has a split")
     }
 
-    /// The same number of GPUs if that can be, then more, then fewer.
+    /// The best split of the fewest GPUs that hold the model.
+    pub fn on_fewest(&self, gpu: &GpuModel) -> Option<Setup> {
+        self.first_fit(gpu, usual_counts(gpu))
+    }
+
+    /// A split that fits: on the same number of GPUs if possible, then on more, then on fewer.
     pub fn nearest(&self, gpu: &GpuModel, gpus: usize) -> Option<Setup> {
-        let (more, fewer): (Vec<_>, Vec<_>) = counts(gpu).partition(|&count| count > gpus);
+        let (more, fewer): (Vec<_>, Vec<_>) = usual_counts(gpu).partition(|&count| count > gpus);
         self.first_fit(gpu, [gpus].into_iter().chain(more).chain(fewer.into_iter().rev()))
     }
+
+    /// The best split of the first count that has one that fits.
+    fn first_fit(&self, gpu: &GpuModel, counts: impl Iterator<Item = usize>) -> Option<Setup> {
+        if self.context.refusal.is_some() {
+            return None;
+        }
+        let filled_by_weights = self.ranks.least_bytes(gpu, self.options.engine_or_default()) / gpu.memory();
+        counts
+            .filter(|&gpus| gpus as u64 > filled_by_weights)
+            .map(|gpus| self.best_split(gpu, gpus))
+            .find(|setup| setup.fits)
+    }
+}
+
+fn divisors(whole: usize) -> impl Iterator<Item = usize> {
+    (1..=whole).filter(move |&part| whole.is_multiple_of(part))
 }
 
 /// Powers of two within a node, then whole nodes.
-pub(crate) fn counts(gpu: &GpuModel) -> impl Iterator<Item = usize> {
+fn usual_counts(gpu: &GpuModel) -> impl Iterator<Item = usize> {
     let node = gpu.per_node();
-    (1..=MOST_GPUS).filter(move |&count| count.is_multiple_of(node) || (count < node && count.is_power_of_two()))
+    (1..=MAX_SEARCHED_GPUS)
+        .filter(move |&count| count.is_multiple_of(node) || (count < node && count.is_power_of_two()))
 }
 
-/// Fitting comes first. Then no fallback, attention within a node, a short pipeline, and the most requests.
-pub(crate) fn best(gpu: &GpuModel, setups: &[Setup]) -> Option<Setup> {
-    let merit = |setup: &&Setup| {
-        let in_node =
-            setup.tp / setup.dp <= gpu.per_node() as u64 && (setup.tp <= gpu.per_node() as u64 || setup.ep > 1);
-        let plainness = setup.fits.then_some((setup.status == Status::Loads, in_node, u64::MAX - setup.pp));
-        (
-            setup.status.is_usable(),
-            plainness,
-            setup.requests as u64,
-            setup.ep == setup.tp && setup.dp > 1,
-            setup.longest_context * u64::from(!setup.fits),
-        )
-    };
-    setups.iter().rev().max_by_key(merit).cloned()
+/// How good a setup is. The fields are compared in order, and the greater wins.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SetupMerit {
+    loads: bool,
+    /// `None` if it does not fit, which ranks below any that does.
+    fit: Option<FitMerit>,
+    whole_requests: u64,
+    is_dp_attention_with_ep: bool,
+    /// Among setups that do not fit, the one that comes closest wins.
+    longest_context: u64,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct FitMerit {
+    has_no_caveat: bool,
+    /// Whether only expert parallelism and the pipeline cross nodes.
+    tp_stays_in_node: bool,
+    pipeline_stages: Reverse<u64>,
+}
+
+impl SetupMerit {
+    fn of(setup: &Setup, gpu: &GpuModel) -> Self {
+        let node = gpu.per_node() as u64;
+        let attention_ranks = setup.tp / setup.dp;
+        let fit = FitMerit {
+            has_no_caveat: setup.status == Status::Loads,
+            tp_stays_in_node: attention_ranks <= node && (setup.tp <= node || setup.ep > 1),
+            pipeline_stages: Reverse(setup.pp),
+        };
+        Self {
+            loads: setup.status.is_usable(),
+            fit: setup.fits.then_some(fit),
+            whole_requests: setup.requests as u64,
+            is_dp_attention_with_ep: setup.ep == setup.tp && setup.dp > 1,
+            longest_context: if setup.fits { 0 } else { setup.longest_context },
+        }
+    }
 }

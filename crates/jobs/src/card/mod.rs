@@ -3,21 +3,21 @@
 //! It holds no time and no path, so the same source and recipe give the same card.
 
 mod fidelity;
-pub mod markdown;
+pub(crate) mod markdown;
 mod metadata;
 
 use bytesize::ByteSize;
-pub use fidelity::with_fidelity;
 use narrowcast_checkpoint::{CARD, Error, MANIFEST};
 use narrowcast_engines::{Engine, Status, Verdict};
 use narrowcast_plan::Plan;
 use narrowcast_writer::CalibrationRecord;
 
-use crate::card::markdown::{block, text};
-use crate::card::metadata::Metadata;
+pub(crate) use self::fidelity::with_fidelity;
+use self::markdown::{block, text};
+use self::metadata::Metadata;
 
 /// A card, and what its writer should be told.
-pub struct ModelCard {
+pub(crate) struct ModelCard {
     /// Its Markdown.
     pub text: String,
     /// What could not be carried over from the source's card.
@@ -25,58 +25,78 @@ pub struct ModelCard {
 }
 
 /// `source` is `org/name@commit` or a folder's name, and `commands` serve the current folder.
-pub fn card(
+pub(crate) fn model_card(
     plan: &Plan,
     source: &str,
     calibration: Option<&CalibrationRecord>,
     commands: &[String],
 ) -> Result<ModelCard, Error> {
     let metadata = Metadata::new(plan, source)?;
-    let formats = Vec::from_iter(plan.formats.iter().map(|format| format.to_string()));
-    let formats = if formats.is_empty() { "unquantized".to_owned() } else { formats.join(" and ") };
-    let recipe = toml::to_string(&plan.recipe.portable()).expect("a portable recipe is plain data");
-    let recipe = Vec::from_iter(recipe.lines().filter(|line| !line.ends_with(" = []"))).join("\n");
-    let original = plan.companions.find(CARD).map(|card| &card.name_in_output);
-    let paragraphs = [
-        Some(format!("---\n{}---", metadata.yaml())),
-        Some(format!("# {}, {formats}", text(&metadata.base_model))),
-        Some(format!(
-            "{} from {} by narrowcast {}: {} of weights. `{MANIFEST}` has each file's hash and each tensor's error.{}",
-            if plan.recipe.scheme.is_none() && plan.recipe.rules.is_empty() {
-                "Repacked, with no value changed,"
-            } else {
-                "Made"
-            },
-            text(source),
-            env!("CARGO_PKG_VERSION"),
-            ByteSize(plan.weight_bytes()).display().si(),
-            original.map(|file| format!(" The source's own card is [{file}]({file}).")).unwrap_or_default()
-        )),
-        Some(fidelity::unmeasured()),
-        Some("## Serving".into()),
-        Some(Vec::from_iter(plan.verdicts.iter().map(verdict)).join("\n")),
-        (!commands.is_empty()).then(|| format!("From this folder:\n\n{}", block(&commands.join("\n")))),
-        Some(format!("## Recipe\n\n{}", block(&recipe))),
-        calibration.and_then(|record| record.held_out.as_ref()).filter(|proof| proof.rejected).map(|_| {
-            "Calibration measured worse than plain rounding, so the weights are rounded to nearest.".to_owned()
-        }),
-        Some(format!("## Licence\n\n{}", metadata.licence(&plan.companions))),
+    let verdicts: Vec<_> = plan.verdicts.iter().map(verdict_line).collect();
+    let mut paragraphs = vec![
+        format!("---\n{}---", metadata.yaml()),
+        title(plan, &metadata.base_model),
+        origin(plan, source),
+        fidelity::unmeasured(),
+        "## Serving".into(),
+        verdicts.join("\n"),
     ];
-    let text = Vec::from_iter(paragraphs.into_iter().flatten()).join("\n\n") + "\n";
-    Ok(ModelCard { text, warning: metadata.warning })
+    if !commands.is_empty() {
+        paragraphs.push(format!("From this folder:\n\n{}", block(&commands.join("\n"))));
+    }
+    paragraphs.push(format!("## Recipe\n\n{}", block(&recipe_toml(plan))));
+    let held_out = calibration.and_then(|record| record.held_out.as_ref());
+    if held_out.is_some_and(|comparison| comparison.rejected) {
+        let note = "Calibration measured worse than plain rounding, so the weights are rounded to nearest.";
+        paragraphs.push(note.into());
+    }
+    paragraphs.push(format!("## Licence\n\n{}", metadata.licence(&plan.companions)));
+    Ok(ModelCard { text: paragraphs.join("\n\n") + "\n", warning: metadata.warning })
 }
 
-fn verdict(Verdict { engine, status, reasons, .. }: &Verdict) -> String {
+fn title(plan: &Plan, base_model: &str) -> String {
+    let names: Vec<_> = plan.formats.iter().map(ToString::to_string).collect();
+    let formats = if names.is_empty() { "unquantized".to_owned() } else { names.join(" and ") };
+    format!("# {}, {formats}", text(base_model))
+}
+
+/// What the checkpoint was made from, and by what.
+fn origin(plan: &Plan, source: &str) -> String {
+    let is_repack = plan.recipe.scheme.is_none() && plan.recipe.rules.is_empty();
+    let made = if is_repack { "Repacked, with no value changed," } else { "Made" };
+    let version = env!("CARGO_PKG_VERSION");
+    let size = ByteSize(plan.weight_bytes()).display().si();
+    let mut paragraph = format!(
+        "{made} from {} by narrowcast {version}: {size} of weights. `{MANIFEST}` has each file's hash and each \
+         tensor's error.",
+        text(source)
+    );
+    if let Some(original) = plan.companions.find(CARD) {
+        let file = &original.name_in_output;
+        paragraph += &format!(" The source's own card is [{file}]({file}).");
+    }
+    paragraph
+}
+
+/// The recipe, without its local paths and its empty lists.
+fn recipe_toml(plan: &Plan) -> String {
+    let recipe = toml::to_string(&plan.recipe.portable()).expect("a portable recipe is plain data");
+    let lines: Vec<_> = recipe.lines().filter(|line| !line.ends_with(" = []")).collect();
+    lines.join("\n")
+}
+
+fn verdict_line(Verdict { engine, status, reasons, .. }: &Verdict) -> String {
     let name = match engine {
         Engine::Vllm => "vLLM",
         Engine::Sglang => "SGLang",
         _ => "transformers",
     };
-    let status = match status {
+    let outcome = match status {
         Status::Loads => "loads it",
         Status::Caveat => "loads it, with a caveat",
         Status::Unverified => "has not been checked on it",
         _ => "does not load it",
     };
-    format!("- {name} {status}{}{}.", if reasons.is_empty() { "" } else { ": " }, text(&reasons.join("; ")))
+    let separator = if reasons.is_empty() { "" } else { ": " };
+    format!("- {name} {outcome}{separator}{}.", text(&reasons.join("; ")))
 }

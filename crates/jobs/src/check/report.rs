@@ -54,7 +54,7 @@ pub enum ProblemKind {
 }
 
 impl Problem {
-    pub(crate) fn new(kind: ProblemKind, message: impl ToString) -> Self {
+    pub(super) fn new(kind: ProblemKind, message: impl ToString) -> Self {
         Self { kind, file: None, message: message.to_string() }
     }
 }

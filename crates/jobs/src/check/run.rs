@@ -2,15 +2,14 @@
 
 use std::path::PathBuf;
 
-use crate::{Resources, Source};
 use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as FileError, FAILED, GROUPED, MANIFEST, Store, UNVERIFIED};
 use narrowcast_engines::{Engine, Outline, Parallel, Status, Verdict};
 use narrowcast_plan::Recipe;
 use narrowcast_weights::Model;
 use narrowcast_writer::Manifest;
 
-use crate::Error;
-use crate::check::{CheckReport, Problem, ProblemKind, integrity};
+use super::{CheckReport, Problem, ProblemKind, integrity};
+use crate::{Error, Resources, Source};
 
 /// What to check, and for which engine.
 #[derive(Clone, Debug)]
@@ -35,17 +34,29 @@ pub struct CheckOptions {
 impl CheckOptions {
     /// Options with every other field at its default.
     pub fn new(checkpoint: impl Into<PathBuf>) -> Self {
-        let (engine, tp, ep, headers_only, edited, resources) = Default::default();
-        Self { checkpoint: checkpoint.into(), engine, tp, ep, headers_only, edited, resources }
+        Self {
+            checkpoint: checkpoint.into(),
+            engine: None,
+            tp: None,
+            ep: None,
+            headers_only: false,
+            edited: Vec::new(),
+            resources: Resources::default(),
+        }
+    }
+
+    /// The sizes have the defaults and the limits that they have in a recipe.
+    fn parallel(&self) -> Result<Parallel, Error> {
+        let mut recipe = Recipe::default();
+        recipe.tp = self.tp;
+        recipe.ep = self.ep;
+        Ok(recipe.parallel()?)
     }
 }
 
 /// A problem is a report that has not `passed`, not an error.
-pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
-    let mut sizes = Recipe::default();
-    sizes.tp = options.tp;
-    sizes.ep = options.ep;
-    let parallel = sizes.parallel()?;
+pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
+    let parallel = options.parallel()?;
     let (workers, _) = options.resources.resolve()?;
     let source = Source::open(&options.checkpoint)?;
     let mut report = CheckReport {
@@ -58,83 +69,101 @@ pub fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
         engines: Vec::new(),
         warnings: Vec::new(),
     };
-    workers.install(|| {
-        let manifest = check_files(&source, options, &mut report)?;
-        check_gate(&source, manifest.as_ref(), &mut report);
-        let first_taker = |manifest: &Manifest| {
-            manifest.engines.iter().find(|verdict| verdict.status.is_usable()).map(|verdict| verdict.engine)
-        };
-        let intended =
-            manifest.and_then(|manifest| manifest.recipe.engine.or(first_taker(&manifest))).unwrap_or(Engine::DEFAULT);
-        report.engine = report.engine.or(source.files().contains_key(CONFIG).then_some(intended));
-        match open(&source)? {
-            Ok(model) => {
-                check_tie(&model, options, &mut report)?;
-                judge(&model, parallel, &mut report);
-            }
-            // A missing or short file has been named already.
-            Err(_) if report.problems.iter().any(|problem| problem.kind == ProblemKind::File) => {}
-            Err(problem) => report.problems.push(problem),
-        }
-        Ok::<_, Error>(source.check_unchanged()?)
-    })?;
+    workers.install(|| run_checks(&source, options, parallel, &mut report))?;
     report.passed = report.problems.is_empty();
     Ok(report)
 }
 
+fn run_checks(
+    source: &Source,
+    options: &CheckOptions,
+    parallel: Parallel,
+    report: &mut CheckReport,
+) -> Result<(), Error> {
+    let manifest = check_files(source, options, report)?;
+    if let Some(message) = gate_failure(source, manifest.as_ref()) {
+        report.problems.push(Problem::new(ProblemKind::Gate, message));
+    }
+    // A grouped layout has no config, and no engine has to load it.
+    if report.engine.is_none() && source.files().contains_key(CONFIG) {
+        report.engine = Some(manifest.as_ref().and_then(intended_engine).unwrap_or(Engine::DEFAULT));
+    }
+    match open_model(source)? {
+        Ok(model) => {
+            check_tie(&model, options, report)?;
+            check_engines(&model, parallel, report);
+        }
+        // A missing or short file has been named already.
+        Err(_) if report.problems.iter().any(|problem| problem.kind == ProblemKind::File) => {}
+        Err(problem) => report.problems.push(problem),
+    }
+    Ok(source.check_unchanged()?)
+}
+
+/// The engine that the recipe names, or else the first that loads the checkpoint.
+fn intended_engine(manifest: &Manifest) -> Option<Engine> {
+    let first_usable = manifest.engines.iter().find(|verdict| verdict.status.is_usable());
+    manifest.recipe.engine.or(first_usable.map(|verdict| verdict.engine))
+}
+
+/// Gives the manifest, if there is one that can be read.
 fn check_files(source: &Source, options: &CheckOptions, report: &mut CheckReport) -> Result<Option<Manifest>, Error> {
-    let manifest = match source.files().contains_key(MANIFEST).then(|| integrity::read_manifest(source)).transpose()? {
-        Some(Ok(manifest)) => manifest,
-        damaged => {
-            report.problems.extend(damaged.and_then(Result::err));
+    if !source.files().contains_key(MANIFEST) {
+        return Ok(None);
+    }
+    let manifest = match integrity::read_manifest(source)? {
+        Ok(manifest) => manifest,
+        Err(damaged) => {
+            report.problems.push(damaged);
             return Ok(None);
         }
     };
     if !options.headers_only {
-        let is_excused = |problem: &Problem| problem.file.as_ref().is_some_and(|file| options.edited.contains(file));
-        let (excused, problems): (Vec<_>, Vec<_>) =
-            integrity::compare(source, &manifest)?.into_iter().partition(is_excused);
-        report.problems.extend(problems);
-        report.warnings.extend(
-            excused.into_iter().filter_map(|problem| Some(format!("{} is not as it was written", problem.file?))),
-        );
+        for problem in integrity::compare(source, &manifest)? {
+            match &problem.file {
+                Some(file) if options.edited.contains(file) => {
+                    report.warnings.push(format!("{file} is not as it was written"));
+                }
+                _ => report.problems.push(problem),
+            }
+        }
         report.hashed_files = Some(manifest.files.len() as u64);
     }
     Ok(Some(manifest))
 }
 
-fn check_gate(source: &Source, manifest: Option<&Manifest>, report: &mut CheckReport) {
-    let failure = manifest.and_then(|manifest| manifest.verification.as_ref()?.failures.first());
-    let message = match failure {
-        _ if source.files().contains_key(UNVERIFIED) => {
-            format!("{}: its batch has not verified it. Run that again", source.describe(UNVERIFIED))
-        }
-        _ if manifest.is_some_and(Manifest::has_foreign_verdict) => {
-            format!(
-                "{}: its verdict was given for other files than those it lists. Run its batch again",
-                source.describe(MANIFEST)
-            )
-        }
-        Some(failure) => format!("it FAILED verification: {failure}"),
-        None if source.files().contains_key(FAILED) => {
-            format!("{}: it, or its source, FAILED verification", source.describe(FAILED))
-        }
-        None => return,
-    };
-    report.problems.push(Problem::new(ProblemKind::Gate, message));
+/// Why the checkpoint has not passed the gate of the batch that made it, if it has not.
+fn gate_failure(source: &Source, manifest: Option<&Manifest>) -> Option<String> {
+    if source.files().contains_key(UNVERIFIED) {
+        return Some(format!("{}: its batch has not verified it. Run that again", source.describe(UNVERIFIED)));
+    }
+    if manifest.is_some_and(Manifest::has_foreign_verdict) {
+        return Some(format!(
+            "{}: its verdict was given for other files than those it lists. Run its batch again",
+            source.describe(MANIFEST)
+        ));
+    }
+    if let Some(failure) = manifest.and_then(|found| found.verification.as_ref()?.failures.first()) {
+        return Some(format!("it FAILED verification: {failure}"));
+    }
+    if source.files().contains_key(FAILED) {
+        return Some(format!("{}: it, or its source, FAILED verification", source.describe(FAILED)));
+    }
+    None
 }
 
 /// The one check that reads values, and only where they are on this machine.
 fn check_tie(model: &Model, options: &CheckOptions, report: &mut CheckReport) -> Result<(), Error> {
     if !options.headers_only && !model.head_is_remote() && model.has_trained_head()? {
-        let message = "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it. Set it to false";
+        let message = "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may \
+                       ignore it. Set it to false";
         report.problems.push(Problem::new(ProblemKind::Tensor, message));
     }
     Ok(())
 }
 
 /// A checkpoint that contradicts itself is a problem. What is no checkpoint, or cannot be read, is an error.
-fn open(source: &Source) -> Result<Result<Model<'_>, Problem>, Error> {
+fn open_model(source: &Source) -> Result<Result<Model<'_>, Problem>, Error> {
     let has = |file: &str| source.files().contains_key(file);
     let has_shards =
         source.files().keys().any(|file| file.ends_with(".safetensors") || file.ends_with(".safetensors.index.json"));
@@ -149,7 +178,7 @@ fn open(source: &Source) -> Result<Result<Model<'_>, Problem>, Error> {
     Ok(Model::of(checkpoint).map_err(|error| Problem::new(ProblemKind::Tensor, error)))
 }
 
-fn judge(model: &Model, parallel: Parallel, report: &mut CheckReport) {
+fn check_engines(model: &Model, parallel: Parallel, report: &mut CheckReport) {
     let outline = Outline::audited(model);
     let verdict = |engine| {
         if model.checkpoint.layout.is_some() {
@@ -160,15 +189,17 @@ fn judge(model: &Model, parallel: Parallel, report: &mut CheckReport) {
     };
     report.engines = Engine::ALL.map(verdict).into();
     for Verdict { engine, status, reasons, .. } in &report.engines {
-        let said = |outcome: &str| Vec::from_iter(reasons.iter().map(|reason| format!("{engine} {outcome}: {reason}")));
-        let problems = |outcome| said(outcome).into_iter().map(|message| Problem::new(ProblemKind::Engine, message));
-        match (status, report.engine == Some(*engine)) {
-            (Status::Refused, true) => report.problems.extend(problems("would not load this")),
-            (Status::Misreads, true) => report.problems.extend(problems("would load this wrongly, or not at all")),
-            (Status::Misreads, false) => {
-                report.warnings.extend(said("would load this wrongly, or not at all").into_iter().take(1))
-            }
-            (Status::Caveat | Status::Unverified, true) => report.warnings.extend(said("has a caveat")),
+        let is_required = report.engine == Some(*engine);
+        let messages =
+            |outcome: &'static str| reasons.iter().map(move |reason| format!("{engine} {outcome}: {reason}"));
+        let problems = |outcome| messages(outcome).map(|message| Problem::new(ProblemKind::Engine, message));
+        let misreads = "would load this wrongly, or not at all";
+        match status {
+            Status::Refused if is_required => report.problems.extend(problems("would not load this")),
+            Status::Misreads if is_required => report.problems.extend(problems(misreads)),
+            // Any engine that would answer wrongly without an error deserves a warning.
+            Status::Misreads => report.warnings.extend(messages(misreads).next()),
+            Status::Caveat | Status::Unverified if is_required => report.warnings.extend(messages("has a caveat")),
             _ => {}
         }
     }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use crate::Source;
-use narrowcast_checkpoint::Companions;
+use narrowcast_checkpoint::{Checkpoint, Companions};
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::Error;
-use crate::convert::{RoleSummary, SkippedFile, tally};
+use super::tally::RoleTally;
+use super::{RoleSummary, SkippedFile};
+use crate::{Error, Source};
 
 /// What a checkpoint holds.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -67,46 +67,61 @@ pub struct DtypeSummary {
 }
 
 /// Reads no tensor data, and downloads none.
-pub fn inspect(model: &Path) -> Result<InspectReport, Error> {
-    let source = Source::open(model)?;
-    let opened = Model::open(&source)?;
-    let checkpoint = &opened.checkpoint;
-    let weights = &opened.weights;
+pub(crate) fn inspect(path: &Path) -> Result<InspectReport, Error> {
+    let source = Source::open(path)?;
+    let model = Model::open(&source)?;
+    let checkpoint = &model.checkpoint;
     let companions = Companions::choose(checkpoint, &[]).map_err(narrowcast_plan::Error::from)?;
-    let mut dtypes = BTreeMap::new();
-    for tensor in &checkpoint.tensors {
-        let row = dtypes.entry(tensor.dtype).or_insert_with(|| DtypeSummary {
-            dtype: tensor.dtype.to_string(),
-            tensors: 0,
-            bytes: 0,
-        });
-        row.tensors += 1;
-        row.bytes += tensor.span.len as u64;
+
+    let mut layers = BTreeSet::new();
+    let mut mtp_layers = BTreeSet::new();
+    let mut experts = BTreeSet::new();
+    let mut roles = RoleTally::default();
+    for weight in &model.weights {
+        let site = weight.spec.site;
+        if site.draft {
+            mtp_layers.extend(site.layer);
+        } else {
+            layers.extend(site.layer);
+        }
+        experts.extend(site.expert);
+        roles.add(weight, weight.storage(), weight.bytes());
     }
-    let sites = || weights.iter().map(|weight| weight.spec.site);
-    let layers = |draft| {
-        BTreeSet::from_iter(sites().filter(|site| site.draft == draft).filter_map(|site| site.layer)).len() as u64
-    };
+
+    let mut layout = checkpoint.layout.clone();
+    if layout.is_none() && !experts.is_empty() {
+        layout = Some(if model.stacked_experts { "stacked" } else { "per-expert" }.to_owned());
+    }
+    let dtypes = by_dtype(checkpoint);
     Ok(InspectReport {
         version: 1,
-        model: model.display().to_string(),
-        model_type: opened.config().text("model_type").map(str::to_owned),
-        family: opened.family.map(|family| family.model_type.to_owned()),
-        spelling: opened.quant_method().unwrap_or("unquantized").to_owned(),
-        layers: layers(false),
-        mtp_layers: layers(true),
-        experts: BTreeSet::from_iter(sites().filter_map(|site| site.expert)).len() as u64,
-        stacked_experts: opened.stacked_experts,
-        layout: checkpoint.layout.clone().or(sites()
-            .any(|site| site.expert.is_some())
-            .then(|| if opened.stacked_experts { "stacked" } else { "per-expert" }.to_owned())),
+        model: path.display().to_string(),
+        model_type: model.config().text("model_type").map(str::to_owned),
+        family: model.family.map(|family| family.model_type.to_owned()),
+        spelling: model.quant_method().unwrap_or("unquantized").to_owned(),
+        layers: layers.len() as u64,
+        mtp_layers: mtp_layers.len() as u64,
+        experts: experts.len() as u64,
+        stacked_experts: model.stacked_experts,
+        layout,
         shards: checkpoint.shards.len() as u64,
         tensors: checkpoint.tensors.len() as u64,
-        parameters: weights.iter().map(|weight| weight.values() as u64).sum(),
-        weight_bytes: dtypes.values().map(|row| row.bytes).sum(),
-        dtypes: dtypes.into_values().collect(),
-        roles: tally::by_role(weights.iter().map(|weight| (weight, weight.storage(), weight.bytes()))),
+        parameters: model.weights.iter().map(|weight| weight.values() as u64).sum(),
+        weight_bytes: dtypes.iter().map(|row| row.bytes).sum(),
+        dtypes,
+        roles: roles.into_rows(),
         copied_files: companions.copied.iter().map(|companion| companion.file.clone()).collect(),
         skipped_files: SkippedFile::all(&companions),
     })
+}
+
+fn by_dtype(checkpoint: &Checkpoint) -> Vec<DtypeSummary> {
+    let mut rows = BTreeMap::new();
+    for tensor in &checkpoint.tensors {
+        let empty_row = || DtypeSummary { dtype: tensor.dtype.to_string(), tensors: 0, bytes: 0 };
+        let row = rows.entry(tensor.dtype).or_insert_with(empty_row);
+        row.tensors += 1;
+        row.bytes += tensor.span.len as u64;
+    }
+    rows.into_values().collect()
 }

@@ -1,17 +1,26 @@
 //! The `convert`, `repack` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
+//!
+//! `run` takes a conversion from its options to its report, and `writing` writes its shards, through `calibrated` if
+//! the model has to be run. `report` has the report's types, and `reporting` fills them in.
 
 mod calibrated;
 mod inspect;
+mod options;
 mod repack;
 mod report;
+mod reporting;
 mod run;
+mod serving;
 mod tally;
 mod watcher;
 mod writing;
 
-pub use inspect::{DtypeSummary, InspectReport, inspect};
-pub use repack::{RepackOptions, repack};
+pub(crate) use inspect::inspect;
+pub use inspect::{DtypeSummary, InspectReport};
+pub use options::ConvertOptions;
+pub use repack::RepackOptions;
+pub(crate) use repack::repack;
 pub use report::{ConvertReport, EngineReport, Outcome, PartReport, SkippedFile};
-pub use run::{ConvertOptions, convert, convert_candidate};
+pub(crate) use run::{convert, convert_candidate};
 pub use tally::RoleSummary;
 pub use watcher::Progress;

@@ -2,13 +2,12 @@
 
 use std::path::PathBuf;
 
-use crate::Resources;
 use narrowcast_engines::Engine;
 use narrowcast_plan::{Layout, Recipe};
 
-use crate::Error;
-use crate::convert::run::{JobKind, run};
-use crate::convert::{ConvertOptions, ConvertReport, Progress};
+use super::run::{JobKind, run};
+use super::{ConvertOptions, ConvertReport, Progress};
+use crate::{Error, Resources};
 
 /// What to repack, where to, and how. The settings are those of a [`Recipe`].
 #[derive(Clone, Debug)]
@@ -47,39 +46,43 @@ pub struct RepackOptions {
 impl RepackOptions {
     /// Options with every other field at its default.
     pub fn new(source: impl Into<PathBuf>, output: impl Into<PathBuf>, layout: Layout) -> Self {
-        let (engine, tp, ep, loads, redundant, nodes, shard_size, dry_run, overwrite, resources) = Default::default();
         Self {
             source: source.into(),
             output: output.into(),
             layout,
-            engine,
-            tp,
-            ep,
-            loads,
-            redundant,
-            nodes,
-            shard_size,
+            engine: None,
+            tp: None,
+            ep: None,
+            loads: None,
+            redundant: None,
+            nodes: None,
+            shard_size: None,
             include: Vec::new(),
-            dry_run,
-            overwrite,
-            resources,
+            dry_run: false,
+            overwrite: false,
+            resources: Resources::default(),
         }
+    }
+
+    /// A recipe that has no scheme, so that it changes no value.
+    fn recipe(&self) -> Recipe {
+        let mut recipe = Recipe::default();
+        recipe.layout = Some(self.layout);
+        recipe.engine = self.engine;
+        recipe.tp = self.tp;
+        recipe.ep = self.ep;
+        recipe.loads = self.loads.clone();
+        recipe.redundant = self.redundant;
+        recipe.nodes = self.nodes;
+        recipe.shard_size = self.shard_size;
+        recipe.include = self.include.clone();
+        recipe
     }
 }
 
 /// Repacks a checkpoint. `progress` is called often, from several threads.
-pub fn repack(options: &RepackOptions, progress: &(dyn Fn(Progress) + Sync)) -> Result<ConvertReport, Error> {
-    let mut recipe = Recipe::default();
-    recipe.layout = Some(options.layout);
-    recipe.engine = options.engine;
-    recipe.tp = options.tp;
-    recipe.ep = options.ep;
-    recipe.loads = options.loads.clone();
-    recipe.redundant = options.redundant;
-    recipe.nodes = options.nodes;
-    recipe.shard_size = options.shard_size;
-    recipe.include = options.include.clone();
-    let mut conversion = ConvertOptions::new(&options.source, &options.output, recipe);
+pub(crate) fn repack(options: &RepackOptions, progress: &(dyn Fn(Progress) + Sync)) -> Result<ConvertReport, Error> {
+    let mut conversion = ConvertOptions::new(&options.source, &options.output, options.recipe());
     conversion.dry_run = options.dry_run;
     conversion.overwrite = options.overwrite;
     conversion.resources = options.resources.clone();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use narrowcast_arch::Role;
 use narrowcast_weights::Weight;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -26,15 +27,20 @@ pub struct RoleSummary {
     pub example: String,
 }
 
-/// Takes each weight with its format and size.
-pub(crate) fn by_role<'a>(weights: impl Iterator<Item = (&'a Weight, String, u64)>) -> Vec<RoleSummary> {
-    let mut rows = BTreeMap::new();
-    for (weight, format, bytes) in weights {
+/// A row for each role and format that has been seen.
+#[derive(Default)]
+pub(super) struct RoleTally {
+    rows: BTreeMap<(Role, String), RoleSummary>,
+}
+
+impl RoleTally {
+    /// Counts a weight that takes so many bytes in this format.
+    pub fn add(&mut self, weight: &Weight, format: String, bytes: u64) {
         let role = weight.spec.role;
-        let row = rows.entry((role, format)).or_insert_with_key(|(_, format)| RoleSummary {
+        let row = self.rows.entry((role, format)).or_insert_with_key(|(_, stored_as)| RoleSummary {
             role: role.name().to_owned(),
             group: role.group().to_owned(),
-            format: format.clone(),
+            format: stored_as.clone(),
             tensors: 0,
             parameters: 0,
             bytes: 0,
@@ -44,5 +50,8 @@ pub(crate) fn by_role<'a>(weights: impl Iterator<Item = (&'a Weight, String, u64
         row.parameters += weight.values() as u64;
         row.bytes += bytes;
     }
-    rows.into_values().collect()
+
+    pub fn into_rows(self) -> Vec<RoleSummary> {
+        self.rows.into_values().collect()
+    }
 }

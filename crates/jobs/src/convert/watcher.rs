@@ -2,8 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::Source;
 use narrowcast_writer::Observer;
+
+use crate::Source;
 
 /// How far a conversion has come, in bytes of the source that this run has to convert.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +22,7 @@ pub struct Progress {
     pub layers: u64,
 }
 
-pub(crate) struct Watcher<'a> {
+pub(super) struct Watcher<'a> {
     source: &'a Source,
     /// Files that are needed until the end.
     held: Vec<&'a str>,
@@ -56,6 +57,7 @@ impl<'a> Watcher<'a> {
 
 impl Observer for Watcher<'_> {
     fn advance(&self, source_bytes: u64) {
+        // A calibration counts the bytes that it quantizes instead of those that are written.
         if self.start.layers == 0 {
             self.add(source_bytes);
         }

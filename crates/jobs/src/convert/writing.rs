@@ -3,17 +3,19 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::Source;
 use narrowcast_hub::LOOKAHEAD;
 use narrowcast_writer::{Calibrated, Job, Settings, Space};
 use sha2::{Digest, Sha256};
 
-use crate::Error;
-use crate::convert::calibrated::{Pass, Prepared, Resumed};
-use crate::convert::watcher::Watcher;
-use crate::convert::{ConvertOptions, ConvertReport, Progress};
+use super::calibrated::{Pass, Prepared, Resumed};
+use super::watcher::Watcher;
+use super::{ConvertOptions, ConvertReport, Progress};
+use crate::{Error, Source};
 
-pub(crate) struct Writing<'a> {
+/// How much of the hash of the output's path goes into the name of its scratch folder.
+const SCRATCH_HASH_BYTES: usize = 8;
+
+pub(super) struct Writing<'a> {
     pub source: &'a Source,
     pub options: &'a ConvertOptions,
     pub settings: Settings<'a>,
@@ -27,7 +29,7 @@ impl Writing<'_> {
         let mut resumed = self.prepared.map(|prepared| prepared.resume(job, self.settings)).transpose()?;
         let shards = report.part.as_ref().map_or(report.shards, |part| part.shards.len() as u64);
         report.reused_shards = shards - job.pending().len() as u64;
-        report.reused_layers = resumed.as_ref().map_or(0, |resumed| resumed.layers() as u64);
+        report.reused_layers = resumed.as_ref().map_or(0, |start| start.layers() as u64);
         let private_folder = self.private_folder(job);
         self.check_space(job, space, private_folder.as_deref(), report.source_bytes)?;
         job.begin()?;
@@ -35,7 +37,9 @@ impl Writing<'_> {
             match self.pass(job, resumed, private_folder.clone())? {
                 Pass::Again(next) => resumed = Some(next),
                 Pass::Done(calibrated) => {
-                    private_folder.and_then(|folder| fs::remove_dir_all(folder).ok());
+                    if let Some(folder) = private_folder {
+                        fs::remove_dir_all(folder).ok();
+                    }
                     return Ok(calibrated);
                 }
             }
@@ -45,10 +49,13 @@ impl Writing<'_> {
     /// Where downloads go that are not to stay in the cache.
     fn private_folder(&self, job: &Job) -> Option<PathBuf> {
         let ConvertOptions { output, part, drop_downloads, resources, .. } = self.options;
-        let part = part.map(|part| format!("-{}-of-{}", part.index(), part.count())).unwrap_or_default();
-        (*drop_downloads && self.source.is_online()).then(|| match &resources.scratch {
-            Some(scratch) => scratch.join(scratch_name(output) + &part),
-            None => job.state(&format!("downloads{part}")),
+        if !drop_downloads || !self.source.is_online() {
+            return None;
+        }
+        let suffix = part.map(|own| format!("-{}-of-{}", own.index(), own.count())).unwrap_or_default();
+        Some(match &resources.scratch {
+            Some(scratch) => scratch.join(scratch_name(output) + &suffix),
+            None => job.state(&format!("downloads{suffix}")),
         })
     }
 
@@ -81,6 +88,7 @@ impl Writing<'_> {
         Ok(space.check(advice)?)
     }
 
+    /// One pass over the source. A second follows only if calibration is rejected.
     fn pass(&self, job: &mut Job, resumed: Option<Resumed>, private_folder: Option<PathBuf>) -> Result<Pass, Error> {
         let calibration = self.prepared.zip(resumed);
         let mut start = Progress {
@@ -91,20 +99,23 @@ impl Writing<'_> {
             layers: 0,
         };
         let mut held = Vec::new();
-        if let Some((prepared, resumed)) =
-            calibration.as_ref().filter(|(prepared, resumed)| prepared.runs_model(resumed))
+        if let Some((prepared, resumed)) = &calibration
+            && prepared.runs_model(resumed)
         {
-            start.total_bytes = prepared.work_from(resumed.layers());
+            start.total_bytes = prepared.bytes_to_quantize_from(resumed.layers());
             start.layer = resumed.layers() as u64;
             start.layers = prepared.layers() as u64;
-            held = prepared.files_of_head();
+            held = prepared.files_outside_layers();
         }
         let watcher = Watcher::new(self.source, held, start, self.progress);
         let files = job.sources().into_iter().map(|(file, _)| file.to_owned()).collect();
         let scratch = self.options.resources.scratch.as_deref();
         self.source.fetching(files, private_folder, || match calibration {
             Some((prepared, resumed)) => prepared.run(job, resumed, scratch, self.settings, &watcher),
-            None => Ok(job.write(job.pending().len(), None, &watcher).map(|()| Pass::Done(None))?),
+            None => {
+                job.write(job.pending().len(), None, &watcher)?;
+                Ok(Pass::Done(None))
+            }
         })
     }
 }
@@ -112,13 +123,22 @@ impl Writing<'_> {
 /// The same for a rerun, and different for conversions that share a scratch folder.
 fn scratch_name(output: &Path) -> String {
     let absolute = output.canonicalize().unwrap_or_else(|_| output.to_owned());
-    format!("narrowcast-{}", hex::encode(&Sha256::digest(absolute.as_os_str().as_encoded_bytes())[..8]))
+    let hash = Sha256::digest(absolute.as_os_str().as_encoded_bytes());
+    format!("narrowcast-{}", hex::encode(&hash[..SCRATCH_HASH_BYTES]))
 }
 
-/// The most that is on disk at once when used shards are dropped.
+/// The most that is on disk at once when used shards are dropped: the files in use, and those that are fetched ahead.
 fn peak_downloads(job: &Job, source: &Source) -> u64 {
-    let uses: Vec<_> = job.sources().into_iter().map(|(file, turns)| (source.missing_bytes(file), turns)).collect();
-    let in_use = |turn| uses.iter().filter(|(_, turns)| turns.contains(&turn)).map(|(bytes, _)| bytes).sum::<u64>();
-    let largest = uses.iter().map(|(bytes, _)| *bytes).max().unwrap_or(0);
-    (0..job.pending().len()).map(in_use).max().unwrap_or(0) + LOOKAHEAD as u64 * largest
+    let mut bytes_during_shard = vec![0; job.pending().len()];
+    let mut largest_file = 0;
+    for (file, readers) in job.sources() {
+        let bytes = source.missing_bytes(file);
+        largest_file = largest_file.max(bytes);
+        for (shard, in_use) in bytes_during_shard.iter_mut().enumerate() {
+            if readers.contains(&shard) {
+                *in_use += bytes;
+            }
+        }
+    }
+    bytes_during_shard.into_iter().max().unwrap_or(0) + LOOKAHEAD as u64 * largest_file
 }

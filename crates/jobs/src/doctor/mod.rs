@@ -6,4 +6,5 @@ mod synthetic;
 mod trials;
 
 pub use report::{BenchReport, DeviceCheck, DoctorReport, GpuReport};
-pub use run::{DoctorOptions, doctor};
+pub use run::DoctorOptions;
+pub(crate) use run::doctor;

@@ -1,6 +1,6 @@
 //! What the doctor found.
 
-use crate::DeviceReport;
+use narrowcast_compute::DeviceReport;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -63,7 +63,8 @@ pub struct DeviceCheck {
 }
 
 impl DeviceCheck {
-    pub(crate) fn new(name: impl Into<String>, error: f64, limit: f64) -> Self {
+    pub(super) fn new(name: impl Into<String>, error: f64, limit: f64) -> Self {
+        // JSON has no infinity and no NaN, and `min` replaces both.
         Self { name: name.into(), error: error.min(f64::MAX), limit, passed: error <= limit }
     }
 }

@@ -1,18 +1,19 @@
 //! The examination from end to end.
 
-use std::fs;
-
-use crate::device::Compute;
-use crate::{Device, Resources};
 use narrowcast_arch::samples;
+use narrowcast_codec::Kernels;
 use narrowcast_compute::Cpu;
 use narrowcast_cuda::{Depth, Gpu, Installation, InstalledGpu, compare};
 
-use crate::Error;
-use crate::doctor::trials::Trials;
-use crate::doctor::{DeviceCheck, DoctorReport, GpuReport};
+use super::synthetic::TextShape;
+use super::trials::{Benchmark, Trials};
+use super::{DeviceCheck, DoctorReport, GpuReport};
+use crate::device::Compute;
+use crate::{Device, Error, Resources};
 
-const MOST_BENCH_TOKENS: usize = 1 << 21;
+const DEFAULT_BENCH_SEQUENCES: usize = 128;
+const DEFAULT_BENCH_LENGTH: usize = 2048;
+const MAX_BENCH_TOKENS: usize = 1 << 21;
 
 /// What to examine.
 #[derive(Clone, Debug, Default)]
@@ -29,65 +30,89 @@ pub struct DoctorOptions {
 }
 
 /// Describes the machine. A failed check is a report that has not `passed`, not an error.
-pub fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
+pub(crate) fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
     let resources = &options.resources;
-    let tokens = [options.sequences.unwrap_or(128), options.length.unwrap_or(2048)];
     let (workers, kernels) = resources.resolve()?;
-    let bench = options.bench.as_deref().map(|name| shape(name, tokens)).transpose()?;
-    let scratch = || {
-        let parent = resources.scratch.clone().unwrap_or_else(std::env::temp_dir);
-        fs::create_dir_all(&parent)
-            .and_then(|()| tempfile::Builder::new().prefix("narrowcast-").tempdir_in(parent))
-            .map_err(super::trials::unwritable)
-    };
+    let benchmark = requested_benchmark(options)?;
     let installation = Installation::survey();
+
     let mut checks = Vec::new();
-    let all_pass = |checks: &[DeviceCheck]| checks.iter().all(|check| check.passed);
     if let Device::Cuda(index) = resources.device {
-        let operations = Gpu::open(&installation, index, resources.device_memory.map(|bytes| bytes as usize))
-            .and_then(|mut gpu| workers.install(|| compare(&mut gpu, &Cpu::new(kernels), Depth::Full)))
-            .map_err(Error::device)?;
-        checks.extend(operations.into_iter().map(|found| DeviceCheck::new(found.name, found.error, found.limit)));
+        checks = check_operations(&installation, index, resources, &workers, kernels)?;
         if all_pass(&checks) {
-            checks.extend(Trials { folder: scratch()?.path(), resources }.against_the_cpu()?);
+            checks.extend(Trials::new(resources)?.against_the_cpu()?);
         }
     }
-    let passed = all_pass(&checks);
-    let choice = passed.then(|| Compute::choose(resources, kernels)).transpose()?;
-    let (device, warning) = choice.map(|compute| (compute.report, compute.warning)).unzip();
-    let timed = |(name, config)| Trials { folder: scratch()?.path(), resources }.bench(name, &config, tokens);
-    let bench = bench.filter(|_| passed).map(timed).transpose()?;
 
-    let Installation { driver, cublas, cusolver, cards, .. } = installation;
-    let gpu = |InstalledGpu { name, memory_bytes, capability: [major, minor] }| GpuReport {
-        name,
-        memory_bytes,
-        capability: format!("{major}.{minor}"),
-    };
-    Ok(DoctorReport {
+    let mut report = DoctorReport {
         version: 1,
-        passed,
+        passed: all_pass(&checks),
         architecture: std::env::consts::ARCH.to_owned(),
         threads: workers.current_num_threads() as u64,
         kernels: kernels.name().to_owned(),
-        driver,
-        cublas,
-        cusolver,
-        gpus: cards.into_iter().map(gpu).collect(),
-        device,
+        driver: installation.driver,
+        cublas: installation.cublas,
+        cusolver: installation.cusolver,
+        gpus: installation.cards.into_iter().map(describe_gpu).collect(),
+        device: None,
         checks,
-        bench,
-        warnings: Vec::from_iter(warning.flatten()),
-    })
+        bench: None,
+        warnings: Vec::new(),
+    };
+    if !report.passed {
+        return Ok(report);
+    }
+    add_chosen_device(&mut report, resources, kernels)?;
+    if let Some(benchmark) = benchmark {
+        report.bench = Some(Trials::new(resources)?.bench(&benchmark)?);
+    }
+    Ok(report)
 }
 
-fn shape(name: &str, [sequences, length]: [usize; 2]) -> Result<(&'static str, serde_json::Value), crate::Error> {
-    let known = samples::benchmarks();
-    let refuse = crate::Error::options;
-    if !(1..=MOST_BENCH_TOKENS).contains(&sequences.saturating_mul(length)) {
-        return Err(refuse(format!("--sequences times --length is not from 1 to {MOST_BENCH_TOKENS}")));
+fn requested_benchmark(options: &DoctorOptions) -> Result<Option<Benchmark>, Error> {
+    let Some(wanted) = &options.bench else { return Ok(None) };
+    let text = TextShape {
+        sequences: options.sequences.unwrap_or(DEFAULT_BENCH_SEQUENCES),
+        length: options.length.unwrap_or(DEFAULT_BENCH_LENGTH),
+    };
+    if !(1..=MAX_BENCH_TOKENS).contains(&text.sequences.saturating_mul(text.length)) {
+        return Err(Error::options(format!("--sequences times --length is not from 1 to {MAX_BENCH_TOKENS}")));
     }
+    let known = samples::benchmarks();
     let names = known.each_ref().map(|(name, _)| *name).join(", ");
-    let found = known.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-    found.ok_or_else(|| refuse(format!("--bench {name:?} is not one of {names}")))
+    match known.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)) {
+        Some((name, config)) => Ok(Some(Benchmark { name, config, text })),
+        None => Err(Error::options(format!("--bench {wanted:?} is not one of {names}"))),
+    }
+}
+
+/// Compares each of a GPU's operations with the CPU's.
+fn check_operations(
+    installation: &Installation,
+    index: usize,
+    resources: &Resources,
+    workers: &rayon::ThreadPool,
+    kernels: Kernels,
+) -> Result<Vec<DeviceCheck>, Error> {
+    let memory_limit = resources.device_memory.map(|bytes| bytes as usize);
+    let mut gpu = Gpu::open(installation, index, memory_limit).map_err(Error::device)?;
+    let comparisons = workers.install(|| compare(&mut gpu, &Cpu::new(kernels), Depth::Full)).map_err(Error::device)?;
+    Ok(comparisons.into_iter().map(|found| DeviceCheck::new(found.name, found.error, found.limit)).collect())
+}
+
+fn all_pass(checks: &[DeviceCheck]) -> bool {
+    checks.iter().all(|check| check.passed)
+}
+
+/// The device is closed on return, so that a benchmark has all of its memory.
+fn add_chosen_device(report: &mut DoctorReport, resources: &Resources, kernels: Kernels) -> Result<(), Error> {
+    let compute = Compute::choose(resources, kernels)?;
+    report.device = Some(compute.report);
+    report.warnings.extend(compute.warning);
+    Ok(())
+}
+
+fn describe_gpu(gpu: InstalledGpu) -> GpuReport {
+    let [major, minor] = gpu.capability;
+    GpuReport { name: gpu.name, memory_bytes: gpu.memory_bytes, capability: format!("{major}.{minor}") }
 }

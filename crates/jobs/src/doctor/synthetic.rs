@@ -4,53 +4,87 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use narrowcast_arch::{Config, Family, Role};
+use narrowcast_arch::samples::VOCABULARY;
+use narrowcast_arch::{Architecture, Config, Family, Role, TensorSpec};
 use narrowcast_checkpoint::{CONFIG, Dtype, encode_header};
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
-use narrowcast_arch::samples::VOCABULARY;
+/// The standard deviation of the difference of two uniform `u16`s: 65,536 over the square root of 6.
+const DIFFERENCE_DEVIATION: f32 = 26_755.0;
+/// The standard deviation of a norm's weights around 1.
+const NORM_DEVIATION: f32 = 0.2;
 
-/// SplitMix64.
-fn scrambled(seed: usize, index: usize) -> u64 {
-    let state = ((seed as u64) << 40).wrapping_add(index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)]
-        .into_iter()
-        .fold(state, |state, (shift, factor)| (state ^ state >> shift).wrapping_mul(factor))
+/// The size of a text of random tokens.
+#[derive(Clone, Copy)]
+pub(super) struct TextShape {
+    pub sequences: usize,
+    /// The tokens in each.
+    pub length: usize,
 }
 
-/// Each matrix keeps its input's size, as a trained one roughly does.
-pub(crate) fn write_model(folder: &Path, config: &Value) -> io::Result<()> {
-    let known = config
-        .as_object()
-        .and_then(|settings| Family::named(settings["model_type"].as_str()?)?.architecture(Config(settings)).ok());
-    let tensors = known.expect("our own configs are sound").tensors();
+pub(super) fn write_model(folder: &Path, config: &Value) -> io::Result<()> {
+    let tensors = architecture_of(config).expect("our own configs are valid").tensors();
     fs::create_dir_all(folder)?;
     fs::write(folder.join(CONFIG), config.to_string())?;
+    let header = encode_header(tensors.iter().map(|spec| (spec.name.as_str(), Dtype::BF16, spec.shape.as_slice())));
     let mut file = File::create(folder.join("model.safetensors"))?;
-    file.write_all(&encode_header(
-        tensors.iter().map(|spec| (spec.name.as_str(), Dtype::BF16, spec.shape.as_slice())),
-    ))?;
+    file.write_all(&header)?;
     for (seed, spec) in tensors.iter().enumerate() {
-        let (centre, spread) = match (spec.role, &spec.shape[..]) {
-            (Role::Norm, _) => (1.0, 0.2),
-            (Role::Embedding, _) | (_, [_]) => (0.0, 1.0),
-            (_, shape) => (0.0, (shape[shape.len() - 1] as f32).sqrt().recip()),
-        };
-        let value = |index| {
-            let bits = scrambled(seed, index);
-            let noise = (f32::from((bits >> 48) as u16) - f32::from((bits >> 32) as u16)) / 26_755.0;
-            (((centre + noise * spread).to_bits() >> 16) as u16).to_le_bytes()
-        };
-        let values: Vec<_> = (0..spec.shape.iter().product()).into_par_iter().map(value).collect();
-        file.write_all(values.as_flattened())?;
+        file.write_all(random_tensor(spec, seed).as_flattened())?;
     }
     Ok(())
 }
 
-pub(crate) fn write_tokens(file: &Path, seed: usize, [sequences, length]: [usize; 2]) -> io::Result<()> {
-    let id = |token| (scrambled(seed, token) >> 32) as usize % VOCABULARY;
-    let record =
-        |number: usize| format!("{}\n", json!({"input_ids": Vec::from_iter((number * length..).take(length).map(id))}));
-    fs::write(file, String::from_iter((0..sequences).map(record)))
+pub(super) fn write_tokens(file: &Path, seed: usize, shape: TextShape) -> io::Result<()> {
+    let token_id = |position| (random_bits(seed, position) >> 32) as usize % VOCABULARY;
+    let mut records = String::new();
+    for sequence in 0..shape.sequences {
+        let start = sequence * shape.length;
+        let ids: Vec<_> = (start..start + shape.length).map(token_id).collect();
+        records += &format!("{}\n", json!({"input_ids": ids}));
+    }
+    fs::write(file, records)
+}
+
+fn architecture_of(config: &Value) -> Option<Architecture> {
+    let settings = config.as_object()?;
+    let family = Family::named(settings["model_type"].as_str()?)?;
+    family.architecture(Config(settings)).ok()
+}
+
+/// Its values, in little-endian BF16.
+fn random_tensor(spec: &TensorSpec, seed: usize) -> Vec<[u8; 2]> {
+    let mean = if spec.role == Role::Norm { 1.0 } else { 0.0 };
+    let deviation = if spec.role == Role::Norm {
+        NORM_DEVIATION
+    } else if spec.role == Role::Embedding || spec.shape.len() == 1 {
+        1.0
+    } else {
+        // Each matrix keeps its input's size, as a trained one roughly does.
+        let inputs = spec.shape[spec.shape.len() - 1];
+        (inputs as f32).sqrt().recip()
+    };
+    let element = |index| {
+        let value = mean + unit_noise(seed, index) * deviation;
+        let truncated_to_bf16 = (value.to_bits() >> 16) as u16;
+        truncated_to_bf16.to_le_bytes()
+    };
+    (0..spec.shape.iter().product()).into_par_iter().map(element).collect()
+}
+
+/// A value from a triangular distribution with mean 0 and variance 1.
+fn unit_noise(seed: usize, index: usize) -> f32 {
+    let bits = random_bits(seed, index);
+    let first = f32::from((bits >> 48) as u16);
+    let second = f32::from((bits >> 32) as u16);
+    (first - second) / DIFFERENCE_DEVIATION
+}
+
+/// SplitMix64, without the last shift, since only the high bits are used.
+fn random_bits(seed: usize, index: usize) -> u64 {
+    let counter = ((seed as u64) << 40).wrapping_add(index as u64 + 1);
+    let mut state = counter.wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    state = (state ^ (state >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    (state ^ (state >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB)
 }

@@ -1,120 +1,171 @@
 //! Whole jobs on made-up models: on both devices, or against the clock.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use crate::convert::{ConvertOptions, Progress, convert};
-use crate::verify::{LogitsOptions, VerifyOptions, logits, verify_reusing};
-use crate::{Device, Resources};
 use narrowcast_arch::samples;
 use narrowcast_checkpoint::TensorFile;
 use narrowcast_plan::{Recipe, Scheme};
 use serde_json::Value;
+use tempfile::TempDir;
 
-use crate::Error;
-use crate::doctor::synthetic::{write_model, write_tokens};
-use crate::doctor::{BenchReport, DeviceCheck};
+use super::synthetic::{TextShape, write_model, write_tokens};
+use super::{BenchReport, DeviceCheck};
+use crate::convert::{ConvertOptions, Progress, convert};
+use crate::verify::{LogitsOptions, VerifyOptions, logits, verify_reusing};
+use crate::{Device, Error, Resources};
 
-pub(crate) struct Trials<'a> {
-    pub folder: &'a Path,
-    pub resources: &'a Resources,
+const LOGITS_TEXT: TextShape = TextShape { sequences: 2, length: 40 };
+const CALIBRATION_TEXT: TextShape = TextShape { sequences: 8, length: 128 };
+
+/// The largest difference between the devices in any logit.
+const MAX_LOGIT_GAP: f64 = 1e-3;
+/// The largest relative difference in mean KL when both devices verify one checkpoint.
+const MAX_VERIFIED_KL_GAP: f64 = 1e-3;
+/// The same when each device calibrates a checkpoint of its own.
+const MAX_CALIBRATED_KL_GAP: f64 = 0.05;
+
+/// One layer of a published model, and the text to calibrate it on.
+pub(super) struct Benchmark {
+    pub name: &'static str,
+    pub config: Value,
+    pub text: TextShape,
 }
 
-impl Trials<'_> {
-    pub fn against_the_cpu(&self) -> Result<Vec<DeviceCheck>, Error> {
-        let mut on_cpu = self.resources.clone();
-        let mut checks = Vec::new();
-        on_cpu.device = Device::Cpu;
-        let devices = [&on_cpu, self.resources];
-        let text = self.tokens("text.jsonl", [2, 40])?;
-        for config in samples::small_families() {
-            let family = config["model_type"].as_str().unwrap_or_default();
-            let model = self.model(family, &config)?;
-            let [expected, found] = devices.map(|resources| self.logits(&model, &text, resources));
-            let gaps = expected?.into_iter().zip(found?).map(|(expected, found)| f64::from(expected - found).abs());
-            checks.push(DeviceCheck::new(format!("logits of a small {family}"), gaps.fold(0.0, f64::max), 1e-3));
-        }
+/// A temporary folder for the trials' files, and the device that is on trial.
+pub(super) struct Trials<'a> {
+    folder: TempDir,
+    resources: &'a Resources,
+}
 
-        let model = self.model("mixture", &samples::small_mixture())?;
-        let text = self.tokens("other.jsonl", [8, 128])?;
-        let mean_kl = |candidate: &Path, resources: &Resources| {
-            let mut options = VerifyOptions::new(&model, candidate);
-            options.text.file = Some(text.clone());
-            options.resources = resources.clone();
-            // Rounding an input turns a difference in its last bit into a whole step.
-            options.activations = false;
-            verify_reusing(&options, None, &|_| {}).map(|report| report.mean_kl)
-        };
-        let [by_cpu, by_gpu] =
-            [0, 1].map(|side| self.calibrate(&model, &format!("out{side}"), [8, 128], devices[side], &|_| {}));
-        let by_cpu = by_cpu?;
-        let by_gpu = by_gpu?;
-        let expected = mean_kl(&by_cpu, &on_cpu)?;
-        checks.push(DeviceCheck::new(
-            "mean KL, as verified",
-            (mean_kl(&by_cpu, self.resources)? / expected - 1.0).abs(),
-            1e-3,
-        ));
-        checks.push(DeviceCheck::new(
-            "mean KL, as calibrated",
-            (mean_kl(&by_gpu, &on_cpu)? / expected - 1.0).abs(),
-            0.05,
-        ));
+impl<'a> Trials<'a> {
+    pub fn new(resources: &'a Resources) -> Result<Self, Error> {
+        let parent = resources.scratch.clone().unwrap_or_else(std::env::temp_dir);
+        fs::create_dir_all(&parent).map_err(unwritable)?;
+        let folder = tempfile::Builder::new().prefix("narrowcast-").tempdir_in(parent).map_err(unwritable)?;
+        Ok(Self { folder, resources })
+    }
+
+    pub fn against_the_cpu(&self) -> Result<Vec<DeviceCheck>, Error> {
+        let on_cpu = Resources { device: Device::Cpu, ..self.resources.clone() };
+        let mut checks = self.compare_logits(&on_cpu)?;
+        checks.extend(self.compare_calibrations(&on_cpu)?);
         Ok(checks)
     }
 
-    pub fn bench(&self, shape: &str, config: &Value, [sequences, length]: [usize; 2]) -> Result<BenchReport, Error> {
-        let model = self.model(shape, config)?;
+    pub fn bench(&self, benchmark: &Benchmark) -> Result<BenchReport, Error> {
+        let Benchmark { name, config, text } = benchmark;
+        let model = self.model(name, config)?;
+        // The clock starts at the first report of progress, which comes after the planning.
         let started = OnceLock::new();
-        self.calibrate(&model, "timed", [sequences, length], self.resources, &|_| _ = started.set(Instant::now()))?;
-        let seconds = started.get().map_or(0.0, |started| started.elapsed().as_secs_f64());
-        Ok(BenchReport { shape: shape.to_owned(), tokens: (sequences * length) as u64, seconds })
+        let start_clock = |_| {
+            started.get_or_init(Instant::now);
+        };
+        self.calibrate(&model, "timed", *text, self.resources, &start_clock)?;
+        let seconds = started.get().map_or(0.0, |start| start.elapsed().as_secs_f64());
+        Ok(BenchReport { shape: (*name).to_owned(), tokens: (text.sequences * text.length) as u64, seconds })
+    }
+
+    /// Runs a small model of each family on both devices.
+    fn compare_logits(&self, on_cpu: &Resources) -> Result<Vec<DeviceCheck>, Error> {
+        let text = self.tokens("text.jsonl", LOGITS_TEXT)?;
+        let mut checks = Vec::new();
+        for config in samples::small_families() {
+            let family = config["model_type"].as_str().unwrap_or_default();
+            let model = self.model(family, &config)?;
+            let cpu_logits = self.logits(&model, &text, on_cpu)?;
+            let gpu_logits = self.logits(&model, &text, self.resources)?;
+            let gaps = cpu_logits.into_iter().zip(gpu_logits).map(|(cpu, gpu)| f64::from(cpu - gpu).abs());
+            let largest_gap = gaps.fold(0.0, f64::max);
+            checks.push(DeviceCheck::new(format!("logits of a small {family}"), largest_gap, MAX_LOGIT_GAP));
+        }
+        Ok(checks)
+    }
+
+    /// Calibrates and verifies on the CPU, and then moves each of the two jobs to the GPU in turn.
+    fn compare_calibrations(&self, on_cpu: &Resources) -> Result<[DeviceCheck; 2], Error> {
+        let on_gpu = self.resources;
+        let model = self.model("mixture", &samples::small_mixture())?;
+        let text = self.tokens("other.jsonl", CALIBRATION_TEXT)?;
+        let cpu_output = self.calibrate(&model, "out0", CALIBRATION_TEXT, on_cpu, &|_| {})?;
+        let gpu_output = self.calibrate(&model, "out1", CALIBRATION_TEXT, on_gpu, &|_| {})?;
+
+        let expected = mean_kl(&model, &cpu_output, &text, on_cpu)?;
+        let verified_on_gpu = mean_kl(&model, &cpu_output, &text, on_gpu)?;
+        let calibrated_on_gpu = mean_kl(&model, &gpu_output, &text, on_cpu)?;
+        let relative_gap = |found: f64| (found / expected - 1.0).abs();
+        Ok([
+            DeviceCheck::new("mean KL, as verified", relative_gap(verified_on_gpu), MAX_VERIFIED_KL_GAP),
+            DeviceCheck::new("mean KL, as calibrated", relative_gap(calibrated_on_gpu), MAX_CALIBRATED_KL_GAP),
+        ])
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
     }
 
     fn model(&self, name: &str, config: &Value) -> Result<PathBuf, Error> {
-        let folder = self.folder.join(name);
-        write_model(&folder, config).map(|()| folder).map_err(unwritable)
+        let folder = self.path(name);
+        write_model(&folder, config).map_err(unwritable)?;
+        Ok(folder)
     }
 
-    fn tokens(&self, name: &str, shape: [usize; 2]) -> Result<PathBuf, Error> {
-        let file = self.folder.join(name);
-        write_tokens(&file, name.len(), shape).map(|()| file).map_err(unwritable)
+    /// The length of the name is the seed, so that the texts differ.
+    fn tokens(&self, name: &str, shape: TextShape) -> Result<PathBuf, Error> {
+        let file = self.path(name);
+        write_tokens(&file, name.len(), shape).map_err(unwritable)?;
+        Ok(file)
     }
 
+    /// The logits of a text of the shape [`LOGITS_TEXT`], one sequence after another.
     fn logits(&self, model: &Path, text: &Path, resources: &Resources) -> Result<Vec<f32>, Error> {
-        let mut options = LogitsOptions::new(model, self.folder.join("logits.safetensors"));
+        let mut options = LogitsOptions::new(model, self.path("logits.safetensors"));
         options.text.file = Some(text.to_owned());
         options.resources = resources.clone();
         logits(&options, &|_| {})?;
-        let read = || {
-            let file = TensorFile::open(&options.output)?;
-            let parts =
-                ["logits.0", "logits.1"].map(|name| file.read(&file.tensors[name], 0, file.tensors[name].span.len));
-            parts.into_iter().collect::<Result<Vec<_>, _>>()
-        };
-        let bytes = read().map_err(narrowcast_fidelity::Error::from)?.concat();
-        Ok(bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect())
+
+        let file = TensorFile::open(&options.output)?;
+        let mut values = Vec::new();
+        for sequence in 0..LOGITS_TEXT.sequences {
+            let tensor = &file.tensors[&format!("logits.{sequence}")];
+            let bytes = file.read(tensor, 0, tensor.span.len)?;
+            values.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes));
+        }
+        Ok(values)
     }
 
+    /// Converts a model to MXFP4 with GPTQ, and gives the output's folder.
     fn calibrate(
         &self,
         model: &Path,
         output: &str,
-        [sequences, length]: [usize; 2],
+        text: TextShape,
         resources: &Resources,
         progress: &(dyn Fn(Progress) + Sync),
     ) -> Result<PathBuf, Error> {
+        let with_one_held_out = TextShape { sequences: text.sequences + 1, ..text };
         let mut recipe = Recipe::default();
         recipe.scheme = Some(Scheme::Mxfp4);
-        recipe.sequences = Some(sequences);
-        recipe.calibration = Some(self.tokens("calibration.jsonl", [sequences + 1, length])?);
-        let mut options = ConvertOptions::new(model, self.folder.join(output), recipe);
+        recipe.sequences = Some(text.sequences);
+        recipe.calibration = Some(self.tokens("calibration.jsonl", with_one_held_out)?);
+        let mut options = ConvertOptions::new(model, self.path(output), recipe);
         options.resources = resources.clone();
-        Ok(convert(&options, progress).map(|_| options.output)?)
+        convert(&options, progress)?;
+        Ok(options.output)
     }
 }
 
-pub(super) fn unwritable(cause: std::io::Error) -> Error {
+fn mean_kl(source: &Path, candidate: &Path, text: &Path, resources: &Resources) -> Result<f64, Error> {
+    let mut options = VerifyOptions::new(source, candidate);
+    options.text.file = Some(text.to_owned());
+    options.resources = resources.clone();
+    // Rounding an input turns a difference in its last bit into a whole step.
+    options.activations = false;
+    Ok(verify_reusing(&options, None, &|_| {})?.mean_kl)
+}
+
+fn unwritable(cause: std::io::Error) -> Error {
     Error::output(format!("cannot write the trial's model: {cause}. Name another folder with --scratch"))
 }

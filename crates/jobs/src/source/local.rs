@@ -10,6 +10,8 @@ use std::thread;
 use narrowcast_checkpoint::{CONFIG, Error, Listing, Skipped, Stamp};
 use narrowcast_hub::{Blob, LOOKAHEAD, RemoteFile};
 
+use super::stamped::open_version;
+
 /// Files up to this size are hashed to learn whether a cache names its blobs by their hashes.
 const SMALL_FILE_BYTES: u64 = 1 << 20;
 
@@ -36,7 +38,8 @@ impl LocalFile {
         Self { path, stamp, listed, has_its_hash: OnceLock::new(), was_read: AtomicBool::new(false) }
     }
 
-    fn is_sound(&self) -> bool {
+    /// Hashes a blob on the first call. Any other file has no hash to miss.
+    fn is_intact(&self) -> bool {
         let verify = |listed: &RemoteFile| matches!(listed.verify(&self.path), Ok(Some(_)));
         self.listed.as_ref().is_none_or(|listed| *self.has_its_hash.get_or_init(|| verify(listed)))
     }
@@ -55,8 +58,10 @@ impl Local {
         let mut folder = Self::snapshot(root)?;
         let is_small_blob = |file: &&LocalFile| file.listed.is_some() && file.stamp.bytes <= SMALL_FILE_BYTES;
         let mut small_blobs = folder.files.values().filter(is_small_blob).peekable();
-        if small_blobs.peek().is_some() && !small_blobs.any(LocalFile::is_sound) {
-            folder.files.values_mut().for_each(|file| file.listed = None);
+        if small_blobs.peek().is_some() && !small_blobs.any(LocalFile::is_intact) {
+            for file in folder.files.values_mut() {
+                file.listed = None;
+            }
         }
         Ok(folder)
     }
@@ -87,17 +92,18 @@ impl Local {
             file.stamp.wait_until_distinct();
             file.was_read.store(true, Ordering::Release);
         }
-        super::open_version(&file.path, file.stamp)
+        open_version(&file.path, file.stamp)
     }
 
     pub fn open(&self, name: &str) -> Result<File, Error> {
         let opened = self.open_unverified(name)?;
-        self.verify(name).map(|()| opened)
+        self.verify(name)?;
+        Ok(opened)
     }
 
     pub fn verify(&self, name: &str) -> Result<(), Error> {
         let file = &self.files[name];
-        if file.is_sound() {
+        if file.is_intact() {
             return Ok(());
         }
         let problem = "is damaged: it does not have the hash that the Hub's cache names it by. Download it again, as a \
@@ -107,8 +113,10 @@ impl Local {
     }
 
     pub fn check_unchanged(&self) -> Result<(), Error> {
-        let mut read = self.files.values().filter(|file| file.was_read.load(Ordering::Acquire));
-        read.try_for_each(|file| super::open_version(&file.path, file.stamp).map(drop))
+        for file in self.files.values().filter(|file| file.was_read.load(Ordering::Acquire)) {
+            open_version(&file.path, file.stamp)?;
+        }
+        Ok(())
     }
 
     /// Runs `reader` while the blobs among `files` are hashed, in order.
@@ -119,11 +127,12 @@ impl Local {
             for _ in 0..LOOKAHEAD.min(blobs.len()) {
                 scope.spawn(|| {
                     while let Some(blob) = blobs.get(next.fetch_add(1, Ordering::Relaxed)) {
-                        blob.is_sound();
+                        blob.is_intact();
                     }
                 });
             }
             let result = reader();
+            // The threads stop after the blobs that they have begun.
             next.store(blobs.len(), Ordering::Relaxed);
             result
         })

@@ -5,22 +5,23 @@
 
 mod local;
 mod remote;
+mod stamped;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{Error as StoreError, Skipped, Stamp, Store, read_range};
+use narrowcast_checkpoint::{Error as StoreError, Skipped, Store, read_range};
 use narrowcast_hub::{HubSettings, Repo, RepoId, cached_snapshot};
 
 use self::local::Local;
 use self::remote::Remote;
-use crate::{Error, is_url};
+use crate::Error;
+use crate::url::is_url;
 
 /// A model's files.
-pub struct Source {
+pub(crate) struct Source {
     /// As the user gave it.
     given: String,
     /// As the manifest records it: no local path travels with a published model.
@@ -46,14 +47,21 @@ impl Source {
                 source.display()
             )));
         }
-        let Some(id) = source.to_str().filter(|_| !exists).and_then(RepoId::parse) else {
-            let name = source.canonicalize().unwrap_or_default().file_name().unwrap_or_default().display().to_string();
-            return Ok(Self::local(source, name, source, Local::folder(source)?));
-        };
+        let hub_id = if exists { None } else { source.to_str().and_then(RepoId::parse) };
+        match hub_id {
+            Some(id) => Self::on_hub(source, id),
+            None => {
+                let name = last_component(&source.canonicalize().unwrap_or_default());
+                Ok(Self::local(source, name, source, Local::folder(source)?))
+            }
+        }
+    }
+
+    fn on_hub(source: &Path, id: RepoId) -> Result<Self, Error> {
         let settings = HubSettings::from_env();
         if settings.offline {
             let snapshot = cached_snapshot(&settings.cache, &id)?;
-            let pinned = format!("{}@{}", id.name, snapshot.file_name().unwrap_or_default().display());
+            let pinned = format!("{}@{}", id.name, last_component(&snapshot));
             return Ok(Self::local(source, pinned, &snapshot, Local::snapshot(&snapshot)?));
         }
         let repo = Repo::open(&settings, id)?;
@@ -88,8 +96,11 @@ impl Source {
 
     /// The places that must not be written to, for a job that reads `files`. Those may be links to elsewhere.
     pub fn protected_paths<'a>(&self, files: impl IntoIterator<Item = &'a String>) -> Vec<PathBuf> {
-        let local = files.into_iter().filter(|_| !self.is_online()).map(|file| self.root.join(file));
-        [self.root.clone()].into_iter().chain(local).collect()
+        let mut paths = vec![self.root.clone()];
+        if !self.is_online() {
+            paths.extend(files.into_iter().map(|file| self.root.join(file)));
+        }
+        paths
     }
 
     /// Tells this version of a file from any other, without reading it.
@@ -131,25 +142,16 @@ impl Source {
     pub fn warning(&self) -> Option<String> {
         let Files::Remote(remote) = &self.files else { return None };
         let damaged = Vec::from_iter(remote.hub.repo.damaged());
-        (!damaged.is_empty()).then(|| {
-            format!(
-                "{}: these were damaged in the cache, and were downloaded again: {}",
-                self.given,
-                damaged.join(", ")
-            )
-        })
+        if damaged.is_empty() {
+            return None;
+        }
+        let names = damaged.join(", ");
+        Some(format!("{}: these were damaged in the cache, and were downloaded again: {names}", self.given))
     }
 }
 
-/// Opens a file, provided that it still has this stamp.
-fn open_version(path: &Path, stamp: Stamp) -> Result<File, StoreError> {
-    let changed = || StoreError::Changed { file: path.display().to_string() };
-    let file = match File::open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound && stamp != Stamp::default() => return Err(changed()),
-        opened => opened.map_err(StoreError::reading(path))?,
-    };
-    let found = Stamp::of(&file.metadata().map_err(StoreError::reading(path))?);
-    if found == stamp { Ok(file) } else { Err(changed()) }
+fn last_component(path: &Path) -> String {
+    path.file_name().unwrap_or_default().display().to_string()
 }
 
 impl Store for Source {

@@ -1,4 +1,4 @@
-//! A Hub repository, whose every byte that a job uses has been held against the listed hash.
+//! A Hub repository, whose every byte that a job uses has been checked against the listed hash.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -9,6 +9,8 @@ use narrowcast_checkpoint::{Error, Stamp, read_range};
 use narrowcast_hub::{Prefetcher, Repo, Verified};
 use twox_hash::XxHash3_64;
 
+use super::stamped::open_version;
+
 pub(super) struct Remote {
     pub hub: Prefetcher,
     reads: Mutex<Reads>,
@@ -16,20 +18,25 @@ pub(super) struct Remote {
 
 #[derive(Default)]
 struct Reads {
-    /// The length and digest of each header that was read before its file could be hashed.
-    headers: BTreeMap<String, (u64, u64)>,
+    /// Each header that was read before its file could be hashed.
+    headers: BTreeMap<String, PeekedHeader>,
     /// The files that have been opened, and not released since.
     opened: BTreeMap<String, Verified>,
     /// Those that had changed by the time that they were released.
     changed: BTreeSet<String>,
 }
 
+struct PeekedHeader {
+    bytes: u64,
+    digest: u64,
+}
+
 fn fetch_error(error: narrowcast_hub::Error) -> Error {
     Error::Fetch(Box::new(error))
 }
 
-fn open(verified: &Verified) -> Result<File, Error> {
-    super::open_version(&verified.path, Stamp::of(&verified.metadata))
+fn open_verified(verified: &Verified) -> Result<File, Error> {
+    open_version(&verified.path, Stamp::of(&verified.metadata))
 }
 
 impl Remote {
@@ -39,11 +46,11 @@ impl Remote {
 
     pub fn open(&self, name: &str) -> Result<File, Error> {
         let verified = self.hub.get(name).map_err(fetch_error)?;
-        let file = open(&verified)?;
+        let file = open_verified(&verified)?;
         let mut reads = self.reads();
-        if let Some(&(len, digest)) = reads.headers.get(name) {
-            let start = read_range(&file, 0..len).map_err(Error::reading(&verified.path))?;
-            if XxHash3_64::oneshot(&start) != digest {
+        if let Some(header) = reads.headers.get(name) {
+            let start = read_range(&file, 0..header.bytes).map_err(Error::reading(&verified.path))?;
+            if XxHash3_64::oneshot(&start) != header.digest {
                 let problem = "had a damaged header when the job was planned. Run the same command again".to_owned();
                 return Err(fetch_error(narrowcast_hub::Error::Refused { what: name.to_owned(), problem }));
             }
@@ -61,7 +68,8 @@ impl Remote {
             None => self.hub.repo.read_range(name, range.clone()).map_err(fetch_error)?,
         };
         if range.start == 0 {
-            self.reads().headers.insert(name.to_owned(), (bytes.len() as u64, XxHash3_64::oneshot(&bytes)));
+            let header = PeekedHeader { bytes: bytes.len() as u64, digest: XxHash3_64::oneshot(&bytes) };
+            self.reads().headers.insert(name.to_owned(), header);
         }
         Ok(bytes)
     }
@@ -76,7 +84,7 @@ impl Remote {
     /// Lets a private download be deleted.
     pub fn release(&self, name: &str) {
         let mut reads = self.reads();
-        if reads.opened.remove(name).is_some_and(|verified| open(&verified).is_err()) {
+        if reads.opened.remove(name).is_some_and(|verified| open_verified(&verified).is_err()) {
             reads.changed.insert(name.to_owned());
         }
         self.hub.release(name);
@@ -87,7 +95,10 @@ impl Remote {
         if let Some(name) = reads.changed.first() {
             return Err(Error::Changed { file: name.clone() });
         }
-        reads.opened.values().try_for_each(|verified| open(verified).map(drop))
+        for verified in reads.opened.values() {
+            open_verified(verified)?;
+        }
+        Ok(())
     }
 
     fn reads(&self) -> MutexGuard<'_, Reads> {

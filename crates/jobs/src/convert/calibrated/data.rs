@@ -10,8 +10,14 @@ use crate::Error;
 
 const DEFAULT_SEQUENCES: usize = 128;
 
+/// One sequence is held out for so many that are calibrated on, within the two limits below.
+const SEQUENCES_PER_HELD_OUT: usize = 16;
+const MIN_HELD_OUT: usize = 2;
+const MAX_HELD_OUT: usize = 8;
+
 pub(super) struct Data {
     pub sequences: Vec<Vec<u32>>,
+    /// The sequences on which GPTQ is compared with plain rounding.
     pub held_out: Vec<Vec<u32>>,
     pub record: CalibrationRecord,
     pub warnings: Vec<String>,
@@ -19,31 +25,21 @@ pub(super) struct Data {
     pub resident_bytes: usize,
 }
 
-/// How many sequences are held out beside so many.
-fn extra(sequences: usize) -> usize {
-    (sequences / 16).clamp(2, 8)
-}
-
 impl Data {
     pub fn read(recipe: &Recipe, store: &dyn Store, vocab: usize) -> Result<Self, Error> {
-        let asked = Selection::checked(recipe.sequences, recipe.length).map_err(crate::Error::options)?;
+        let asked = Selection::checked(recipe.sequences, recipe.length).map_err(Error::options)?;
         let wanted = asked.sequences.unwrap_or(DEFAULT_SEQUENCES);
-        let spare = if recipe.uses_gptq() { extra(wanted) } else { 0 };
+        let spare = if recipe.uses_gptq() { held_out_count(wanted) } else { 0 };
         let reader = Reader::new(Some(store)).undated();
         let selection = Selection { sequences: Some(MAX_SEQUENCES.min(wanted + spare)), ..asked };
-        let mut sample = recipe
-            .calibration
-            .as_ref()
-            .map_or_else(|| reader.calibration(selection), |file| reader.file(file, selection))?;
+        let mut sample = match &recipe.calibration {
+            Some(file) => reader.file(file, selection)?,
+            None => reader.calibration(selection)?,
+        };
         sample.check_ids(vocab)?;
 
         let found = sample.sequences.len();
-        // Where the data has none to spare, the proof takes up to a quarter of it.
-        let kept = if found > wanted || spare == 0 {
-            wanted.min(found)
-        } else {
-            found - extra(found).min(found.div_ceil(4)).min(found - 1)
-        };
+        let kept = if found > wanted || spare == 0 { wanted.min(found) } else { found - held_out_among(found) };
         if asked.sequences.is_some() && kept < wanted {
             sample.warnings.push(format!(
                 "{} has {found} sequences, so calibration has {kept} of the {wanted} that were asked for",
@@ -51,18 +47,15 @@ impl Data {
             ));
         }
         if spare > 0 && kept == found {
-            sample
-                .warnings
-                .push(format!("{} is one sequence, so none is held out to compare with plain rounding", sample.name));
+            let name = &sample.name;
+            sample.warnings.push(format!("{name} is one sequence, so none is held out to compare with plain rounding"));
         }
-        let mut hasher = Sha256::new();
-        for ids in &sample.sequences {
-            [ids.len() as u32].iter().chain(ids).for_each(|number| hasher.update(number.to_le_bytes()));
-        }
+
+        let fingerprint = fingerprint(&sample.sequences);
         let held_out = sample.sequences.split_off(kept);
         let mut record = CalibrationRecord::default();
         record.data = recipe.portable().calibration.map_or(sample.name, |file| file.display().to_string());
-        record.fingerprint = hex::encode(hasher.finalize());
+        record.fingerprint = fingerprint;
         record.sequences = kept as u64;
         record.tokens = tokens_of(&sample.sequences);
         record.cut_records = sample.cut_records as u64;
@@ -75,6 +68,28 @@ impl Data {
             resident_bytes: reader.resident_bytes(),
         })
     }
+}
+
+/// How many sequences are held out beside so many that are calibrated on.
+fn held_out_count(sequences: usize) -> usize {
+    (sequences / SEQUENCES_PER_HELD_OUT).clamp(MIN_HELD_OUT, MAX_HELD_OUT)
+}
+
+/// How many are held out where the data has none to spare: up to a quarter of it, and never all.
+fn held_out_among(found: usize) -> usize {
+    held_out_count(found).min(found.div_ceil(4)).min(found - 1)
+}
+
+/// The SHA-256 of each sequence's length and token ids.
+fn fingerprint(sequences: &[Vec<u32>]) -> String {
+    let mut hasher = Sha256::new();
+    for ids in sequences {
+        hasher.update((ids.len() as u32).to_le_bytes());
+        for id in ids {
+            hasher.update(id.to_le_bytes());
+        }
+    }
+    hex::encode(hasher.finalize())
 }
 
 pub(super) fn tokens_of(sequences: &[Vec<u32>]) -> u64 {

@@ -48,7 +48,8 @@ impl Savepoint {
                 digest.write(bytes);
                 Ok::<_, Error>(write(bytes)?)
             };
-            write_digested((serde_json::to_string(&contents).expect("it has string keys") + "\n").as_bytes())?;
+            let line = serde_json::to_string(&contents).expect("it has string keys") + "\n";
+            write_digested(line.as_bytes())?;
             calibration.save(write_digested)?;
             Ok(write(&digest.finish().to_le_bytes())?)
         })
@@ -58,7 +59,7 @@ impl Savepoint {
     pub fn open(job: &Job) -> Option<Self> {
         let path = job.state(NAME);
         let mut file = File::open(&path).ok()?;
-        if !is_sound(&mut file).ok()? {
+        if !has_its_digest(&mut file).ok()? {
             return None;
         }
         let mut activations = BufReader::new(file);
@@ -77,7 +78,7 @@ impl Savepoint {
 }
 
 /// Reads the whole file, and goes back to its start.
-fn is_sound(file: &mut File) -> io::Result<bool> {
+fn has_its_digest(file: &mut File) -> io::Result<bool> {
     let content_bytes = file.metadata()?.len().saturating_sub(DIGEST_BYTES as u64);
     let found = digest_of(file.take(content_bytes))?;
     let mut recorded = [0; DIGEST_BYTES];

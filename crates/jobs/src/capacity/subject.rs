@@ -1,0 +1,61 @@
+//! What every split of one model has in common.
+
+use narrowcast_engines::Outline;
+use narrowcast_engines::memory::{Cache, PipelineStage, Pool, RankWeights, Retention, context_limit};
+use narrowcast_weights::Model;
+
+use super::options::{CapacityOptions, MAX_CONTEXT};
+
+/// For a config that gives no limit.
+const DEFAULT_CONTEXT: usize = 8192;
+
+/// The length of a request, and whether the engine accepts it.
+pub(super) struct ContextLength {
+    pub tokens: usize,
+    /// The longest that the engine accepts.
+    pub limit: Option<usize>,
+    /// Why the engine refuses `tokens`, if that is longer.
+    pub refusal: Option<String>,
+}
+
+impl ContextLength {
+    /// `max_positions` is `max_position_embeddings`, as a known family has it.
+    pub fn new(model: &Model, max_positions: Option<usize>, options: &CapacityOptions) -> Self {
+        let engine = options.engine_or_default();
+        let limit = context_limit(engine, model.config(), max_positions);
+        let default_tokens = limit.map_or(DEFAULT_CONTEXT, |allowed| allowed.min(MAX_CONTEXT));
+        let tokens = options.context.unwrap_or(default_tokens);
+        let refusal = limit.filter(|&allowed| allowed < tokens).map(|allowed| {
+            format!("{engine} refuses a context of {tokens} tokens, since this model's config allows {allowed}")
+        });
+        Self { tokens, limit, refusal }
+    }
+}
+
+/// A model of a known family, under one scheme.
+pub(super) struct Subject<'a> {
+    pub outline: &'a Outline<'a>,
+    pub options: &'a CapacityOptions,
+    pub ranks: RankWeights<'a>,
+    pub cache: Cache<'a>,
+    pub context: ContextLength,
+    /// How many routed experts a token uses in a layer.
+    pub experts_per_token: usize,
+    /// How many keys sparse attention reads.
+    pub indexed_keys: Option<usize>,
+    /// What the engine is told to serve.
+    pub folder: &'a str,
+}
+
+impl Subject<'_> {
+    /// One request's cache on a rank, less `unread_bytes` in each layer of attention.
+    pub fn request_bytes(&self, pool: &Pool, stage: &PipelineStage, unread_bytes: usize) -> f64 {
+        let of_layer = |retention: &Retention| match retention {
+            Retention::State => pool.state_bytes as f64,
+            Retention::Everything | Retention::Window(_) | Retention::Nothing => {
+                retention.tokens(self.context.tokens) as f64 * pool.token_bytes as f64 - unread_bytes as f64
+            }
+        };
+        self.cache.layers[stage.layers.clone()].iter().map(of_layer).sum()
+    }
+}

@@ -1,0 +1,103 @@
+//! A calibration before it runs: its data, its memory and disk space, and what becomes of each weight.
+
+use std::path::Path;
+
+use narrowcast_calibrate::{MemoryPlan, Treatment};
+use narrowcast_decoder::RunnableModel;
+use narrowcast_plan::{Action, OutputShard, Plan};
+use narrowcast_weights::Weight;
+use narrowcast_writer::{CalibrationRecord, Space};
+
+use super::data::Data;
+use super::outcome::few_tokens_warning;
+use crate::Error;
+use crate::device::Compute;
+
+/// The last savepoint stays until the next is whole.
+const SAVEPOINTS_ON_DISK: u64 = 2;
+
+/// Everything that can be settled from the headers and the data.
+pub(in crate::convert) struct Prepared<'a> {
+    pub(super) plan: &'a Plan<'a>,
+    pub(super) runnable: RunnableModel<'a>,
+    /// One for each of the model's weights.
+    pub(super) treatments: Vec<Treatment>,
+    pub(super) data: Data,
+    pub memory: MemoryPlan,
+    pub compute: Compute,
+}
+
+impl<'a> Prepared<'a> {
+    /// `writer_bytes` is the memory that writing shards takes meanwhile.
+    pub fn new(plan: &'a Plan<'a>, writer_bytes: u64, compute: Compute) -> Result<Self, Error> {
+        let runnable = RunnableModel::new(plan.model, "Use --method rtn, without --kv-scales")?;
+        let data = Data::read(plan.recipe, plan.model.checkpoint.store, runnable.architecture.vocab)?;
+        let planned = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?);
+        let treatments = planned.map(|((weight, &action), is_kept)| treatment(weight, action, is_kept)).collect();
+        let sequences = [&data.sequences[..], &data.held_out];
+        let reserved_bytes = data.resident_bytes + writer_bytes as usize;
+        let memory = MemoryPlan::new(&runnable, sequences, reserved_bytes, compute.budget())?;
+        Ok(Self { plan, runnable, treatments, data, memory, compute })
+    }
+
+    /// As far as it is known before the run.
+    pub fn record(&self) -> &CalibrationRecord {
+        &self.data.record
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.data.warnings.clone();
+        warnings.extend(self.runnable.warning());
+        if self.plan.recipe.uses_gptq() {
+            warnings.extend(few_tokens_warning(&self.data, &self.runnable));
+        }
+        warnings.extend(self.compute.warning.clone());
+        warnings
+    }
+
+    pub fn layers(&self) -> usize {
+        self.runnable.architecture.layers.len()
+    }
+
+    /// The source bytes of the weights that calibration quantizes, from a layer on.
+    pub fn bytes_to_quantize_from(&self, first_layer: usize) -> u64 {
+        let remaining_layers = first_layer..self.layers();
+        let mut bytes = 0;
+        for (weight, treatment) in self.plan.model.weights.iter().zip(&self.treatments) {
+            let is_remaining = weight.spec.site.layer.is_some_and(|layer| remaining_layers.contains(&layer));
+            if is_remaining && matches!(treatment, Treatment::Quantize(..)) {
+                bytes += weight.bytes();
+            }
+        }
+        bytes
+    }
+
+    /// Adds the disk space beside the output: the savepoints, the stashed tensors and the activations.
+    pub fn add_space(&self, space: &mut Space, output: &Path, scratch: Option<&Path>) -> Result<(), Error> {
+        let savepoint_bytes = SAVEPOINTS_ON_DISK * self.memory.state_bytes as u64;
+        // The stash holds a shard and a layer, but in a grouped layout no rank's file is written before the last layer.
+        let shard_sizes = self.plan.shards.iter().map(OutputShard::data_bytes);
+        let shard_bytes = if self.plan.grouped.is_some() { shard_sizes.sum() } else { shard_sizes.max().unwrap_or(0) };
+        let layer_bytes = self.plan.weight_bytes() / self.layers() as u64;
+        space.add(output, savepoint_bytes + shard_bytes + layer_bytes)?;
+        space.add(scratch.unwrap_or(output), self.memory.scratch_bytes as u64)?;
+        Ok(())
+    }
+
+    /// The source's files that hold the head and the other weights outside the layers. The comparison on held-out text
+    /// reads them after their own shard has been written.
+    pub fn files_outside_layers(&self) -> Vec<&'a str> {
+        let model = self.plan.model;
+        let weights = model.weights.iter().filter(|weight| weight.spec.site.layer.is_none());
+        weights.flat_map(Weight::spans).map(|span| model.checkpoint.shards[span.shard].file.as_str()).collect()
+    }
+}
+
+/// Smoothing scales may be merged into a copied weight that cannot be quantized, unless the recipe keeps it.
+fn treatment(weight: &Weight, action: Action, is_kept: bool) -> Treatment {
+    match action {
+        Action::Encode(format, rule) => Treatment::Quantize(format, rule),
+        Action::Copy if !is_kept && !weight.spec.is_quantizable() => Treatment::Rescalable,
+        Action::Copy | Action::CopyCodes(_) | Action::Decode => Treatment::Fixed,
+    }
+}
