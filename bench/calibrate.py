@@ -1,13 +1,17 @@
-"""Calibrates beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts."""
+"""Calibrates beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts.
+
+The benchmark fails if narrowcast takes more memory than it planned.
+"""
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measuring import NARROWCAST, Command, measure
+from measuring import NARROWCAST, Command, Run, Table, add_rounds_and_baseline, binaries, measure
 
 # The peer times itself, to leave its imports and the loading of the model out.
 PEER = """
@@ -40,23 +44,29 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+", help="to judge on, up to 8 x 512 tokens of each")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scheme", default="mxfp4", help="the peer runs for mxfp4 alone")
-    parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--no-peer", action="store_true", help="leave llm-compressor out")
+    add_rounds_and_baseline(parser, rounds=1)
     args = parser.parse_args()
-    print("| run | seconds | peak MiB |", *(f"{text.name} |" for text in args.texts))
-    print("|---|" + "--:|" * (2 + len(args.texts)))
-    peers = ["llm-compressor"] if args.scheme == "mxfp4" and not args.no_peer else []
-    for name in ["plain rounding", "narrowcast", *peers]:
-        with tempfile.TemporaryDirectory() as temporary:
-            out = Path(temporary, "out")
-            plain: Command = [NARROWCAST, "convert", args.model, out, "--scheme", args.scheme]
-            commands: dict[str, Command] = {
-                "plain rounding": plain,
-                "narrowcast": [*plain, "--calibration", args.calibration, "--sequences", "32"],
-                "llm-compressor": [sys.executable, "-c", PEER, args.model, out, args.calibration],
-            }
-            seconds, mebibytes = measure(commands[name])
-            figures = (f"{mean_kl(args.model, out, text)} |" for text in args.texts)
-            print(f"| {name} | {seconds:.1f} | {mebibytes:.0f} |", *figures, flush=True)
+    table = Table(None, [text.name for text in args.texts])
+    with tempfile.TemporaryDirectory() as temporary:
+        out = Path(temporary, "out")
+
+        def take_turns(contenders: dict[str, Command], rounds: int) -> None:
+            runs: dict[str, list[Run]] = {name: [] for name in contenders}
+            for _ in range(rounds):
+                for name, command in contenders.items():
+                    shutil.rmtree(out, ignore_errors=True)
+                    runs[name].append(measure(command))
+                    if len(runs[name]) == rounds:
+                        table.row(name, runs[name], None, [mean_kl(args.model, out, text) for text in args.texts])
+
+        plain: Command = ["convert", args.model, out, "--scheme", args.scheme, "--json"]
+        calibrated: Command = [*plain, "--calibration", args.calibration, "--sequences", "32"]
+        for name, job in [("plain rounding", plain), ("narrowcast", calibrated)]:
+            take_turns({name + label: [binary, *job] for label, binary in binaries(args.baseline).items()}, args.rounds)
+        if args.scheme == "mxfp4" and not args.no_peer:
+            take_turns({"llm-compressor": [sys.executable, "-c", PEER, args.model, out, args.calibration]}, 1)
+    table.fail_if_over_plan()
 
 
 if __name__ == "__main__":

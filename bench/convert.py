@@ -1,20 +1,20 @@
 """Times conversion and repacking beside `cp -r` plus `sync` and beside llm-compressor, and measures peak memory.
 
 The contenders take turns in each round. Before each, the source is read through the page cache and the
-disk is left to settle; each ends with its output on disk. Medians are reported.
+disk is left to settle; each ends with its output on disk. Medians are reported. The benchmark fails if
+narrowcast takes more memory than it planned.
 """
 
 import argparse
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import inputs
-from measuring import NARROWCAST, Command, heading, made, measure, report
+from measuring import NARROWCAST, Command, Run, Table, add_rounds_and_baseline, binaries, made, measure, median_seconds
 
 PEER_SCHEMES = {"fp8-block": "FP8_BLOCK", "mxfp4": "MXFP4A16"}
 
@@ -40,9 +40,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a Mixtral-spelled folder (default: made from Granite 3.1 1B-A400M)")
     parser.add_argument("--copies", type=int, default=1, help="repeat the default model's layers, for a larger input")
-    parser.add_argument("--baseline", type=Path, help="another narrowcast binary, to run beside this one")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peer-rounds", type=int, default=1)
+    add_rounds_and_baseline(parser, rounds=5)
+    parser.add_argument("--peer-rounds", type=int, default=1, help="0 leaves llm-compressor out")
     parser.add_argument("--work", type=Path, default=Path(NARROWCAST).parents[1] / "bench", help="the disk to measure")
     args = parser.parse_args()
     kimi = made(args.work / "hollow-kimi", inputs.hollow_kimi)
@@ -56,25 +55,25 @@ def main() -> None:
             jobs[f"convert {scheme}"] = ["convert", source, out, "--scheme", scheme]
         for layout in (["grouped", "--ep", "8"], ["grouped", "--tp", "4"], ["stacked"]):
             jobs[f"repack {' '.join(layout)}"] = ["repack", source, out, "--layout", *layout]
-        binaries = {"": NARROWCAST} | ({", baseline": str(args.baseline.resolve())} if args.baseline else {})
         for name, job in jobs.items():
-            contenders |= {name + label: [binary, *job] for label, binary in binaries.items()}
+            contenders |= {name + label: [binary, *job, "--json"] for label, binary in binaries(args.baseline).items()}
         peers: dict[str, Command] = {
             f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
             for scheme, name in PEER_SCHEMES.items()
         }
-        runs: dict[str, list[tuple[float, float]]] = {}
+        runs: dict[str, list[Run]] = {}
         for turn in range(args.rounds):
             for name, command in (contenders | (peers if turn < args.peer_rounds else {})).items():
                 settle(source, out)
                 runs.setdefault(name, []).append(measure(command))
 
-        heading("the copy")
+        table = Table("the copy")
         for name, results in runs.items():
-            report(name, results, statistics.median(run[0] for run in runs["cp -r, sync"]))
-        for label, binary in binaries.items():
-            plan: Command = [binary, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run"]
-            report(f"planning Kimi K2{label}", [measure(plan) for _ in range(args.rounds)], None)
+            table.row(name, results, median_seconds(runs["cp -r, sync"]))
+        for label, binary in binaries(args.baseline).items():
+            plan: Command = [binary, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run", "--json"]
+            table.row(f"planning Kimi K2{label}", [measure(plan) for _ in range(args.rounds)], None)
+    table.fail_if_over_plan()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
-"""Times verification beside transformers, and measures its memory as the model deepens and the text lengthens."""
+"""Times verification beside transformers, and measures its memory as the model deepens and the text lengthens.
+
+The benchmark fails if narrowcast takes more memory than it planned.
+"""
 
 import argparse
 import json
 import random
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import inputs
-from measuring import NARROWCAST, Command, heading, made, measure, report
+from measuring import NARROWCAST, Command, Run, Table, add_rounds_and_baseline, binaries, made, measure
 
 # The peer gets the candidate already decoded, and times itself, to leave its imports out.
 PEER = """
@@ -32,11 +36,18 @@ def random_ids(file: Path, sequences: int, length: int) -> Path:
     return file
 
 
+def weights_only(binary: str) -> list[str]:
+    """The flags that leave inputs as they are, as the peer does. Early binaries do so unasked, and take no value."""
+    usage = subprocess.run([binary, "verify", "--help"], capture_output=True, text=True, check=True).stdout
+    return ["--activations=false"] if "--activations[=" in usage else []
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a folder (default: made from Granite 3.1 1B-A400M)")
     parser.add_argument("--copies", type=int, default=1, help="repeat the default model's layers, for a larger input")
-    parser.add_argument("--no-peer", action="store_true", help="for a model that does not fit in memory")
+    parser.add_argument("--no-peer", action="store_true", help="leave out transformers, which loads a model whole")
+    add_rounds_and_baseline(parser, rounds=1)
     parser.add_argument("--work", type=Path, default=Path(NARROWCAST).parents[1] / "bench")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
@@ -44,19 +55,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.work) as temporary:
         out, decoded, ids = (Path(temporary, name) for name in ("out", "decoded", "ids.jsonl"))
         measure([NARROWCAST, "convert", source, out, "--scheme", "fp8-block"])
-        heading("transformers")
-        peer = None
+        table = Table("transformers")
+        peer_seconds = None
         if not args.no_peer:
             measure([NARROWCAST, "convert", out, decoded, "--scheme", "bf16"])
-            run = measure([sys.executable, "-c", PEER, source, decoded, random_ids(ids, 8, 512)])
-            report("transformers, 8 x 512", [run], peer := run[0])
+            peer = measure([sys.executable, "-c", PEER, source, decoded, random_ids(ids, 8, 512)])
+            peer_seconds = peer.seconds
+            table.row("transformers, 8 x 512", [peer], peer_seconds)
         # Random tokens are for timing, so the gate is opened.
-        verify: Command = [NARROWCAST, "verify", source, out, "--max-kl", "1e9", "--min-top1", "0", "--text", ids]
-        # The peer runs the decoded weights, with inputs as they are.
-        verify.append("--activations=false")
+        job: Command = ["verify", source, out, "--max-kl", "1e9", "--min-top1", "0", "--text", ids, "--json"]
         for sequences, length in [(8, 512), (1, 8192)]:
             random_ids(ids, sequences, length)
-            report(f"narrowcast verify, {sequences} x {length}", [measure(verify)], peer if length == 512 else None)
+            runs: dict[str, list[Run]] = {}
+            for _ in range(args.rounds):
+                for label, binary in binaries(args.baseline).items():
+                    name = f"narrowcast verify, {sequences} x {length}{label}"
+                    runs.setdefault(name, []).append(measure([binary, *job, *weights_only(binary)]))
+            for name, results in runs.items():
+                table.row(name, results, peer_seconds if length == 512 else None)
+    table.fail_if_over_plan()
 
 
 if __name__ == "__main__":
