@@ -45,7 +45,10 @@ fn batch(work: &Work, code: i32, key: &str) -> Value {
 
 fn times(work: &Work, folder: &str) -> BTreeMap<String, SystemTime> {
     let names = files_of(work.path(folder)).into_keys().filter(|name| !name.starts_with("results."));
-    names.map(|name| (name.clone(), work.path(folder).join(name).metadata().unwrap().modified().unwrap())).collect()
+    let modified = |name: &str| work.path(folder).join(name).metadata().unwrap().modified().unwrap();
+    let times = BTreeMap::from_iter(names.map(|name| (name.clone(), modified(&name))));
+    assert!(!times.is_empty(), "{folder} holds no files");
+    times
 }
 
 fn text(work: &Work, file: &str) -> String {
@@ -62,6 +65,7 @@ fn a_batch_gives_the_figures_of_verify_and_then_has_nothing_to_do() {
     let kl = found[1]["mean_kl"].as_f64().unwrap();
     let expected = alone["mean_kl"].as_f64().unwrap();
     assert!(expected > 0.0 && (kl / expected - 1.0).abs() < 1e-3);
+    assert_eq!(alone["tensors"]["failed"], 0);
     assert_eq!(read_json(work.path("release/reports/source-fp8.json"))["tensors"], alone["tensors"]);
     assert_eq!(read_json(work.path("release/source-fp8/narrowcast.json"))["verification"], found[1]);
     assert!(text(&work, "release/source-fp8/README.md").contains(&format!("{kl:.5}")));
@@ -176,7 +180,8 @@ fn a_folder_without_a_pass_never_checks_out() {
     // A file in the place of the references stops every job between converting and verifying.
     work.write("release/.references", "");
     assert_eq!(batch(&work, 2, "status"), json!(["error", "error", "error"]));
-    assert!(work.run("check release/.source-fp4.narrowcast").stderr.contains("NOT-YET-VERIFIED"));
+    let run = work.run("check release/.source-fp4.narrowcast");
+    assert!(run.code == Some(1) && run.stderr.contains("NOT-YET-VERIFIED"), "{run:?}");
     assert!(!work.path("release/source-fp4").exists());
     fs::remove_file(work.path("release/.references")).unwrap();
     work.write("fp4.toml", "scheme = 'fp8-channel'");
@@ -211,6 +216,7 @@ fn a_release_outlives_a_broken_source_and_a_missed_gate() {
     let work = prepared();
     batch(&work, 0, "status");
     let release = files_of(work.path("release/source-fp8"));
+    assert!(release.contains_key("config.json"));
     let strict = JOBS.replace("[verify]", "[verify]\nmax_kl = 0");
     for (gain, jobs, code) in [(f32::NAN, JOBS, 2), (1.0, &strict, 1), (0.5, &strict, 1)] {
         let mut tuned = Model::lively("llama");
@@ -252,7 +258,8 @@ fn a_verdict_does_not_carry_over_to_other_files() {
     let work = prepared();
     let verdict = batch(&work, 0, "verification")[1].clone();
     edit_json(work.path("release/source-fp4/narrowcast.json"), |manifest| manifest["verification"] = verdict);
-    assert!(work.run("check release/source-fp4").stderr.contains("other files"));
+    let run = work.run("check release/source-fp4");
+    assert!(run.code == Some(1) && run.stderr.contains("other files"), "{run:?}");
     assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
     work.run("check release/source-fp4").succeeds();
 }
@@ -262,6 +269,8 @@ fn a_damaged_reference_is_made_again_and_a_log_does_not_outdate_it() {
     let work = prepared();
     let figures = batch(&work, 0, "verification")[1]["mean_kl"].clone();
     let sound = files_of(work.path("release/.references"));
+    // One reference for each source.
+    assert!(sound.len() == 2 && figures.as_f64().unwrap() > 0.0);
     sound.keys().for_each(|name| flip_a_bit(work.path("release/.references").join(name)));
     work.write("source/train.log", "step 1");
     work.write("jobs.toml", JOBS.replace("[verify]", "[verify]\nmin_top1 = 0"));

@@ -1,10 +1,12 @@
 //! Calibration: its gain, its folds and fallbacks, and its long runs.
 
 use std::fs;
+use std::process::Child;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work, files_of, flip_a_bit, forward_cases, read_json};
+use crate::support::{Model, Work, count, files_of, flip_a_bit, forward_cases, read_json};
 
 const CALIBRATE: &str = "--scheme mxfp4 --calibration data.jsonl";
 
@@ -47,7 +49,7 @@ fn every_family_comes_nearer_than_plain_rounding_and_verifies() {
         let [plain, calibrated] = ["plain", "out"].map(|out| work.verify(&format!("source {out} --text other.jsonl")));
         assert!(number(&calibrated["mean_kl"]) < number(&plain["mean_kl"]), "{case}");
         assert!(calibrated["passed"] == true, "{case}: {:#}", calibrated["failures"]);
-        assert!(report["calibration"]["folds"] != 0 && calibrated["tensors"]["rescaled"] != 0, "{case}");
+        assert!(count(&report["calibration"]["folds"]) > 0 && count(&calibrated["tensors"]["rescaled"]) > 0, "{case}");
     }
 }
 
@@ -194,14 +196,38 @@ fn a_calibration_that_is_worse_than_plain_rounding_gives_way_to_it() {
 fn threads_memory_and_kernels_change_no_byte() {
     let work = prepared(&Model::lively("qwen3_next"));
     work.write_ids("data.jsonl", &[[200; 11].as_slice(), &[1, 90]].concat());
-    work.convert(&format!("source out {CALIBRATE} --kv-scales --threads 3"));
+    let ample = work.convert(&format!("source out {CALIBRATE} --kv-scales --threads 3"));
+    assert_eq!(ample["scratch_bytes"], 0);
     let tight = format!("source tight {CALIBRATE} --kv-scales --threads 1 --kernels scalar --scratch spill");
     let least = work.least_memory(&format!("convert {tight}"));
     let planned = work.convert(&format!("{tight} --memory {least}MiB --dry-run"));
-    assert!(planned["scratch_bytes"] != 0 && number(&planned["memory_bytes"]) <= (least << 20) as f64);
-    work.convert(&format!("{tight} --memory {least}MiB"));
+    // The scratch folder holds at least both models' residual streams, in f32.
+    assert!(count(&planned["scratch_bytes"]) >= 2 * count(&planned["calibration"]["tokens"]) * 256 * 4);
+    assert_eq!(count(&planned["memory_bytes"]).div_ceil(1 << 20), least);
+    work.run(&format!("convert {tight} --memory {}MiB", least - 1))
+        .fails_with(&["--memory", &format!("need {least} MiB")]);
+    assert!(!work.path("spill").exists());
+    let written = work.convert(&format!("{tight} --memory {least}MiB"));
+    assert!(written["kernels"] == "scalar" && written["scratch_bytes"] == planned["scratch_bytes"]);
     assert!(files_of(work.path("out")) == files_of(work.path("tight")));
-    assert!(files_of(work.path("spill")).is_empty());
+    // The first spill makes the folder.
+    assert!(work.path("spill").is_dir() && files_of(work.path("spill")).is_empty());
+}
+
+/// Fails if the run ends, or stalls, before it has written the file.
+#[track_caller]
+fn wait_for(work: &Work, run: &mut Child, file: &str) {
+    let deadline = Instant::now() + Duration::from_secs(300);
+    while !work.path(file).exists() {
+        if let Some(status) = run.try_wait().unwrap() {
+            return assert!(work.path(file).exists(), "the run ended without {file}: {status}");
+        }
+        if Instant::now() > deadline {
+            run.kill().unwrap();
+            panic!("the run stalled without {file}");
+        }
+        std::thread::yield_now();
+    }
 }
 
 /// Runs until the first shard of the second layer cannot be written.
@@ -209,15 +235,12 @@ fn interrupt(work: &Work, command: &str) {
     let index = read_json(work.path("whole/model.safetensors.index.json"));
     let shard = index["weight_map"]["model.layers.1.post_attention_layernorm.weight"].as_str().unwrap();
     let mut run = work.shell(&format!("exec narrowcast convert {command}")).spawn().unwrap();
-    while !work.path("out/.narrowcast/run.json").exists() {
-        std::thread::yield_now();
-    }
+    wait_for(work, &mut run, "out/.narrowcast/run.json");
     let obstacle = work.path("out").join(shard);
     fs::create_dir(&obstacle).unwrap();
-    while !work.path("out/.narrowcast/savepoint").exists() {
-        std::thread::yield_now();
-    }
-    run.kill().and_then(|()| run.wait()).unwrap();
+    wait_for(work, &mut run, "out/.narrowcast/savepoint");
+    run.kill().unwrap();
+    assert!(!run.wait().unwrap().success());
     fs::remove_dir(obstacle).unwrap();
     assert!(!work.path("out/config.json").exists());
 }
@@ -230,7 +253,8 @@ fn a_killed_run_resumes_to_the_same_bytes() {
     work.convert(&format!("source whole {flags}"));
     let is_whole = || files_of(work.path("out")) == files_of(work.path("whole"));
     interrupt(&work, &command);
-    assert!(work.convert(&command)["reused_layers"] != 0 && is_whole());
+    // The kill may come after the second layer's savepoint.
+    assert!((1..=2).contains(&count(&work.convert(&command)["reused_layers"])) && is_whole());
     assert_eq!(work.convert(&command)["outcome"], "up-to-date");
 
     // Without the state to make a shard again, it starts over.

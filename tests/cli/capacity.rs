@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{FAMILIES, Model, Work, read_json};
+use crate::support::{FAMILIES, Model, Work, count, read_json};
 
 fn qwen3_235b() -> Value {
     json!({
@@ -91,7 +91,10 @@ fn weight_bytes_are_those_that_convert_writes() {
                 .map(|what| work.run(&format!("capacity --json {what}")).json());
             let beside = read_json(work.path("out/narrowcast-capacity.json"));
             assert!([&planned, &stored, &beside].iter().all(|report| report["weight_bytes"] == written), "{scheme}");
-            assert!(beside["fewest"][0]["rank_weight_bytes"] == stored["fewest"][0]["rank_weight_bytes"]);
+            assert_eq!(
+                count(&beside["fewest"][0]["rank_weight_bytes"]),
+                count(&stored["fewest"][0]["rank_weight_bytes"])
+            );
         }
     }
 }
@@ -132,7 +135,8 @@ fn a_rank_holds_whole_latents_and_at_least_one_kv_head() {
 
     let [whole, grouped] = ["--tp 8", "--ep 8 --dp 8"].map(|flags| request(deepseek_v32(), flags));
     assert!([&whole, &grouped].iter().all(|setup| setup["rank_kv_bytes_per_request"] == 1000 * 61 * (1152 + 132)));
-    assert!(grouped["requests"].as_f64() > whole["requests"].as_f64().map(|requests| 5.0 * requests));
+    assert!(grouped["requests"].as_f64().unwrap() > 5.0 * whole["requests"].as_f64().unwrap());
+    assert!(whole["requests"].as_f64().unwrap() > 0.0);
     // vLLM's own way to write the same split.
     assert_eq!(split(&request(deepseek_v32(), "--tp 1 --dp 8 --ep 8")), split(&grouped));
     assert_eq!(request(qwen3_235b(), "--tp 4 --pp 2")["rank_kv_bytes_per_request"], 1000 * 47 * 2 * 128 * 2);

@@ -5,7 +5,7 @@ use std::fs;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::support::{Model, Tensor, Work, files_of, flip_a_bit};
+use crate::support::{Model, Tensor, Work, files_of, flip_a_bit, statuses};
 
 const DOWN: &str = "model.layers.1.mlp.down_proj";
 
@@ -83,11 +83,13 @@ fn every_conversion_gets_the_verdicts_that_it_was_given() {
             "bf16",
         ] {
             let converted = work.run(&format!("convert source out --overwrite --json --scheme {flags}"));
-            if converted.code == Some(0) {
-                let statuses = |report: Value| [0, 1, 2].map(|engine| report["engines"][engine]["status"].clone());
-                let checked = work.run("check out --json").json();
-                assert_eq!(statuses(converted.json()), statuses(checked.clone()), "{family} {flags}: {checked}");
+            if family == "gpt_oss" && flags.starts_with("fp8") {
+                converted.fails_with(&["only with MXFP4"]);
+                continue;
             }
+            let checked = work.run("check out --json").json();
+            assert_eq!(checked["engines"].as_array().unwrap().len(), 3);
+            assert_eq!(statuses(&converted.json()), statuses(&checked), "{family} {flags}: {checked}");
         }
     }
 }
@@ -135,9 +137,8 @@ fn each_engine_reads_an_ignore_list_in_its_own_way() {
         let work = changed(family, &format!("--scheme fp8-block --keep {DOWN}"), |model| {
             *list(model, key) = vec![json!(entry)]
         });
-        let passes =
-            ["vllm", "sglang"].map(|engine| work.run(&format!("check theirs --engine {engine}")).code == Some(0));
-        assert_eq!(passes, outcomes, "{entry}");
+        let codes = ["vllm", "sglang"].map(|engine| work.run(&format!("check theirs --engine {engine}")).code);
+        assert_eq!(codes, outcomes.map(|passes| Some(if passes { 0 } else { 1 })), "{entry}");
     }
     let router = changed("qwen3_moe", "--scheme fp8-block", |model| list(model, native.1).clear());
     fails(&router, "theirs", &["mlp.gate", native.1]);

@@ -33,7 +33,9 @@ fn completions_know_every_command() {
 #[test]
 fn every_recipe_converts_a_deepseek() {
     let work = Work::with(&Model::of("deepseek_v3").with_mtp());
-    for (name, recipe) in files_of(repository("examples/recipes")) {
+    let recipes = files_of(repository("examples/recipes"));
+    assert!(!recipes.is_empty());
+    for (name, recipe) in recipes {
         work.write(&name, recipe);
         assert!(work.converted(&format!("--recipe {name}")).is_quantized("model.layers.1.mlp.experts.0.up_proj"));
     }

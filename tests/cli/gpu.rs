@@ -6,7 +6,9 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use crate::support::faults::compile;
-use crate::support::{Model, Work, files_of, forward_cases, forward_fixture, largest_difference, read_tensors};
+use crate::support::{
+    Model, Tensor, Work, count, files_of, forward_cases, forward_fixture, largest_difference, read_tensors,
+};
 
 static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
     let flags = ["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-lm"];
@@ -41,6 +43,41 @@ fn every_family_gives_transformers_logits() {
         let found = work.logits("source --text ids.jsonl --device cuda");
         assert!(largest_difference(&found["logits.0"], &expected["logits.0"]) < 2e-4, "{case}");
     }
+}
+
+/// With one MLP so wide that its planned Hessians take more than the least that any run gets of a GPU. Only then can a
+/// bound leave no room for a few tokens' activations.
+fn wide_deepseek() -> Model {
+    const WIDTH: usize = 3328;
+    let mut model = Model::lively("deepseek_v3");
+    model.config["intermediate_size"] = WIDTH.into();
+    for (part, shape) in [("gate", [WIDTH, 256]), ("up", [WIDTH, 256]), ("down", [256, WIDTH])] {
+        let name = format!("model.layers.0.mlp.{part}_proj.weight");
+        *model.tensor(&name) = Tensor::noise(&name, &shape, 0.0, 0.03);
+    }
+    model
+}
+
+#[test]
+fn activations_that_do_not_fit_the_gpu_wait_on_disk_and_change_no_byte() {
+    let work = emulated(Work::with(&wide_deepseek()));
+    work.write_ids("data.jsonl", &[40; 4]);
+    // Keeping the wide MLP spares the emulator its Hessian.
+    let flags = "--scheme mxfp4-fp8 --calibration data.jsonl --kv-scales --keep model.layers.0.mlp --device cuda";
+    assert_eq!(work.convert(&format!("source out {flags}"))["scratch_bytes"], 0);
+
+    let tight = |mebibytes: &u64| format!("source tight {flags} --scratch spill --device-memory {mebibytes}MiB");
+    let is_refused = |mebibytes: &u64| work.run(&format!("convert {} --dry-run", tight(mebibytes))).code == Some(2);
+    let bounds = Vec::from_iter(1900..2100);
+    let least = bounds[bounds.partition_point(is_refused)];
+    work.run(&format!("convert {}", tight(&(least - 1)))).fails_with(&["for activations", "--device-memory"]);
+    assert!(!work.path("spill").exists());
+
+    let report = work.convert(&tight(&least));
+    // The scratch folder holds at least both models' residual streams, in f32. The first spill makes it.
+    assert!(count(&report["scratch_bytes"]) >= 2 * count(&report["calibration"]["tokens"]) * 256 * 4);
+    assert!(work.path("spill").is_dir() && files_of(work.path("spill")).is_empty());
+    assert!(files_of(work.path("out")) == files_of(work.path("tight")));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use crate::support::hub::{Answer, COMMIT, Hub, Seen};
-use crate::support::{Model, Work, files_of, flip_a_bit, read_json};
+use crate::support::{Model, Work, count, files_of, flip_a_bit, read_json};
 
 const FLAGS: &str = "--scheme fp8-block --shard-size 100kB";
 const SHARDS: usize = 11;
@@ -47,6 +47,7 @@ fn a_hub_id_converts_through_the_standard_cache() {
     assert_same_as_local(&work);
     assert_eq!(read_json(work.path("out/narrowcast.json"))["source"]["name"], format!("org/model@{COMMIT}"));
     let seen = hub.take_seen();
+    assert_eq!(seen.iter().filter(|seen| is_shard_download(seen)).count(), SHARDS);
     assert!(
         seen.iter().all(|seen| seen.token.as_deref() == Some("Bearer secret") && !seen.file.starts_with("original"))
     );
@@ -72,9 +73,9 @@ fn planning_and_refusing_download_no_weights() {
     assert_eq!(work.run("inspect org/model --json").json()["shards"], SHARDS);
     work.convert(&format!("org/model out {FLAGS} --dry-run"));
     work.run(&format!("convert org/model out {FLAGS} --tp 3")).fails_with(&["heads"]);
-    assert!(
-        hub.take_seen().iter().all(|seen| !is_shard_download(seen) && seen.token.as_deref() == Some("Bearer given"))
-    );
+    let seen = hub.take_seen();
+    assert!(seen.iter().filter(|seen| seen.is_peek).count() >= SHARDS);
+    assert!(seen.iter().all(|seen| !is_shard_download(seen) && seen.token.as_deref() == Some("Bearer given")));
     assert!(work.path("elsewhere/models--org--model").exists() && !work.path("hf").exists());
     work.run("inspect org/model@v9").fails_with(&["org/model@v9", "404"]);
 }
@@ -110,14 +111,14 @@ fn wrong_bytes_are_never_cached_and_a_rerun_continues() {
         work.run(&format!("convert org/model out {FLAGS}")).fails_with(&["model-00011", word]);
         assert!(!work.path("out/config.json").exists());
         let source = files_of(work.path("source"));
+        let blobs = files_of(work.path("hf/hub/models--org--model/blobs"));
         assert!(
-            files_of(work.path("hf/hub/models--org--model/blobs"))
-                .values()
-                .all(|blob| blob.is_empty() || source.values().any(|file| file == blob))
+            source.iter().any(|(name, file)| name.ends_with(".safetensors") && blobs.values().any(|blob| blob == file))
         );
+        assert!(blobs.values().all(|blob| blob.is_empty() || source.values().any(|file| file == blob)));
 
         broken.store(false, SeqCst);
-        assert_ne!(work.convert(&format!("org/model out {FLAGS}"))["reused_shards"], 0);
+        assert!(count(&work.convert(&format!("org/model out {FLAGS}"))["reused_shards"]) > 0);
         assert_same_as_local(&work);
     }
 }

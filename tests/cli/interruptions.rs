@@ -76,16 +76,20 @@ fn a_batch_always_leaves_a_release_that_passed() {
     let old = files_of(work.path("release/source-a"));
     work.script("mv release first && rm -r source && mv tuned source && narrowcast batch jobs.toml").succeeds();
     let new = files_of(work.path("release/source-a"));
+    assert!(old != new);
     for fault in ["kill", "full"] {
+        let mut seen = [false; 2];
         for step in 1.. {
             work.script("rm -rf release && cp -R first release").succeeds();
             let Some(_) = work.run_with_fault(".", "batch jobs.toml --threads 1", fault, step) else { break };
             let found = visible_files(&work, "release/source-a");
             assert!(found == old || found == new, "{fault} at step {step}");
+            seen[usize::from(found == new)] = true;
             work.run("batch jobs.toml").succeeds();
             assert!(files_of(work.path("release/source-a")) == new, "{fault} at step {step}");
             assert!(!work.path("release/.source-a.narrowcast").exists(), "{fault} at step {step}");
         }
+        assert_eq!(seen, [true; 2], "{fault}");
     }
 }
 
@@ -186,6 +190,7 @@ fn without_locks_two_downloads_of_a_file_do_not_mix() {
         assert!(work.load("out") == expected && work.load("second") == expected);
         let source = files_of(work.path("source"));
         let blobs = files_of(work.path("hf/hub/models--org--model/blobs"));
+        assert!(source.values().all(|file| blobs.values().any(|blob| blob == file)), "step {step}");
         assert!(blobs.values().all(|blob| source.values().any(|file| file == blob)), "step {step}");
     }
 }

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::support::{Model, Work, edit_json, forward_cases, forward_fixture, largest_difference, read_tensors};
+use crate::support::{
+    Model, Work, edit_json, files_of, forward_cases, forward_fixture, largest_difference, read_tensors,
+};
 
 #[test]
 fn every_family_gives_transformers_logits() {
@@ -49,10 +51,13 @@ fn threads_change_no_bit_and_a_tight_bound_spills() {
     let report = work.run(&format!("{command} --memory {least}MiB")).json();
     assert!(report["spilled"] == true && report["memory_bytes"].as_u64().unwrap() <= least << 20);
     let tight = read_tensors(work.path("tight.safetensors"));
+    // The ids and the logits of each sequence.
+    assert!(ample.len() == 2 * 26 && ample.keys().eq(tight.keys()));
     assert!(
         ample.iter().all(|(name, tensor)| name.starts_with("input") || largest_difference(tensor, &tight[name]) < 1e-3)
     );
-    assert!(crate::support::files_of(work.path("spill")).is_empty());
+    // The first spill makes the folder.
+    assert!(work.path("spill").is_dir() && files_of(work.path("spill")).is_empty());
 }
 
 #[test]

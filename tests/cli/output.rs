@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::support::{Model, Work, files_of, flip_a_bit, read_json, relative_error};
+use crate::support::{Model, Work, count, files_of, flip_a_bit, read_json, relative_error};
 
 const COMMAND: &str = "convert source out --scheme fp8-block --shard-size 100kB";
 const FIRST_SHARD_TENSOR: &str = "model.embed_tokens.weight";
@@ -106,7 +106,11 @@ fn a_dry_run_writes_nothing_and_foretells_the_sizes() {
     let planned = work.convert("source out --scheme mxfp4-fp8 --dry-run");
     assert!(!work.path("out").exists() && planned["outcome"] == "planned");
     let written = work.convert("source out --scheme mxfp4-fp8");
-    assert!(["weight_bytes", "roles", "engines", "quantized_share"].iter().all(|key| planned[key] == written[key]));
+    assert!(
+        ["weight_bytes", "roles", "engines", "quantized_share"]
+            .iter()
+            .all(|key| !planned[key].is_null() && planned[key] == written[key])
+    );
     assert!(written["quantized_share"].as_f64().unwrap() > 0.9);
 }
 
@@ -170,6 +174,7 @@ fn repeating_a_finished_command_succeeds_and_touches_nothing() {
     let first = work.run(&format!("{COMMAND} --json")).json();
     let modified = || work.path("out/config.json").metadata().unwrap().modified().unwrap();
     let before = modified();
+    assert!(!first["worst_tensors"].as_array().unwrap().is_empty());
     work.write("out/notes.txt", "mine");
     let again = work.run(&format!("{COMMAND} --json")).json();
     assert_eq!(
@@ -195,7 +200,7 @@ fn a_repeat_restores_a_missing_file_but_asks_before_replacing_a_changed_one() {
         let report = work.run(&format!("{COMMAND} --overwrite --json")).json();
         let mut files = files_of(work.path("out"));
         assert_eq!(files.remove("model.safetensors.replaced").is_some(), name == "model.safetensors");
-        assert!(files == uninterrupted() && report["reused_shards"] == report["shards"]);
+        assert!(files == uninterrupted() && report["reused_shards"] == count(&report["shards"]));
     }
 }
 

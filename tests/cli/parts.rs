@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crate::support::hub::{Answer, Hub};
-use crate::support::{Model, Work, files_of, flip_a_bit};
+use crate::support::{Model, Work, count, files_of, flip_a_bit};
 
 const FLAGS: &str = "--scheme fp8-block --shard-size 300kB";
 
@@ -61,7 +61,10 @@ fn finish_refuses_missing_damaged_and_mismatched_parts() {
 
     flip_a_bit(work.path("out").join(&shard));
     work.run("finish out").fails_with(&[&shard, "changed", "part 1/3"]);
-    assert!(part(&work, "1/3")["reused_shards"] != 0);
+    // Only the damaged shard is written again.
+    let again = part(&work, "1/3");
+    assert!(count(&again["reused_shards"]) > 0);
+    assert_eq!(again["reused_shards"], again["part"]["shards"].as_array().unwrap().len() - 1);
 
     work.run("convert source out --scheme mxfp4 --part 2/3").fails_with(&["recipe differs", "every part"]);
     work.convert("source other --scheme mxfp4 --shard-size 300kB --part 2/3");
@@ -71,7 +74,10 @@ fn finish_refuses_missing_damaged_and_mismatched_parts() {
 
     // A whole run takes over what the parts have done.
     let report = work.convert(&format!("source out {FLAGS}"));
-    assert!(report["reused_shards"] == report["shards"] && files_of(work.path("out")) == files_of(work.path("whole")));
+    assert!(
+        report["reused_shards"] == count(&report["shards"])
+            && files_of(work.path("out")) == files_of(work.path("whole"))
+    );
 }
 
 #[test]

@@ -29,8 +29,8 @@ proptest! {
         limit in 1000..200_000usize,
     ) {
         let source = Model::llama(hidden * step, [heads, 1, 128], width * step);
-let work = Work::with(&source);
-let command = format!("source out --scheme {scheme} --shard-size {limit}");
+        let work = Work::with(&source);
+        let command = format!("source out --scheme {scheme} --shard-size {limit}");
         let planned = work.convert(&format!("{command} --dry-run"));
         work.convert(&command);
         let shards = files_of(work.path("out")).into_keys().filter(|name| name.ends_with(".safetensors"));
@@ -54,6 +54,7 @@ let command = format!("source out --scheme {scheme} --shard-size {limit}");
         let ranks = format!("--layout {layout} --ep {first} --tp {} --redundant {redundant}", first * slices);
         work.convert(&format!("source direct --scheme {scheme} {ranks}"));
         work.run(&format!("repack out first {ranks}")).succeeds();
+        prop_assert_eq!(files_of(work.path("first/ranks")).len(), first * slices);
         prop_assert!(files_of(work.path("first/ranks")) == files_of(work.path("direct/ranks")));
         work.run(&format!("repack first second --layout grouped --ep {second} --tp {}", second * steps)).succeeds();
         work.run("repack second back --layout per-expert").succeeds();

@@ -116,6 +116,8 @@ fn convert_writes_in_one_pass_what_repack_does() {
                     .flat_map(|file| read_tensors(work.path(folder).join(file)))
                     .collect::<BTreeMap<_, _>>()
             };
+            assert!(tensors("once").keys().any(|name| name.contains(".experts.")), "{scheme} {layout}");
+            assert_eq!(once.contains_key("config.json"), layout == "stacked");
             assert!(
                 tensors("once") == tensors("twice") && once.get("config.json") == twice.get("config.json"),
                 "{scheme} {layout}"

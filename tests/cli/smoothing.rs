@@ -3,7 +3,7 @@
 use narrowcast_arch::{Config, Family, Parameter, Producer, Role, TensorSpec};
 use safetensors::Dtype;
 
-use crate::support::{Model, Tensor, Work, forward_cases, largest_difference};
+use crate::support::{Model, Tensor, Work, count, forward_cases, largest_difference};
 
 /// Multiplies a weight, which may be part of a stack, by a factor for each row and column.
 fn rescale(model: &mut Model, spec: &TensorSpec, factor: impl Fn(usize, usize) -> f32) {
@@ -70,6 +70,10 @@ fn every_site_of_every_family_keeps_the_function() {
         let [before, after] = ["source", "smoothed"].map(|model| work.logits(&format!("{model} --text ids.jsonl")));
         assert!(largest_difference(&before["logits.0"], &after["logits.0"]) < 1e-4, "{case}");
         let report = work.verify("source smoothed --text ids.jsonl");
-        assert!(report["passed"] == true && report["tensors"]["rescaled"] != 0, "{case}: {:#}", report["failures"]);
+        assert!(
+            report["passed"] == true && count(&report["tensors"]["rescaled"]) > 0,
+            "{case}: {:#}",
+            report["failures"]
+        );
     }
 }

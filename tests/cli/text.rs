@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Model, Work, edit_json};
+use crate::support::{Model, Work, count, edit_json};
 
 const WORDS: [&str; 8] = ["one", "two", "drei", "四", "user", "assistant", "system", "<s>"];
 
@@ -83,7 +83,7 @@ fn a_tiktoken_file_merges_by_rank() {
 fn the_built_in_text_needs_no_argument() {
     let work = prepared();
     let report = work.verify("source source");
-    assert!(report["passed"] == true && report["text"]["sequences"] == 16 && report["text"]["plain_chats"] != 0);
+    assert!(report["passed"] == true && report["text"]["sequences"] == 16 && count(&report["text"]["plain_chats"]) > 0);
 }
 
 #[test]

@@ -95,7 +95,9 @@ fn a_head_on_the_hub_is_compared_without_filling_the_cache() {
     let hub = Hub::serve(files_of(work.path("source")), |_, _| Answer::Normal);
     work.environment = vec![("HF_ENDPOINT", hub.endpoint())];
     work.convert(&format!("org/model out {FLAGS} --dry-run"));
-    assert!(hub.take_seen().iter().all(|seen| seen.is_peek || !seen.file.ends_with(".safetensors")));
+    let seen = hub.take_seen();
+    assert!(seen.iter().any(|seen| seen.is_peek));
+    assert!(seen.iter().all(|seen| seen.is_peek || !seen.file.ends_with(".safetensors")));
     work.convert(&format!("org/model out {FLAGS} --drop-downloads"));
     assert_eq!(work.load("out").config["tie_word_embeddings"], false);
     assert!(!files_of(work.path("hf")).keys().any(|name| name.ends_with(".safetensors")));

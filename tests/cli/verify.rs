@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Tensor, Work, edit_json, forward_cases, forward_fixture};
+use crate::support::{Model, Tensor, Work, count, edit_json, forward_cases, forward_fixture};
 
 const ARGUMENTS: &str = "source out --text ids.jsonl";
 
@@ -40,7 +40,11 @@ fn sound_conversions_of_every_family_pass() {
     for case in forward_cases() {
         for scheme in ["fp8-block", "mxfp4"].into_iter().skip(usize::from(case == "gpt_oss")) {
             let report = prepared(&Model::lively(&case), scheme).0.verify(ARGUMENTS);
-            assert!(report["passed"] == true && report["mean_kl"] != 0.0, "{case} {scheme}: {}", report["failures"]);
+            assert!(
+                report["passed"] == true && report["mean_kl"].as_f64().unwrap() > 0.0,
+                "{case} {scheme}: {}",
+                report["failures"]
+            );
         }
     }
 }
@@ -167,10 +171,16 @@ fn the_limits_can_be_set() {
 fn activations_add_to_the_error_only_where_the_config_rounds_them() {
     for (scheme, rounds) in [("fp8-block", true), ("fp8-channel", true), ("bf16", false)] {
         let (work, _) = prepared(&Model::lively("qwen3"), scheme);
-        let [weights, both, by_default] =
-            ["--activations=false", "--activations", ""].map(|flag| work.verify(&format!("{flag} {ARGUMENTS}")));
-        assert_eq!(by_default["mean_kl"], both["mean_kl"]);
-        assert_eq!(both["mean_kl"].as_f64() > weights["mean_kl"].as_f64(), rounds, "{scheme}");
+        let mean_kl = |flag: &str| work.verify(&format!("{flag} {ARGUMENTS}"))["mean_kl"].as_f64().unwrap();
+        let weights = mean_kl("--activations=false");
+        let both = mean_kl("--activations");
+        assert_eq!(mean_kl(""), both, "{scheme}");
+        if rounds {
+            assert!(0.0 < weights && weights < both, "{scheme}: {weights} and {both}");
+        } else {
+            // The candidate is a copy of the source.
+            assert_eq!([weights, both], [0.0; 2], "{scheme}");
+        }
     }
 }
 
@@ -220,7 +230,8 @@ fn text_stays_text_in_the_page() {
 
 #[test]
 fn a_slight_fold_of_a_norm_is_seen_beside_a_large_one_of_its_readers_rows() {
-    let (mut model, layer) = (Model::lively("llama"), "model.layers.1");
+    let mut model = Model::lively("llama");
+    let layer = "model.layers.1";
     let work = Work::with(&model);
     work.write_ids("ids.jsonl", &[20]);
     let factors = [
@@ -234,5 +245,7 @@ fn a_slight_fold_of_a_norm_is_seen_beside_a_large_one_of_its_readers_rows() {
         .for_each(|(name, factor)| model.tensor(&format!("{layer}.{name}.weight")).map(|_, value| value * factor));
     model.tensor(&format!("{layer}.mlp.up_proj.bias")).map(|_, value| value * 0.5);
     model.save(&work.path("folded"));
-    assert_eq!(work.verify("source folded --text ids.jsonl")["failures"], json!([]));
+    let report = work.verify("source folded --text ids.jsonl");
+    assert_eq!(report["failures"], json!([]));
+    assert!(count(&report["tensors"]["rescaled"]) >= factors.len() as u64, "{:#}", report["tensors"]);
 }

@@ -45,7 +45,9 @@ def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case):
     flags = ["--scheme", "mxfp4", "--calibration", tmp_path / "data.jsonl", "--sequences", "4", "--kv-scales"]
     out = convert(tmp_path / "model", *flags)[0]
     stored = oracle.load(out)
-    for number, layer in enumerate(run(tmp_path / "model", ids[:4], out).past_key_values.layers):
+    layers = run(tmp_path / "model", ids[:4], out).past_key_values.layers
+    assert len(layers) == 2
+    for number, layer in enumerate(layers):
         for name, cached in (("k", layer.keys), ("v", layer.values)):
             # SGLang reads Qwen2's scales only under the attention kernel's name.
             module = "self_attn.attn" if case == "qwen2" else "self_attn"

@@ -40,7 +40,9 @@ def test_sequences_of_several_tiles_under_in_memory_names(tmp_path, logits, case
     forward.save(case, tmp_path / "model", published_names=False)
     expected = forward.logits(case, tmp_path / "model", (700, 1, 130))
     found = logits(tmp_path / "model", [{"input_ids": expected[f"input_ids.{n}"].tolist()} for n in range(3)])
-    off = torch.cat([(found[f"logits.{n}"] - expected[f"logits.{n}"]).abs().amax(-1) > 1e-3 for n in range(3)])
+    differences = torch.cat([(found[f"logits.{n}"] - expected[f"logits.{n}"]).abs().amax(-1) for n in range(3)])
+    assert differences.shape == (700 + 1 + 130,) and differences.isfinite().all()
+    off = differences > 1e-3
     # Among so many keys, the indexer meets near ties, which the order of a sum decides.
     assert off.sum() <= (8 if case == "deepseek_v32" else 0)
 

@@ -23,10 +23,17 @@ def load(family, folder, dtype=torch.bfloat16):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_transformers_loads_an_output_whole_or_quotes_why_not(tmp_path, convert, family, scheme):
     source = tiny.save(family, tmp_path / "source", published_names=True)
-    out, report = convert(source, "--scheme", scheme, may_refuse=family == "gpt_oss")
-    if out is None:
-        pytest.skip("no engine takes gpt-oss in FP8")
-    if report["engines"][2]["status"] == "loads":
+    # Both expectations are from the table in docs/engines.md.
+    is_refused = family == "gpt_oss" and scheme.startswith("fp8")
+    is_stopped = (family == "granitemoe" and scheme != "bf16") or (
+        family.startswith("deepseek") and scheme == "fp8-block"
+    )
+    out, report = convert(source, "--scheme", scheme, may_refuse=is_refused)
+    if is_refused:
+        assert out is None
+        return
+    assert report["engines"][2]["status"] == ("refused" if is_stopped else "loads")
+    if not is_stopped:
         load(family, out)
     else:
         with pytest.raises(ValueError, match="narrowcast stops this load"):

@@ -23,6 +23,15 @@ CASES = {
 }
 
 
+def is_refused(family, case):
+    """What docs/engines.md says that transformers cannot read on a CPU."""
+    if family == "granitemoe":
+        return case != "bf16"
+    if family == "gpt_oss":
+        return case.startswith("fp8")
+    return family.startswith("deepseek") and case == "fp8-block"
+
+
 def logits(family, folder):
     model_class = getattr(transformers, tiny.FAMILIES[family][0])
     model, report = model_class.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
@@ -46,9 +55,11 @@ def weights_only(config):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
     source = tiny.save(family, tmp_path / "source", published_names=False)
-    out, report = convert(source, "--engine", "transformers", *CASES[case], may_refuse=True)
-    if out is None or report["engines"][2]["status"] != "loads":
-        pytest.skip("the verdict does not say that transformers loads this on a CPU")
+    out, report = convert(source, "--engine", "transformers", *CASES[case], may_refuse=is_refused(family, case))
+    if is_refused(family, case):
+        assert out is None
+        return
+    assert report["engines"][2]["status"] == "loads"
 
     plain = tmp_path / "plain"
     plain.mkdir()

@@ -87,6 +87,7 @@ fn seed_of(name: &str) -> u64 {
 /// The cases of `tests/conformance/forward.py`.
 pub fn forward_cases() -> Vec<String> {
     let files = super::files_of(repository("tests/fixtures/forward"));
+    assert!(files.len() >= FAMILIES.len(), "every family has a case");
     files.keys().map(|file| file.replace(".safetensors", "")).collect()
 }
 

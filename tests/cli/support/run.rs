@@ -20,6 +20,12 @@ pub fn statuses(report: &Value) -> String {
     Vec::from_iter(engines.map(|engine| engine["status"].as_str().unwrap())).join(" ")
 }
 
+/// A whole number in a report. A bare `value != 0` would hold for a key that is missing.
+#[track_caller]
+pub fn count(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is not a count"))
+}
+
 pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
