@@ -1,4 +1,4 @@
-//! Calibration: its gain, its folds and fallbacks, and its long runs.
+//! Calibration: its gain, its smoothing and fallbacks, and its long runs.
 
 use std::fs;
 use std::process::Child;
@@ -29,7 +29,7 @@ fn named(work: &Work, words: &str) -> Vec<String> {
     found.map_or(Vec::new(), |fallback| serde_json::from_value(fallback["tensors"].clone()).unwrap())
 }
 
-/// Makes channels uneven, as a trained model's are, so that folds have something to do.
+/// Makes channels uneven, as a trained model's are, so that smoothing has something to do.
 fn uneven(mut model: Model) -> Model {
     for (name, tensor) in model.tensors.iter_mut().filter(|(name, _)| name.contains(".layers.")) {
         let columns = *tensor.shape.last().unwrap();
@@ -181,9 +181,9 @@ fn a_calibration_that_is_worse_than_plain_rounding_gives_way_to_it() {
         misleading_data(&work);
         let command = format!("source calibrated {CALIBRATE} --sequences 16 --shard-size 200KB {flags}");
         let report = work.convert(&command);
-        let proof = &report["calibration"]["held_out"];
-        let gap = number(&proof["mean_kl"]) - number(&proof["rtn_mean_kl"]);
-        assert!(gap > number(&proof["gap_standard_error"]) && proof["rejected"] == true, "{proof}");
+        let held_out = &report["calibration"]["held_out"];
+        let gap = number(&held_out["mean_kl"]) - number(&held_out["rtn_mean_kl"]);
+        assert!(gap > number(&held_out["gap_standard_error"]) && held_out["rejected"] == true, "{held_out}");
         assert!(report["fallbacks"][0]["count"] == 14 && report["calibration"]["folds"] == 0);
         let data = if flags.is_empty() { "" } else { "--method rtn --calibration data.jsonl --sequences 16" };
         assert!(work.load("calibrated") == work.converted(&format!("--scheme mxfp4 {flags} {data}")));

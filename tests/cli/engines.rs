@@ -122,7 +122,7 @@ fn sglang_is_told_not_to_fuse_a_shared_expert_of_another_format() {
     let work = Work::with(&Model::of("qwen3_next").with_mtp());
     let sglang = &plan(&work, "--scheme mxfp4-fp8 --engine sglang")["engines"][1];
     assert!(sglang["command"].as_str().unwrap().ends_with(" --disable-shared-experts-fusion"));
-    // The native spelling would have SGLang cast the kept weights to FP8 codes.
+    // The native convention would have SGLang cast the kept weights to FP8 codes.
     assert_eq!(
         summary(&plan(&work, "--scheme fp8-block --keep-role shared-experts")),
         "compressed-tensors loads loads refused"

@@ -101,7 +101,7 @@ fn faults_fail_the_default_gate_and_are_located() {
         }
     });
     assert_blames(&report, &name("mlp.gate_proj", ""), 1);
-    // A writer of channels that is scaled alone is no fold.
+    // A writer of channels that is scaled alone is not smoothing.
     for module in ["self_attn.v_proj", "mlp.up_proj"] {
         let report =
             damaged(&work, &fp8, |model| model.tensor(&name(module, "_scale_inv")).map(|_, scale| scale * 8.0));

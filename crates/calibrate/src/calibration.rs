@@ -179,7 +179,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
             }
         }
         if !self.held_out_streams.is_empty() {
-            self.findings.proof = held_out::evaluate(self.backend, &self.source, &self.held_out_streams)?;
+            self.findings.held_out = held_out::evaluate(self.backend, &self.source, &self.held_out_streams)?;
         }
         self.streams.clear();
         self.held_out_streams.clear();

@@ -14,10 +14,12 @@ pub struct Findings {
     pub loads: Vec<Vec<u64>>,
     /// The tensors that were not treated in full, by the reason.
     pub fallbacks: BTreeMap<String, BTreeSet<String>>,
-    /// How many sites were smoothed.
-    pub folds: u64,
+    /// How many sites were smoothed. The serialized names are those in a released stash, which a rerun resumes.
+    #[serde(rename = "folds")]
+    pub smoothed_sites: u64,
     /// The result on the held-out tokens, after the last layer.
-    pub proof: Option<HeldOutResult>,
+    #[serde(rename = "proof")]
+    pub held_out: Option<HeldOutResult>,
 }
 
 /// Each figure is for the calibrated model, then for plain rounding.

@@ -34,7 +34,7 @@ pub struct CalibrationSetup<'a> {
     /// Without it, weights are rounded to nearest, and the run only measures.
     pub gptq: bool,
     /// Whether smoothing scales may be merged into the weights.
-    pub fold: bool,
+    pub smooth: bool,
     /// How the memory is divided.
     pub memory: MemoryPlan,
     /// For activations, if they spill.

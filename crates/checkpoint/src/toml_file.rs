@@ -82,7 +82,7 @@ pub fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<St
 }
 
 /// Resolves a path that is written in `file`: relative to that file's folder, or with `~` to the user's home.
-pub fn anchor(file: &Path, path: &Path) -> PathBuf {
+pub fn resolve_path(file: &Path, path: &Path) -> PathBuf {
     let resolved = match (path.strip_prefix("~"), std::env::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => file.with_file_name("").join(path),

@@ -62,7 +62,7 @@ impl LogitSums {
     }
 
     /// The negative log-likelihood of the target on each side.
-    pub fn surprise(&self) -> [f64; 2] {
+    pub fn negative_log_likelihood(&self) -> [f64; 2] {
         SIDES.map(|side| self.mass[side].ln() + f64::from(self.peak[side]) - f64::from(self.target[side]))
     }
 }

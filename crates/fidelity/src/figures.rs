@@ -82,8 +82,8 @@ impl<'a> TokenFigures<'a> {
     pub fn perplexities(&self) -> [f64; 2] {
         let followed = || self.sums.iter().enumerate().filter(|(token, _)| self.session.next_id(*token).is_some());
         [SOURCE, CANDIDATE].map(|side| {
-            let total_surprise: f64 = followed().map(|(_, sums)| sums.surprise()[side]).sum();
-            (total_surprise / followed().count() as f64).exp()
+            let total_loss: f64 = followed().map(|(_, sums)| sums.negative_log_likelihood()[side]).sum();
+            (total_loss / followed().count() as f64).exp()
         })
     }
 

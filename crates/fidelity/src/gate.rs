@@ -78,7 +78,7 @@ fn failure(check: Check, message: String) -> Failure {
 }
 
 /// The failure of a candidate whose config ties a head that is not its embedding.
-pub fn false_tie() -> Failure {
+pub fn untied_head_failure() -> Failure {
     let message =
         "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it";
     failure(Check::Config, message.into())

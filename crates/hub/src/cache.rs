@@ -5,6 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use crate::hash::{is_commit_hash, is_file_hash};
+use narrowcast_checkpoint::AtomicFile;
+
 use crate::{Error, RepoId};
 
 /// As many links in a row as Linux follows.
@@ -65,8 +67,7 @@ impl HubCache {
     fn record_revision(&self, revision: &str, commit: &str) -> Result<(), Error> {
         let reference = self.reference(revision);
         if revision != commit && fs::read_to_string(&reference).ok().as_deref() != Some(commit) {
-            create_parent(&reference)?;
-            fs::write(&reference, commit).map_err(Error::disk(&reference))?;
+            AtomicFile::write(&reference, commit.as_bytes()).map_err(Error::disk(&reference))?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use crate::Weight;
 
 /// Stored values, codes or scales.
 pub enum Bytes {
-    /// Parameter of a file, which is resident until this is dropped.
+    /// Part of a file, which is resident until this is dropped.
     Mapped(Mapped),
     /// A buffer.
     Made(Vec<u8>),

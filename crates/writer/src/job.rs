@@ -231,7 +231,7 @@ impl<'a> Job<'a> {
     }
 
     /// A source with a bad tensor must change before it converts, and then nothing here could be resumed.
-    pub fn discard_if_hopeless(&self, error: &narrowcast_weights::Error) {
+    pub fn discard_if_source_is_bad(&self, error: &narrowcast_weights::Error) {
         if matches!(error, narrowcast_weights::Error::Tensor { .. }) && self.settings.part.is_none() {
             let shards = self.shards.iter().map(|shard| shard.file.as_str());
             // The error that brought us here is the one to report.

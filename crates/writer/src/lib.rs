@@ -53,7 +53,7 @@ mod verification;
 pub use budget::Budget;
 pub use calibration::{CalibrationRecord, HeldOut};
 pub use closing::{Calibrated, Extras};
-pub use destination::{Destination, Judged, Replacement};
+pub use destination::{Destination, Replacement, Submission};
 pub use error::Error;
 pub use folder::{Space, check_apart, foreign_entry, read_document};
 pub use job::{Ended, Job};

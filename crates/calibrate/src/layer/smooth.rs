@@ -109,14 +109,14 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
     /// A site is smoothed if a consumer's format gains from that, and every tensor of the site may change.
     /// The outcome goes into the findings.
     fn decide_smoothing(&self, producers: &[&LayerWeight], consumers: &[&LayerWeight]) -> bool {
-        if !self.setup.fold || !consumers.iter().any(|consumer| gains_from_smoothing(consumer)) {
+        if !self.setup.smooth || !consumers.iter().any(|consumer| gains_from_smoothing(consumer)) {
             return false;
         }
         let mut tensors = producers.iter().chain(consumers);
         let all_may_change = tensors.all(|tensor| tensor.uses_gptq() || tensor.treatment == Treatment::Rescalable);
         let mut findings = self.findings();
         if all_may_change {
-            findings.folds += 1;
+            findings.smoothed_sites += 1;
         } else {
             for consumer in consumers.iter().filter(|consumer| gains_from_smoothing(consumer)) {
                 findings.record_fallback(SITE_IS_FIXED, consumer.weight);

@@ -72,7 +72,7 @@ impl Grouped {
 
     /// What each rank's file has under `__metadata__`. Shapes alone cannot tell it from the file of another rank or
     /// placement.
-    pub fn marks(&self) -> Vec<[(&'static str, String); 2]> {
+    pub fn rank_metadata(&self) -> Vec<[(&'static str, String); 2]> {
         let placement: Vec<_> = self.layers.iter().map(|layer| (&layer.slots, &layer.slices)).collect();
         let hash = XxHash3_64::oneshot(json!(placement).to_string().as_bytes());
         (0..self.ranks.len()).map(|rank| [("rank", rank.to_string()), ("placement", format!("{hash:016x}"))]).collect()

@@ -59,12 +59,12 @@ fn read_headers(store: &dyn Store, descriptor: &Grouped, files: &[String]) -> Re
         let problem = format!("is missing, and {GROUPED} names it. Copy every rank's file");
         return Err(Error::invalid(store.describe(file), problem));
     }
-    let marks = descriptor.marks();
+    let metadata = descriptor.rank_metadata();
     let read_one = |(shard, file): (usize, &String)| {
         let header = header::read_with_metadata(store, file, shard)?;
         let rank = shard.checked_sub(descriptor.common.len());
-        let expected_marks = rank.map_or(&[][..], |rank| &marks[rank]);
-        if expected_marks.iter().any(|(key, mark)| header.metadata[key] != *mark) {
+        let expected_metadata = rank.map_or(&[][..], |rank| &metadata[rank]);
+        if expected_metadata.iter().any(|(key, mark)| header.metadata[key] != *mark) {
             let problem = "is of another rank or placement. Use the files of one repack";
             return Err(Error::invalid(store.describe(file), problem));
         }

@@ -100,7 +100,7 @@ impl Installation {
             return Err(problem.clone());
         }
         let Some(card) = self.cards.get(index) else {
-            let last = self.cards.len() - 1;
+            let last = self.cards.len().saturating_sub(1);
             return Err(Error::new(format!("there is no GPU {index}"), format!("Choose from cuda:0 to cuda:{last}")));
         };
         let [major, minor] = card.capability;

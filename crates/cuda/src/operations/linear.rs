@@ -133,7 +133,9 @@ pub(super) fn stage(gpu: &Gpu, stored: &Stored) -> Result<Option<Staged>> {
     if gpu.staging_budget.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_err() {
         return Ok(None);
     }
-    let (encoded, buffers) = gpu.run(|lane| Encoded::upload(lane, stored))?;
+    let (encoded, buffers) = gpu.run(|lane| Encoded::upload(lane, stored)).inspect_err(|_| {
+        gpu.staging_budget.fetch_add(bytes, Relaxed);
+    })?;
     Ok(Some(Staged { encoded, buffers, staging_budget: gpu.staging_budget.clone() }))
 }
 

@@ -91,7 +91,7 @@ impl<'a> RankWeights<'a> {
     }
 
     /// What all ranks together hold at least.
-    pub fn least_bytes(&self, gpu: &GpuModel, engine: Engine) -> u64 {
+    pub fn min_total_bytes(&self, gpu: &GpuModel, engine: Engine) -> u64 {
         self.stages(Deployment { engine, gpu, parallel: Parallel::ONE, pp: 1 })[0].loaded
     }
 

@@ -94,7 +94,7 @@ pub(super) fn read(path: &Path) -> Result<(PathBuf, Vec<BatchJob>), String> {
     refuse_url(&file.output).map_err(|error| format!("{}: {error}", path.display()))?;
     let jobs = multiply(&file, path)
         .map_err(|problem| format!("{}: {}", path.display(), problem.trim_end().replace('\n', " ")))?;
-    Ok((toml_file::anchor(path, &file.output), jobs))
+    Ok((toml_file::resolve_path(path, &file.output), jobs))
 }
 
 fn multiply(file: &JobFile, path: &Path) -> Result<Vec<BatchJob>, String> {
@@ -169,7 +169,7 @@ fn parse_recipe(name: &str, table: &Table, path: &Path, sources: &[&str]) -> Res
     }
     let recipe = match (&extras.file, recipe_keys.keys().next()) {
         (Some(_), Some(key)) => return Err(format!("has both a file and `{key}`. Move that into the file")),
-        (Some(file), None) => read_recipe(&toml_file::anchor(path, file)).map_err(|error| error.to_string())?,
+        (Some(file), None) => read_recipe(&toml_file::resolve_path(path, file)).map_err(|error| error.to_string())?,
         (None, _) => anchor_recipe(recipe_keys.try_into().map_err(|error| error.to_string())?, path),
     };
     Ok(NamedRecipe { name: name.to_owned(), recipe, extras })
@@ -178,7 +178,7 @@ fn parse_recipe(name: &str, table: &Table, path: &Path, sources: &[&str]) -> Res
 impl SourceEntry {
     /// A folder, with its path starting beside the job file at `path`, or else a Hub id.
     fn location(&self, path: &Path) -> PathBuf {
-        let local = toml_file::anchor(path, self.source.as_ref());
+        let local = toml_file::resolve_path(path, self.source.as_ref());
         let could_be_hub_id = self.source.contains('/') && !self.source.starts_with(['.', '~']);
         if could_be_hub_id && local.symlink_metadata().is_err() { self.source.clone().into() } else { local }
     }
@@ -220,7 +220,7 @@ impl JobGate {
     /// With what it leaves unset taken from `common`, and its text's path starting beside `file`.
     fn over(&self, common: &Self, file: &Path) -> Self {
         Self {
-            text: self.text.as_ref().or(common.text.as_ref()).map(|text| toml_file::anchor(file, text)),
+            text: self.text.as_ref().or(common.text.as_ref()).map(|text| toml_file::resolve_path(file, text)),
             sequences: self.sequences.or(common.sequences),
             length: self.length.or(common.length),
             activations: self.activations.or(common.activations),

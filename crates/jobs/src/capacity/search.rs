@@ -54,7 +54,7 @@ impl Subject<'_> {
         if self.context.refusal.is_some() {
             return None;
         }
-        let filled_by_weights = self.ranks.least_bytes(gpu, self.options.engine_or_default()) / gpu.memory();
+        let filled_by_weights = self.ranks.min_total_bytes(gpu, self.options.engine_or_default()) / gpu.memory();
         counts
             .filter(|&gpus| gpus as u64 > filled_by_weights)
             .map(|gpus| self.best_split(gpu, gpus))

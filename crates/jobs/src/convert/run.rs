@@ -120,7 +120,7 @@ impl Conversion<'_> {
             let writing = Writing { source, options, settings, prepared: prepared.as_ref(), progress: self.progress };
             let written = source.vouch_for(writing.run(&mut job, space, &mut report));
             if let Some(fault) = written.as_ref().err().and_then(Error::source_fault) {
-                job.discard_if_hopeless(fault);
+                job.discard_if_source_is_bad(fault);
             }
             let calibrated = written?;
             if job.writes_extras() {

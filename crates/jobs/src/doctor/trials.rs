@@ -78,7 +78,8 @@ impl<'a> Trials<'a> {
             let cpu_logits = self.logits(&model, &text, on_cpu)?;
             let gpu_logits = self.logits(&model, &text, self.resources)?;
             let gaps = cpu_logits.into_iter().zip(gpu_logits).map(|(cpu, gpu)| f64::from(cpu - gpu).abs());
-            let largest_gap = gaps.fold(0.0, f64::max);
+            // `total_cmp` ranks a NaN above every number, where `f64::max` would drop it.
+            let largest_gap = gaps.max_by(f64::total_cmp).unwrap_or(f64::NAN);
             checks.push(DeviceCheck::new(format!("logits of a small {family}"), largest_gap, MAX_LOGIT_GAP));
         }
         Ok(checks)

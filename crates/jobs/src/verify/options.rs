@@ -115,15 +115,27 @@ impl VerifyOptions {
 impl LogitsOptions {
     /// Options with every other field at its default.
     pub fn new(model: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
-        let (text, resources) = Default::default();
-        Self { model: model.into(), output: output.into(), text, activations: false, overwrite: false, resources }
+        Self {
+            model: model.into(),
+            output: output.into(),
+            text: TextOptions::default(),
+            activations: false,
+            overwrite: false,
+            resources: Resources::default(),
+        }
     }
 }
 
 impl ReferenceOptions {
     /// Options with every other field at its default.
     pub fn new(source: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
-        let (text, resources) = Default::default();
-        Self { source: source.into(), output: output.into(), text, with_head: false, overwrite: false, resources }
+        Self {
+            source: source.into(),
+            output: output.into(),
+            text: TextOptions::default(),
+            with_head: false,
+            overwrite: false,
+            resources: Resources::default(),
+        }
     }
 }

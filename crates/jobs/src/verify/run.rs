@@ -114,7 +114,7 @@ fn compare_inputs(
         gate::compare_tokenizers([source, candidate], &readers, &mut report);
     }
     report.warnings.extend(source_untied);
-    report.failures.extend(candidate_untied.map(|_| gate::false_tie()));
+    report.failures.extend(candidate_untied.map(|_| gate::untied_head_failure()));
     gate::decide(models[CANDIDATE], &mut report);
     Ok(report)
 }

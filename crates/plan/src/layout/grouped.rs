@@ -86,8 +86,8 @@ pub(super) fn lay_out(
         }
         grouped.layers.push(layer);
     }
-    for (file, marks) in files.iter_mut().zip(grouped.marks()) {
-        file.metadata = marks.into();
+    for (file, metadata) in files.iter_mut().zip(grouped.rank_metadata()) {
+        file.metadata = metadata.into();
     }
     Ok((grouped, files))
 }

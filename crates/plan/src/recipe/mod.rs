@@ -191,6 +191,6 @@ pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
 /// Makes a recipe's relative paths start at the folder of the file that it is in.
 pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
     let [calibration, loads] =
-        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| toml_file::anchor(file, path)));
+        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| toml_file::resolve_path(file, path)));
     Recipe { calibration, loads, ..recipe }
 }

@@ -11,12 +11,12 @@ use crate::folder::Folder;
 use crate::{Error, Manifest, Verification};
 
 /// A candidate whose every file had the hash in its manifest when its verification began.
-pub struct Judged {
+pub struct Submission {
     manifest: Manifest,
     stamps: FileStamps,
 }
 
-impl Judged {
+impl Submission {
     /// Writes the verdict into the candidate, and returns the stamps of its files as they then are.
     fn record_verdict(
         self,
@@ -86,7 +86,7 @@ impl Destination {
     }
 
     /// Readies the job's checkpoint for verification, in [`Self::working_path`]. A release stays as it is meanwhile.
-    pub fn submit(&mut self, mut manifest: Manifest) -> Result<Judged, Error> {
+    pub fn submit(&mut self, mut manifest: Manifest) -> Result<Submission, Error> {
         if !self.is_in_candidate() {
             let original = Folder::view(self.working_path());
             let candidate = self.clear_candidate()?;
@@ -104,18 +104,18 @@ impl Destination {
         files.push(candidate.write_json(MANIFEST, &manifest)?);
         let mut stamps = FileStamps::default();
         stamps.add(candidate, &files)?;
-        Ok(Judged { manifest, stamps })
+        Ok(Submission { manifest, stamps })
     }
 
     /// Records a verdict in the manifest, in the card as `revise` has it and, for a failure, in a file of its own. A
     /// checkpoint that passed then takes the folder. One that failed is kept beside it, in [`Self::working_path`].
     pub fn conclude(
         &mut self,
-        judged: Judged,
+        submission: Submission,
         verification: &mut Verification,
         revise: impl FnOnce(&str, &Verification) -> String,
     ) -> Result<Replacement, Error> {
-        let stamps = judged.record_verdict(self.working(), verification, revise)?;
+        let stamps = submission.record_verdict(self.working(), verification, revise)?;
         if verification.passed {
             let replacement = self.swap_in(&stamps)?;
             self.remove_failed()?;

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{MANIFEST, UNVERIFIED};
 
-pub use self::gated::Judged;
+pub use self::gated::Submission;
 pub(crate) use self::occupant::Occupant;
 pub use self::occupant::Replacement;
 use self::stamps::FileStamps;

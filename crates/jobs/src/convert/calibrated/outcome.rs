@@ -14,7 +14,7 @@ const FEW_EXPERT_TOKENS: u64 = 256;
 pub(super) fn of_findings(findings: Findings, data: &Data, runnable: &RunnableModel) -> Calibrated {
     let mut record = data.record.clone();
     record.expert_tokens = min_median_max(findings.loads.concat());
-    record.folds = findings.folds;
+    record.folds = findings.smoothed_sites;
     record.held_out = held_out_record(&findings, data);
     let statistics = routing_statistics(&findings, record.tokens, runnable);
     let fallbacks =
@@ -29,7 +29,7 @@ pub(super) fn of_rejected(mut findings: Findings, plan: &Plan, data: &Data, runn
         planned.filter(|(_, action)| matches!(action, Action::Encode(..))).map(|(weight, _)| weight.spec.name.clone());
     let reason = "rounded to nearest: calibration measured worse on held-out text".to_owned();
     findings.fallbacks = [(reason, rounded.collect())].into();
-    findings.folds = 0;
+    findings.smoothed_sites = 0;
     of_findings(findings, data, runnable)
 }
 
@@ -41,7 +41,7 @@ fn min_median_max(mut counts: Vec<u64>) -> Option<[u64; 3]> {
 
 /// How GPTQ compared with plain rounding, if any text was held out.
 fn held_out_record(findings: &Findings, data: &Data) -> Option<HeldOut> {
-    let comparison = findings.proof?;
+    let comparison = findings.held_out?;
     let [mean_kl, rtn_mean_kl] = comparison.mean_kl;
     let [top1, rtn_top1] = comparison.top1;
     let mut held_out = HeldOut::default();

@@ -121,7 +121,7 @@ impl Prepared<'_> {
         if let Some(rejected) = rejected {
             return Ok(Pass::Done(Some(outcome::of_rejected(rejected, self.plan, &self.data, &self.runnable))));
         }
-        if !findings.proof.is_some_and(|proof| proof.is_worse()) {
+        if !findings.held_out.is_some_and(|result| result.is_worse()) {
             return Ok(Pass::Done(Some(outcome::of_findings(findings, &self.data, &self.runnable))));
         }
         // The calibrated shards must be gone before anything says that the shards here are plainly rounded.
@@ -146,7 +146,7 @@ impl Prepared<'_> {
             sequences: &self.data.sequences,
             held_out: if is_rejected { &[] } else { &self.data.held_out },
             gptq: recipe.uses_gptq() && !is_rejected,
-            fold: recipe.fold != Some(false),
+            smooth: recipe.fold != Some(false),
             memory: self.memory,
             scratch,
             stash,
