@@ -1,5 +1,6 @@
 """Calibrates beside llm-compressor's GPTQ: time, peak memory, and mean KL on each of some texts.
 
+Each text is judged for the weights alone, and the first also as vLLM serves it on each of some GPUs.
 The benchmark fails if narrowcast takes more memory than it planned.
 """
 
@@ -12,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 from measuring import NARROWCAST, Command, Run, Table, add_rounds_and_baseline, binaries, measure
+
+SERVING_GPUS = ["A100", "H100", "B200"]
 
 # The peer times itself, to leave its imports and the loading of the model out.
 PEER = """
@@ -32,10 +35,14 @@ print(f"seconds={time.perf_counter() - start}")
 """
 
 
-def mean_kl(source: str, candidate: Path, text: Path) -> str:
-    command: Command = [NARROWCAST, "verify", source, candidate, "--text", text, "--sequences", "8", "--json"]
-    command.append("--activations=false")
+def mean_kl(source: str, candidate: Path, text: Path, *flags: str) -> str:
+    command: Command = [NARROWCAST, "verify", source, candidate, "--text", text, "--sequences", "8", "--json", *flags]
     return f"{json.loads(subprocess.run(command, capture_output=True).stdout)['mean_kl']:.3f}"
+
+
+def divergences(source: str, candidate: Path, texts: list[Path]) -> list[str]:
+    of_weights = [mean_kl(source, candidate, text, "--activations=false") for text in texts]
+    return of_weights + [mean_kl(source, candidate, texts[0], "--gpu", gpu) for gpu in SERVING_GPUS]
 
 
 def main() -> None:
@@ -47,7 +54,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="leave llm-compressor out")
     add_rounds_and_baseline(parser, rounds=1)
     args = parser.parse_args()
-    table = Table(None, [text.name for text in args.texts])
+    table = Table(None, [text.name for text in args.texts] + SERVING_GPUS)
     with tempfile.TemporaryDirectory() as temporary:
         out = Path(temporary, "out")
 
@@ -58,7 +65,7 @@ def main() -> None:
                     shutil.rmtree(out, ignore_errors=True)
                     runs[name].append(measure(command))
                     if len(runs[name]) == rounds:
-                        table.row(name, runs[name], None, [mean_kl(args.model, out, text) for text in args.texts])
+                        table.row(name, runs[name], None, divergences(args.model, out, args.texts))
 
         plain: Command = ["convert", args.model, out, "--scheme", args.scheme, "--json"]
         calibrated: Command = [*plain, "--calibration", args.calibration, "--sequences", "32"]

@@ -57,6 +57,9 @@ def main() -> None:
             jobs[f"repack {' '.join(layout)}"] = ["repack", source, out, "--layout", *layout]
         for name, job in jobs.items():
             contenders |= {name + label: [binary, *job, "--json"] for label, binary in binaries(args.baseline).items()}
+        for ranks in (["--ep", "8"], ["--tp", "4"]):
+            sharded: Command = [NARROWCAST, "repack", source, out, "--layout", "vllm-sharded", *ranks, "--json"]
+            contenders[f"repack vllm-sharded {' '.join(ranks)}"] = sharded
         peers: dict[str, Command] = {
             f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
             for scheme, name in PEER_SCHEMES.items()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work, count, files_of, flip_a_bit, forward_cases, read_json};
+use crate::support::{Model, Work, count, engine_for, files_of, flip_a_bit, forward_cases, read_json};
 
 const CALIBRATE: &str = "--scheme mxfp4 --calibration data.jsonl";
 
@@ -43,9 +43,11 @@ fn uneven(mut model: Model) -> Model {
 #[test]
 fn every_family_comes_nearer_than_plain_rounding_and_verifies() {
     for case in forward_cases() {
-        let work = prepared(&uneven(Model::lively(&case)));
-        work.convert("source plain --scheme mxfp4");
-        let report = work.convert(&format!("source out {CALIBRATE}"));
+        let model = uneven(Model::lively(&case));
+        let work = prepared(&model);
+        let engine = engine_for(&model);
+        work.convert(&format!("source plain --scheme mxfp4 {engine}"));
+        let report = work.convert(&format!("source out {CALIBRATE} {engine}"));
         let [plain, calibrated] = ["plain", "out"].map(|out| work.verify(&format!("source {out} --text other.jsonl")));
         assert!(number(&calibrated["mean_kl"]) < number(&plain["mean_kl"]), "{case}");
         assert!(calibrated["passed"] == true, "{case}: {:#}", calibrated["failures"]);
@@ -73,7 +75,7 @@ fn the_proof_is_what_verify_finds_in_the_files() {
     work.write("held.jsonl", Vec::from_iter(data.lines().skip(10)).join("\n"));
     work.convert("source plain --scheme mxfp4");
     for (out, key) in [("out", "mean_kl"), ("plain", "rtn_mean_kl")] {
-        let found = number(&work.verify(&format!("source {out} --text held.jsonl"))["mean_kl"]);
+        let found = number(&work.verify(&format!("source {out} --text held.jsonl --activations=false"))["mean_kl"]);
         assert!((found / number(&record["held_out"][key]) - 1.0).abs() < 1e-3, "{key}");
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::{FAMILIES, Model, Work, count, read_json};
 
-fn qwen3_235b() -> Value {
+pub fn qwen3_235b() -> Value {
     json!({
         "model_type": "qwen3_moe", "hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64,
         "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8,
@@ -14,14 +14,14 @@ fn qwen3_235b() -> Value {
     })
 }
 
-fn qwen25_7b() -> Value {
+pub fn qwen25_7b() -> Value {
     json!({
         "model_type": "qwen2", "hidden_size": 3584, "num_hidden_layers": 28, "num_attention_heads": 28,
         "num_key_value_heads": 4, "intermediate_size": 18_944, "vocab_size": 152_064,
     })
 }
 
-fn deepseek_v32() -> Value {
+pub fn deepseek_v32() -> Value {
     json!({
         "model_type": "deepseek_v32", "hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128,
         "n_routed_experts": 256, "first_k_dense_replace": 3, "intermediate_size": 18_432,
@@ -46,7 +46,7 @@ fn gemma3_27b() -> Value {
 
 /// Requires the exit code to agree with the report.
 #[track_caller]
-fn sized(config: Value, flags: &str) -> Value {
+pub fn sized(config: Value, flags: &str) -> Value {
     let work = Work::new();
     work.write("model.json", config.to_string());
     let run = work.run(&format!("capacity model.json --json {flags}"));
@@ -122,7 +122,7 @@ fn the_search_finds_the_fewest_gpus_and_an_aligned_split() {
         report["setup"]["gpus"] == 8 && command.contains("--enable-expert-parallel") && command.contains("fp8_e4m3")
     );
     let fewest = sized(qwen25_7b(), "")["fewest"].clone();
-    assert!(fewest.as_array().unwrap().len() == 9 && fewest[0]["gpus"] == 1);
+    assert!(fewest.as_array().unwrap().len() == 17 && fewest[0]["gpus"] == 1);
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn a_card_has_the_base_model_the_licence_the_recipe_and_the_command() {
     let expected = [
         "---\nbase_model: org/tuned\nbase_model_relation: quantized\nlicense: other\n",
         "applies: a &lt;b> c. See LICENSE.",
-        "    vllm serve . --tensor-parallel-size 2 --enable-expert-parallel\n",
+        "    vllm serve . --tensor-parallel-size 2 --enable-expert-parallel --enable-ep-weight-filter\n",
     ];
     assert!(
         expected.iter().all(|part| text.contains(part)) && !text.contains("pretrained") && !text.contains("false"),

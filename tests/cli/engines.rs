@@ -24,8 +24,8 @@ fn the_spelling_is_the_one_that_most_engines_load() {
         ("qwen3_moe", "--scheme fp8-channel", "compressed-tensors loads loads loads"),
         ("qwen3_moe", "--scheme mxfp4", "compressed-tensors loads refused loads"),
         ("mixtral", "--scheme mxfp4-fp8", "compressed-tensors loads refused loads"),
-        ("mixtral", "--scheme mxfp4-fp8 --engine sglang", "sglang-mxfp4-experts refused loads refused"),
-        ("deepseek_v3", "--scheme mxfp4-fp8 --engine sglang", "compressed-tensors loads loads loads"),
+        ("mixtral", "--scheme mxfp4-fp8 --engine sglang", "sglang-mxfp4-experts refused caveat refused"),
+        ("deepseek_v3", "--scheme mxfp4-fp8 --engine sglang", "compressed-tensors loads caveat loads"),
         ("gpt_oss", "--scheme mxfp4", "mxfp4 loads loads loads"),
     ];
     for (family, flags, expected) in cases {
@@ -52,7 +52,8 @@ fn each_spelling_declares_itself_as_the_loaders_expect() {
         "ignore": kept, "kv_cache_scheme": null,
         "config_groups": {
             "group_0": {
-                "targets": [r"re:.*\.mlp\.experts\..*"], "format": "mxfp4-pack-quantized", "input_activations": null,
+                "targets": [r"re:.*\.mlp\.experts\..*"], "format": "mxfp4-pack-quantized",
+                "input_activations": {"num_bits": 8, "type": "float", "symmetric": true, "dynamic": true, "strategy": "token"},
                 "weights": {"num_bits": 4, "type": "float", "symmetric": true, "dynamic": false, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
             },
             "group_1": {
@@ -94,7 +95,10 @@ fn parallel_sizes_are_checked_beforehand() {
     );
     let report = plan(&moe, "--scheme fp8-block --ep 2");
     assert_eq!(summary(&report), "fp8 loads loads loads");
-    assert_eq!(report["engines"][0]["command"], "vllm serve out --tensor-parallel-size 2 --enable-expert-parallel");
+    assert_eq!(
+        report["engines"][0]["command"],
+        "vllm serve out --tensor-parallel-size 2 --enable-expert-parallel --enable-ep-weight-filter"
+    );
 
     moe.refuses("--scheme fp8-block --tp 3", &["4 attention heads", "--tp 1, 2, 4"]);
     moe.refuses("--scheme fp8-block --tp 4 --ep 2", &["vllm", "all 4 ranks"]);
@@ -156,7 +160,7 @@ fn a_deepseek_with_the_published_256_experts_gets_a_spelling_that_sglang_loads_u
     );
     assert_eq!(
         summary(&plan(&work, "--scheme mxfp4-fp8 --engine sglang")),
-        "sglang-mxfp4-experts refused loads refused"
+        "sglang-mxfp4-experts refused caveat refused"
     );
 }
 

@@ -15,6 +15,7 @@ fn the_schemas_are_current() {
         ("capacity-report", written().into_root_schema_for::<narrowcast::CapacityReport>()),
         ("batch-report", written().into_root_schema_for::<narrowcast::BatchReport>()),
         ("check-report", written().into_root_schema_for::<narrowcast::CheckReport>()),
+        ("place-report", written().into_root_schema_for::<narrowcast::PlaceReport>()),
         ("finish-report", written().into_root_schema_for::<narrowcast::FinishReport>()),
         ("doctor-report", written().into_root_schema_for::<narrowcast::DoctorReport>()),
         ("export-report", written().into_root_schema_for::<ExportReport>()),
@@ -63,7 +64,7 @@ fn version_1_releases_statistics_and_layouts_open_whole() {
     let source = format!("'{}'", repository("formats/vectors/layouts/per-expert").display());
     work.run("batch jobs.toml --dry-run").succeeds();
     work.run("check out").succeeds();
-    for layout in ["grouped", "grouped-sm100"] {
+    for layout in ["grouped", "grouped-sm100", "vllm-sharded"] {
         work.run(&format!("check {layout}")).succeeds();
         work.run(&format!("repack {layout} back --layout per-expert --overwrite")).succeeds();
         assert!(

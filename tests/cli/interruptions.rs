@@ -153,7 +153,11 @@ fn a_verdict_is_of_the_files_and_the_source_that_the_job_had() {
 fn of_two_batches_on_one_output_neither_passes_the_others_checkpoint() {
     for has_locks in [true, false] {
         let mut work = prepared();
-        work.write("other.toml", JOBS.replace("fp8-block", "mxfp4").replace("100", "0"));
+        work.write(
+            "other.toml",
+            JOBS.replace("fp8-block", "mxfp4").replace("max_kl = 100", "max_tensor_error = 0.001"),
+        );
+        assert_eq!(work.run("batch other.toml").code, Some(1), "the other batch must miss its gate");
         if !has_locks {
             work.without_locks();
         }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::support::{Model, Tensor, Work, statuses};
 
 fn with_scales(family: &str, shape: &[usize]) -> Model {
-    let mut model = Model::lively(family);
+    let mut model = Model::lively_and_plain(family);
     let outputs = model.tensors.keys().filter_map(|name| name.strip_suffix("o_proj.weight"));
     let names = Vec::from_iter(outputs.flat_map(|attention| ["k", "v"].map(|part| format!("{attention}{part}_scale"))));
     model.tensors.extend(names.into_iter().map(|name| (name, Tensor::new(Dtype::F32, shape, std::iter::repeat(0.02)))));
@@ -39,7 +39,7 @@ fn measured_scales_get_a_name_that_the_engine_reads_and_any_that_would_skip_them
         ("deepseek_v3", "fp8-channel", None, "loads loads loads"),
         ("deepseek_v3", "fp8-channel --engine sglang", Some("k_proj.k_scale"), "refused loads refused"),
     ] {
-        let work = Work::with(&Model::lively(family));
+        let work = Work::with(&Model::lively_and_plain(family));
         work.write_ids("data.jsonl", &[16]);
         let report =
             work.convert(&format!("source out --kv-scales --calibration data.jsonl --method rtn --scheme {flags}"));

@@ -67,7 +67,6 @@ fn a_setting_that_cannot_be_run_is_refused_and_still_converts() {
         ("hidden_act", json!("relu2")),
         ("attn_logit_softcapping", json!(30.0)),
         ("clip_qkv", json!(8)),
-        ("rms_norm_eps", json!("small")),
     ] {
         let work = Work::with(&Model::lively("qwen3"));
         work.write_ids("ids.jsonl", &[4]);

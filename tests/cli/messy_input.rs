@@ -64,12 +64,12 @@ fn a_second_copy_of_the_weights_is_left_behind() {
 }
 
 #[test]
-fn an_extra_tensor_is_carried_and_counted() {
+fn an_extra_tensor_is_carried_and_counted_for_an_engine_that_skips_it() {
     let mut source = Model::of("llama");
     source.add("v_head.summary.weight", &[1, 255]);
     source.add("empty", &[0, 4]);
     let work = Work::with(&source);
-    assert_eq!(work.convert(&format!("source out {FLAGS}"))["fallbacks"][0]["count"], 2);
+    assert_eq!(work.convert(&format!("source out {FLAGS} --engine transformers"))["fallbacks"][0]["count"], 2);
     assert!(
         ["v_head.summary.weight", "empty"].iter().all(|name| work.load("out").tensors[*name] == source.tensors[*name])
     );

@@ -256,7 +256,7 @@ fn two_conversions_cannot_share_a_folder() {
 fn free_space_is_checked_before_anything_is_written() {
     const SIZE: u64 = 8 << 40;
     let work = Work::new();
-    work.write("source/config.json", "{}");
+    work.write("source/config.json", r#"{"architectures": ["Huge"]}"#);
     let header = json!({"huge": {"dtype": "BF16", "shape": [SIZE / 2], "data_offsets": [0, SIZE]}}).to_string();
     work.write("source/model.safetensors", [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
     // A sparse file, which takes no room.

@@ -47,7 +47,7 @@ proptest! {
         (scheme, step) in select(&SCHEMES[..]),
         [experts, slices, steps] in [3..8usize, 1..4, 1..3],
         [first, second, redundant] in [2..4usize, 1..4, 0..4],
-        layout in select(&["grouped", "grouped-sm100"][..]),
+        layout in select(&["grouped", "grouped-sm100", "grouped-sm100-deepgemm"][..]),
     ) {
         let work = Work::with(&Model::moe(experts, slices * steps * step));
         let ordinary = work.converted(&format!("--scheme {scheme}"));

@@ -222,7 +222,8 @@ fn the_conformance_vectors_are_what_is_written() {
     let work = Work::new();
     let vectors = repository("formats/vectors/layouts");
     let source = vectors.join("per-expert");
-    for (layout, flags) in [("grouped", "--ep 2 --tp 4"), ("grouped-sm100", "--ep 2 --tp 4"), ("stacked", "")] {
+    for layout in ["grouped", "grouped-sm100", "grouped-sm100-deepgemm", "stacked"] {
+        let flags = if layout == "stacked" { "" } else { "--ep 2 --tp 4" };
         repack(&work, &format!("'{}' out --layout {layout} {flags}", source.display()));
         let mut found = if layout == "stacked" { work.load("out").tensors } else { rank(&work, "out", 1) };
         found.retain(|name, _| name.contains("experts") && !name.ends_with(".padding"));

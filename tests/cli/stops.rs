@@ -39,7 +39,7 @@ fn a_loader_that_would_misread_gets_a_key_that_stops_it() {
         ("mixtral", "--scheme fp8-channel --keep model.layers.0", "/transformers_weights", "loads loads refused"),
         ("mixtral", "--scheme bf16 --layout stacked --engine transformers", "/head_dtype", "refused refused loads"),
     ] {
-        let work = Work::with(&Model::lively(family));
+        let work = Work::with(&Model::lively_and_plain(family));
         let report = work.convert(&format!("source out {flags}"));
         assert_eq!(statuses(&report), expected, "{family} {flags}");
         let mut engines = report["engines"].as_array().unwrap().iter();

@@ -11,7 +11,7 @@ const FLAGS: &str = "--scheme fp8-channel";
 
 /// With no head on disk.
 fn tied(family: &str) -> Model {
-    let mut model = Model::lively(family);
+    let mut model = Model::lively_and_plain(family);
     model.config["tie_word_embeddings"] = true.into();
     model.tensors.remove(HEAD);
     model

@@ -4,14 +4,14 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Tensor, Work, count, edit_json, forward_cases, forward_fixture};
+use crate::support::{Model, Tensor, Work, count, edit_json, engine_for, forward_cases, forward_fixture};
 
 const ARGUMENTS: &str = "source out --text ids.jsonl";
 
 fn prepared(model: &Model, scheme: &str) -> (Work, Model) {
     let work = Work::with(model);
     work.write_ids("ids.jsonl", &[48, 17]);
-    let out = work.converted(&format!("--scheme {scheme}"));
+    let out = work.converted(&format!("--scheme {scheme} {}", engine_for(model)));
     (work, out)
 }
 
@@ -60,7 +60,7 @@ fn the_figures_are_those_of_the_logits() {
     let ids = Vec::from_iter((0..60).map(|token| token * 911 % vocab));
     work.write("ids.jsonl", json!({"input_ids": ids}).to_string());
     let [source, candidate] = ["source", "out"].map(|model| {
-        let logits = work.logits(&format!("{model} --text ids.jsonl"))["logits.0"].values();
+        let logits = work.logits(&format!("{model} --text ids.jsonl --activations"))["logits.0"].values();
         Vec::from_iter(logits.chunks(vocab).map(log_softmax))
     });
     let divergence = |(p, q): (&Vec<f64>, &Vec<f64>)| p.iter().zip(q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
@@ -190,7 +190,7 @@ fn a_reference_and_a_logits_file_give_the_same_figures() {
     let direct = work.verify(ARGUMENTS);
     work.run("reference source --text ids.jsonl --out small.safetensors").succeeds();
     work.run("reference source --text ids.jsonl --out whole.safetensors --with-head").succeeds();
-    work.logits("out --text ids.jsonl");
+    work.logits("out --text ids.jsonl --activations");
     for sides in ["small.safetensors out", "source logits.safetensors", "whole.safetensors logits.safetensors"] {
         let report = work.verify(sides);
         for key in ["mean_kl", "top1", "perplexity", "source_perplexity"] {

@@ -42,6 +42,12 @@ def stacks(tensors: Tensors, ending: str, experts: range, ways: int) -> list[tor
     return [torch.stack(w13), torch.stack([last(expert, "down", 1) for expert in experts])]
 
 
+def in_words(scales: torch.Tensor) -> torch.Tensor:
+    """DeepGEMM's packing: four exponents to a word, and the words column-major. The rows here need no padding."""
+    padded = torch.nn.functional.pad(scales, (0, -scales.shape[-1] % 4))
+    return padded.view(torch.int32).transpose(1, 2).contiguous()
+
+
 def main() -> None:
     torch.manual_seed(0)
     tensors = checkpoint()
@@ -70,7 +76,14 @@ def main() -> None:
         for name, tensor in grouped.items()
         if name.endswith("_scale")
     }
-    for name, content in {"stacked": stacked, "grouped": grouped, "grouped-sm100": grouped | swizzled}.items():
+    packed = {name: in_words(grouped[name]) for name in swizzled}
+    layouts = {
+        "stacked": stacked,
+        "grouped": grouped,
+        "grouped-sm100": grouped | swizzled,
+        "grouped-sm100-deepgemm": grouped | packed,
+    }
+    for name, content in layouts.items():
         save_file(content, FOLDER / f"{name}.safetensors")
 
 

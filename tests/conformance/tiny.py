@@ -42,7 +42,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", COMMON | {"tie_word_embeddings": True}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", COMMON | QWEN_ROUTED),
     "qwen3_next": ("Qwen3NextForCausalLM", COMMON | QWEN_ROUTED | DELTA_NET | {"shared_expert_intermediate_size": 128}),
-    "mixtral": ("MixtralForCausalLM", COMMON | ROUTED | {"intermediate_size": 128}),
+    # SGLang takes its heads to be as wide as the hidden size over their number.
+    "mixtral": ("MixtralForCausalLM", COMMON | ROUTED | {"num_attention_heads": 2, "intermediate_size": 128}),
     "granitemoe": ("GraniteMoeForCausalLM", COMMON | ROUTED | {"head_dim": 64, "intermediate_size": 128}),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK | {"index_n_heads": 2, "index_topk": 64}),

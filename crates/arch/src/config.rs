@@ -15,11 +15,17 @@ pub struct Error {
     key: String,
     problem: String,
     advice: &'static str,
+    is_unsupported: bool,
 }
 
 impl Error {
     pub(crate) fn new(key: &str, problem: impl Into<String>) -> Self {
-        Self { key: key.to_owned(), problem: problem.into(), advice: "Correct it, or restore the original" }
+        Self {
+            key: key.to_owned(),
+            problem: problem.into(),
+            advice: "Correct it, or restore the original",
+            is_unsupported: false,
+        }
     }
 
     pub(crate) fn contradiction(key: &str, problem: String, advice: &'static str) -> Self {
@@ -29,8 +35,19 @@ impl Error {
     pub(crate) fn unsupported(key: &str, problem: impl Into<String>) -> Self {
         Self {
             advice: "If your engine ignores this key, remove it from a copy of the config",
+            is_unsupported: true,
             ..Self::new(key, problem)
         }
+    }
+
+    /// The key that it is about.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// Whether the value may be sound, and is only beyond what is known here.
+    pub fn is_unsupported(&self) -> bool {
+        self.is_unsupported
     }
 }
 
@@ -57,6 +74,14 @@ impl<'a> Config<'a> {
     /// The language model's settings, which multimodal configs nest.
     pub fn text_config(self) -> Self {
         self.section("text_config").unwrap_or(self)
+    }
+
+    /// The type of the text model's rotary scaling and the section that has it, if there is one for all layers.
+    pub fn rotary_scaling(self) -> Option<(&'a str, Self)> {
+        let sections = ["rope_scaling", "rope_parameters"].map(|key| self.text_config().section(key));
+        let section = sections.into_iter().flatten().find(|section| !section.0.is_empty())?;
+        let kind = section.text("rope_type").or(section.text("type"))?;
+        (kind != "default").then_some((kind, section))
     }
 
     /// A whole number, zero included.

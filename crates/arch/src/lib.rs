@@ -23,6 +23,7 @@
 mod architecture;
 mod config;
 mod contradictions;
+mod effect;
 mod families;
 mod family;
 mod forward;

@@ -3,19 +3,21 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::{Error, Shard, Span, Store};
+use crate::{Checkpoint, Error, Span};
 
 /// Takes the whole of a tile's span and the number of a row within the tile, and returns that row's bytes.
-pub(crate) type RowDecoder = Box<dyn Fn(&[u8], usize) -> Vec<u8> + Send + Sync>;
+pub type RowDecoder = Box<dyn Fn(&[u8], usize) -> Vec<u8> + Send + Sync>;
 
-/// A rectangle of a matrix, which one file holds.
-pub(crate) struct Tile {
+/// A rectangle of a matrix, which is stored in one place.
+pub struct Tile {
     /// Where it is stored.
     pub span: Span,
     /// The rows of the matrix that it covers.
     pub rows: Range<usize>,
     /// The bytes that it covers within each of those rows.
     pub bytes: Range<usize>,
+    /// How far apart the rows start in the span. That is more than their length where they are cut from wider ones.
+    pub stride: usize,
     /// Without a decoder, the span holds the tile's rows as they are.
     pub decoder: Option<RowDecoder>,
     /// Whether an earlier tile covers the same rectangle, and so must have the same content.
@@ -24,20 +26,25 @@ pub(crate) struct Tile {
 
 /// What a span refers to, if its shard is past the checkpoint's files.
 pub struct Assembly {
-    pub(crate) row_bytes: usize,
-    pub(crate) tiles: Vec<Tile>,
+    /// The size of a row of the matrix.
+    pub row_bytes: usize,
+    /// What is stored of it.
+    pub tiles: Vec<Tile>,
+    /// What it starts with, beneath the tiles. Zeros follow.
+    pub constant: Vec<u8>,
 }
 
 impl Assembly {
     /// The bytes `wanted` of the row-major matrix.
-    pub(crate) fn read(&self, store: &dyn Store, shards: &[Shard], wanted: Range<usize>) -> Result<Vec<u8>, Error> {
+    pub(crate) fn read(&self, checkpoint: &Checkpoint, wanted: Range<usize>) -> Result<Vec<u8>, Error> {
         let rows = wanted.start / self.row_bytes..wanted.end.div_ceil(self.row_bytes);
         let mut bytes = vec![0; rows.len() * self.row_bytes];
+        let start = rows.start * self.row_bytes;
+        bytes.iter_mut().zip(self.constant.iter().skip(start)).for_each(|(byte, constant)| *byte = *constant);
         for tile in &self.tiles {
-            self.copy_tile(store, &shards[tile.span.shard], tile, &rows, &mut bytes)?;
+            self.copy_tile(checkpoint, tile, &rows, &mut bytes)?;
         }
         // Whole rows were read, and the range may start and end within one.
-        let start = rows.start * self.row_bytes;
         bytes.truncate(wanted.end - start);
         bytes.drain(..wanted.start - start);
         Ok(bytes)
@@ -46,8 +53,7 @@ impl Assembly {
     /// Fills in what one tile has of `output`, which holds the matrix's rows `output_rows`.
     fn copy_tile(
         &self,
-        store: &dyn Store,
-        shard: &Shard,
+        checkpoint: &Checkpoint,
         tile: &Tile,
         output_rows: &Range<usize>,
         output: &mut [u8],
@@ -60,20 +66,22 @@ impl Assembly {
         let first_in_tile = shared_rows.start - tile.rows.start;
         let span = match tile.decoder {
             Some(_) => tile.span,
-            None => tile.span.slice(first_in_tile * width..(first_in_tile + shared_rows.len()) * width),
+            None => tile
+                .span
+                .slice(first_in_tile * tile.stride..(first_in_tile + shared_rows.len() - 1) * tile.stride + width),
         };
-        let stored = shard.map(store, span)?;
+        let stored = checkpoint.map(span)?;
 
         for (index, row) in shared_rows.enumerate() {
             let source = match &tile.decoder {
                 Some(decode) => Cow::Owned(decode(&stored, first_in_tile + index)),
-                None => Cow::Borrowed(&stored[index * width..][..width]),
+                None => Cow::Borrowed(&stored[index * tile.stride..][..width]),
             };
             let row_start = (row - output_rows.start) * self.row_bytes;
             let target = &mut output[row_start..][tile.bytes.clone()];
             if tile.is_copy && *target != *source {
-                let problem = "has a copy of an expert's tensor that differs from the first. Repack it again";
-                return Err(Error::invalid(store.describe(&shard.file), problem));
+                let problem = "has a copy of a tensor that differs from the first. Repack it again";
+                return Err(Error::invalid(checkpoint.describe(span), problem));
             }
             target.copy_from_slice(&source);
         }

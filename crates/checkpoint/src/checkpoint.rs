@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 use crate::store::read_json;
 use crate::tensor::find_by_name;
 use crate::{
-    ADAPTER_CONFIG, Assembly, CONFIG, Error, GROUPED, Mapped, Shard, Span, Store, Tensor, draft_layers, grouped,
-    header, shards,
+    ADAPTER_CONFIG, Assembly, CONFIG, Error, GROUPED, Mapped, RankSplit, SHARDED, Shard, Sharded, Span, Store, Tensor,
+    draft_layers, grouped, header, sharded, shards,
 };
 
 /// A checkpoint whose config, index and headers agree with each other and with the files' sizes.
@@ -20,8 +20,11 @@ pub struct Checkpoint<'a> {
     pub shards: Vec<Shard>,
     /// Every tensor, once, sorted by name.
     pub tensors: Vec<Tensor>,
-    /// The name of its layout, if that is a grouped one. `tensors` then has the experts one by one.
+    /// The name of its layout, if that has files for each rank. `tensors` then has those of the ordinary checkpoint,
+    /// with the experts one by one.
     pub layout: Option<String>,
+    /// The number of ranks that vLLM's rank files are for, and whether they divide the experts.
+    pub rank_split: Option<RankSplit>,
     /// Those tensors that no file holds in one piece.
     pub assemblies: Vec<Assembly>,
 }
@@ -29,7 +32,9 @@ pub struct Checkpoint<'a> {
 impl<'a> Checkpoint<'a> {
     /// Reads the config and the headers, and no tensor data.
     pub fn open(store: &'a dyn Store) -> Result<Self, Error> {
-        if store.files().contains_key(CONFIG) {
+        if store.files().contains_key(SHARDED) && store.files().contains_key(CONFIG) {
+            Self::open_sharded(store)
+        } else if store.files().contains_key(CONFIG) {
             Self::open_ordinary(store)
         } else if store.files().contains_key(GROUPED) {
             Self::open_grouped(store)
@@ -54,7 +59,7 @@ impl<'a> Checkpoint<'a> {
         draft_layers::add_unindexed(store, &config, &mut files, &mut tensors)?;
 
         let shards = shards::with_sizes(store, files);
-        Ok(Self { store, config, shards, tensors, layout: None, assemblies: Vec::new() })
+        Ok(Self { store, config, shards, tensors, layout: None, rank_split: None, assemblies: Vec::new() })
     }
 
     fn open_grouped(store: &'a dyn Store) -> Result<Self, Error> {
@@ -62,7 +67,32 @@ impl<'a> Checkpoint<'a> {
         shards::sort_and_refuse_repeats(store, &files, &mut tensors)?;
 
         let shards = shards::with_sizes(store, files);
-        Ok(Self { store, config: descriptor.config, shards, tensors, layout: Some(descriptor.layout), assemblies })
+        Ok(Self {
+            store,
+            config: descriptor.config,
+            shards,
+            tensors,
+            layout: Some(descriptor.layout),
+            rank_split: None,
+            assemblies,
+        })
+    }
+
+    fn open_sharded(store: &'a dyn Store) -> Result<Self, Error> {
+        let config = read_json(store, CONFIG)?;
+        let sharded::Rejoined { split, files, mut tensors, assemblies } = sharded::open(store)?;
+        shards::sort_and_refuse_repeats(store, &files, &mut tensors)?;
+
+        let shards = shards::with_sizes(store, files);
+        let layout = Some(Sharded::LAYOUT.to_owned());
+        Ok(Self { store, config, shards, tensors, layout, rank_split: Some(split), assemblies })
+    }
+
+    /// Adds a matrix of so many rows that no file holds, and gives the span by which it is read.
+    pub fn assemble(&mut self, rows: usize, assembly: Assembly) -> Span {
+        let span = Span { shard: self.shards.len() + self.assemblies.len(), offset: 0, len: rows * assembly.row_bytes };
+        self.assemblies.push(assembly);
+        span
     }
 
     /// The tensor that has this name on disk.
@@ -75,7 +105,7 @@ impl<'a> Checkpoint<'a> {
         match self.assembly(span) {
             Some(assembly) => {
                 let start = span.offset as usize;
-                assembly.read(self.store, &self.shards, start..start + span.len).map(Mapped::owned)
+                assembly.read(self, start..start + span.len).map(Mapped::owned)
             }
             None => self.shards[span.shard].map(self.store, span),
         }
@@ -94,14 +124,13 @@ impl<'a> Checkpoint<'a> {
 
     /// The file that holds a span, as messages should name it.
     pub fn describe(&self, span: Span) -> String {
-        let first_shard = self.shards_of(span)[0];
-        self.store.describe(&self.shards[first_shard].file)
+        self.store.describe(self.shards_of(span).first().map_or(CONFIG, |&shard| &self.shards[shard].file))
     }
 
     /// The files that a span's bytes are in.
     pub fn shards_of(&self, span: Span) -> Vec<usize> {
         match self.assembly(span) {
-            Some(assembly) => assembly.tiles.iter().map(|tile| tile.span.shard).collect(),
+            Some(assembly) => assembly.tiles.iter().flat_map(|tile| self.shards_of(tile.span)).collect(),
             None => vec![span.shard],
         }
     }

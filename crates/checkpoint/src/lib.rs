@@ -5,10 +5,11 @@
 //! its bytes, and [`Checkpoint::map`] brings a span into memory. [`Companions::choose`] picks the other files that an
 //! output gets, and [`AtomicFile`] writes a file whole or not at all.
 //!
-//! Giving tensors their roles is left to other crates, but this one looks at what a tensor is in two cases:
+//! Giving tensors their roles is left to other crates, but this one looks at what a tensor is in three cases:
 //!
 //! - A folder in a grouped layout stacks its experts' weights, scales and biases for each rank, as [`Grouped`]
 //!   describes. It is opened as the ordinary checkpoint that it came from, with the experts one by one.
+//! - A folder of vLLM's rank files holds slices of every tensor, as [`Sharded`] describes. It is opened likewise.
 //! - A file that the index omits counts as a shard if, by their names, all its tensors belong to draft layers for
 //!   multi-token prediction.
 //!
@@ -37,15 +38,17 @@ pub mod json;
 mod listing;
 pub mod local_paths;
 mod map;
+mod sharded;
 mod shards;
 mod skipped;
 mod stamp;
 mod store;
 mod tensor;
 mod tensor_file;
+mod tiled;
 pub mod toml_file;
 
-pub use assembly::Assembly;
+pub use assembly::{Assembly, RowDecoder, Tile};
 pub use atomic_file::{AtomicFile, folder_of, sync_folder};
 pub use checkpoint::Checkpoint;
 pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_loaders, is_weights};
@@ -56,11 +59,12 @@ pub use header::{encode_header, encode_header_with};
 pub use listing::Listing;
 pub use map::Mapped;
 pub use safetensors::Dtype;
+pub use sharded::{Axis, EXPERT_MARK, Placed, RankSplit, RankTensor, Sharded, Slicing, TensorPart};
 pub use shards::Shard;
 pub use skipped::Skipped;
 pub use stamp::Stamp;
 pub use store::{Store, read_json, read_range, read_whole};
-pub use tensor::{Span, Tensor};
+pub use tensor::{Span, Tensor, as_matrix};
 pub use tensor_file::TensorFile;
 
 /// The model's settings.
@@ -75,6 +79,8 @@ pub const STATISTICS: &str = "narrowcast-statistics.json";
 pub const CAPACITY: &str = "narrowcast-capacity.json";
 /// The descriptor of a grouped layout, which has no config and no index.
 pub const GROUPED: &str = "narrowcast-grouped.json";
+/// The descriptor of a folder of vLLM's rank files.
+pub const SHARDED: &str = "narrowcast-sharded.json";
 /// The map of experts that SGLang takes at launch.
 pub const PLACEMENT: &str = "expert-placement.json";
 /// The config of a PEFT adapter.

@@ -107,3 +107,14 @@ pub fn read_range(mut file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
     file.take(available).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
+
+/// A descriptor of narrowcast's own. Its version is checked first, since another version may have other fields.
+pub(crate) fn read_versioned<T: DeserializeOwned>(store: &dyn Store, file: &str, known: u32) -> Result<T, Error> {
+    let invalid = |problem: String| Error::invalid(store.describe(file), problem);
+    let document: serde_json::Value = read_json(store, file)?;
+    let version = &document["version"];
+    if *version != known {
+        return Err(invalid(format!("is of version {version}, and this release reads {known}. Upgrade narrowcast")));
+    }
+    serde_json::from_value(document).map_err(|error| invalid(format!("is not valid: {error}. Restore the original")))
+}

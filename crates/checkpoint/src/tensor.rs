@@ -47,3 +47,8 @@ pub(crate) fn find_by_name<'a>(sorted: &'a [Tensor], name: &str) -> Option<&'a T
     let index = sorted.binary_search_by(|tensor| tensor.name.as_str().cmp(name)).ok()?;
     Some(&sorted[index])
 }
+
+/// A shape as rows and columns, where every axis after the first counts as columns.
+pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    [shape.first().copied().unwrap_or(1), shape.iter().skip(1).product()]
+}

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use narrowcast_jobs::{
-    BatchOptions, CheckOptions, ConvertOptions, DoctorOptions, JobStatus, LogitsOptions, ReferenceOptions,
-    RepackOptions,
+    BatchOptions, CheckOptions, ConvertOptions, DoctorOptions, JobStatus, LogitsOptions, PlaceOptions,
+    ReferenceOptions, RepackOptions,
 };
 
 use crate::args::{CapacityArgs, Cli, Command, VerifyArgs};
@@ -20,6 +20,7 @@ pub fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<Exit> {
     match command {
         Command::Convert(args) => runner.convert(&args.into_options()?),
         Command::Repack(args) => runner.repack(&(*args).into()),
+        Command::Place(args) => runner.place(&(*args).into()),
         Command::Verify(args) => runner.verify(*args),
         Command::Reference(args) => runner.reference(&(*args).into()),
         Command::Logits(args) => runner.logits(&(*args).into()),
@@ -52,6 +53,12 @@ impl CommandRunner {
         let report =
             Bar::during(self.quiet, |bar| narrowcast_jobs::repack_with_progress(options, |done| bar.show_bytes(done)))?;
         output::report(&report, self.json, render::convert, &render::warnings(&report))?;
+        Ok(Exit::Success)
+    }
+
+    fn place(&self, options: &PlaceOptions) -> anyhow::Result<Exit> {
+        let report = narrowcast_jobs::place(options)?;
+        output::report(&report, self.json, render::place, &report.warnings)?;
         Ok(Exit::Success)
     }
 
@@ -89,7 +96,7 @@ impl CommandRunner {
 
     fn capacity(&self, mut args: CapacityArgs) -> anyhow::Result<Exit> {
         let page = args.html.take().map(HtmlFile::new).transpose()?;
-        let report = narrowcast_jobs::capacity(&args.into())?;
+        let report = narrowcast_jobs::capacity(&args.into_options()?)?;
         output::report(&report, self.json, render::capacity::capacity, &report.warnings)?;
         if let Some(page) = page {
             page.write(&html::capacity(&report))?;

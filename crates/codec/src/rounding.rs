@@ -19,7 +19,7 @@ impl Rounding {
     pub const FP8_BY_TOKEN: Self = Self { format: Format::Fp8Channel, rule: ScaleRule::Float };
 
     /// FP8 with a scale for each `length` values of a token.
-    pub fn fp8_in_groups(length: usize, rule: ScaleRule) -> Self {
+    pub const fn fp8_in_groups(length: usize, rule: ScaleRule) -> Self {
         Self { format: Format::Fp8OtherBlock { block: [1, length] }, rule }
     }
 

@@ -29,7 +29,7 @@ pub struct Decoder<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Decoder<'a, B> {
-    /// With `rounds_inputs`, the input of each quantized matrix is rounded as the config declares.
+    /// With `rounds_inputs`, the input of each quantized matrix is rounded as [`RunnableModel::round_inputs_by`] has set.
     pub fn new(runnable: &'a RunnableModel<'a>, backend: &'a B, limits: StageLimits, rounds_inputs: bool) -> Self {
         Self {
             runnable,

@@ -1,9 +1,11 @@
 //! A checkpoint that the decoder can run.
 
+use std::collections::HashMap;
+
 use narrowcast_arch::{Architecture, Family, ForwardSettings, Role};
 use narrowcast_checkpoint::CONFIG;
 use narrowcast_codec::Rounding;
-use narrowcast_weights::{Model, QuantizationConfig, Weight};
+use narrowcast_weights::{Model, Weight};
 
 use crate::Error;
 
@@ -20,6 +22,8 @@ pub struct RunnableModel<'a> {
     /// The settings of its forward pass.
     pub settings: ForwardSettings,
     unknown_keys: Vec<String>,
+    /// By layer and role. A layer's experts are all rounded alike.
+    input_roundings: HashMap<(Option<usize>, Role), Rounding>,
 }
 
 impl<'a> RunnableModel<'a> {
@@ -35,7 +39,7 @@ impl<'a> RunnableModel<'a> {
         };
         let (settings, unknown_keys) =
             family.forward_settings(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
-        Ok(Self { model, family, architecture, settings, unknown_keys })
+        Ok(Self { model, family, architecture, settings, unknown_keys, input_roundings: HashMap::new() })
     }
 
     /// Whether both are loaded by one class and have the same tensors, apart from a tied head and draft layers.
@@ -60,10 +64,22 @@ impl<'a> RunnableModel<'a> {
         self.model.head().expect("every known family has a head")
     }
 
-    /// How an engine rounds the input of a matrix, by the checkpoint's own config. `None` if it does not.
+    /// Sets how the inputs of its quantized matrices are rounded, in a run that rounds them.
+    pub fn round_inputs_by(&mut self, rounding_of: impl Fn(&Weight) -> Option<Rounding>) {
+        self.input_roundings.clear();
+        for weight in self
+            .model
+            .weights
+            .iter()
+            .filter(|weight| weight.is_quantized() && weight.spec.site.expert.unwrap_or(0) == 0)
+        {
+            self.input_roundings
+                .extend(rounding_of(weight).map(|rounding| ((weight.spec.site.layer, weight.spec.role), rounding)));
+        }
+    }
+
+    /// How the input of a matrix is rounded. `None` if it is not.
     pub fn input_rounding(&self, weight: &Weight) -> Option<Rounding> {
-        // Engines decode the indexer's key projection at load.
-        let format = weight.format.filter(|_| weight.spec.role != Role::IndexerKey)?;
-        QuantizationConfig::input_rounding(self.model.quantization.as_ref(), format)
+        self.input_roundings.get(&(weight.spec.site.layer, weight.spec.role)).copied()
     }
 }

@@ -16,9 +16,11 @@ impl Outline<'_> {
                 names.iter().map(|name| renamed(name, replacements)).filter(|name| !names.contains(name)).collect();
             names.extend(new);
         };
-        // Some of SGLang's classes leave the root out of every name.
-        if !Engine::Sglang.knows(self.model.family) && module.starts_with("model.layers.") {
-            also(&[("model.layers.", "layers.")]);
+        // Some of SGLang's classes leave the root out of every name, and some rename the entries that have it.
+        if !Engine::Sglang.knows(self.model.family)
+            && ["model.layers.", "model.language_model."].iter().any(|root| module.starts_with(root))
+        {
+            also(&[("model.", "")]);
         }
         for class in Engine::ALL.map(|engine| engine.class(self.model.family)) {
             // Loaders ask about a layer's first expert alone.

@@ -1,11 +1,12 @@
 //! The little that engine rules need to know about a checkpoint, planned or stored.
 
-use narrowcast_arch::{Role, Site};
+use narrowcast_arch::{ExpertStorage, Role, Site};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Convention, KvScaleName, Model};
 
-use crate::Engine;
+use crate::kernels::entry::LayerKind;
 use crate::verdict::Finding;
+use crate::{Engine, Parallel, settings};
 
 /// A checkpoint's formats and its convention, without the names and shards of a plan.
 pub struct Outline<'a> {
@@ -23,11 +24,33 @@ pub struct Outline<'a> {
     pub stacks: Option<Stacks>,
     /// The name of the KV-cache scales, if it has any.
     pub kv_scales: Option<KvScaleName>,
+    /// Whether some of its FP8 blocks are known to have scales that are not powers of two.
+    pub has_float_block_scales: bool,
+    /// The ranks that it is in vLLM's rank files for, if it is.
+    pub(crate) rank_files: Option<Parallel>,
+    /// Why such files cannot hold it.
+    pub(crate) rank_file_problem: Option<String>,
+    /// The kinds of quantized layer that its decoder has.
+    pub(crate) layer_kinds: Vec<LayerKind>,
+    pub(crate) fp8_inputs: Fp8Inputs,
     pub(crate) head: Head,
     /// The engines that the config makes stop, each with its key.
     pub(crate) stops: Vec<(Engine, &'static str)>,
-    /// What an audit found in a stored checkpoint.
-    pub(crate) audit: Vec<(Engine, Finding)>,
+    /// What holds on any cluster: about its settings and, after an audit, about its tensors.
+    pub(crate) settled: Vec<(Engine, Finding)>,
+}
+
+/// Which layers a config declares FP8 inputs for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fp8Inputs {
+    pub of_fp8: bool,
+    pub of_dense_mxfp4: bool,
+    pub of_mxfp4_experts: bool,
+}
+
+impl Fp8Inputs {
+    /// As in an output.
+    const WRITTEN: Self = Self { of_fp8: true, of_dense_mxfp4: false, of_mxfp4_experts: true };
 }
 
 /// A linear layer.
@@ -83,17 +106,23 @@ impl<'a> Outline<'a> {
             Some(_) => Head::TiedCopy,
             None => Head::Tied,
         };
+        let of_engine = |engine| settings::findings(model, engine).into_iter().map(move |finding| (engine, finding));
         Self {
             model,
             formats,
             convention,
+            has_float_block_scales: false,
+            rank_files: None,
+            rank_file_problem: None,
+            layer_kinds: layer_kinds(&linears),
+            fp8_inputs: Fp8Inputs::WRITTEN,
             linears,
             experts: model.expert_count(),
             stacks: None,
             kv_scales: model.kv_scale_name(),
             head,
             stops: Vec::new(),
-            audit: Vec::new(),
+            settled: Engine::ALL.into_iter().flat_map(of_engine).collect(),
         }
     }
 
@@ -121,6 +150,21 @@ impl<'a> Outline<'a> {
         self.linears.iter().find(|linear| linear.site.layer == layer && linear.role == role)
     }
 
+    pub(crate) fn has_sparse_attention(&self) -> bool {
+        self.model.architecture.iter().flat_map(|known| known.mixers()).any(|mixer| mixer.indexer().is_some())
+    }
+
+    /// Whether each expert has tensors of its own, in files that every rank opens.
+    pub(crate) fn has_experts_one_by_one(&self) -> bool {
+        self.stacks.is_none()
+            && self.rank_files.is_none()
+            && match self.model.family.map_or(ExpertStorage::OneByOne, |family| family.expert_storage) {
+                ExpertStorage::OneByOne => true,
+                ExpertStorage::StackedUnlessQuantized(_) => !self.has_unquantized_experts(),
+                ExpertStorage::StackedAndTransposed => false,
+            }
+    }
+
     /// Whether the experts of the decoder layers are all unquantized.
     pub(crate) fn has_unquantized_experts(&self) -> bool {
         self.routed().all(|linear| linear.format.is_none() || linear.site.draft)
@@ -134,4 +178,21 @@ impl<'a> Outline<'a> {
         let declared = |key| self.model.config().text_config().optional_size(key).ok().flatten();
         declared("num_attention_heads").map(|heads| [heads, declared("num_key_value_heads").unwrap_or(heads)])
     }
+}
+
+/// The format whose rules on ranks, kernels and memory apply to one.
+pub(crate) fn judged_as(format: Format) -> Format {
+    match format {
+        Format::Fp8Block | Format::Fp8Channel | Format::Mxfp4 => format,
+        Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => Format::Fp8Channel,
+    }
+}
+
+fn layer_kinds(linears: &[Linear]) -> Vec<LayerKind> {
+    let mut kinds = Vec::new();
+    for linear in linears.iter().filter(|linear| !linear.site.draft) {
+        let kind = linear.format.map(|format| LayerKind { format, is_routed: linear.role.is_routed() });
+        kinds.extend(kind.filter(|kind| !kinds.contains(kind)));
+    }
+    kinds
 }

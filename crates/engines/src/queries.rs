@@ -5,9 +5,10 @@ use narrowcast_codec::Format;
 use narrowcast_weights::{KvScaleName, Model};
 use serde_json::Value;
 
-use crate::outline::{Outline, Stacks};
+use crate::Engine;
+use crate::outline::Stacks;
 use crate::rules::HeadRule;
-use crate::{Engine, Launch};
+use crate::settings::needed_keys;
 
 /// Whether some engine ignores the tie in this family, and so needs a head on disk.
 pub fn needs_head_on_disk(family: Option<&Family>) -> bool {
@@ -31,10 +32,17 @@ pub fn obeys_placement(family: Option<&Family>) -> bool {
     Engine::Sglang.class(family).obeys_placement
 }
 
-/// The keys that an engine needs in `config.json` and transformers does not save.
-pub fn keys_to_add(model: &Model) -> Vec<(&'static str, Value)> {
-    let needed = Engine::ALL.into_iter().filter_map(|engine| (engine.class(model.family).needed_key)(model));
-    needed.map(|needed| (needed.key, needed.value)).collect()
+/// The keys that `config.json` lacks, each with the first engine that needs it.
+pub fn keys_to_add(model: &Model) -> Vec<(&'static str, Value, Engine)> {
+    let mut keys: Vec<(&str, Value, Engine)> = Vec::new();
+    for engine in Engine::ALL {
+        for needed in needed_keys(model, engine) {
+            if keys.iter().all(|(key, ..)| *key != needed.key) {
+                keys.push((needed.key, needed.value, engine));
+            }
+        }
+    }
+    keys
 }
 
 /// Why a layer of this role must not have this format, if it must not.
@@ -59,30 +67,5 @@ impl Stacks {
             bare_scales: engine.server().is_some_and(|server| server.wants_bare_stack_scales()),
         };
         (family.expert_storage != ExpertStorage::StackedAndTransposed).then_some(stacks)
-    }
-}
-
-impl Outline<'_> {
-    /// A shell command that ends with `flags`, if the engine is a server.
-    pub fn command(&self, launch: &Launch, flags: &[String]) -> Option<String> {
-        let (start, mut words) = launch.engine.server()?.command(launch, self.experts > 0);
-        let folder =
-            if launch.folder.starts_with('-') { format!("./{}", launch.folder) } else { launch.folder.to_owned() };
-        words.insert(0, format!("{start} {}", shlex::try_quote(&folder).ok()?));
-
-        let config = self.model.config();
-        let is_bf16 = config.text("dtype").or(config.text("torch_dtype")) == Some("bfloat16");
-        // The MXFP4 kernels take BF16 activations only.
-        if self.uses(Format::Mxfp4) && !is_bf16 {
-            words.push("--dtype bfloat16".into());
-        }
-        if launch.fp8_cache {
-            words.push("--kv-cache-dtype fp8_e4m3".into());
-        }
-        if self.model.family.is_some_and(|family| family.needs_remote_code) {
-            words.push("--trust-remote-code".into());
-        }
-        words.extend_from_slice(flags);
-        Some(words.join(" "))
     }
 }

@@ -1,29 +1,55 @@
 //! What an engine's module must state: a [`Loader`], a [`ModelClass`] for each class, and perhaps a [`Server`].
 
 use narrowcast_arch::{Config, Role};
-use narrowcast_codec::Format;
+use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::conventions::InputScaling;
 use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
 use narrowcast_weights::{Convention, KvScaleName, Model};
 use serde_json::Value;
 
+use crate::kernels::entry::{KernelEntry, LayerKind, MARLIN_TILES, NoKernel};
 use crate::launch::Launch;
 use crate::memory::cache::Cache;
 use crate::memory::deployment::{CacheCapacity, Deployment, MemoryOverrides, MemorySplit, Pool};
-use crate::memory::gpu::GpuModel;
 use crate::outline::{Outline, Stacks};
 use crate::verdict::Finding;
-use crate::{Parallel, Status};
+use crate::{Generation, Parallel, Status};
 
 /// One way to rename a module: each text is replaced once, in turn.
 pub(crate) type Renaming = &'static [(&'static str, &'static str)];
 
-/// One of an engine's classes, facing a checkpoint on some ranks.
+/// One of an engine's classes, facing a checkpoint on a cluster.
 #[derive(Clone, Copy)]
 pub(crate) struct Case<'a> {
     pub outline: &'a Outline<'a>,
     pub class: &'static ModelClass,
+    pub generation: Generation,
     pub parallel: Parallel,
+    /// The copies of experts that it holds in each layer.
+    pub copies: usize,
+    /// Whether the engine's own balancer places those.
+    pub balances_itself: bool,
+}
+
+impl Case<'_> {
+    /// Whether a rank's slice of an expert ends within an FP8 block.
+    pub fn cuts_expert_blocks(self) -> bool {
+        self.has_slice_off_grid(Format::Fp8Block, FP8_BLOCK)
+    }
+
+    /// Whether it is in rank files that hold padding between an expert's gate and its up projection.
+    pub fn pads_rank_files(self) -> bool {
+        self.outline.rank_files.is_some()
+            && self.outline.fp8_inputs.of_mxfp4_experts
+            && self.has_slice_off_grid(Format::Mxfp4, MARLIN_TILES.width)
+    }
+
+    fn has_slice_off_grid(self, format: Format, grid: usize) -> bool {
+        let mut downs = self.outline.routed().filter(|linear| linear.role == Role::ExpertDown);
+        downs.any(|down| {
+            down.format == Some(format) && !down.columns.is_multiple_of(grid * self.parallel.expert_slices())
+        })
+    }
 }
 
 /// How an engine loads a checkpoint.
@@ -61,6 +87,11 @@ pub(crate) trait Server: Sync {
         parallel.attention_ranks()
     }
 
+    /// What it calls the tensor-parallel size.
+    fn tensor_parallel_size(&self, parallel: Parallel) -> usize {
+        parallel.attention_ranks()
+    }
+
     /// How most of its classes deal whole experts to ranks.
     fn default_expert_division(&self) -> ExpertDivision;
 
@@ -82,8 +113,31 @@ pub(crate) trait Server: Sync {
     /// Whether it wants the scales of stacked experts to end in `_scale`, whatever the convention.
     fn wants_bare_stack_scales(&self) -> bool;
 
-    /// The start of its command, and its flags for the ranks, the context and the memory.
-    fn command(&self, launch: &Launch, has_experts: bool) -> (&'static str, Vec<String>);
+    /// Its cell in the table of kernels.
+    fn kernel(&self, case: Case, kind: LayerKind) -> KernelEntry;
+
+    /// Whether it has a kernel for attention under an indexer.
+    fn sparse_attention(&self, generation: Generation) -> Result<(), NoKernel>;
+
+    /// Whether it runs a model whose config says `float32` in FP16, rather than in BF16.
+    fn narrows_f32_to_f16(&self) -> bool;
+
+    /// The start of its command.
+    fn program(&self) -> &'static str;
+
+    /// Its flags for the ranks.
+    fn split_flags(&self, case: Case, pp: usize) -> Vec<String>;
+
+    /// Its flags for the context, the memory, the cache and the experts.
+    fn run_flags(&self, case: Case, launch: &Launch) -> Vec<String>;
+
+    /// Its flags for one of several nodes.
+    fn node_flags(&self, node: usize, nodes: usize) -> String;
+
+    /// Refuses a way to spread attention groups over several nodes.
+    fn check_nodes(&self, _case: Case) -> Result<(), String> {
+        Ok(())
+    }
 
     /// The longest context that it accepts. `length` reads a key, and `scaling` is a rotary scaling that the
     /// config's lengths do not include yet.
@@ -97,13 +151,16 @@ pub(crate) trait Server: Sync {
     /// Layers that do not divide among `pp` stages go to the stages just before this one.
     fn end_of_longer_stages(&self, pp: usize) -> usize;
 
-    /// What it pads the width and the hidden size of native MXFP4 experts to on an NVIDIA GPU.
-    fn native_mxfp4_tiles(&self, gpu: &GpuModel) -> [usize; 2];
-
     /// Bytes of a value of linear attention's state.
     fn state_value_bytes(&self) -> usize;
 
-    fn memory_split(&self, deployment: Deployment, cache: &Cache, overrides: MemoryOverrides) -> MemorySplit;
+    fn memory_split(
+        &self,
+        deployment: Deployment,
+        cache: &Cache,
+        context: usize,
+        overrides: MemoryOverrides,
+    ) -> MemorySplit;
 
     fn cache_capacity(&self, pool: &Pool, class: &ModelClass, context: usize) -> CacheCapacity;
 }
@@ -143,8 +200,25 @@ pub(crate) struct ModelClass {
     /// The names under which it finds a module in a config's lists.
     pub names_read: &'static [Renaming],
     pub draft_name: DraftName,
-    /// A key that it needs and transformers does not save.
-    pub needed_key: fn(&Model) -> Option<NeededKey>,
+    /// Set if rank files can be written for it.
+    pub rank_names: Option<RankNames>,
+    /// The config's keys that it follows, beside those that every class does. transformers defines what each means.
+    pub reads_settings: &'static [&'static [&'static str]],
+    pub applies_rotary_scaling: bool,
+    /// Any other rule on the config.
+    pub config_finding: fn(&Model) -> Option<Finding>,
+    /// The keys that it needs and the config lacks.
+    pub needed_keys: fn(&Model) -> Vec<NeededKey>,
+    /// Whether it overflows in FP16.
+    pub needs_bf16: bool,
+    /// Whether it refuses more ranks than it has experts.
+    pub needs_an_expert_per_rank: bool,
+    /// Whether it can hold copies of experts, which the engine's own balancer places.
+    pub holds_expert_copies: bool,
+    /// Whether it has a kernel of its own for compressed-tensors MXFP4 experts.
+    pub keeps_experts_packed: bool,
+    /// Whether it turns to TensorRT-LLM for native FP8 experts on Blackwell.
+    pub prefers_tensorrt_experts: bool,
     /// The roles, beside the usual linear layers, that it builds as the config says.
     pub also_quantizes: &'static [Role],
     /// Whether it takes `_scale_inv` for the name of any scale.
@@ -170,7 +244,16 @@ impl ModelClass {
         names_written: &[],
         names_read: &[&[]],
         draft_name: DraftName::AsPublished,
-        needed_key: |_| None,
+        rank_names: None,
+        reads_settings: &[],
+        applies_rotary_scaling: true,
+        config_finding: |_| None,
+        needed_keys: |_| Vec::new(),
+        needs_bf16: false,
+        needs_an_expert_per_rank: false,
+        holds_expert_copies: false,
+        keeps_experts_packed: false,
+        prefers_tensorrt_experts: false,
         also_quantizes: &[],
         takes_any_scale_inv: false,
         has_sliding_pool_on_hopper: true,
@@ -209,12 +292,21 @@ pub(crate) enum DraftName {
     FirstLayer,
 }
 
+/// How one of vLLM's classes names its tensors. Where a tensor has several names, the loader takes the first by the alphabet.
+#[derive(Clone, Copy)]
+pub(crate) struct RankNames {
+    /// From the published names, once parts are fused.
+    pub renaming: Renaming,
+    /// The module of attention's scales, within a layer.
+    pub attention: &'static str,
+}
+
 /// A key that a class needs in `config.json`.
 pub(crate) struct NeededKey {
     pub key: &'static str,
     pub value: Value,
-    /// Whether the class assumes this very value where the key is missing.
-    pub is_default: bool,
+    /// The outcome without it. That is `Loads` where the class assumes this very value.
+    pub without_it: Status,
 }
 
 /// A config key that an engine cannot parse when it holds a sentence.
@@ -263,6 +355,8 @@ pub(crate) struct ConfigReading {
     pub decodes_indexer_key: bool,
     /// Whether it finds the scales of stacked experts by the rules of its classes, and not by the convention.
     pub has_own_stack_names: bool,
+    /// What the entries of an ignore list start with that it renames so that they match nothing.
+    pub lost_prefix: fn(&Model) -> Option<&'static str>,
     /// Whether a layer with this role and format has no kernel unless its inputs are quantized too.
     pub needs_quantized_inputs: fn(Role, Format) -> bool,
     /// Whether a layer with this role and format loads, and then cannot be decoded as the engine must.

@@ -8,14 +8,14 @@ use serde_json::{Map, Value};
 use crate::outline::Outline;
 use crate::rules::StopKey;
 use crate::transformers::WEIGHTS_KEY;
-use crate::{Engine, Parallel, Status};
+use crate::{Cluster, Engine, Status};
 
 impl Outline<'_> {
     /// Gives a config the keys that stop every engine that would misread this checkpoint. Later verdicts know of them.
-    pub fn stop_misreaders(&mut self, config: &mut Map<String, Value>, parallel: Parallel) {
+    pub fn stop_misreaders(&mut self, config: &mut Map<String, Value>, cluster: Cluster) {
         for engine in Engine::ALL {
             // Even beside a rule that it stops at: a loader can skip a tensor before it gets to that.
-            let findings = self.findings(engine, parallel);
+            let findings = self.findings(engine, cluster);
             let Some(misreading) = findings.iter().find(|finding| finding.status == Status::Misreads) else { continue };
             let works = |stop: &&StopKey| stop.convention.is_none_or(|only| only == self.convention);
             let stop =

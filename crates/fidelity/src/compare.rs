@@ -71,6 +71,7 @@ pub fn compare<B: Backend>(
     let mut tensors = None;
     if let Some(weights) = weights {
         warnings.extend(weights.extra_tensors_warning());
+        warnings.extend(weights.left_out_warning());
         failures = weights.failures;
         tensors = Some(weights.report);
     }
@@ -102,6 +103,7 @@ pub fn compare<B: Backend>(
         tensors,
         unused_tensors: candidate.map(figures::unused).unwrap_or_default(),
         activations: runnable.filter(|_| rounds_inputs).map(figures::rounded_inputs),
+        served_as: None,
         warnings,
         device: session.device.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,

@@ -52,6 +52,8 @@ pub struct VerifyReport {
     pub unused_tensors: Vec<UnusedTensors>,
     /// How activations were rounded. Without it, the figures cover the weights alone.
     pub activations: Option<Vec<RoundedInputs>>,
+    /// The engine, the GPU and any flags whose kernels round them so.
+    pub served_as: Option<String>,
     /// What these two kinds of input cannot show.
     pub unavailable: Vec<String>,
     /// What the user should know.

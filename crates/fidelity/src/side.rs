@@ -16,7 +16,7 @@ pub enum Side<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Side<'a, B> {
-    /// With `rounds_inputs`, the input of each quantized matrix is rounded as its config declares.
+    /// With `rounds_inputs`, the input of each quantized matrix is rounded as the model has been told to.
     pub fn of_model(backend: &'a B, session: &Session, model: &'a RunnableModel<'a>, rounds_inputs: bool) -> Self {
         Self::Model(Box::new(Decoder::new(model, backend, session.schedule.limits, rounds_inputs)))
     }

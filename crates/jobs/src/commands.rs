@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::{
     BatchOptions, BatchReport, BatchStage, CapacityOptions, CapacityReport, CheckOptions, CheckReport, ConvertOptions,
     ConvertReport, DoctorOptions, DoctorReport, Error, ExportReport, FinishReport, InspectReport, LogitsOptions,
-    Progress, Recipe, ReferenceOptions, RepackOptions, Stage, VerifyOptions, VerifyReport,
+    PlaceOptions, PlaceReport, Progress, Recipe, ReferenceOptions, RepackOptions, Stage, VerifyOptions, VerifyReport,
 };
 
 /// Converts a checkpoint, or continues a conversion that was interrupted.
@@ -54,6 +54,11 @@ pub fn repack_with_progress(
     progress: impl Fn(Progress) + Sync,
 ) -> Result<ConvertReport, Error> {
     crate::convert::repack(options, &progress)
+}
+
+/// Writes SGLang's map of a checkpoint's experts to ranks, and reads no weights.
+pub fn place(options: &PlaceOptions) -> Result<PlaceReport, Error> {
+    crate::convert::place(options)
 }
 
 /// Judges a candidate against its source. A missed limit is a report that has not `passed`, not an error.

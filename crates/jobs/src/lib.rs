@@ -38,14 +38,14 @@ pub use capacity::{CacheSize, CapacityOptions, CapacityReport, DecodeBounds, Gro
 pub use check::{CheckOptions, CheckReport, Problem, ProblemKind};
 pub use commands::*;
 pub use convert::{
-    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, PartReport, Progress,
-    RepackOptions, RoleSummary, SkippedFile,
+    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, PartReport, PlaceOptions,
+    PlaceReport, Progress, RepackOptions, RoleSummary, SkippedFile,
 };
 pub use doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport};
 pub use error::{Error, ErrorKind};
 pub use narrowcast_compute::DeviceReport;
 pub use narrowcast_engines::memory::KvDtype;
-pub use narrowcast_engines::{Engine, Status, UnknownWord, Verdict};
+pub use narrowcast_engines::{Engine, Evidence, Generation, GpuVerdict, KernelReport, Status, UnknownWord, Verdict};
 pub use narrowcast_fidelity::{
     Check, Failure, Histogram, LayerReport, Limits, Percentiles, RoundedInputs, Stage, TensorReport, TensorsReport,
     TextReport, TokenReport, UnusedTensors, VerifyReport,

@@ -1,4 +1,5 @@
-//! The tensors that an output has or lacks for the engines' sake: a copy of a tied head, and KV-cache scales.
+//! The tensors that an output has or lacks for the engines' sake: a copy of a tied head, KV-cache scales, and those that
+//! are no part of its model.
 
 use narrowcast_arch::Role;
 use narrowcast_engines::{Engine, kv_scale_name, needs_head_on_disk, refuses_head_on_disk};
@@ -12,6 +13,9 @@ use crate::{Notes, Recipe};
 /// [`Model::use_trained_head`] first.
 pub fn adapt(model: &mut Model, recipe: &Recipe) -> Notes {
     let mut notes = Notes::default();
+    if recipe.drop_extra_tensors == Some(true) && model.family.is_some() {
+        model.drop_weights("no part of this family's model", |weight| weight.spec.role == Role::Other);
+    }
     adapt_head(model, &mut notes);
     adapt_kv_scales(model, recipe, &mut notes);
     notes
@@ -57,15 +61,15 @@ fn adapt_kv_scales(model: &mut Model, recipe: &Recipe, notes: &mut Notes) {
 /// The name under which the output has KV-cache scales, or the reason why it has none.
 fn name_or_reason_to_drop(model: &Model, recipe: &Recipe) -> Option<Result<KvScaleName, &'static str>> {
     let are_measured = recipe.kv_scales == Some(true);
-    let parallel = recipe.judged_parallel().ok()?;
+    let cluster = recipe.judged_cluster(model).ok()?;
     let mut outline = outline_of(model, recipe, &assign(model, recipe, &mut Notes::default()).ok()?);
     outline.kv_scales = None;
-    choose_convention(&mut outline, recipe, parallel);
-    let loading_without = Engine::ALL.map(|engine| outline.status(engine, parallel).is_usable());
+    choose_convention(&mut outline, recipe, cluster);
+    let loading_without = Engine::ALL.map(|engine| outline.status(engine, cluster).is_usable());
 
     let name = kv_scale_name(recipe.engine, model.family);
     outline.kv_scales = Some(name);
-    let loads = |engine| outline.status(engine, parallel).is_usable();
+    let loads = |engine| outline.status(engine, cluster).is_usable();
     let are_read = match recipe.engine {
         Some(engine) => outline.has_kv_scales_for(engine),
         None => {

@@ -1,16 +1,16 @@
 //! Chooses the convention in which an output names and declares its tensors.
 
-use narrowcast_codec::Format;
-use narrowcast_engines::{Engine, Linear, Outline, Parallel, Stacks, Status};
-use narrowcast_weights::{Convention, Model};
+use narrowcast_codec::{Format, ScaleRule};
+use narrowcast_engines::{Cluster, Engine, Linear, Outline, Stacks};
+use narrowcast_weights::{Convention, Model, QuantizationConfig};
 
 use crate::assign::assign;
 use crate::{Action, Error, Layout, Notes, Recipe};
 
 /// What a conversion would write, even if the engine would refuse it.
-pub fn planned_outline<'a>(model: &'a Model<'a>, recipe: &Recipe, parallel: Parallel) -> Result<Outline<'a>, Error> {
+pub fn planned_outline<'a>(model: &'a Model<'a>, recipe: &Recipe, cluster: Cluster) -> Result<Outline<'a>, Error> {
     let mut outline = outline_of(model, recipe, &assign(model, recipe, &mut Notes::default())?);
-    choose_convention(&mut outline, recipe, parallel);
+    choose_convention(&mut outline, recipe, cluster);
     Ok(outline)
 }
 
@@ -19,6 +19,12 @@ pub(crate) fn outline_of<'a>(model: &'a Model<'a>, recipe: &Recipe, actions: &[A
     let mut outline =
         Outline::new(model, actions.iter().map(|action| action.format()).collect(), Convention::Unquantized);
     outline.stacks = stacks_of(model, recipe);
+    let source_has_powers_of_two = model.quantization.as_ref().is_some_and(QuantizationConfig::has_power_of_two_scales);
+    outline.has_float_block_scales = actions.iter().any(|action| match action {
+        Action::Encode(Format::Fp8Block, rule) => *rule == ScaleRule::Float,
+        Action::CopyCodes(Format::Fp8Block) => !source_has_powers_of_two,
+        _ => false,
+    });
     outline
 }
 
@@ -40,17 +46,17 @@ struct Merit {
 }
 
 /// Gives it one that the recipe's engine loads, and as many others as possible.
-pub(crate) fn choose_convention(outline: &mut Outline, recipe: &Recipe, parallel: Parallel) {
+pub(crate) fn choose_convention(outline: &mut Outline, recipe: &Recipe, cluster: Cluster) {
     let required = recipe.required_engine();
     // `max_by_key` takes the last of equals.
     let best = candidates(outline).into_iter().rev().max_by_key(|&convention| {
         outline.convention = convention;
-        let status = outline.status(required, parallel);
-        let loads_in = Engine::ALL.map(|engine| outline.loads_without_flags(engine, parallel));
+        let status = outline.status(required, cluster);
+        let loads_in = Engine::ALL.map(|engine| outline.loads_without_flags(engine, cluster));
         Merit {
             required_engine_loads: status.is_usable(),
-            loads_on_one_rank: outline.status(required, Parallel::ONE).is_usable(),
-            named_engine_has_no_caveat: recipe.engine.is_some() && status == Status::Loads,
+            loads_on_one_rank: outline.status(required, cluster.one_rank()).is_usable(),
+            named_engine_has_no_caveat: recipe.engine.is_some() && outline.loads_without_caveat(required, cluster),
             loading_engines: loads_in.iter().filter(|&&loads| loads).count(),
             loads_in,
         }

@@ -1,28 +1,33 @@
 //! The plan of a conversion, or a refusal with advice.
 
-use narrowcast_engines::{Outline, Parallel};
+use narrowcast_engines::{Cluster, Engine, Outline};
 use narrowcast_weights::{Convention, Model};
 
 use crate::assign::assign;
 use crate::choose::{choose_convention, outline_of};
 use crate::declare::output_config;
 use crate::plan::Decisions;
-use crate::{Action, Error, Notes, Plan, Recipe, Scheme, remarks};
+use crate::{Action, Error, Layout, Notes, Plan, Recipe, Scheme, remarks};
 
 impl<'a> Plan<'a> {
     /// Plans a conversion, or refuses it and names a way that works. `notes` are those of [`adapt`](crate::adapt).
     pub fn new(model: &'a Model<'a>, recipe: &'a Recipe, mut notes: Notes) -> Result<Self, Error> {
-        let parallel = recipe.judged_parallel()?;
-        let (actions, mut outline) = decide(model, recipe, parallel, &mut notes).map_err(|error| match error {
-            Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, parallel))),
+        if recipe.layout == Some(Layout::VllmSharded) {
+            return Err(Error::Recipe(
+                "only `repack` writes vllm-sharded. Convert without --layout, and repack that".into(),
+            ));
+        }
+        let cluster = recipe.judged_cluster(model)?;
+        let (actions, mut outline) = decide(model, recipe, cluster, &mut notes).map_err(|error| match error {
+            Error::Refused(reason) => Error::Refused(format!("{reason}.{}", alternatives(model, recipe, cluster))),
             error => error,
         })?;
         check_method(recipe, &actions, outline.convention)?;
         remarks::add(model, recipe, &actions, &mut notes);
-        let config = output_config(&outline, &actions, &mut notes);
+        let config = output_config(&outline, &mut notes);
         let decisions = Decisions::new(&mut outline, config, recipe)?;
         drop(outline);
-        Self::assemble(model, recipe, actions, decisions, notes)
+        Self::assemble(model, recipe, actions, decisions, None, notes)
     }
 }
 
@@ -30,17 +35,20 @@ impl<'a> Plan<'a> {
 fn decide<'a>(
     model: &'a Model,
     recipe: &Recipe,
-    parallel: Parallel,
+    cluster: Cluster,
     notes: &mut Notes,
 ) -> Result<(Vec<Action>, Outline<'a>), Error> {
     let actions = assign(model, recipe, notes)?;
     let mut outline = outline_of(model, recipe, &actions);
-    if parallel.ep > 1 && outline.experts == 0 {
-        return Err(Error::Recipe(format!("--ep {} divides experts, and this model has none. Use --tp", parallel.ep)));
+    if cluster.parallel.ep > 1 && outline.experts == 0 {
+        return Err(Error::Recipe(format!(
+            "--ep {} divides experts, and this model has none. Use --tp",
+            cluster.parallel.ep
+        )));
     }
-    choose_convention(&mut outline, recipe, parallel);
-    if !outline.status(recipe.required_engine(), parallel).is_usable() {
-        return Err(Error::refused_by(&outline.verdict(recipe.required_engine(), parallel)));
+    choose_convention(&mut outline, recipe, cluster);
+    if !outline.status(recipe.required_engine(), cluster).is_usable() {
+        return Err(Error::refused_by(&outline.verdict(recipe.required_engine(), cluster)));
     }
     Ok((actions, outline))
 }
@@ -59,18 +67,21 @@ fn check_method(recipe: &Recipe, actions: &[Action], convention: Convention) -> 
     Err(Error::Recipe(problem.into()))
 }
 
-/// A sentence that names the plain schemes that pass where the recipe did not.
-fn alternatives(model: &Model, recipe: &Recipe, parallel: Parallel) -> String {
+/// A sentence that names the plain schemes that pass where the recipe did not, or else the other engines that take it.
+fn alternatives(model: &Model, recipe: &Recipe, cluster: Cluster) -> String {
+    let passes = |recipe: &Recipe| decide(model, recipe, cluster, &mut Notes::default()).is_ok();
     let works = |&scheme: &Scheme| {
         let plain = Recipe { scheme: Some(scheme), engine: recipe.engine, layout: recipe.layout, ..Recipe::default() };
-        scheme != Scheme::Bf16 && decide(model, &plain, parallel, &mut Notes::default()).is_ok()
+        scheme != Scheme::Bf16 && passes(&plain)
     };
     let has_experts = model.weights.iter().any(|weight| weight.spec.role.is_routed());
-    let flags: Vec<_> =
+    let schemes: Vec<_> =
         Scheme::by_size(has_experts).into_iter().filter(works).map(|scheme| format!("--scheme {scheme}")).collect();
-    if flags.is_empty() {
-        return String::new();
+    if !schemes.is_empty() {
+        let proviso = if recipe.rules.is_empty() { "" } else { ", without the recipe's rules" };
+        return format!(" What works here{proviso}: {}", schemes.join(", or "));
     }
-    let proviso = if recipe.rules.is_empty() { "" } else { ", without the recipe's rules" };
-    format!(" What works here{proviso}: {}", flags.join(", or "))
+    let takes_it = |&engine: &Engine| passes(&Recipe { engine: Some(engine), ..recipe.clone() });
+    let engines: Vec<_> = Engine::ALL.into_iter().filter(takes_it).map(|engine| format!("--engine {engine}")).collect();
+    if engines.is_empty() { String::new() } else { format!(" What works here: {}", engines.join(", or ")) }
 }

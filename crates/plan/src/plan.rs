@@ -3,15 +3,17 @@
 use std::collections::HashSet;
 
 use narrowcast_arch::ExpertStorage;
-use narrowcast_checkpoint::{CONFIG, Companions, FAILED, Grouped, STATISTICS, local_paths};
+use narrowcast_checkpoint::{CONFIG, Companions, FAILED, Grouped, STATISTICS, Sharded, local_paths};
 use narrowcast_codec::Format;
-use narrowcast_engines::{Engine, Outline, Parallel, Stacks, Verdict, stop};
+use narrowcast_engines::{Cluster, Engine, Launch, Outline, ServeCommand, Stacks, Verdict, stop};
 use narrowcast_weights::{Convention, Model, Weight};
 use serde_json::{Map, Value, json};
 
 use crate::assign::kept;
-use crate::layout::lay_out;
+use crate::choose::outline_of;
 use crate::layout::naming::Naming;
+use crate::layout::sharded::RankFiles;
+use crate::layout::{lay_out, shard_size};
 use crate::{Action, Error, Layout, Notes, OutputShard, Placement, Recipe};
 
 /// Everything about an output but its values.
@@ -26,10 +28,12 @@ pub struct Plan<'a> {
     pub formats: Vec<Format>,
     /// How they are named and declared.
     pub convention: Convention,
-    /// The ranks that the verdicts are for.
-    pub parallel: Parallel,
+    /// The size in the source of the weights that are quantized in the output.
+    pub quantized_source_bytes: u64,
     /// What each engine makes of the output.
     pub verdicts: Vec<Verdict>,
+    /// For each of those, the command that serves the output, if the engine is a server that takes it.
+    pub commands: Vec<Option<ServeCommand>>,
     /// The output's `config.json`.
     pub config: Map<String, Value>,
     /// The other files of the source that it gets, and those that it does not.
@@ -38,6 +42,8 @@ pub struct Plan<'a> {
     pub shards: Vec<OutputShard>,
     /// The descriptor that stands for the config and the index, in a grouped layout.
     pub grouped: Option<Grouped>,
+    /// The descriptor of vLLM's rank files, in that layout.
+    pub sharded: Option<Sharded>,
     /// Which experts each rank holds, if the recipe has a layout or loads.
     pub placement: Option<Placement>,
     /// What the report must mention.
@@ -49,26 +55,39 @@ pub(crate) struct Decisions {
     formats: Vec<Format>,
     convention: Convention,
     stacks: Option<Stacks>,
-    parallel: Parallel,
+    cluster: Cluster,
+    quantized_source_bytes: u64,
     verdicts: Vec<Verdict>,
+    commands: Vec<Option<ServeCommand>>,
     config: Map<String, Value>,
 }
 
 impl Decisions {
     /// Judges an outline, once its config stops any engine that would misread it.
     pub fn new(outline: &mut Outline, mut config: Map<String, Value>, recipe: &Recipe) -> Result<Self, Error> {
-        let parallel = recipe.parallel()?;
+        let cluster = recipe.cluster_for(outline.model)?;
+        let nodes = recipe.node_count()?;
         stop::remove(&mut config);
         // No engine loads a grouped layout in the first place.
         if !recipe.is_grouped() {
-            outline.stop_misreaders(&mut config, parallel);
+            outline.stop_misreaders(&mut config, cluster);
         }
+        let verdicts = Vec::from(Engine::ALL.map(|engine| outline.verdict(engine, cluster)));
+        let command = |verdict: &Verdict| {
+            let engine = verdict.engine;
+            let fp8_cache = (recipe.kv_scales == Some(true) && outline.has_kv_scales_for(engine)).then_some(true);
+            let launch = Launch { engine, cluster, pp: 1, nodes, fp8_cache, context: None, memory_fraction: None };
+            outline.command(&launch, &verdict.flags).filter(|_| verdict.status.is_usable() && !recipe.is_grouped())
+        };
+        let quantized = outline.model.weights.iter().zip(&outline.formats).filter(|(_, format)| format.is_some());
         Ok(Self {
+            quantized_source_bytes: quantized.map(|(weight, _)| weight.bytes()).sum(),
+            commands: verdicts.iter().map(command).collect(),
             formats: outline.formats_used(),
             convention: outline.convention,
             stacks: outline.stacks,
-            parallel,
-            verdicts: Engine::ALL.map(|engine| outline.verdict(engine, parallel)).into(),
+            cluster,
+            verdicts,
             config,
         })
     }
@@ -81,9 +100,20 @@ impl<'a> Plan<'a> {
         recipe: &'a Recipe,
         actions: Vec<Action>,
         decisions: Decisions,
+        rank_files: Option<RankFiles>,
         mut notes: Notes,
     ) -> Result<Self, Error> {
-        let Decisions { formats, convention, stacks, parallel, mut verdicts, mut config } = decisions;
+        let Decisions {
+            formats,
+            convention,
+            stacks,
+            cluster,
+            quantized_source_bytes,
+            mut verdicts,
+            commands,
+            mut config,
+        } = decisions;
+        let parallel = cluster.parallel;
         check_output(model, recipe)?;
         if !local_paths::remove_from_config(&mut config).is_empty() {
             notes.without_local_paths.push(CONFIG.to_owned());
@@ -91,7 +121,16 @@ impl<'a> Plan<'a> {
         let companions = choose_companions(model, recipe, &mut notes)?;
         let placement = Placement::new(model, recipe, parallel, &mut notes)?;
         let naming = Naming { model, actions: &actions, convention, stacks, is_repack: recipe.is_repack() };
-        let (shards, mut grouped) = lay_out(&naming, recipe, placement.as_ref(), parallel)?;
+        let (shards, mut grouped, sharded) = match rank_files {
+            Some(files) => {
+                let (shards, descriptor) = files.lay_out(&naming, shard_size(recipe))?;
+                (shards, None, Some(descriptor))
+            }
+            None => {
+                let (shards, descriptor) = lay_out(&naming, recipe, placement.as_ref(), parallel)?;
+                (shards, descriptor, None)
+            }
+        };
         if let Some(grouped) = &mut grouped {
             grouped.config = config.clone();
             warn_of_grouped_layout(&verdicts, recipe, &mut notes);
@@ -103,8 +142,10 @@ impl<'a> Plan<'a> {
             actions,
             formats,
             convention,
-            parallel,
+            quantized_source_bytes,
             verdicts,
+            commands,
+            sharded,
             config,
             companions,
             shards,
@@ -119,9 +160,11 @@ impl<'a> Plan<'a> {
         kept(self.model, self.recipe)
     }
 
-    /// What engines judge it by.
+    /// What engines judge a conversion by.
     pub fn outline(&self) -> Outline<'a> {
-        Outline::new(self.model, self.actions.iter().map(|action| action.format()).collect(), self.convention)
+        let mut outline = outline_of(self.model, self.recipe, &self.actions);
+        outline.convention = self.convention;
+        outline
     }
 
     /// The size of all the output's tensors.
@@ -146,6 +189,9 @@ impl<'a> Plan<'a> {
 
     /// The output's `model.safetensors.index.json`.
     pub fn index(&self) -> Value {
+        if self.sharded.is_some() {
+            return Sharded::index();
+        }
         let mut weight_map = Map::new();
         for shard in &self.shards {
             let tensors = shard.items.iter().flat_map(|item| item.tensors());
@@ -198,7 +244,7 @@ fn warn_of_grouped_layout(verdicts: &[Verdict], recipe: &Recipe, notes: &mut Not
     if let Some(verdict) = verdicts.iter().find(|verdict| verdict.engine == engine && !verdict.status.is_usable()) {
         notes.warnings.push(format!("{engine} would not take this model on these ranks: {}", verdict.reasons[0]));
     }
-    if recipe.layout == Some(Layout::GroupedSm100) {
+    if recipe.layout.is_some_and(Layout::has_blackwell_scales) {
         notes.warnings.push("grouped-sm100 is experimental: no Blackwell GPU has read it".to_owned());
     }
 }

@@ -15,10 +15,7 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
     }
     for weight in model.weights.iter().filter(|weight| weight.spec.role == Role::Other) {
         if model.architecture.is_some() {
-            notes.fall_back(
-                "copied, though this family has no such tensor: an engine may refuse or ignore it",
-                &weight.spec.name,
-            );
+            notes.fall_back("copied, though this family has no such tensor", &weight.spec.name);
         } else if weight.spec.shape.len() > 1 {
             notes.fall_back("left unquantized: its name does not show it to be a linear layer", &weight.spec.name);
         }

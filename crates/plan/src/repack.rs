@@ -1,34 +1,60 @@
 //! The plan of a repack: every value and every scale stays as it is.
 
 use narrowcast_codec::Format;
-use narrowcast_engines::{Engine, Outline};
+use narrowcast_engines::{Engine, Outline, RankState, VLLM_VERSION};
 use narrowcast_weights::{Convention, Model, Weight};
 
 use crate::choose::stacks_of;
+use crate::declare::add_needed_keys;
+use crate::layout::sharded::RankFiles;
 use crate::plan::Decisions;
 use crate::{Action, Error, Layout, Notes, Plan, Recipe};
 
 impl<'a> Plan<'a> {
     /// Takes the layout, the ranks and the placement from the recipe.
     pub fn repack(model: &'a mut Model<'_>, recipe: &'a Recipe) -> Result<Self, Error> {
-        let parallel = recipe.parallel()?;
+        let cluster = recipe.cluster_for(model)?;
+        let is_sharded = recipe.layout == Some(Layout::VllmSharded);
         let mut outline = Outline::stored(model);
         check_experts(&outline, recipe)?;
         outline.stacks = stacks_of(model, recipe);
+        outline.set_rank_files(is_sharded.then_some(cluster.parallel));
         outline.forget_stops();
-        // Only a stack is written for one engine, unless the user names one.
-        let required = recipe.engine.or(outline.stacks.map(|_| Engine::DEFAULT)).filter(|_| !recipe.is_grouped());
-        if let Some(engine) = required.filter(|&engine| !outline.status(engine, parallel).is_usable()) {
-            return Err(Error::refused_by(&outline.verdict(engine, parallel)));
+        // Only stacks and rank files are written for one engine, unless the user names an engine or a GPU.
+        let is_for_one_engine = outline.stacks.is_some() || is_sharded || recipe.gpu.is_some();
+        let required = recipe.engine.or(is_for_one_engine.then_some(Engine::DEFAULT)).filter(|_| !recipe.is_grouped());
+        if let Some(engine) = required.filter(|&engine| !outline.status(engine, cluster).is_usable()) {
+            return Err(Error::refused_by(&outline.verdict(engine, cluster)));
         }
-        let decisions = Decisions::new(&mut outline, model.checkpoint.config.clone(), recipe)?;
+        let mut notes = Notes::default();
+        let mut config = model.checkpoint.config.clone();
+        add_needed_keys(model, &mut config, &mut notes);
+        let decisions = Decisions::new(&mut outline, config, recipe)?;
+        let state = is_sharded.then(|| rank_state(&outline, recipe, &mut notes)).transpose()?;
         drop(outline);
 
-        model.unpair_all_but_experts();
+        let rank_files = state.map(|state| RankFiles::gather(model, state)).transpose()?;
+        if rank_files.is_none() {
+            model.unpair_all_but_experts();
+        }
         let actions =
             model.weights.iter().map(|weight| weight.format.map_or(Action::Copy, Action::CopyCodes)).collect();
-        Self::assemble(model, recipe, actions, decisions, Notes::default())
+        Self::assemble(model, recipe, actions, decisions, rank_files, notes)
     }
+}
+
+fn rank_state(outline: &Outline, recipe: &Recipe, notes: &mut Notes) -> Result<RankState, Error> {
+    if recipe.is_balanced() {
+        let problem =
+            "vLLM takes no placement, so vllm-sharded has its experts in order. Leave --loads and --redundant out";
+        return Err(Error::Recipe(problem.into()));
+    }
+    let parallel = recipe.parallel()?;
+    notes.warnings.push(format!(
+        "the rank files are for vLLM {VLLM_VERSION} on exactly {} ranks. On fewer it only logs warnings, and answers wrongly",
+        parallel.tp
+    ));
+    Ok(RankState::new(outline, parallel))
 }
 
 fn check_experts(outline: &Outline, recipe: &Recipe) -> Result<(), Error> {

@@ -19,6 +19,7 @@ impl<'a> Model<'a> {
             // Every weight names this as its source.
             tensors: vec![Tensor { name: String::new(), dtype: Dtype::BF16, shape: Vec::new(), span: span(0) }],
             layout: None,
+            rank_split: None,
             assemblies: Vec::new(),
         };
         let config = Config(&checkpoint.config);

@@ -1,11 +1,16 @@
 //! A checkpoint as a list of weights.
 
 use narrowcast_arch::{Architecture, Config, Family, FusionGroup, Role};
-use narrowcast_checkpoint::{Checkpoint, Store};
+use narrowcast_checkpoint::{Checkpoint, Store, Tensor};
+use narrowcast_codec::Component;
 
 use crate::conventions::QuantizationConfig;
+use crate::form::Form;
 use crate::matching::{Dropped, match_tensors};
 use crate::{Error, Weight, pairing};
+
+/// A module has at most this many tensors after its codes.
+const NEIGHBOURS: usize = 8;
 
 /// A checkpoint whose tensors all have a role, and the shape that its config gives them.
 pub struct Model<'a> {
@@ -94,6 +99,30 @@ impl<'a> Model<'a> {
     /// The name on disk of the tensor that holds a weight.
     pub fn source_name(&self, weight: &Weight) -> &str {
         &self.checkpoint.tensors[weight.source].name
+    }
+
+    /// The stored tensor that holds a weight's values or codes, or one of its side tensors. For an expert, that may be a
+    /// stack.
+    pub fn stored_tensor(&self, weight: &Weight, component: Component) -> &Tensor {
+        let codes = &self.checkpoint.tensors[weight.source];
+        let Some(side) = weight.side_tensors.iter().find(|side| side.component == component) else { return codes };
+        let holds_it = |tensor: &&Tensor| {
+            let offsets = tensor.span.offset..tensor.span.offset + tensor.span.len as u64;
+            tensor.span.shard == side.span.shard && offsets.contains(&side.span.offset)
+        };
+        // Tensors are sorted by name, so a side tensor lies just before or after its codes.
+        let (before, after) = self.checkpoint.tensors.split_at(weight.source);
+        let mut nearest_first = after.iter().take(NEIGHBOURS).chain(before.iter().rev()).chain(after);
+        nearest_first.find(holds_it).expect("a side tensor is stored")
+    }
+
+    /// The values of a quantized weight's scales, without a download of their shard.
+    pub fn sampled_scales(&self, weight: &Weight) -> Result<Vec<f32>, narrowcast_checkpoint::Error> {
+        let mut stored = Vec::new();
+        for side in &weight.side_tensors {
+            stored.extend_from_slice(&self.checkpoint.sample(side.span)?);
+        }
+        Ok(Form::of(weight).scale_values(&stored))
     }
 
     /// The fault of a weight whose values are not all finite.

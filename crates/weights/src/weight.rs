@@ -38,7 +38,7 @@ pub struct SideTensor {
 
 impl Weight {
     /// One that is stored as it is read.
-    pub(crate) fn unquantized(spec: TensorSpec, source: usize, dtype: Dtype, data: Span) -> Self {
+    pub fn unquantized(spec: TensorSpec, source: usize, dtype: Dtype, data: Span) -> Self {
         Self { spec, source, dtype, data, transposed: false, format: None, side_tensors: Vec::new() }
     }
 

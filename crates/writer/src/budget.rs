@@ -1,6 +1,7 @@
 //! Divides a memory limit among the shards that are written at once.
 
 use bytesize::ByteSize;
+use narrowcast_checkpoint::Tile;
 use narrowcast_plan::Plan;
 
 use crate::Error;
@@ -85,8 +86,12 @@ impl Costs {
             output_tensors += item.tensors().count();
         }
         let tensors = plan.model.checkpoint.tensors.len().max(plan.model.weights.len()).max(output_tensors);
+        let tiles: usize = plan.model.checkpoint.assemblies.iter().map(|assembly| assembly.tiles.capacity()).sum();
         Self {
-            fixed: BASE_BYTES + BYTES_PER_TENSOR * tensors as u64 + largest_scratch * threads as u64,
+            fixed: BASE_BYTES
+                + (tiles * size_of::<Tile>()) as u64
+                + BYTES_PER_TENSOR * tensors as u64
+                + largest_scratch * threads as u64,
             per_shard: ITEMS_WITH_HELD_SCALES * largest_scales,
             per_piece: largest_piece,
         }

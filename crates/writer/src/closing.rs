@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use narrowcast_checkpoint::{CAPACITY, CARD, CONFIG, Companion, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, json};
+use narrowcast_checkpoint::{
+    CAPACITY, CARD, CONFIG, Companion, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATISTICS, json,
+};
 use narrowcast_plan::{Fallback, Placement, Plan};
 use serde::{Deserialize, Serialize};
 
@@ -74,6 +76,9 @@ pub(crate) fn planned_files(plan: &Plan) -> BTreeSet<String> {
     } else {
         names.extend([CONFIG, INDEX, CAPACITY]);
     }
+    if plan.sharded.is_some() {
+        names.push(SHARDED);
+    }
     if plan.recipe.needs_data() {
         names.push(STATISTICS);
     }
@@ -98,6 +103,9 @@ fn write_side_files(plan: &Plan, folder: &Folder, extras: &Extras) -> Result<Vec
     }
     if let Some(map) = plan.placement.as_ref().and_then(Placement::map) {
         files.push(folder.write(PLACEMENT, &format!("{map}\n"))?);
+    }
+    if let Some(descriptor) = &plan.sharded {
+        files.push(folder.write(SHARDED, &format!("{}\n", serde_json::json!(descriptor)))?);
     }
     if plan.grouped.is_none() {
         files.push(folder.write_json(INDEX, &plan.index())?);

@@ -91,6 +91,11 @@ pub fn forward_cases() -> Vec<String> {
     files.keys().map(|file| file.replace(".safetensors", "")).collect()
 }
 
+/// vLLM's class does not follow one case's rotary setting.
+pub fn engine_for(model: &Model) -> &'static str {
+    if model.config["rope_interleave"] == false { "--engine sglang" } else { "" }
+}
+
 /// transformers' logits for a case, as a logits file.
 pub fn forward_fixture(case: &str) -> String {
     repository(&format!("tests/fixtures/forward/{case}.safetensors")).display().to_string()
@@ -135,6 +140,16 @@ impl Model {
             .iter()
             .map(|(name, (shape, centre, spread))| (name.clone(), Tensor::noise(name, shape, *centre, *spread)));
         Self { config: model["config"].clone(), tensors: tensors.collect() }
+    }
+
+    /// Such activations in the model of [`Self::of`], which has no setting that an engine would not follow.
+    pub fn lively_and_plain(family: &str) -> Self {
+        let mut model = Self::of(family);
+        for (name, tensor) in &mut model.tensors {
+            let centre = if tensor.shape.len() == 1 { 1.0 } else { 0.0 };
+            *tensor = Tensor::noise(name, &tensor.shape, centre, 0.05);
+        }
+        model
     }
 
     pub fn tensor(&mut self, name: &str) -> &mut Tensor {

@@ -16,7 +16,9 @@ use serde_json::Value;
 use self::include::Include;
 pub use self::names::{is_legal, is_read_by_loaders, is_weights};
 use crate::store::refuse_lfs_pointer;
-use crate::{CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, Skipped, Store, json, local_paths, read_whole};
+use crate::{
+    CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, SHARDED, Skipped, Store, json, local_paths, read_whole,
+};
 
 /// Only a file of about a git-lfs pointer's size is checked for being one.
 const LFS_POINTER_SIZES: Range<u64> = 100..200;
@@ -100,7 +102,7 @@ impl Companions {
 
 /// Every file of the source but its config, index and shards.
 fn candidates_in(checkpoint: &Checkpoint) -> BTreeSet<String> {
-    let mut excluded = BTreeSet::from([CONFIG, INDEX, GROUPED]);
+    let mut excluded = BTreeSet::from([CONFIG, INDEX, GROUPED, SHARDED]);
     excluded.extend(checkpoint.shards.iter().map(|shard| shard.file.as_str()));
     checkpoint.store.files().keys().filter(|file| !excluded.contains(file.as_str())).cloned().collect()
 }

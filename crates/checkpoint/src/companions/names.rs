@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, STATISTICS, UNVERIFIED};
+use crate::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATISTICS, UNVERIFIED};
 
 /// Settings in JSON. They can name code, and they can hold the paths of the machine that saved them.
 const SETTINGS: [&str; 10] = [
@@ -57,12 +57,13 @@ static POOLING_CONFIG: LazyLock<Regex> =
 const QUANTIZATION_RECORDS: [&str; 4] =
     ["hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"];
 /// What a conversion writes about itself.
-const OWN_RECORDS: [&str; 6] = [GROUPED, PLACEMENT, CAPACITY, MANIFEST, STATISTICS, UNVERIFIED];
+const OWN_RECORDS: [&str; 7] = [GROUPED, SHARDED, PLACEMENT, CAPACITY, MANIFEST, STATISTICS, UNVERIFIED];
 /// The names under which loaders look for weights. A `params.json` makes vLLM look for `consolidated`.
 static WEIGHTS: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
         r"model(-\d+-of-\d+)?\.safetensors",
         r"consolidated[-.\w]*\.(safetensors|pth)",
+        r"model-rank-\d+-part-\d+\.safetensors",
         r"mtp\.safetensors",
         r"pytorch_model(-\d+-of-\d+)?\.bin",
     ];

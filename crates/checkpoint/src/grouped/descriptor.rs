@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use twox_hash::XxHash3_64;
 
+use super::scale_grid::ScaleOrder;
 use super::{ScaleGrid, Stack};
 use crate::scale_type_of;
 
@@ -20,7 +21,7 @@ const MAX_DIMENSION: usize = 1 << 24;
 pub struct Grouped {
     /// The version of this format.
     pub version: u32,
-    /// `grouped` or `grouped-sm100`.
+    /// `grouped`, `grouped-sm100` or `grouped-sm100-deepgemm`.
     pub layout: String,
     /// Routed experts in a layer.
     pub experts: usize,
@@ -60,10 +61,16 @@ pub struct GroupedLayer {
 impl Grouped {
     /// The version that is written.
     pub const VERSION: u32 = 1;
-    /// The `layout` with row-major scales.
-    const ROW_MAJOR: &str = "grouped";
-    /// The `layout` with Blackwell's scales.
-    pub const BLACKWELL: &str = "grouped-sm100";
+
+    /// The order of MXFP4's scales, if the layout is a known one.
+    fn mxfp4_order(&self) -> Option<ScaleOrder> {
+        match self.layout.as_str() {
+            "grouped" => Some(ScaleOrder::RowMajor),
+            "grouped-sm100" => Some(ScaleOrder::Swizzled),
+            "grouped-sm100-deepgemm" => Some(ScaleOrder::PackedExponents),
+            _ => None,
+        }
+    }
 
     /// Whether these layouts hold experts in a format.
     pub fn holds(format: Format) -> bool {
@@ -102,16 +109,15 @@ impl Grouped {
         whole: [usize; 2],
     ) -> Stack {
         let [rows, columns] = &cut;
-        let for_blackwell = self.layout == Self::BLACKWELL;
         let grid = layer
             .format()
-            .and_then(|format| ScaleGrid::new(format, matrices.len(), rows.len(), columns.len(), for_blackwell));
+            .and_then(|format| ScaleGrid::new(format, matrices.len(), rows.len(), columns.len(), self.mxfp4_order()?));
         Stack { name: format!("{}.{leaf}", layer.module), matrices, cut, whole, grid }
     }
 
     /// Whether a layer that was read from a file places every expert whole. [`Self::stacks`] relies on that.
     pub(super) fn is_valid(&self, layer: &GroupedLayer) -> bool {
-        let has_known_layout = [Self::ROW_MAJOR, Self::BLACKWELL].contains(&self.layout.as_str());
+        let has_known_layout = self.mxfp4_order().is_some();
         let has_usable_sizes =
             [self.experts, self.hidden, self.width].iter().all(|size| (1..=MAX_DIMENSION).contains(size));
         let has_gate_up_and_down = (2..=3).contains(&layer.matrices.len());

@@ -1,11 +1,12 @@
 //! Presents a grouped folder as the ordinary checkpoint that it came from, with experts one by one.
 
 use rayon::prelude::*;
-use serde_json::Value;
 
 use super::Grouped;
-use super::unstack::{ExpertTensors, Mismatch};
-use crate::{Assembly, Error, GROUPED, Store, Tensor, header, read_json};
+use super::unstack::add_rank;
+use crate::store::read_versioned;
+use crate::tiled::{Mismatch, TiledTensors};
+use crate::{Assembly, Error, GROUPED, Store, Tensor, header};
 
 /// What a grouped folder holds.
 pub(crate) struct Unstacked {
@@ -23,9 +24,9 @@ pub(crate) fn open(store: &dyn Store) -> Result<Unstacked, Error> {
     let headers = read_headers(store, &descriptor, &files)?;
     let (common_headers, rank_headers) = headers.split_at(descriptor.common.len());
 
-    let mut experts = ExpertTensors::default();
+    let mut experts = TiledTensors::default();
     for (rank, stored) in rank_headers.iter().enumerate() {
-        experts.add_rank(&descriptor, rank, stored).map_err(|Mismatch { tensor }| {
+        add_rank(&mut experts, &descriptor, rank, stored).map_err(|Mismatch { tensor }| {
             let problem = format!("lacks tensor {tensor} as {GROUPED} describes it. Use the files of one repack");
             Error::invalid(store.describe(&descriptor.ranks[rank]), problem)
         })?;
@@ -38,15 +39,7 @@ pub(crate) fn open(store: &dyn Store) -> Result<Unstacked, Error> {
 
 fn read_descriptor(store: &dyn Store) -> Result<Grouped, Error> {
     let invalid = |problem: String| Error::invalid(store.describe(GROUPED), problem);
-    let document: Value = read_json(store, GROUPED)?;
-    // The version is checked first, since another version may have other fields.
-    let version = &document["version"];
-    if *version != Grouped::VERSION {
-        let known = Grouped::VERSION;
-        return Err(invalid(format!("is of version {version}, and this release reads {known}. Upgrade narrowcast")));
-    }
-    let descriptor: Grouped = serde_json::from_value(document)
-        .map_err(|error| invalid(format!("is not valid: {error}. Restore the original")))?;
+    let descriptor: Grouped = read_versioned(store, GROUPED, Grouped::VERSION)?;
     if let Some(layer) = descriptor.layers.iter().find(|layer| !descriptor.is_valid(layer)) {
         return Err(invalid(format!("does not place every expert of {} whole. Restore the original", layer.module)));
     }

@@ -14,7 +14,7 @@ const INTERLEAVE: usize = 32;
 
 /// The order of the scales in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ScaleOrder {
+pub(super) enum ScaleOrder {
     /// As the encoders write them.
     RowMajor,
     /// DeepGEMM's: an exponent for every row, four columns to a word, with the words column-major.
@@ -25,11 +25,11 @@ enum ScaleOrder {
 
 impl ScaleOrder {
     /// `None` for a format that no grouped layout holds.
-    fn on_blackwell(format: Format) -> Option<Self> {
+    fn on_blackwell(format: Format, of_mxfp4: Self) -> Option<Self> {
         match format {
             Format::Fp8Block => Some(Self::PackedExponents),
             Format::Fp8Channel => Some(Self::RowMajor),
-            Format::Mxfp4 => Some(Self::Swizzled),
+            Format::Mxfp4 => Some(of_mxfp4),
             Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => None,
         }
     }
@@ -52,19 +52,19 @@ pub struct ScaleGrid {
 impl ScaleGrid {
     /// Whether a grouped layout can hold this format's scales.
     pub(super) fn supports(format: Format) -> bool {
-        ScaleOrder::on_blackwell(format).is_some() && format.spec().group_scale.is_some()
+        ScaleOrder::on_blackwell(format, ScaleOrder::Swizzled).is_some() && format.spec().group_scale.is_some()
     }
 
-    /// `None` for a format that no grouped layout holds.
+    /// `None` for a format that no grouped layout holds. A layout is known by its order for MXFP4.
     pub(super) fn new(
         format: Format,
         matrices: usize,
         rows: usize,
         columns: usize,
-        for_blackwell: bool,
+        of_mxfp4: ScaleOrder,
     ) -> Option<Self> {
-        let blackwell_order = ScaleOrder::on_blackwell(format)?;
-        let order = if for_blackwell { blackwell_order } else { ScaleOrder::RowMajor };
+        let blackwell_order = ScaleOrder::on_blackwell(format, of_mxfp4)?;
+        let order = if of_mxfp4 == ScaleOrder::RowMajor { of_mxfp4 } else { blackwell_order };
         let scale_type = format.spec().group_scale?;
         Some(Self { format, scale_type, order, matrices, rows, columns })
     }
@@ -74,10 +74,15 @@ impl ScaleGrid {
         self.order == ScaleOrder::RowMajor
     }
 
+    /// The type of the scales that [`Self::arrange`] takes.
+    pub fn row_major_dtype(self) -> Dtype {
+        dtype_of_scales(self.scale_type)
+    }
+
     /// The type of its tensor.
     pub(super) fn dtype(self) -> Dtype {
         match self.order {
-            ScaleOrder::RowMajor | ScaleOrder::Swizzled => dtype_of_scales(self.scale_type),
+            ScaleOrder::RowMajor | ScaleOrder::Swizzled => self.row_major_dtype(),
             ScaleOrder::PackedExponents => Dtype::I32,
         }
     }

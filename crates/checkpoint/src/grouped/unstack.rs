@@ -2,103 +2,47 @@
 //!
 //! A rank holds a rectangle of each of its experts' matrices. Each rectangle becomes a tile of the ordinary tensor.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use std::collections::HashMap;
 
 use narrowcast_codec::ScaleType;
 use safetensors::Dtype;
 
 use super::{Grouped, GroupedLayer, ScaleGrid, Stack};
-use crate::assembly::{Assembly, RowDecoder, Tile};
+use crate::assembly::RowDecoder;
+use crate::tiled::{Fragment, Mismatch, TiledTensors};
 use crate::{Span, Tensor, element_of, scale_type_of};
 
-/// A tensor is missing, or lacks the type or shape that the descriptor implies.
-pub(super) struct Mismatch {
-    pub tensor: String,
+/// Adds the experts among `tensors`, which are those of one rank's file.
+pub(super) fn add_rank(
+    whole: &mut TiledTensors,
+    descriptor: &Grouped,
+    rank: usize,
+    tensors: &[Tensor],
+) -> Result<(), Mismatch> {
+    let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+    for layer in &descriptor.layers {
+        let (stacks, experts) = descriptor.stacks(layer, rank);
+        for stack in &stacks {
+            let stored = StoredStack::find(layer, stack, experts, &by_name)?;
+            add_stack(whole, &stored, descriptor.experts)?;
+        }
+    }
+    Ok(())
 }
 
-/// The experts' ordinary tensors by name, as far as the ranks that were added hold them.
-#[derive(Default)]
-pub(super) struct ExpertTensors(BTreeMap<String, TiledTensor>);
-
-struct TiledTensor {
-    dtype: Dtype,
-    shape: [usize; 2],
-    tiles: Vec<Tile>,
-}
-
-/// What one slot of one rank holds of an ordinary tensor.
-struct Fragment {
-    /// The name, type and shape are those of the whole ordinary tensor.
-    name: String,
-    dtype: Dtype,
-    shape: [usize; 2],
-    rows: Range<usize>,
-    /// Counted in elements of `dtype`.
-    columns: Range<usize>,
-    span: Span,
-    decoder: Option<RowDecoder>,
-}
-
-impl ExpertTensors {
-    /// Adds the experts among `tensors`, which are those of one rank's file.
-    pub fn add_rank(&mut self, descriptor: &Grouped, rank: usize, tensors: &[Tensor]) -> Result<(), Mismatch> {
-        let by_name = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
-        for layer in &descriptor.layers {
-            let (stacks, experts) = descriptor.stacks(layer, rank);
-            for stack in &stacks {
-                let stored = StoredStack::find(layer, stack, experts, &by_name)?;
-                self.add_stack(&stored, descriptor.experts)?;
+fn add_stack(whole: &mut TiledTensors, stored: &StoredStack, experts_in_layer: usize) -> Result<(), Mismatch> {
+    for slot in 0..stored.experts.len() {
+        for matrix in 0..stored.stack.matrices.len() {
+            whole.add(stored.weights_of(slot, matrix))?;
+            if let Some(scales) = stored.scales_of(slot, matrix) {
+                whole.add(scales)?;
+            }
+            if let Some(bias) = stored.bias_of(slot, matrix, experts_in_layer) {
+                whole.add(bias)?;
             }
         }
-        Ok(())
     }
-
-    /// The tensors, and the assemblies of those that cannot be read straight from one of the `file_count` files.
-    pub fn finish(self, file_count: usize) -> (Vec<Tensor>, Vec<Assembly>) {
-        let mut tensors = Vec::new();
-        let mut assemblies = Vec::new();
-        for (name, TiledTensor { dtype, shape: [rows, columns], tiles }) in self.0 {
-            let span = if let [Tile { span, decoder: None, .. }] = tiles[..] {
-                span
-            } else {
-                let shard = file_count + assemblies.len();
-                let row_bytes = columns * dtype.bitsize() / 8;
-                assemblies.push(Assembly { row_bytes, tiles });
-                Span { shard, offset: 0, len: rows * row_bytes }
-            };
-            tensors.push(Tensor { name, dtype, shape: vec![rows, columns], span });
-        }
-        (tensors, assemblies)
-    }
-
-    fn add_stack(&mut self, stored: &StoredStack, experts_in_layer: usize) -> Result<(), Mismatch> {
-        for slot in 0..stored.experts.len() {
-            for matrix in 0..stored.stack.matrices.len() {
-                self.add(stored.weights_of(slot, matrix))?;
-                if let Some(scales) = stored.scales_of(slot, matrix) {
-                    self.add(scales)?;
-                }
-                if let Some(bias) = stored.bias_of(slot, matrix, experts_in_layer) {
-                    self.add(bias)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn add(&mut self, fragment: Fragment) -> Result<(), Mismatch> {
-        let Fragment { name, dtype, shape, rows, columns, span, decoder } = fragment;
-        let tensor = self.0.entry(name.clone()).or_insert(TiledTensor { dtype, shape, tiles: Vec::new() });
-        if tensor.dtype != dtype {
-            return Err(Mismatch { tensor: name });
-        }
-        let element_bytes = dtype.bitsize() / 8;
-        let bytes = columns.start * element_bytes..columns.end * element_bytes;
-        let is_copy = tensor.tiles.iter().any(|tile| tile.rows == rows && tile.bytes == bytes);
-        tensor.tiles.push(Tile { span, rows, bytes, decoder, is_copy });
-        Ok(())
-    }
+    Ok(())
 }
 
 /// A stack's tensors in a rank's file. In its methods, `matrix` counts the matrices within a slot.
@@ -142,7 +86,7 @@ impl<'a> StoredStack<'a> {
         Fragment {
             name: self.weight_name(slot, matrix),
             dtype: self.weights.dtype,
-            shape: [whole_rows, stack.stored_columns(whole_columns)],
+            shape: vec![whole_rows, stack.stored_columns(whole_columns)],
             rows: rows.clone(),
             columns: stack.stored_columns(columns.start)..stack.stored_columns(columns.end),
             span: self.span_of(self.weights, slot, matrix),
@@ -161,7 +105,7 @@ impl<'a> StoredStack<'a> {
         let mut fragment = Fragment {
             name: format!("{}_scale", self.weight_name(slot, matrix)),
             dtype,
-            shape: grid.format.scale_shape(whole_rows, whole_columns),
+            shape: grid.format.scale_shape(whole_rows, whole_columns).into(),
             rows: rows.start / group_height..rows.end.div_ceil(group_height),
             columns: columns.start / group_width..columns.end.div_ceil(group_width),
             span: self.span_of(scales, slot, matrix),
@@ -190,7 +134,7 @@ impl<'a> StoredStack<'a> {
         Some(Fragment {
             name: format!("{}.{}_bias", self.layer.module, self.projection(matrix)),
             dtype: bias.dtype,
-            shape: [experts_in_layer, whole_rows],
+            shape: vec![experts_in_layer, whole_rows],
             rows: expert..expert + 1,
             columns: rows.clone(),
             span: self.span_of(bias, slot, matrix),

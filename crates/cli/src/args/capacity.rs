@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
-use narrowcast_jobs::{CapacityOptions, Engine, KvDtype, Scheme};
+use narrowcast_jobs::{CapacityOptions, Engine, KvDtype, Scheme, read_recipe};
 
 use super::choice::choice;
 
@@ -15,6 +15,9 @@ pub struct CapacityArgs {
     /// The scheme to size the model in [default: as the model is stored]
     #[arg(long, value_parser = choice::<Scheme>())]
     scheme: Option<Scheme>,
+    /// A TOML recipe to size the model under. Flags override it
+    #[arg(long, value_name = "FILE")]
+    recipe: Option<PathBuf>,
     /// The server: vllm or sglang [default: vllm]
     #[arg(long, value_parser = choice::<Engine>(), hide_possible_values = true)]
     engine: Option<Engine>,
@@ -30,7 +33,7 @@ pub struct CapacityArgs {
     /// The KV cache's type
     #[arg(long, value_name = "TYPE", default_value = "bf16", help_heading = "Load", value_parser = choice::<KvDtype>())]
     kv_dtype: KvDtype,
-    /// A100, A100-40GB, H100, H200, B200, L40S, RTX4090, RTX5090, MI300X, or a TOML file [default: each of those]
+    /// A GPU such as h100, b200, l40s or mi300x, or a TOML file [default: each that is built in]
     #[arg(long, value_name = "NAME", help_heading = "Hardware")]
     gpu: Option<String>,
     /// One GPU's memory, for a GPU of your own
@@ -57,6 +60,9 @@ pub struct CapacityArgs {
     /// Pipeline stages
     #[arg(long, value_name = "N", help_heading = "Split")]
     pp: Option<usize>,
+    /// Add N slots to each layer, for copies of hot experts
+    #[arg(long, value_name = "N", help_heading = "Split")]
+    redundant: Option<usize>,
 }
 
 /// In a context length, `k` customarily means 1,024 and `m` its square.
@@ -77,23 +83,25 @@ fn parse_tokens(text: &str) -> Result<usize, String> {
     }
 }
 
-impl From<CapacityArgs> for CapacityOptions {
-    fn from(args: CapacityArgs) -> Self {
-        let mut options = Self::new(args.model);
-        options.scheme = args.scheme;
-        options.engine = args.engine;
-        options.kv_dtype = args.kv_dtype;
-        options.context = args.context;
-        options.requests = args.requests;
-        options.gpu = args.gpu;
-        options.gpus = args.gpus;
-        options.memory_fraction = args.memory_fraction;
-        options.gpu_memory = args.gpu_memory.map(|size| size.as_u64());
-        options.overhead = args.overhead.map(|size| size.as_u64());
-        options.tp = args.tp;
-        options.ep = args.ep;
-        options.dp = args.dp;
-        options.pp = args.pp;
-        options
+impl CapacityArgs {
+    pub fn into_options(self) -> anyhow::Result<CapacityOptions> {
+        let mut options = CapacityOptions::new(self.model);
+        options.recipe = self.recipe.map(read_recipe).transpose()?;
+        options.redundant = self.redundant;
+        options.scheme = self.scheme;
+        options.engine = self.engine;
+        options.kv_dtype = self.kv_dtype;
+        options.context = self.context;
+        options.requests = self.requests;
+        options.gpu = self.gpu;
+        options.gpus = self.gpus;
+        options.memory_fraction = self.memory_fraction;
+        options.gpu_memory = self.gpu_memory.map(|size| size.as_u64());
+        options.overhead = self.overhead.map(|size| size.as_u64());
+        options.tp = self.tp;
+        options.ep = self.ep;
+        options.dp = self.dp;
+        options.pp = self.pp;
+        Ok(options)
     }
 }

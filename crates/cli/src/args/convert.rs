@@ -56,6 +56,9 @@ pub struct ConvertArgs {
     /// Refuse what this engine would not load [default: vLLM, and as many others as possible]
     #[arg(long, help_heading = "Engine", value_parser = choice::<Engine>())]
     engine: Option<Engine>,
+    /// Refuse what it would not serve on this GPU, named as for `capacity` [default: h100]
+    #[arg(long, value_name = "NAME", help_heading = "Engine")]
+    gpu: Option<String>,
     /// Refuse what would not load on N ranks [default: --ep]
     #[arg(long, value_name = "N", help_heading = "Engine")]
     tp: Option<usize>,
@@ -78,6 +81,9 @@ pub struct ConvertArgs {
     /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
     #[arg(long, value_name = "GLOB", help_heading = "Output")]
     include: Vec<String>,
+    /// Leave out tensors that are no part of the family's model, such as a trainer's value head
+    #[arg(long, help_heading = "Output")]
+    drop_extra_tensors: bool,
     /// Plan and report, but write nothing and download no weights
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
@@ -100,6 +106,7 @@ impl ConvertArgs {
         recipe.scheme = self.scheme.or(recipe.scheme);
         recipe.scales = self.scales.or(recipe.scales);
         recipe.engine = self.engine.or(recipe.engine);
+        recipe.gpu = self.gpu.or(recipe.gpu);
         recipe.tp = self.tp.or(recipe.tp);
         recipe.ep = self.ep.or(recipe.ep);
         recipe.shard_size = self.shard_size.map(|size| size.as_u64()).or(recipe.shard_size);
@@ -114,6 +121,9 @@ impl ConvertArgs {
         }
         if self.kv_scales {
             recipe.kv_scales = Some(true);
+        }
+        if self.drop_extra_tensors {
+            recipe.drop_extra_tensors = Some(true);
         }
         recipe.base_model = self.base_model.or(recipe.base_model);
         recipe.layout = self.layout.or(recipe.layout);

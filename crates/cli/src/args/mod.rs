@@ -17,7 +17,7 @@ pub use self::capacity::CapacityArgs;
 use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
 use self::release::{BatchArgs, CheckArgs};
-use self::repack::RepackArgs;
+use self::repack::{PlaceArgs, RepackArgs};
 pub use self::verify::VerifyArgs;
 use self::verify::{LogitsArgs, ReferenceArgs};
 
@@ -67,6 +67,11 @@ pub enum Command {
         after_help = "Example:\n  narrowcast repack ./model-fp8 ./model-ep8 --layout grouped --ep 8 --loads loads.json --redundant 8"
     )]
     Repack(Box<RepackArgs>),
+    /// Write SGLang's map of experts to ranks, for a checkpoint that stays as it is
+    #[command(
+        after_help = "Example:\n  narrowcast place ./model-fp8 placement.json --ep 8 --loads loads.json --redundant 8"
+    )]
+    Place(Box<PlaceArgs>),
     /// Convert, verify and report every source with every recipe. Exits 1 if a job misses its gate
     #[command(after_help = r#"Example:
   narrowcast batch release.toml

@@ -39,7 +39,10 @@ pub struct CheckArgs {
     /// Who must load it [default: the one that it was converted for, or vllm]
     #[arg(long, value_parser = choice::<Engine>())]
     engine: Option<Engine>,
-    /// On N ranks [default: --ep]
+    /// On this GPU, named as for `capacity` [default: the one that it was converted for, or h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
+    /// On N ranks [default: --ep, or those of its rank files]
     #[arg(long, value_name = "N")]
     tp: Option<usize>,
     /// The ranks divide the experts N ways [default: 1]
@@ -60,6 +63,7 @@ impl From<CheckArgs> for CheckOptions {
     fn from(args: CheckArgs) -> Self {
         let mut options = Self::new(args.checkpoint);
         options.engine = args.engine;
+        options.gpu = args.gpu;
         options.tp = args.tp;
         options.ep = args.ep;
         options.headers_only = args.headers_only;

@@ -1,10 +1,10 @@
-//! The flags of `repack`, and those of a placement, which `convert` shares.
+//! The flags of `repack` and `place`, and those of a placement, which `convert` shares.
 
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
-use narrowcast_jobs::{Engine, Layout, RepackOptions};
+use narrowcast_jobs::{Engine, Layout, PlaceOptions, RepackOptions};
 
 use super::choice::choice;
 
@@ -20,13 +20,16 @@ pub struct RepackArgs {
     /// Whose names a stack gets, and who must load it [default: vllm]
     #[arg(long, value_parser = choice::<Engine>())]
     engine: Option<Engine>,
+    /// The GPU that must serve it, named as for `capacity`
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
     /// The number of ranks [default: --ep]
     #[arg(long, value_name = "N")]
     tp: Option<usize>,
     /// They divide the experts N ways, and slice each expert tp / ep ways [default: 1]
     #[arg(long, value_name = "N")]
     ep: Option<usize>,
-    /// The most tensor bytes in one file, apart from a rank's [default: 2GB]
+    /// The most tensor bytes in one file, apart from those of a grouped layout's ranks [default: 2GB]
     #[arg(long, value_name = "SIZE", help_heading = "Output")]
     shard_size: Option<ByteSize>,
     /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
@@ -57,7 +60,7 @@ pub struct PlacementArgs {
     /// Add N slots to each layer, for copies of hot experts
     #[arg(long, value_name = "N")]
     pub redundant: Option<usize>,
-    /// The nodes that the ranks are on [default: one for each 8 ranks]
+    /// The nodes that the ranks are on [default: as few as hold them]
     #[arg(long, value_name = "N")]
     pub nodes: Option<usize>,
 }
@@ -66,6 +69,7 @@ impl From<RepackArgs> for RepackOptions {
     fn from(args: RepackArgs) -> Self {
         let mut options = Self::new(args.checkpoint, args.out, args.layout);
         options.engine = args.engine;
+        options.gpu = args.gpu;
         options.tp = args.tp;
         options.ep = args.ep;
         options.include = args.include;
@@ -77,6 +81,37 @@ impl From<RepackArgs> for RepackOptions {
         options.resources.threads = args.threads;
         options.resources.memory = args.memory.map(|size| size.as_u64());
         options.shard_size = args.shard_size.map(|size| size.as_u64());
+        options
+    }
+}
+
+#[derive(Args)]
+pub struct PlaceArgs {
+    /// A folder or a Hub id. No weights are read or downloaded
+    checkpoint: PathBuf,
+    /// The JSON file to write
+    out: PathBuf,
+    /// The ranks divide the experts N ways
+    #[arg(long, value_name = "N")]
+    ep: usize,
+    /// The number of ranks [default: --ep]
+    #[arg(long, value_name = "N")]
+    tp: Option<usize>,
+    /// The GPU that will serve it, named as for `capacity` [default: h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
+
+impl From<PlaceArgs> for PlaceOptions {
+    fn from(args: PlaceArgs) -> Self {
+        let mut options = Self::new(args.checkpoint, args.out, args.ep);
+        options.tp = args.tp;
+        options.gpu = args.gpu;
+        options.loads = args.placement.loads;
+        options.redundant = args.placement.redundant;
+        options.nodes = args.placement.nodes;
         options
     }
 }

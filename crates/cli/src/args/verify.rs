@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
-use narrowcast_jobs::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+use narrowcast_jobs::{Engine, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
+use super::choice::choice;
 use super::resources::ResourceArgs;
 
 #[derive(Args)]
@@ -13,9 +14,15 @@ pub struct VerifyArgs {
     source: PathBuf,
     /// What to judge: a folder, a Hub id or a logits file
     candidate: PathBuf,
-    /// Round the inputs of quantized matrices as the candidate's config declares; =false judges the weights alone
+    /// Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights alone
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
     activations: bool,
+    /// The engine that will serve the candidate [default: vllm, or sglang if only that reads it]
+    #[arg(long, value_parser = choice::<Engine>())]
+    engine: Option<Engine>,
+    /// The GPU that will serve it, named as for `capacity` [default: h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -103,6 +110,8 @@ impl From<VerifyArgs> for VerifyOptions {
         options.min_top1 = args.min_top1;
         options.max_tensor_error = args.max_tensor_error;
         options.activations = args.activations;
+        options.engine = args.engine;
+        options.gpu = args.gpu;
         options.text = args.text.into();
         options.resources = args.resources.into();
         options

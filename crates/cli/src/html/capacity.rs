@@ -4,9 +4,8 @@ use narrowcast_jobs::{CapacityReport, KvDtype, Setup};
 use serde_json::json;
 
 use super::page;
-use super::plot::{self, Plot, PlotBar};
-use crate::render::capacity::{notes, setups, split, summary, tables, verdict};
-use crate::render::size;
+use super::plot::{self, Bar, Tone};
+use crate::render::capacity::{notes, served, setups, shown_splits, split, summary, tables};
 
 /// The chart of the KV cache has this many bars, each for twice the context of the one before.
 const CONTEXT_BARS: u32 = 6;
@@ -24,7 +23,7 @@ pub fn capacity(report: &CapacityReport) -> String {
         "notes": notes(report),
         "schemes": weights_by_scheme(report),
         "cache": (!report.caches.is_empty()).then(|| cache_by_context(report)),
-        "requests": (!report.splits.is_empty()).then(|| requests_by_split(&report.splits)),
+        "requests": requests_by_split(report),
     });
     page::render(include_str!("capacity.html"), context)
 }
@@ -32,40 +31,43 @@ pub fn capacity(report: &CapacityReport) -> String {
 struct SizeBar {
     label: String,
     bytes: u64,
-    marked: bool,
+    tone: Tone,
 }
 
-fn size_plot(sizes: Vec<SizeBar>) -> Plot {
+fn size_plot(sizes: Vec<SizeBar>) -> String {
     let has_gigabytes = sizes.iter().any(|bar| bar.bytes >= GIGABYTE);
     let (unit_bytes, unit) = if has_gigabytes { (GIGABYTE, " GB") } else { (MEGABYTE, " MB") };
-    let bar = |SizeBar { label, bytes, marked }| PlotBar {
+    let bar = |SizeBar { label, bytes, tone }| Bar {
         value: bytes as f64 / unit_bytes as f64,
-        title: format!("{label}: {}", size(bytes)),
-        // The page breaks a label into lines at its spaces.
+        // A chart breaks a label into lines at its spaces.
         label: Some(label.replace('-', "- ")),
-        marked,
+        tone,
     };
-    plot::bars(sizes.into_iter().map(bar).collect(), unit)
+    plot::columns(&Vec::from_iter(sizes.into_iter().map(bar)), unit)
 }
 
-fn weights_by_scheme(report: &CapacityReport) -> Plot {
+fn weights_by_scheme(report: &CapacityReport) -> String {
     let mut bars = Vec::new();
     for scheme in &report.schemes {
         if let Some(bytes) = scheme.weight_bytes {
-            bars.push(SizeBar { label: scheme.scheme.to_string(), bytes, marked: !scheme.status.is_usable() });
+            bars.push(SizeBar {
+                label: scheme.scheme.to_string(),
+                bytes,
+                tone: Tone::failed_if(!scheme.status.is_usable()),
+            });
         }
     }
     size_plot(bars)
 }
 
-fn cache_by_context(report: &CapacityReport) -> Plot {
+fn cache_by_context(report: &CapacityReport) -> String {
     let bar = |context: u64| {
         let label = if context.is_multiple_of(TOKENS_PER_K) {
             format!("{}k", context / TOKENS_PER_K)
         } else {
             context.to_string()
         };
-        SizeBar { label, bytes: request_cache_bytes(report, context), marked: false }
+        SizeBar { label, bytes: request_cache_bytes(report, context), tone: Tone::Plain }
     };
     let contexts = (0..CONTEXT_BARS).rev().map(|halvings| report.context >> halvings);
     size_plot(contexts.filter(|&context| context > 0).map(bar).collect())
@@ -83,12 +85,17 @@ fn request_cache_bytes(report: &CapacityReport, context: u64) -> u64 {
     sizes.fold(0, u64::saturating_add)
 }
 
-fn requests_by_split(splits: &[Setup]) -> Plot {
-    let bar = |(row, setup): (usize, &Setup)| PlotBar {
-        value: if setup.status.is_usable() { setup.requests } else { 0.0 },
-        label: Some((row + 1).to_string()),
-        title: format!("{}: {}", split(setup), verdict(setup)),
-        marked: !setup.fits,
+/// Without the GPU's bandwidth, the bars are the requests that are held.
+fn requests_by_split(report: &CapacityReport) -> Option<String> {
+    let bar = |setup: &Setup| {
+        let is_chosen = setup.fits && report.setup.as_ref().is_some_and(|chosen| split(chosen) == split(setup));
+        let (value, figure) = match setup.requests_per_second {
+            Some(rate) => (rate, format!("{} a second", served(setup))),
+            None => (setup.requests, format!("{:.1} at once", setup.requests)),
+        };
+        let label = format!("{}: {figure}{}", split(setup), if is_chosen { " (chosen)" } else { "" });
+        Bar { value, label: Some(label), tone: if is_chosen { Tone::Chosen } else { Tone::Plain } }
     };
-    plot::bars(splits.iter().enumerate().map(bar).collect(), "")
+    let bars: Vec<_> = shown_splits(report).into_iter().filter(|setup| setup.fits).map(bar).collect();
+    (!bars.is_empty()).then(|| plot::rows(&bars))
 }

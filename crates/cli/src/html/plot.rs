@@ -1,65 +1,115 @@
-//! The geometry of a bar chart, in percent of its area. `page.html` draws it.
+//! Bar charts, as SVG for a page.
 
-use serde::Serialize;
+use plotters::coord::Shift;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-/// The axis is divided into at most this many steps.
-const MAX_STEPS: f64 = 5.0;
+/// The size at which a chart is drawn. The page scales it.
+const WIDTH: u32 = 480;
+const HEIGHT: u32 = 230;
+const FONT_SIZE: u32 = 15;
+const LINE_HEIGHT: u32 = 22;
+const AXIS_LABELS: usize = 5;
+/// The share of its place that a bar leaves free on each side.
+const GAP: f64 = 0.08;
+/// Colours that read on a light page and on a dark one.
+const INK: RGBColor = RGBColor(0x7a, 0x83, 0x94);
 
-pub struct PlotBar {
+/// How a bar is coloured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tone {
+    Plain,
+    Failed,
+    Chosen,
+}
+
+pub struct Bar {
     pub value: f64,
-    /// Shown under it, a word on each line.
     pub label: Option<String>,
-    /// Shown on hover.
-    pub title: String,
-    /// Whether it is drawn in red.
-    pub marked: bool,
+    pub tone: Tone,
 }
 
-#[derive(Serialize)]
-pub struct Plot {
-    /// The width of one bar.
-    width: f64,
-    bars: Vec<PlacedBar>,
-    /// The height and the label of each grid line.
-    lines: Vec<(f64, String)>,
-}
-
-#[derive(Serialize)]
-struct PlacedBar {
-    left: f64,
-    height: f64,
-    label: Option<String>,
-    title: String,
-    marked: bool,
-}
-
-/// `unit` follows each number on the axis. A value that is not finite fills the height.
-pub fn bars(bars: Vec<PlotBar>, unit: &str) -> Plot {
-    let largest = bars
-        .iter()
-        .map(|bar| bar.value)
-        .filter(|value| value.is_finite() && *value > 0.0)
-        .reduce(f64::max)
-        .unwrap_or(1.0);
-    let step = round_step(largest);
-    let steps = (largest / step).ceil();
-    let width = 100.0 / bars.len() as f64;
-    let decimals = (-step.log10().floor()).max(0.0) as usize;
-    let mut lines = Vec::new();
-    for index in (0..=steps as u8).map(f64::from) {
-        lines.push((100.0 * index / steps, format!("{:.decimals$}{unit}", index * step)));
+impl Tone {
+    pub fn failed_if(has_failed: bool) -> Self {
+        if has_failed { Self::Failed } else { Self::Plain }
     }
-    let mut placed = Vec::new();
-    for (index, PlotBar { value, label, title, marked }) in bars.into_iter().enumerate() {
-        let height = (100.0 * value / (steps * step)).min(100.0);
-        placed.push(PlacedBar { left: index as f64 * width, height, label, title, marked });
+
+    fn colour(self) -> RGBColor {
+        match self {
+            Self::Plain => RGBColor(0x4f, 0x82, 0xd6),
+            Self::Failed => RGBColor(0xd6, 0x4f, 0x4f),
+            Self::Chosen => RGBColor(0x2e, 0xa0, 0x5a),
+        }
     }
-    Plot { width, lines, bars: placed }
 }
 
-/// The smallest step of 1, 2 or 5 times a power of ten that reaches `largest` within [`MAX_STEPS`].
-fn round_step(largest: f64) -> f64 {
-    let exponent = (largest / MAX_STEPS).log10().floor();
-    let candidates = [1.0, 2.0, 5.0, 10.0].map(|digit| digit * 10f64.powf(exponent));
-    candidates.into_iter().find(|step| MAX_STEPS * step >= largest).unwrap_or(largest)
+type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+
+/// Upright bars with their labels below. `unit` follows each number on the axis. A value that is not finite fills the
+/// height.
+pub fn columns(bars: &[Bar], unit: &str) -> String {
+    draw((WIDTH, HEIGHT), |area| {
+        let top = axis_end(bars);
+        let mut chart = ChartBuilder::on(area)
+            .margin(8)
+            .y_label_area_size(64)
+            .x_label_area_size(2 * LINE_HEIGHT)
+            .build_cartesian_2d(0.0..bars.len() as f64, 0.0..top)?;
+        chart
+            .configure_mesh()
+            .disable_x_mesh()
+            .disable_x_axis()
+            .max_light_lines(0)
+            .bold_line_style(INK.mix(0.3))
+            .axis_style(TRANSPARENT)
+            .label_style(font())
+            .y_labels(AXIS_LABELS)
+            .y_label_formatter(&|value| format!("{}{unit}", *value as f32))
+            .draw()?;
+        for (place, bar) in (0..).map(f64::from).zip(bars) {
+            let corners = [(place + GAP, 0.0), (place + 1.0 - GAP, bar.value.min(top))];
+            chart.draw_series([Rectangle::new(corners, bar.tone.colour().filled())])?;
+            let (x, y) = chart.backend_coord(&(place + 0.5, 0.0));
+            for (line, word) in (0..).zip(bar.label.iter().flat_map(|label| label.split(' '))) {
+                let style = font().pos(Pos::new(HPos::Center, VPos::Top));
+                area.draw_text(word, &style, (x, y + 6 + line * FONT_SIZE as i32))?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Bars one below the other, each under its label, for labels that are too long to stand side by side.
+pub fn rows(bars: &[Bar]) -> String {
+    let height = 2 * LINE_HEIGHT * bars.len() as u32;
+    draw((2 * WIDTH, height), |area| {
+        let end = axis_end(bars);
+        let mut chart = ChartBuilder::on(area).build_cartesian_2d(0.0..end, bars.len() as f64..0.0)?;
+        for (place, bar) in (0..).map(f64::from).zip(bars) {
+            let corners = [(0.0, place + 0.5), (bar.value.min(end), place + 1.0 - 2.0 * GAP)];
+            chart.draw_series([Rectangle::new(corners, bar.tone.colour().filled())])?;
+            let colour = if bar.tone == Tone::Chosen { bar.tone.colour() } else { INK };
+            let label = Text::new(bar.label.clone().unwrap_or_default(), (0.0, place + GAP), font().color(&colour));
+            chart.draw_series([label])?;
+        }
+        Ok(())
+    })
+}
+
+fn draw(size: (u32, u32), contents: impl FnOnce(&DrawingArea<SVGBackend, Shift>) -> Drawn) -> String {
+    let mut svg = String::new();
+    let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+    contents(&area).and_then(|()| area.present()).expect("drawing into a string does not fail");
+    drop(area);
+    svg
+}
+
+fn font() -> TextStyle<'static> {
+    ("sans-serif", FONT_SIZE).into_font().color(&INK)
+}
+
+/// A little past the longest bar.
+fn axis_end(bars: &[Bar]) -> f64 {
+    let lengths = bars.iter().map(|bar| bar.value).filter(|value| value.is_normal() && *value > 0.0);
+    1.05 * lengths.reduce(f64::max).unwrap_or(1.0)
 }

@@ -4,7 +4,7 @@ use narrowcast_jobs::{Histogram, LayerReport, TensorReport, TokenReport, VerifyR
 use serde_json::{Value, json};
 
 use super::page;
-use super::plot::{self, Plot, PlotBar};
+use super::plot::{self, Bar, Tone};
 use crate::render::printable;
 use crate::render::verify::{describe_text, figure, metrics, percent};
 
@@ -53,32 +53,30 @@ fn tensor_row(tensor: &TensorReport) -> Value {
 }
 
 /// Shows the bins from the last power of ten before any token, to one bin past the last token.
-fn distribution(Histogram { edges, counts, .. }: &Histogram) -> Plot {
+fn distribution(Histogram { edges, counts, .. }: &Histogram) -> String {
     let is_decade = |edge: f64| (edge.log10() - edge.log10().round()).abs() < DECADE_TOLERANCE;
     let first_used = counts.iter().position(|&count| count > 0).unwrap_or(0);
     let last_used = counts.iter().rposition(|&count| count > 0).unwrap_or(0);
     let first = edges[..=first_used].iter().rposition(|&edge| is_decade(edge)).unwrap_or(0);
     let last = last_used.max(first + MIN_BINS_AFTER_FIRST) + 1;
-    let bar = |(&edge, &count): (&f64, &u64)| PlotBar {
+    let bar = |(&edge, &count): (&f64, &u64)| Bar {
         value: count as f64,
         label: is_decade(edge).then(|| format!("1e{:.0}", edge.log10())),
-        title: format!("{count} tokens from {}", figure(edge)),
-        marked: false,
+        tone: Tone::Plain,
     };
-    plot::bars(edges.iter().zip(counts).take(last + 1).skip(first).map(bar).collect(), "")
+    plot::columns(&Vec::from_iter(edges.iter().zip(counts).take(last + 1).skip(first).map(bar)), "")
 }
 
 /// `None` if no layer has this share.
-fn by_layer(report: &VerifyReport, share: fn(&LayerReport) -> Option<f64>) -> Option<Plot> {
+fn by_layer(report: &VerifyReport, share: fn(&LayerReport) -> Option<f64>) -> Option<String> {
     if report.layers.iter().all(|layer| share(layer).is_none()) {
         return None;
     }
     let label_interval = report.layers.len().div_ceil(LAYER_LABELS) as u64;
-    let bar = |layer: &LayerReport| PlotBar {
+    let bar = |layer: &LayerReport| Bar {
         value: 100.0 * share(layer).unwrap_or(0.0),
         label: layer.layer.is_multiple_of(label_interval).then(|| layer.layer.to_string()),
-        title: format!("layer {}: {}", layer.layer, share(layer).map_or("no experts".into(), percent)),
-        marked: report.failures.iter().any(|failure| failure.layer == Some(layer.layer)),
+        tone: Tone::failed_if(report.failures.iter().any(|failure| failure.layer == Some(layer.layer))),
     };
-    Some(plot::bars(report.layers.iter().map(bar).collect(), "%"))
+    Some(plot::columns(&Vec::from_iter(report.layers.iter().map(bar)), "%"))
 }

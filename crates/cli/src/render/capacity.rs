@@ -4,6 +4,7 @@ use indicatif::HumanCount;
 use narrowcast_jobs::{CapacityReport, KvDtype, Setup, Status};
 use serde::Serialize;
 
+use super::engines::kernel;
 use super::table::{Column, Table};
 use super::text::{count, paragraphs, section, size};
 
@@ -11,8 +12,6 @@ use super::text::{count, paragraphs, section, size};
 pub struct TitledTable {
     title: String,
     table: Table,
-    /// Whether a page numbers its rows, so that a chart can refer to them.
-    is_numbered: bool,
 }
 
 /// What is known of one setup.
@@ -25,20 +24,20 @@ pub struct SetupSummary {
 
 #[derive(Serialize)]
 struct SetupFact {
-    name: &'static str,
+    name: String,
     value: String,
     is_command: bool,
 }
 
 impl SetupFact {
-    fn prose(name: &'static str, value: String) -> Self {
-        Self { name, value, is_command: false }
+    fn prose(name: &str, value: String) -> Self {
+        Self { name: name.to_owned(), value, is_command: false }
     }
 }
 
 pub fn capacity(report: &CapacityReport) -> String {
     let mut parts = vec![Some(format!("{}\n  {}", report.model, summary(report)))];
-    for TitledTable { title, table, .. } in tables(report) {
+    for TitledTable { title, table } in tables(report) {
         parts.push(Some(format!("{title}\n{}", table.to_text())));
     }
     parts.push(section("Notes", notes(report)));
@@ -50,7 +49,11 @@ pub fn capacity(report: &CapacityReport) -> String {
 }
 
 pub fn summary(report: &CapacityReport) -> String {
-    let scheme = report.scheme.map_or("as stored".to_owned(), |scheme| format!("as {scheme}"));
+    let scheme = match report.scheme {
+        _ if report.has_recipe => "under the recipe".to_owned(),
+        Some(scheme) => format!("as {scheme}"),
+        None => "as stored".to_owned(),
+    };
     let total = parameters(report.total_params);
     let active = parameters(report.active_params);
     format!("{total} parameters, {active} active; {} {scheme}", size(report.weight_bytes))
@@ -64,14 +67,10 @@ fn parameters(count: u64) -> String {
     }
 }
 
+/// In the engine's own flags.
 pub fn split(setup: &Setup) -> String {
-    let mut text = format!("tp {}", setup.tp);
-    for (name, ways) in [("ep", setup.ep), ("dp", setup.dp), ("pp", setup.pp)] {
-        if ways > 1 {
-            text += &format!(" {name} {ways}");
-        }
-    }
-    text
+    let server = if setup.split_flags.is_empty() { "one GPU" } else { &setup.split_flags };
+    if setup.replicas > 1 { format!("{} servers of {server}", setup.replicas) } else { server.to_owned() }
 }
 
 pub fn verdict(setup: &Setup) -> &'static str {
@@ -102,10 +101,11 @@ pub fn setups(report: &CapacityReport) -> Vec<SetupSummary> {
 fn facts(report: &CapacityReport, setup: &Setup) -> Vec<SetupFact> {
     let mut facts = vec![SetupFact::prose("verdict", setup.reason.clone())];
     if setup.status.is_usable() {
+        facts.extend(setup.kernels.iter().filter_map(kernel).map(|line| SetupFact::prose("kernel", line)));
         let memory = format!(
             "{}, at a memory fraction of {}: {} of weights, {} of assumed overhead, {} of cache",
             size(setup.gpu_bytes),
-            setup.memory_fraction,
+            setup.memory_fraction as f32,
             weights_on_rank(setup),
             size(setup.overhead_bytes),
             size(setup.kv_budget_bytes)
@@ -130,10 +130,24 @@ fn facts(report: &CapacityReport, setup: &Setup) -> Vec<SetupFact> {
                 .push(SetupFact::prose("", format!("all-to-all traffic allows at most {} tokens/s", rate(all_to_all))));
         }
     }
-    if let Some(command) = &setup.command
-        && setup.fits
-    {
-        facts.push(SetupFact { name: "launch", value: command.clone(), is_command: true });
+    if setup.fits {
+        facts.extend(launch_facts(setup));
+    }
+    facts
+}
+
+fn launch_facts(setup: &Setup) -> Vec<SetupFact> {
+    let mut facts = Vec::new();
+    for (node, command) in setup.commands.iter().enumerate() {
+        let name = if setup.nodes > 1 { format!("node {node}") } else { "launch".to_owned() };
+        facts.push(SetupFact { name, value: command.clone(), is_command: true });
+    }
+    if setup.nodes > 1 {
+        facts.push(SetupFact::prose("", "HEAD_NODE is the address of node 0".to_owned()));
+    }
+    if setup.replicas > 1 {
+        let advice = "each on GPUs and a port of its own, behind a load balancer";
+        facts.push(SetupFact::prose("", format!("start {} such servers, {advice}", setup.replicas)));
     }
     facts
 }
@@ -143,7 +157,8 @@ pub fn notes(report: &CapacityReport) -> Vec<String> {
     let refusals = schemes.map(|scheme| {
         format!("{} does not serve {}: {}", report.engine, scheme.scheme, scheme.reason.as_deref().unwrap_or_default())
     });
-    refusals.chain(report.assumptions.iter().cloned()).collect()
+    let of_gpus = report.gpu_refusals.iter().map(|reason| format!("{} does not serve it {reason}", report.engine));
+    report.advice.iter().cloned().chain(refusals).chain(of_gpus).chain(report.assumptions.iter().cloned()).collect()
 }
 
 /// The tables that have any rows.
@@ -169,7 +184,7 @@ fn weights_table(report: &CapacityReport) -> TitledTable {
     }
     let total_bytes: Vec<Option<u64>> = report.schemes.iter().map(|scheme| scheme.weight_bytes).collect();
     rows.push(row("all".to_owned(), report.total_params, report.active_params, &total_bytes));
-    TitledTable { title: "Weights".into(), table: Table { columns, rows }, is_numbered: false }
+    TitledTable { title: "Weights".into(), table: Table { columns, rows } }
 }
 
 fn cache_table(report: &CapacityReport) -> TitledTable {
@@ -188,7 +203,15 @@ fn cache_table(report: &CapacityReport) -> TitledTable {
         [kind, cache.layers.to_string(), token_bf16, token_fp8, request_bf16, request_fp8]
     });
     let title = format!("KV cache, for a request of {} tokens", HumanCount(report.context));
-    TitledTable { title, table: Table::new(columns, rows), is_numbered: false }
+    TitledTable { title, table: Table::new(columns, rows) }
+}
+
+/// Those of one server, and those of several that fit. The ones that serve the most come first.
+pub fn shown_splits(report: &CapacityReport) -> Vec<&Setup> {
+    let mut splits: Vec<_> = report.splits.iter().filter(|setup| setup.replicas == 1 || setup.fits).collect();
+    let rate = |setup: &Setup| setup.requests_per_second.unwrap_or(0.0);
+    splits.sort_by(|left, right| rate(right).total_cmp(&rate(left)));
+    splits
 }
 
 fn splits_table(report: &CapacityReport) -> TitledTable {
@@ -196,28 +219,26 @@ fn splits_table(report: &CapacityReport) -> TitledTable {
         Column::left("split"),
         Column::right("weights on a rank"),
         Column::right("requests"),
+        Column::right("served a second"),
         Column::prose("verdict"),
     ];
-    let rows = report.splits.iter().enumerate().map(|(index, setup)| {
-        let explanation = explain_split(setup, &report.splits[..index]);
-        [split(setup), weights_on_rank(setup), requests(setup), explanation]
+    let splits = shown_splits(report);
+    let rows = splits.iter().enumerate().map(|(index, setup)| {
+        let explanation = explain_split(setup, &splits[..index]);
+        [split(setup), weights_on_rank(setup), requests(setup), served(setup), explanation]
     });
     let gpus = report.setup.as_ref().map_or(0, |setup| setup.gpus);
-    TitledTable {
-        title: format!("Splits of {}", count(gpus, "GPU")),
-        table: Table::new(columns, rows),
-        is_numbered: true,
-    }
+    TitledTable { title: format!("Splits of {}", count(gpus, "GPU")), table: Table::new(columns, rows) }
 }
 
 /// The verdict with its reason, or with a pointer to an earlier row that has the same reason.
-fn explain_split(setup: &Setup, earlier_rows: &[Setup]) -> String {
+fn explain_split(setup: &Setup, earlier_rows: &[&Setup]) -> String {
     let verdict = verdict(setup);
     if setup.status == Status::Loads {
         return verdict.to_owned();
     }
     match earlier_rows.iter().find(|earlier| earlier.reason == setup.reason) {
-        Some(earlier) => format!("{verdict}, as {}", split(earlier)),
+        Some(_) => format!("{verdict}, as above"),
         None => format!("{verdict}: {}", setup.reason),
     }
 }
@@ -234,7 +255,7 @@ fn fewest_gpus_table(report: &CapacityReport) -> TitledTable {
         [setup.gpu.clone(), setup.gpus.to_string(), split(setup), weights_on_rank(setup), requests(setup)]
     });
     let title = format!("The fewest GPUs, in {}", report.engine);
-    TitledTable { title, table: Table::new(columns, rows), is_numbered: false }
+    TitledTable { title, table: Table::new(columns, rows) }
 }
 
 fn weights_on_rank(setup: &Setup) -> String {
@@ -243,4 +264,8 @@ fn weights_on_rank(setup: &Setup) -> String {
 
 fn requests(setup: &Setup) -> String {
     if setup.status.is_usable() { format!("{:.1}", setup.requests) } else { "-".into() }
+}
+
+pub fn served(setup: &Setup) -> String {
+    setup.requests_per_second.map_or("-".to_owned(), |rate| format!("{rate:.2}"))
 }

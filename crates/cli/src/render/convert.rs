@@ -1,10 +1,15 @@
-//! The report of `convert` and `repack`.
+//! The report of `convert`, `repack` and `place`.
 
-use narrowcast_jobs::{Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, Status, Verdict};
+use narrowcast_jobs::{
+    Balance, CalibrationRecord, ConvertReport, Engine, Outcome, PartReport, PlaceReport, Status, Verdict,
+};
 
 use super::table::{Column, Table};
 use super::text::{count, device, paragraphs, section, size};
 use super::{engines, files};
+
+/// No other engine follows a map of experts.
+const BALANCE_IN_SGLANG: &str = "The busiest rank's load over the mean, in SGLang";
 
 pub fn convert(report: &ConvertReport) -> String {
     if let Some(part) = &report.part
@@ -22,7 +27,7 @@ pub fn convert(report: &ConvertReport) -> String {
         Some(heading(report)),
         Some(groups(report).to_text()),
         section("Calibration", report.calibration.iter().flat_map(calibration).chain(report.device.iter().map(device))),
-        section("The busiest rank's load over the mean", report.balance.iter().flat_map(balance)),
+        section(balance_title(report), report.balance.iter().flat_map(balance)),
         section("Largest relative errors", worst),
         section("Fallbacks", fallbacks),
         section("Assumed", report.assumptions.clone()),
@@ -32,8 +37,20 @@ pub fn convert(report: &ConvertReport) -> String {
         files::removed(&report.output, is_done, &report.removed_files),
         files::renamed(&report.output, is_done, &report.renamed_files),
         section("Engines", report.engines.iter().flat_map(|engine| engines::verdict_lines(&engine.verdict))),
-        section("Serve it", report.engines.iter().filter_map(|engine| engine.command.clone())),
+        section("Serve it", report.engines.iter().flat_map(|engine| engine.commands.clone())),
     ])
+}
+
+pub fn place(report: &PlaceReport) -> String {
+    paragraphs([
+        Some(format!("Placed the experts of {} in {}", report.checkpoint, report.output)),
+        section(BALANCE_IN_SGLANG, balance(&report.balance)),
+        section("Serve it", report.commands.clone()),
+    ])
+}
+
+fn balance_title(report: &ConvertReport) -> &'static str {
+    if report.recipe.is_grouped() { "The busiest rank's load over the mean" } else { BALANCE_IN_SGLANG }
 }
 
 /// What goes to stderr, with `--json` too.

@@ -11,7 +11,7 @@ mod table;
 mod text;
 pub mod verify;
 
-pub use convert::{convert, warnings};
+pub use convert::{convert, place, warnings};
 pub use doctor::doctor;
 pub use inspect::inspect;
 pub use text::{printable, size};

@@ -98,6 +98,9 @@ pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
     }
     match &report.activations {
         Some(groups) => {
+            if let Some(served_as) = report.served_as.as_ref().filter(|_| !groups.is_empty()) {
+                add("served as", String::new(), served_as.clone());
+            }
             for group in groups {
                 add("activations", count(group.tensors, "input"), group.rounding.clone());
             }

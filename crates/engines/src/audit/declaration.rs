@@ -25,6 +25,7 @@ pub(super) struct Expected {
     pub scale_suffix: &'static str,
     /// `None` if inputs stay unquantized.
     pub inputs: Option<InputScaling>,
+    pub has_fp8_inputs: bool,
 }
 
 impl Expected {
@@ -33,7 +34,13 @@ impl Expected {
             convention.tensor_name(format, component).expect("a convention has the formats that it declares")
         };
         let scales = format.components().nth(1).expect("every format has scales after its codes");
-        Self { format, codes: name(Component::Codes), scale_suffix: name(scales).suffix, inputs }
+        Self {
+            format,
+            codes: name(Component::Codes),
+            scale_suffix: name(scales).suffix,
+            inputs,
+            has_fp8_inputs: inputs.is_some(),
+        }
     }
 }
 
@@ -51,13 +58,14 @@ impl Declaration {
         let refused =
             |problem: String| Finding::new(Status::Refused, format!("in config.json's quantization_config, {problem}"));
         let is_published_in_mxfp4 = model.family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
+        let lost_prefix = (reading.lost_prefix)(model);
         match &model.quantization {
             None => Ok(Self::None),
             Some(QuantizationConfig::NativeFp8(config)) if config.method == native_fp8::METHOD => {
-                Self::native_fp8(config, reading).map_err(refused)
+                Self::native_fp8(config, reading, lost_prefix).map_err(refused)
             }
             Some(QuantizationConfig::CompressedTensors(config)) => {
-                Self::compressed_tensors(config, reading).map_err(refused)
+                Self::compressed_tensors(config, reading, lost_prefix).map_err(refused)
             }
             Some(QuantizationConfig::NativeMxfp4(_)) if is_published_in_mxfp4 => Ok(Self::NativeMxfp4),
             Some(QuantizationConfig::NativeMxfp4(_)) if !reading.has_general_native_mxfp4 => {
@@ -101,7 +109,11 @@ impl Declaration {
         }
     }
 
-    fn native_fp8(config: &NativeFp8Config, reading: &ConfigReading) -> Result<Self, String> {
+    fn native_fp8(
+        config: &NativeFp8Config,
+        reading: &ConfigReading,
+        lost_prefix: Option<&str>,
+    ) -> Result<Self, String> {
         let scaling =
             if config.activation_scheme.is_some() { config.input_scaling() } else { reading.default_input_scaling };
         if scaling.is_none() {
@@ -126,11 +138,16 @@ impl Declaration {
         let pattern = |entry: &str| {
             (reading.native_entries_are_patterns && !is_name(entry)).then(|| format!(r"(?:{entry})(\.|$)"))
         };
-        let ignored = Entries::new(config.ignore_list(key).unwrap_or_default(), reading.native_matching, pattern)?;
+        let listed = without_prefix(config.ignore_list(key).unwrap_or_default(), lost_prefix);
+        let ignored = Entries::new(&listed, reading.native_matching, pattern)?;
         Ok(Self::NativeFp8 { key, ignored, linears, experts })
     }
 
-    fn compressed_tensors(config: &CompressedTensorsConfig, reading: &ConfigReading) -> Result<Self, String> {
+    fn compressed_tensors(
+        config: &CompressedTensorsConfig,
+        reading: &ConfigReading,
+        lost_prefix: Option<&str>,
+    ) -> Result<Self, String> {
         let pattern = |entry: &str| entry.strip_prefix(PATTERN_MARK).map(str::to_owned);
         let mut groups = Vec::new();
         for group in &config.groups {
@@ -146,10 +163,15 @@ impl Declaration {
             );
         }
         Ok(Self::CompressedTensors {
-            ignored: Entries::new(&config.ignore, reading.compressed_matching, pattern)?,
+            ignored: Entries::new(&without_prefix(&config.ignore, lost_prefix), reading.compressed_matching, pattern)?,
             groups,
         })
     }
+}
+
+/// The entries that do not start with `prefix`.
+fn without_prefix(list: &[String], prefix: Option<&str>) -> Vec<String> {
+    list.iter().filter(|entry| prefix.is_none_or(|prefix| !entry.starts_with(prefix))).cloned().collect()
 }
 
 fn expected_of(group: &ConfigGroup) -> Result<Expected, String> {
@@ -164,5 +186,9 @@ fn expected_of(group: &ConfigGroup) -> Result<Expected, String> {
         let wanted = compressors(format)[0];
         return Err(format!("{name} has the format {compressor:?}, and its weights call for {wanted:?}. Set that"));
     }
-    Ok(Expected::new(Convention::CompressedTensors, format, group.inputs.map(|inputs| inputs.scaling)))
+    let rounding = group.inputs.and_then(|inputs| inputs.rounding);
+    Ok(Expected {
+        has_fp8_inputs: rounding.is_some_and(|rounding| rounding.format.codec() == Codec::Fp8),
+        ..Expected::new(Convention::CompressedTensors, format, group.inputs.map(|inputs| inputs.scaling))
+    })
 }

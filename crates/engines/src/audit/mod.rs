@@ -16,14 +16,20 @@ use narrowcast_weights::Model;
 use self::declaration::Declaration;
 use self::layers::Fault;
 use crate::outline::Outline;
+use crate::rules::NeededKey;
 use crate::verdict::Finding;
-use crate::{Engine, Status};
+use crate::{Engine, Status, settings};
 
 impl<'a> Outline<'a> {
     /// [`Self::stored`], whose verdicts also hold the config against the tensors.
     pub fn audited(model: &'a Model<'a>) -> Self {
         let of_engine = |engine| findings(model, engine).into_iter().map(move |finding| (engine, finding));
-        Self { audit: Engine::ALL.into_iter().flat_map(of_engine).collect(), ..Self::stored(model) }
+        let mut outline = Self::stored(model);
+        // Files for each rank are opened under other names than they have.
+        if model.checkpoint.layout.is_none() {
+            outline.settled.extend(Engine::ALL.into_iter().flat_map(of_engine));
+        }
+        outline
     }
 }
 
@@ -34,23 +40,13 @@ fn findings(model: &Model, engine: Engine) -> Vec<Finding> {
     };
     let mut faults = layers::mixed_fusions(model, engine);
     faults.extend(layers::contradictions(model, engine, &declaration));
-    faults.extend(unplaced_tensors(model, engine));
     faults.extend(misnamed_embedding(model).filter(|_| engine.is_server()));
 
-    let needed = (engine.class(model.family).needed_key)(model);
-    let missing = needed.filter(|needed| !needed.is_default && model.config().get(needed.key).is_none());
-    let missing = missing.map(|needed| format!("config.json needs `{}: {}`. Add it", needed.key, needed.value));
-    summarize(faults).into_iter().chain(missing.map(|reason| Finding::new(Status::Refused, reason))).collect()
-}
-
-fn unplaced_tensors(model: &Model, engine: Engine) -> Vec<Fault> {
-    let unplaced = model.weights.iter().filter(|weight| weight.spec.role == Role::Other && model.family.is_some());
-    let faults = unplaced.map(|weight| Fault {
-        status: if engine.is_server() { Status::Refused } else { Status::Caveat },
-        subject: weight.spec.name.clone(),
-        problem: "is no part of this family's model, so it reaches no parameter. Remove it".into(),
+    let missing = settings::needed_keys(model, engine).into_iter().filter(|needed| needed.without_it != Status::Loads);
+    let missing = missing.map(|NeededKey { key, value, without_it }| {
+        Finding::new(without_it, format!("config.json needs `{key}: {value}`. Add it"))
     });
-    faults.collect()
+    summarize(faults).into_iter().chain(missing).collect()
 }
 
 fn misnamed_embedding(model: &Model) -> Option<Fault> {

@@ -1,11 +1,14 @@
 //! The outline of a checkpoint as it is on disk.
 
 use narrowcast_arch::ExpertStorage;
-use narrowcast_codec::Format;
-use narrowcast_weights::{Convention, Model, QuantizationConfig};
+use narrowcast_codec::{Codec, Format};
+use narrowcast_weights::{Convention, Model, QuantizationConfig, Weight};
 
-use crate::outline::{Outline, Stacks};
-use crate::stop;
+use super::declaration::Declaration;
+use super::lookup::LayerNames;
+use crate::outline::{Fp8Inputs, Outline, Stacks, judged_as};
+use crate::vllm::rank_state::rank_file_problem;
+use crate::{Engine, Parallel, stop};
 
 impl<'a> Outline<'a> {
     /// The checkpoint as it is.
@@ -20,15 +23,50 @@ impl<'a> Outline<'a> {
             }
             Some(QuantizationConfig::NativeFp8(_)) => Convention::NativeFp8,
         };
-        Self { stacks: stacks_of(model), stops: stop::read(model.config()), ..Self::new(model, formats, convention) }
+        // Only the native config says what its scales are.
+        let has_float_block_scales = matches!(&model.quantization, Some(QuantizationConfig::NativeFp8(declared)) if !declared.power_of_two_scales);
+        let rank_files = model.checkpoint.rank_split.map(|split| Parallel {
+            tp: split.ranks,
+            ep: if split.expert_parallel { split.ranks } else { 1 },
+            dp: 1,
+        });
+        Self {
+            rank_files,
+            has_float_block_scales,
+            fp8_inputs: fp8_inputs(model),
+            stacks: stacks_of(model),
+            stops: stop::read(model.config()),
+            ..Self::new(model, formats, convention)
+        }
+    }
+
+    /// The ranks that it is in vLLM's rank files for, if it is.
+    pub fn rank_files(&self) -> Option<Parallel> {
+        self.rank_files
+    }
+
+    /// Judges a stored checkpoint as rank files for these ranks, or as an ordinary checkpoint.
+    pub fn set_rank_files(&mut self, parallel: Option<Parallel>) {
+        self.rank_files = parallel;
+        self.rank_file_problem = parallel.and_then(|_| rank_file_problem(self.model));
     }
 }
 
-/// The format whose rules on ranks and on memory apply to one.
-fn judged_as(format: Format) -> Format {
-    match format {
-        Format::Fp8Block | Format::Fp8Channel | Format::Mxfp4 => format,
-        Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => Format::Fp8Channel,
+/// As vLLM reads the config, for the first layer of each kind.
+fn fp8_inputs(model: &Model) -> Fp8Inputs {
+    let declaration = Declaration::read(model, Engine::Vllm).ok();
+    let declared_for = |codec: Codec, is_routed: bool| {
+        let is_such = |weight: &&Weight| {
+            weight.format.is_some_and(|format| format.codec() == codec) && weight.spec.role.is_routed() == is_routed
+        };
+        let weight = model.weights.iter().find(is_such)?;
+        let expected = declaration.as_ref()?.expected(weight, &LayerNames::of(model, weight, Engine::Vllm))?;
+        Some(expected.has_fp8_inputs)
+    };
+    Fp8Inputs {
+        of_fp8: declared_for(Codec::Fp8, false).unwrap_or(true),
+        of_dense_mxfp4: declared_for(Codec::Mxfp4, false).unwrap_or(false),
+        of_mxfp4_experts: declared_for(Codec::Mxfp4, true).unwrap_or(false),
     }
 }
 

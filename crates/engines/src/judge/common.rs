@@ -1,9 +1,10 @@
 //! What several engines' modules say alike.
 
 use narrowcast_codec::{Format, Group};
+use narrowcast_weights::Model;
 
-use crate::Status::{Caveat, Misreads, Refused};
-use crate::rules::{Case, Renaming};
+use crate::Status::{self, Caveat, Misreads, Refused};
+use crate::rules::{Case, NeededKey, Renaming};
 use crate::verdict::Finding;
 
 pub(crate) const CONVERT_FOR_SGLANG: &str = "Convert with --engine sglang for the name that it reads";
@@ -15,6 +16,54 @@ pub(crate) const GEMMA3_MULTIMODAL_NAMES: &[Renaming] = &[
     &[("vision_tower.vision_model.", "model.vision_tower.")],
     &[("vision_tower.vision_model.", "vision_tower.")],
 ];
+
+// Settings that several classes read, for their `reads_settings`.
+pub(crate) const EPSILON: &[&str] = &["rms_norm_eps"];
+pub(crate) const HEAD_SIZE: &[&str] = &["head_dim"];
+pub(crate) const ATTENTION_BIAS: &[&str] = &["attention_bias"];
+pub(crate) const QWEN_WINDOWS: &[&str] = &["use_sliding_window", "sliding_window", "max_window_layers", "layer_types"];
+pub(crate) const QWEN_DENSE_LAYERS: &[&str] = &["decoder_sparse_step", "mlp_only_layers"];
+pub(crate) const QWEN3_NEXT: &[&str] = &[
+    "layer_types",
+    "full_attention_interval",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+    "shared_expert_intermediate_size",
+    "partial_rotary_factor",
+    "norm_topk_prob",
+];
+pub(crate) const GRANITE_MULTIPLIERS: &[&str] =
+    &["attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"];
+pub(crate) const DEEPSEEK_SETTINGS: &[&str] = &[
+    "q_lora_rank",
+    "kv_lora_rank",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+    "first_k_dense_replace",
+    "moe_layer_freq",
+    "n_shared_experts",
+    "n_group",
+    "topk_group",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "num_nextn_predict_layers",
+    "index_n_heads",
+    "index_head_dim",
+    "index_topk",
+];
+pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
+pub(crate) const GEMMA3_LAYERS: &[&str] = &["layer_types", "sliding_window_pattern", "rope_local_base_freq"];
+
+/// transformers does not save how DeepSeek's router scores, since it knows one way. The servers know others.
+pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<NeededKey> {
+    let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")].into_iter();
+    let missing = keys.filter(|(key, _)| model.config().get(key).is_none());
+    missing.map(|(key, value)| NeededKey { key, value: value.into(), without_it }).collect()
+}
 
 pub(crate) fn only_sglang_reads() -> Finding {
     Finding::new(Refused, "the MXFP4 experts are stored in a way that only SGLang reads")

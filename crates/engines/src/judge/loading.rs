@@ -1,14 +1,15 @@
 //! Whether a loader finds every tensor, on any number of ranks.
 
 use narrowcast_arch::ExpertStorage;
+use narrowcast_codec::Format;
 use narrowcast_weights::Convention;
 
 use super::common::CONVERT_FOR_SGLANG;
-use crate::Engine;
-use crate::Status::{Misreads, Refused, Unverified};
+use crate::Status::{Caveat, Loads, Misreads, Refused, Unverified};
 use crate::outline::{Head, Outline};
 use crate::rules::{Case, HeadRule};
 use crate::verdict::Finding;
+use crate::{Engine, settings};
 
 /// What has no row, and so no evidence, is never said to load.
 pub(super) fn evidence_finding(engine: Engine, outline: &Outline) -> Option<Finding> {
@@ -32,6 +33,11 @@ pub(super) fn convention_finding(engine: Engine, case: Case) -> Option<Finding> 
         _ if is_published_in_mxfp4 => Some(Finding::new(Refused, "it takes gpt-oss only with MXFP4 experts")),
         _ => (case.class.convention_finding)(outline).or_else(|| engine.loader().convention_finding(case)),
     }
+}
+
+pub(super) fn rank_file_finding(engine: Engine, outline: &Outline) -> Option<Finding> {
+    let reason = "only vLLM reads its rank files; repack --layout per-expert leads back";
+    (outline.rank_files.is_some() && engine != Engine::Vllm).then(|| Finding::new(Refused, reason))
 }
 
 pub(super) fn stack_finding(Case { outline, class, .. }: Case) -> Option<Finding> {
@@ -61,4 +67,22 @@ pub(super) fn head_finding(case: Case) -> Option<Finding> {
         (HeadRule::SkipsHead(reason), Head::Untied) => Some(Finding::new(Misreads, reason)),
         _ => None,
     }
+}
+
+/// MXFP4 kernels take only BF16 inputs, and some families overflow in FP16.
+pub(super) fn dtype_finding(engine: Engine, Case { outline, class, .. }: Case) -> Option<Finding> {
+    let server = engine.server()?;
+    let dtype = settings::dtype(outline.model.config());
+    let is_f16 = dtype == Some("float16");
+    let (status, otherwise) = match dtype {
+        Some("bfloat16") => return None,
+        _ if outline.uses(Format::Mxfp4) => {
+            (if is_f16 { Caveat } else { Loads }, "its MXFP4 kernels may get FP16 inputs")
+        }
+        _ if is_f16 && class.needs_bf16 => (Caveat, "this family overflows in the config's FP16"),
+        _ if !is_f16 && server.narrows_f32_to_f16() => (Loads, "it runs the model in FP16, which may overflow"),
+        _ => return None,
+    };
+    let flag = "--dtype bfloat16";
+    Some(Finding::new(status, format!("start it with {flag}, or {otherwise}")).with_flag(flag))
 }

@@ -5,18 +5,16 @@ use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::Convention;
 
 use crate::Status::{Caveat, Misreads, Refused};
+use crate::kernels::entry::{FINEST_BLOCK, LayerKind, SliceRule};
 use crate::outline::{Linear, Outline};
 use crate::rules::{Case, ExpertDivision, Server};
 use crate::verdict::Finding;
 use crate::{Engine, VOCAB_PADDING};
 
-/// The finest block that the servers repeat FP8 scales onto, for an expert whose slice cuts a block.
-const FINEST_BLOCK: usize = 32;
-
 /// The first rule that is broken, or else the fallback that is needed.
 pub(super) fn finding(engine: Engine, case: Case) -> Option<Finding> {
     let server = engine.server()?;
-    if let Err(reason) = check_heads(case).and_then(|()| check_experts(server, case)) {
+    if let Err(reason) = check_heads(server, case).and_then(|()| check_experts(server, case)) {
         return Some(Finding::new(Refused, reason));
     }
     let routes_shared_expert = server.routes_shared_expert(case);
@@ -37,7 +35,7 @@ fn divides(ranks: usize, count: usize, what: &str) -> Result<(), String> {
     if count.is_multiple_of(ranks) { Ok(()) } else { Err(format!("{count} {what} do not divide among {ranks} ranks")) }
 }
 
-fn check_heads(Case { outline, class, parallel }: Case) -> Result<(), String> {
+fn check_heads(server: &dyn Server, Case { outline, class, parallel, .. }: Case) -> Result<(), String> {
     let ranks = parallel.attention_ranks();
     let check_attention = |[heads, kv_heads]: [usize; 2]| {
         divides(ranks, heads, "attention heads")?;
@@ -48,7 +46,9 @@ fn check_heads(Case { outline, class, parallel }: Case) -> Result<(), String> {
         return outline.attention_heads(None).map_or(Ok(()), check_attention);
     };
     known.mixers().filter_map(Mixer::attention_heads).try_for_each(check_attention)?;
-    divides(ranks, known.vocab.next_multiple_of(VOCAB_PADDING), "rows of the padded vocabulary")?;
+    for ranks in [ranks, server.ranks_dividing(Role::Head, parallel, outline.experts > 0)] {
+        divides(ranks, known.vocab.next_multiple_of(VOCAB_PADDING), "rows of the padded vocabulary")?;
+    }
     if let Some(tower) = known.vision_tower {
         divides(ranks, tower.heads, "heads of the vision tower")?;
         divides(ranks, tower.mlp_width, "rows of the vision tower's feed-forward")?;
@@ -63,14 +63,24 @@ fn check_heads(Case { outline, class, parallel }: Case) -> Result<(), String> {
     Ok(())
 }
 
-fn check_experts(server: &dyn Server, Case { outline, class, parallel }: Case) -> Result<(), String> {
-    if parallel.ep == 1 {
+fn check_experts(
+    server: &dyn Server,
+    Case { outline, class, parallel, copies, balances_itself, .. }: Case,
+) -> Result<(), String> {
+    if class.needs_an_expert_per_rank && (1..server.tensor_parallel_size(parallel)).contains(&outline.experts) {
+        return Err(format!("it takes no more ranks than the {} experts of a layer", outline.experts));
+    } else if balances_itself && !class.holds_expert_copies {
+        return Err("its class for this family holds no copies of experts".to_owned());
+    } else if balances_itself && parallel.ep == 1 {
+        return Err("copies of experts need expert parallelism".to_owned());
+    } else if parallel.ep == 1 {
         return Ok(());
     } else if outline.experts == 0 {
         return Err("the model has no experts to divide".to_owned());
     }
     server.check_expert_groups(parallel)?;
     match class.expert_division.unwrap_or(server.default_expert_division()) {
+        _ if copies > 0 => divides(parallel.ep, outline.experts + copies, "experts and copies"),
         ExpertDivision::Uneven if parallel.ep <= outline.experts => Ok(()),
         ExpertDivision::EvenIfQuantized(reason) if outline.convention == Convention::Unquantized => {
             Err(reason.to_owned())
@@ -89,7 +99,7 @@ fn linear_finding(server: &dyn Server, case: Case, linear: &Linear, is_expert: b
     let split = role.split()?;
     if is_expert {
         // An expert is judged by its down projection, whose columns are the width that is sliced.
-        return expert_finding(outline, linear, parallel.expert_slices()).filter(|_| split == Split::Columns);
+        return expert_finding(server, case, linear).filter(|_| split == Split::Columns);
     }
 
     let ranks = server.ranks_dividing(role, parallel, outline.experts > 0);
@@ -125,7 +135,9 @@ fn precedes_a_fused_part(outline: &Outline, linear: &Linear) -> bool {
     next.is_some_and(|next| outline.find(linear.site.layer, next).is_some())
 }
 
-fn expert_finding(outline: &Outline, down: &Linear, ways: usize) -> Option<Finding> {
+fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Finding> {
+    let outline = case.outline;
+    let ways = case.parallel.expert_slices();
     let width = down.columns;
     if !width.is_multiple_of(ways) {
         return Some(Finding::new(Refused, format!("an expert's width of {width} does not divide among {ways} ranks")));
@@ -143,11 +155,12 @@ fn expert_finding(outline: &Outline, down: &Linear, ways: usize) -> Option<Findi
         return None;
     }
     let cut = format!("an expert's width of {width} puts {slice} on a rank, which is not whole blocks of {step}");
-    Some(if outline.convention == Convention::NativeFp8 && slice.is_multiple_of(FINEST_BLOCK) {
-        let reason =
-            format!("{cut}: it falls back to finer blocks and slower kernels, which expert parallelism avoids");
-        Finding::new(Caveat, reason)
-    } else {
-        Finding::new(Refused, cut)
-    })
+    if outline.convention != Convention::NativeFp8 || !slice.is_multiple_of(FINEST_BLOCK) {
+        return Some(Finding::new(Refused, cut));
+    }
+    // A kernel that pads the slice keeps whole blocks, and has a finding of its own.
+    let kernel = server.kernel(case, LayerKind { format: down.format?, is_routed: true });
+    let is_padded = kernel.is_ok_and(|kernel| matches!(kernel.slices, SliceRule::PaddedTo(_)));
+    let reason = format!("{cut}: it falls back to finer blocks and slower kernels, which expert parallelism avoids");
+    (!is_padded).then(|| Finding::new(Caveat, reason))
 }

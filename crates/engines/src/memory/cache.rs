@@ -7,7 +7,7 @@ use narrowcast_arch::{Architecture, DeltaNet, Layer, Mixer};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::parse_choice;
+use crate::{Generation, parse_choice};
 
 const BF16_BYTES: usize = 2;
 /// FP8 values of the indexer, and of the latent beside it, have an F32 scale for each run of this many.
@@ -59,6 +59,22 @@ impl Retention {
     }
 }
 
+/// What one layer keeps of a token.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TokenBytes {
+    /// Its keys and values, or its latent.
+    pub attention: usize,
+    /// The indexer's key.
+    pub indexer: usize,
+}
+
+impl TokenBytes {
+    /// Both together.
+    pub fn total(self) -> usize {
+        self.attention + self.indexer
+    }
+}
+
 /// A model's cache. Where layers of one kind differ in shape, each counts as the largest, as in a paged pool.
 pub struct Cache<'a> {
     /// The model.
@@ -83,9 +99,10 @@ impl<'a> Cache<'a> {
         self.architecture.mixers().any(|mixer| matches!(mixer, Mixer::Latent(_)))
     }
 
-    /// The bytes of a token in one layer on one of `ranks`, as engines store them: attention's, then the indexer's.
-    pub fn token_bytes(&self, dtype: KvDtype, ranks: usize) -> [usize; 2] {
-        self.architecture.mixers().map(|mixer| token_bytes(mixer, dtype, ranks)).max().unwrap_or_default()
+    /// The bytes of a token in one layer on one of `ranks`, as engines store them.
+    pub fn token_bytes(&self, dtype: KvDtype, ranks: usize, generation: Generation) -> TokenBytes {
+        let sizes = self.architecture.mixers().map(|mixer| token_bytes(mixer, dtype, ranks, generation));
+        sizes.max_by_key(|bytes| bytes.total()).unwrap_or_default()
     }
 
     /// A request's convolution and state in one linear layer on one of `ranks`, with so many bytes a value of the state.
@@ -115,7 +132,7 @@ impl<'a> Cache<'a> {
     }
 }
 
-fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize) -> [usize; 2] {
+fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize, generation: Generation) -> TokenBytes {
     let value_bytes = match dtype {
         KvDtype::Bf16 => BF16_BYTES,
         KvDtype::Fp8 => 1,
@@ -124,17 +141,18 @@ fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize) -> [usize; 2] {
     match mixer {
         Mixer::Attention(attention) => {
             let keys = (attention.kv_heads / ranks).max(1) * attention.head_size;
-            [2 * keys * value_bytes, 0]
+            TokenBytes { attention: 2 * keys * value_bytes, indexer: 0 }
         }
         Mixer::Latent(latent) => {
-            let indexer_bytes = latent.indexer.map_or(0, |indexer| with_scales(indexer.head_size));
-            if latent.indexer.is_some() && dtype == KvDtype::Fp8 {
-                // The sparse kernels keep the rotary part in BF16.
-                [with_scales(latent.kv_rank) + latent.rotary_size * BF16_BYTES, indexer_bytes]
+            // FlashMLA's sparse kernel keeps scales, and the rotary part in BF16. The others take plain FP8.
+            let has_plain_entries = generation == Generation::Blackwell || generation.is_amd();
+            let attention = if latent.indexer.is_some() && dtype == KvDtype::Fp8 && !has_plain_entries {
+                with_scales(latent.kv_rank) + latent.rotary_size * BF16_BYTES
             } else {
-                [(latent.kv_rank + latent.rotary_size) * value_bytes, indexer_bytes]
-            }
+                (latent.kv_rank + latent.rotary_size) * value_bytes
+            };
+            TokenBytes { attention, indexer: latent.indexer.map_or(0, |indexer| with_scales(indexer.head_size)) }
         }
-        Mixer::DeltaNet(_) => [0, 0],
+        Mixer::DeltaNet(_) => TokenBytes::default(),
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::cache::Cache;
 use super::gpu::GpuModel;
-use crate::{Engine, Parallel};
+use crate::{Cluster, Engine, ExpertCopies, Parallel};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -20,6 +20,15 @@ pub struct Deployment<'a> {
     pub parallel: Parallel,
     /// Pipeline stages. There are no more of them than layers.
     pub pp: usize,
+    /// The slots that each layer has beyond its experts.
+    pub copies: ExpertCopies,
+}
+
+impl Deployment<'_> {
+    /// One of its stages, as a verdict sees it.
+    pub fn cluster(self) -> Cluster {
+        Cluster { generation: self.gpu.generation(), parallel: self.parallel, copies: self.copies }
+    }
 }
 
 /// What the user sets in place of the engine's defaults.

@@ -6,18 +6,17 @@ use std::sync::LazyLock;
 use narrowcast_checkpoint::toml_file::{self, byte_size};
 use serde::Deserialize;
 
+use crate::Generation;
+
 /// A size below this was typed without its unit.
 const MIN_BYTES: u64 = 1 << 20;
 /// Far above any GPU, and low enough that no sum of sizes overflows.
 const MAX_BYTES: u64 = 1 << 50;
-const HOPPER: f64 = 9.0;
-/// Ada, the first generation with FP8 arithmetic.
-const FIRST_WITH_FP8: f64 = 8.9;
+/// The compute capability of a GPU that states none: Hopper's.
+const USUAL_CAPABILITY: f64 = 9.0;
 const USUAL_PER_NODE: usize = 8;
-/// What Marlin and TensorRT-LLM pad the width and the hidden size of native MXFP4 experts to.
-pub(crate) const MARLIN_EXPERT_TILES: [usize; 2] = [128, 256];
-/// The same for AMD's kernel.
-pub(crate) const AMD_EXPERT_TILES: [usize; 2] = [256, 256];
+/// 400 Gbit/s, in bytes.
+const USUAL_NETWORK: u64 = 50_000_000_000;
 
 /// A kind of GPU that may serve a model.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -34,6 +33,8 @@ pub struct GpuModel {
     /// Bytes a second, to the others of its node.
     #[serde(deserialize_with = "byte_size")]
     pub link: Option<u64>,
+    #[serde(deserialize_with = "byte_size")]
+    network: Option<u64>,
     capability: Option<f64>,
     /// Whether AMD makes it.
     pub amd: bool,
@@ -69,7 +70,7 @@ impl GpuModel {
             None => {
                 let names = Vec::from_iter(KNOWN.iter().map(|gpu| gpu.name.as_str())).join(", ");
                 return Err(format!(
-                    "--gpu {name:?} is not one of {names}. For another, add --gpu-memory, or name a TOML file"
+                    "--gpu {name:?} is not one of {names}. For another, name a TOML file, or give `capacity` --gpu-memory"
                 ));
             }
         };
@@ -77,7 +78,7 @@ impl GpuModel {
         if gpu.name.is_empty() {
             gpu.name = name.to_owned();
         }
-        let lacks_a_unit = [gpu.bandwidth, gpu.link].iter().flatten().any(|&rate| rate < MIN_BYTES);
+        let lacks_a_unit = [gpu.bandwidth, gpu.link, gpu.network].iter().flatten().any(|&rate| rate < MIN_BYTES);
         if !(MIN_BYTES..=MAX_BYTES).contains(&gpu.memory()) || lacks_a_unit {
             return Err(format!(
                 "{name}: needs its memory, and any bandwidth, with a unit, such as \"80GiB\" or \"3350GB\""
@@ -101,17 +102,18 @@ impl GpuModel {
         self.per_node.unwrap_or(USUAL_PER_NODE).max(1)
     }
 
-    pub(crate) fn is_hopper(&self) -> bool {
-        !self.amd && self.capability().floor() == HOPPER
+    /// Bytes a second, to GPUs on other nodes. That traffic is no faster than its own link.
+    pub fn network(&self) -> u64 {
+        self.network.unwrap_or(USUAL_NETWORK.min(self.link.unwrap_or(u64::MAX)))
     }
 
-    pub(crate) fn has_fp8(&self) -> bool {
-        self.capability() >= FIRST_WITH_FP8
+    /// The generation by which engines choose their kernels.
+    pub fn generation(&self) -> Generation {
+        Generation::of(self.capability(), self.amd)
     }
 
-    /// Hopper's, unless it is known.
     fn capability(&self) -> f64 {
-        self.capability.unwrap_or(HOPPER)
+        self.capability.unwrap_or(USUAL_CAPABILITY)
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod gpu;
 mod ranks;
 mod serving;
 
-pub use cache::{Cache, KvDtype, Retention};
+pub use cache::{Cache, KvDtype, Retention, TokenBytes};
 pub use deployment::{CacheCapacity, Deployment, MemoryOverrides, MemorySplit, Pool};
 pub use gpu::GpuModel;
 pub use ranks::{PipelineStage, RankWeights};

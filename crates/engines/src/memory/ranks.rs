@@ -2,18 +2,17 @@
 
 use std::ops::Range;
 
-use narrowcast_arch::{Architecture, Parameter, Role, Split};
+use narrowcast_arch::{Architecture, Experts, Parameter, Role, Split};
 use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::Weight;
 
 use super::deployment::Deployment;
-use super::gpu::{AMD_EXPERT_TILES, GpuModel};
+use super::gpu::GpuModel;
+use crate::kernels::entry::{HeldAs, Kernel, LayerKind, finer_block};
 use crate::outline::Outline;
-use crate::{Engine, Parallel, VOCAB_PADDING};
+use crate::{Engine, ExpertCopies, Parallel, VOCAB_PADDING};
 
 const BF16_BYTES: usize = 2;
-/// A slice of an expert that cuts an FP8 block gets its scales repeated onto the largest of these that fits.
-const FP8_BLOCK_SIZES: [usize; 3] = [FP8_BLOCK, 64, 32];
 
 /// One rank of a pipeline stage.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +27,8 @@ pub struct PipelineStage {
     pub idle: u64,
     /// What the engine adds after loading.
     pub widened: u64,
+    /// The share of that which is routed experts'.
+    pub routed_widened: u64,
 }
 
 /// The tensors that an engine loads, with the first of a layer's experts standing for them all.
@@ -61,12 +62,19 @@ impl<'a> RankWeights<'a> {
         let mut stages = self.divide_layers(deployment);
         let last = deployment.pp - 1;
         let tied = self.architecture.tied;
-        let expert_shape = self.expert_shape(deployment);
+        let kernel_of =
+            |&kind: &LayerKind| Some((kind, self.outline.kernel(deployment.engine, deployment.cluster(), kind)?));
+        let kernels: Vec<_> = self.outline.layer_kinds.iter().filter_map(kernel_of).collect();
         for &(weight, format) in &self.tensors {
             let role = weight.spec.role;
-            let held = match expert_shape.filter(|_| role.is_routed()) {
-                Some(shape) => expert_bytes(deployment, weight, format, shape),
-                None => self.bytes(deployment, weight, format),
+            // A bias of the experts is padded with them.
+            let down = || self.outline.find(weight.spec.site.layer, Role::ExpertDown)?.format;
+            let kind = if role.is_routed() { format.or_else(down) } else { format }
+                .map(|format| LayerKind { format, is_routed: role.is_routed() });
+            let kernel = kernels.iter().find(|(own, _)| Some(*own) == kind).map(|(_, kernel)| kernel);
+            let held = match self.architecture.experts().filter(|_| role.is_routed()) {
+                Some(experts) => expert_bytes(weight, format, kernel, self.expert_shape(deployment, experts, kernel)),
+                None => self.bytes(deployment, weight, format, kernel),
             };
             let own = match (role, weight.spec.site.layer) {
                 (Role::Vision | Role::Embedding, _) => 0,
@@ -82,6 +90,7 @@ impl<'a> RankWeights<'a> {
                 let is_head = tied && place == last;
                 if role.is_routed() {
                     stage.routed += loaded;
+                    stage.routed_widened += held.widened as u64;
                 } else if role == Role::Vision || (role == Role::Embedding && !is_head) {
                     stage.idle += loaded;
                 }
@@ -92,7 +101,7 @@ impl<'a> RankWeights<'a> {
 
     /// What all ranks together hold at least.
     pub fn min_total_bytes(&self, gpu: &GpuModel, engine: Engine) -> u64 {
-        self.stages(Deployment { engine, gpu, parallel: Parallel::ONE, pp: 1 })[0].loaded
+        self.stages(Deployment { engine, gpu, parallel: Parallel::ONE, pp: 1, copies: ExpertCopies::None })[0].loaded
     }
 
     /// Layers that are left over go to the late stages.
@@ -105,7 +114,7 @@ impl<'a> RankWeights<'a> {
         (0..pp).map(|stage| PipelineStage { layers: start(stage)..start(stage + 1), ..Default::default() }).collect()
     }
 
-    fn bytes(&self, deployment: Deployment, weight: &Weight, format: Option<Format>) -> Held {
+    fn bytes(&self, deployment: Deployment, weight: &Weight, format: Option<Format>, kernel: Option<&Kernel>) -> Held {
         let spec = &weight.spec;
         let [rows, columns] = weight.matrix();
         let has_experts = self.architecture.experts().is_some();
@@ -132,7 +141,7 @@ impl<'a> RankWeights<'a> {
         if is_held_as_f32 {
             return Held { loaded: size_of::<f32>() * shape[0], widened: 0 };
         }
-        let mut held = matrix_bytes(deployment.gpu, shape, format, FP8_BLOCK);
+        let mut held = matrix_bytes(shape, format, kernel, FP8_BLOCK);
         // Engines run these two from a BF16 copy.
         if spec.role == Role::KvExpand || (spec.role == Role::IndexerKey && format.is_some()) {
             held.widened += BF16_BYTES * shape[0] * shape[1];
@@ -140,20 +149,12 @@ impl<'a> RankWeights<'a> {
         held
     }
 
-    fn expert_shape(&self, deployment: Deployment) -> Option<ExpertShape> {
-        let experts = self.architecture.experts()?;
-        let is_native_mxfp4 = self.outline.model.family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some())
-            && self.outline.routed().next().is_some_and(|linear| linear.format.is_some());
-        let [width_tile, hidden_tile] = match (is_native_mxfp4, deployment.gpu.amd) {
-            (false, _) => [1, 1],
-            (true, true) => AMD_EXPERT_TILES,
-            (true, false) => deployment.server().native_mxfp4_tiles(deployment.gpu),
-        };
-        Some(ExpertShape {
-            count: experts.count.div_ceil(deployment.parallel.ep),
-            width: experts.mlp.width.div_ceil(deployment.parallel.expert_slices()).next_multiple_of(width_tile),
-            hidden: self.architecture.hidden.next_multiple_of(hidden_tile),
-        })
+    fn expert_shape(&self, deployment: Deployment, experts: &Experts, kernel: Option<&Kernel>) -> ExpertShape {
+        let slots = experts.count + self.outline.expert_copies(deployment.engine, deployment.cluster());
+        let slice = experts.mlp.width.div_ceil(deployment.parallel.expert_slices());
+        let hidden = self.architecture.hidden;
+        let [width, hidden] = kernel.map_or([slice, hidden], |kernel| kernel.padded(slice, hidden));
+        ExpertShape { count: slots.div_ceil(deployment.parallel.ep), width, hidden }
     }
 }
 
@@ -165,7 +166,7 @@ struct ExpertShape {
     hidden: usize,
 }
 
-fn expert_bytes(deployment: Deployment, weight: &Weight, format: Option<Format>, shape: ExpertShape) -> Held {
+fn expert_bytes(weight: &Weight, format: Option<Format>, kernel: Option<&Kernel>, shape: ExpertShape) -> Held {
     let ExpertShape { count, width, hidden } = shape;
     let [rows, columns] = match weight.spec.role {
         Role::ExpertDown => [hidden, width],
@@ -173,23 +174,25 @@ fn expert_bytes(deployment: Deployment, weight: &Weight, format: Option<Format>,
         _ => [width, hidden],
     };
     let columns = if weight.spec.parameter == Parameter::Bias { 1 } else { columns };
-    let block = FP8_BLOCK_SIZES.into_iter().find(|&block| width.is_multiple_of(block)).unwrap_or(FP8_BLOCK);
-    let each = matrix_bytes(deployment.gpu, [rows, columns], format, block);
+    let each = matrix_bytes([rows, columns], format, kernel, finer_block(width));
     Held { loaded: count * each.loaded, widened: count * each.widened }
 }
 
-fn matrix_bytes(gpu: &GpuModel, [rows, columns]: [usize; 2], format: Option<Format>, fp8_block: usize) -> Held {
-    match format {
-        None => Held { loaded: BF16_BYTES * rows * columns, widened: 0 },
-        Some(Format::Fp8Block) => {
-            let across = columns.div_ceil(fp8_block);
-            let scale_bytes = Format::fp8_in_blocks([fp8_block; 2]).scale_bytes(rows, columns);
-            // Without FP8 arithmetic, Marlin serves, and it wants a 16-bit scale for each row of each block.
-            let marlin_scale_bytes = if gpu.has_fp8() { 0 } else { BF16_BYTES * rows * across };
-            Held { loaded: rows * columns + scale_bytes, widened: marlin_scale_bytes.saturating_sub(scale_bytes) }
-        }
-        Some(format @ (Format::Fp8Channel | Format::Mxfp4 | Format::Fp8Tensor | Format::Fp8OtherBlock { .. })) => {
-            Held { loaded: format.code_bytes(rows, columns) + format.scale_bytes(rows, columns), widened: 0 }
-        }
-    }
+fn matrix_bytes(
+    [rows, columns]: [usize; 2],
+    format: Option<Format>,
+    kernel: Option<&Kernel>,
+    fp8_block: usize,
+) -> Held {
+    let as_bf16 = BF16_BYTES * rows * columns;
+    let Some(format) = format else { return Held { loaded: as_bf16, widened: 0 } };
+    let format = if format == Format::Fp8Block { Format::fp8_in_blocks([fp8_block; 2]) } else { format };
+    let code_bytes = format.code_bytes(rows, columns);
+    let loaded = code_bytes + format.scale_bytes(rows, columns);
+    let served = match kernel.map_or(HeldAs::Stored, |kernel| kernel.held) {
+        HeldAs::Stored => loaded,
+        HeldAs::WithRowScales => code_bytes + BF16_BYTES * rows * columns.div_ceil(fp8_block),
+        HeldAs::Bf16 => as_bf16,
+    };
+    Held { loaded, widened: served.saturating_sub(loaded) }
 }

@@ -26,9 +26,7 @@ pub fn context_limit(engine: Engine, config: Config, positions: Option<usize>) -
 
 /// The rotary scaling, unless the config's lengths include it already.
 fn unstated_scaling(config: Config) -> Option<RotaryScaling> {
-    let sections = ["rope_scaling", "rope_parameters"].map(|key| config.text_config().section(key));
-    let section = sections.into_iter().flatten().find(|section| !section.0.is_empty())?;
-    let kind = section.text("rope_type").or(section.text("type")).unwrap_or_default();
+    let (kind, section) = config.rotary_scaling()?;
     // Both servers make this exception by name.
     let is_gemma3 = config.text("model_type").is_some_and(|name| name.starts_with("gemma3"));
     if is_gemma3 || ALREADY_SCALED.contains(&kind) {
@@ -46,8 +44,8 @@ impl<'a> Deployment<'a> {
     }
 
     /// What the engine sets aside on each GPU.
-    pub fn memory_split(self, cache: &Cache, overrides: MemoryOverrides) -> MemorySplit {
-        self.server().memory_split(self, cache, overrides)
+    pub fn memory_split(self, cache: &Cache, context: usize, overrides: MemoryOverrides) -> MemorySplit {
+        self.server().memory_split(self, cache, context, overrides)
     }
 
     /// The pool of some stages, each with its layers and its bytes for the cache.
@@ -57,7 +55,7 @@ impl<'a> Deployment<'a> {
             cache,
             deployment: self,
             // A model without softmax attention caches no token, and a size of 0 would be divided by.
-            token_bytes: cache.token_bytes(dtype, ranks).iter().sum::<usize>().max(1),
+            token_bytes: cache.token_bytes(dtype, ranks, self.gpu.generation()).total().max(1),
             state_bytes: cache.state_bytes(ranks, self.server().state_value_bytes()),
             stages,
         }

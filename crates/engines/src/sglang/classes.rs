@@ -5,7 +5,11 @@ use narrowcast_codec::Format;
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
 
-use crate::Status::{self, Misreads, Refused};
+use crate::Status::{self, Loads, Misreads, Refused};
+use crate::judge::common::{
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GRANITE_MULTIPLIERS, HEAD_SIZE,
+    QWEN3_NEXT, missing_router_keys,
+};
 use crate::outline::{Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
 use crate::verdict::Finding;
@@ -16,56 +20,80 @@ const USUAL: ModelClass = ModelClass {
     ..ModelClass::PLAIN
 };
 
+/// What the classes for Qwen's mixtures and for DeepSeek have in common.
+const LARGE_MIXTURE: ModelClass = ModelClass {
+    obeys_placement: true,
+    holds_expert_copies: true,
+    needs_an_expert_per_rank: true,
+    prefers_tensorrt_experts: true,
+    ..USUAL
+};
+
 const DEEPSEEK: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, &["rope_interleave"]],
+    needed_keys: deepseek_keys,
     reads_kv_scales: &[Projection],
     stack_problem: deepseek_stack_problem,
     // It fuses only for the published number of experts.
     fuses_shared_expert: |experts| experts == 256,
-    obeys_placement: true,
     draft_name: DraftName::Decoder,
-    ..USUAL
+    ..LARGE_MIXTURE
 };
 
 const GEMMA: ModelClass = ModelClass {
     head: HeadRule::SkipsHead("its Gemma loaders skip lm_head, and this model has one of its own"),
+    needs_bf16: true,
     ..USUAL
 };
-const GEMMA3: ModelClass = ModelClass { has_sliding_pool_on_hopper: false, ..GEMMA };
+const GEMMA3: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA_SETTINGS, GEMMA3_LAYERS],
+    has_sliding_pool_on_hopper: false,
+    ..GEMMA
+};
 const TOWER_OUTPUT: &[Renaming] = &[&[(".self_attn.out_proj", ".self_attn.proj")]];
 
 pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass {
         name: "LlamaForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
         convention_finding: drops_native_scales,
         takes_any_scale_inv: true,
         ..USUAL
     },
-    ModelClass { name: "Qwen2ForCausalLM", reads_kv_scales: &[Kernel], ..USUAL },
-    ModelClass { name: "Qwen3ForCausalLM", reads_kv_scales: &[], ..USUAL },
+    ModelClass { name: "Qwen2ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE], reads_kv_scales: &[Kernel], ..USUAL },
+    ModelClass {
+        name: "Qwen3ForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
+        reads_kv_scales: &[],
+        ..USUAL
+    },
     ModelClass {
         name: "Qwen3MoeForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, &["norm_topk_prob"]],
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[],
         convention_finding: skips_packed_experts,
         stack_problem: skips_stacks,
-        obeys_placement: true,
-        ..USUAL
+        ..LARGE_MIXTURE
     },
     ModelClass {
         name: "Qwen3NextForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, QWEN3_NEXT],
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[Projection, Kernel],
         refuses_kv_scales: &[Attention],
-        convention_finding: |outline| irregular_layer_types(outline).or(cannot_find_packed_experts(outline)),
+        config_finding: |model| irregular_layer_types(model).or(scaling_in_rope_parameters(model)),
+        convention_finding: cannot_find_packed_experts,
         fuses_shared_expert: |_| true,
-        obeys_placement: true,
         draft_name: DraftName::FirstLayer,
-        needed_key: attention_interval_key,
-        ..USUAL
+        needed_keys: |model| attention_interval_key(model).into_iter().chain(top_level_rotary_keys(model)).collect(),
+        ..LARGE_MIXTURE
     },
     // With a map of experts, the router of this class and of the next raises.
     ModelClass {
         name: "MixtralForCausalLM",
+        reads_settings: &[EPSILON],
+        applies_rotary_scaling: false,
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[Kernel],
         refuses_kv_scales: &[Projection],
@@ -84,14 +112,24 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ]],
         ..USUAL
     },
-    ModelClass { name: "GraniteMoeForCausalLM", reads_kv_scales: &[Kernel], refuses_kv_scales: &[Projection], ..USUAL },
+    ModelClass {
+        name: "GraniteMoeForCausalLM",
+        reads_settings: &[EPSILON, GRANITE_MULTIPLIERS],
+        applies_rotary_scaling: false,
+        keeps_experts_packed: true,
+        reads_kv_scales: &[Kernel],
+        refuses_kv_scales: &[Projection],
+        ..USUAL
+    },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
     ModelClass { name: "DeepseekV32ForCausalLM", ..DEEPSEEK },
     ModelClass {
         name: "Gemma2ForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA_SETTINGS, &["attn_logit_softcapping"]],
+        applies_rotary_scaling: false,
         reads_kv_scales: &[Attention],
         refuses_kv_scales: &[Projection],
-        needed_key: activation_key,
+        needed_keys: |model| Vec::from_iter(activation_key(model)),
         ..GEMMA
     },
     ModelClass { name: "Gemma3ForCausalLM", ..GEMMA3 },
@@ -104,6 +142,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     // Only its router follows a map of experts, so tokens would reach the wrong ones.
     ModelClass {
         name: "GptOssForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, &["sliding_window", "layer_types", "swiglu_limit"]],
         head: HeadRule::AlwaysUntied,
         expert_division: Some(ExpertDivision::EvenIfQuantized(
             "it cannot divide gpt-oss's unquantized experts among ranks",
@@ -149,19 +188,52 @@ fn attention_interval(model: &Architecture) -> Option<usize> {
     layers.all(|(layer, &linear)| linear != (layer + 1).is_multiple_of(interval)).then_some(interval)
 }
 
-fn irregular_layer_types(outline: &Outline) -> Option<Finding> {
+fn irregular_layer_types(model: &Model) -> Option<Finding> {
     let reason = "it ignores layer_types, and these follow no full_attention_interval";
-    attention_interval(outline.model.architecture.as_ref()?).is_none().then(|| Finding::new(Refused, reason))
+    attention_interval(model.architecture.as_ref()?).is_none().then(|| Finding::new(Refused, reason))
 }
 
 fn attention_interval_key(model: &Model) -> Option<NeededKey> {
     const DEFAULT_INTERVAL: usize = 4;
     let interval = attention_interval(model.architecture.as_ref()?)?;
-    Some(NeededKey { key: "full_attention_interval", value: interval.into(), is_default: interval == DEFAULT_INTERVAL })
+    let key = "full_attention_interval";
+    let stated = model.config().optional_size(key).ok().flatten();
+    let without_it = if stated.unwrap_or(DEFAULT_INTERVAL) == interval { Loads } else { Refused };
+    (stated != Some(interval)).then_some(NeededKey { key, value: interval.into(), without_it })
+}
+
+/// Its own config class for Qwen3-Next raises at this.
+fn scaling_in_rope_parameters(model: &Model) -> Option<Finding> {
+    let reason = "it takes this family's rotary scaling only as `rope_scaling`, and not in `rope_parameters`. Move it";
+    let is_misplaced = model.config().rotary_scaling().is_some() && model.config().get("rope_scaling").is_none();
+    is_misplaced.then(|| Finding::new(Refused, reason))
+}
+
+/// That class reads these only at the top of a config, and transformers saves them in `rope_parameters`.
+fn top_level_rotary_keys(model: &Model) -> Vec<NeededKey> {
+    let config = model.config();
+    let needed = |(key, default): (&'static str, f64)| {
+        let value = config.section("rope_parameters")?.get(key).filter(|value| value.as_f64() != Some(default))?;
+        config.get(key).is_none().then(|| NeededKey { key, value: value.clone(), without_it: Misreads })
+    };
+    [("rope_theta", 1e4), ("partial_rotary_factor", 0.25)].into_iter().filter_map(needed).collect()
+}
+
+fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
+    let mut keys = missing_router_keys(model, Refused);
+    let key = "moe_layer_freq";
+    keys.extend(model.config().get(key).is_none().then_some(NeededKey { key, value: 1.into(), without_it: Refused }));
+    keys
+}
+
+/// Qwen3-VL has no row yet. It renames these entries of an ignore list, and not the modules that they are for.
+pub(super) fn lost_prefix(model: &Model) -> Option<&'static str> {
+    let class = model.config().get("architectures")?.get(0)?.as_str()?;
+    class.starts_with("Qwen3VL").then_some("model.language_model.")
 }
 
 fn activation_key(model: &Model) -> Option<NeededKey> {
     let config = model.config();
     let value = config.text("hidden_activation").unwrap_or("gelu_pytorch_tanh").into();
-    config.get("hidden_act").is_none().then_some(NeededKey { key: "hidden_act", value, is_default: false })
+    config.get("hidden_act").is_none().then_some(NeededKey { key: "hidden_act", value, without_it: Refused })
 }

@@ -1,8 +1,10 @@
 //! SGLang.
 
 mod classes;
+mod kernels;
 mod server;
 mod shared_expert;
+mod wide_ep;
 
 use narrowcast_arch::Role;
 use narrowcast_codec::{Codec, Format};
@@ -34,6 +36,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     keeps_bits: false,
     decodes_indexer_key: false,
     has_own_stack_names: true,
+    lost_prefix: classes::lost_prefix,
     needs_quantized_inputs: |role, format| format.codec() == Codec::Fp8 && (role.is_routed() || has_blocks(format)),
     // Its `post_load_weights` reads `kv_b_proj.weight`, which a packed layer does not have.
     fails_after_loading: |role, format| role == Role::KvExpand && format.codec() != Codec::Fp8,
@@ -71,7 +74,7 @@ impl Loader for Sglang {
     }
 
     fn own_findings(&self, case: Case) -> Vec<Finding> {
-        shared_expert::finding(case).into_iter().chain(draft_finding(case)).collect()
+        shared_expert::finding(case).into_iter().chain(draft_finding(case)).chain(wide_ep::finding(case)).collect()
     }
 
     fn unread_kv_scales(&self, case: Case) -> Option<Finding> {

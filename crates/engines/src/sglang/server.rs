@@ -1,15 +1,15 @@
 //! How SGLang is started, and its token pools: one for full layers, one for sliding layers, and slots for linear
 //! attention's state.
 
-use narrowcast_arch::{Config, Role};
+use narrowcast_arch::{Config, Mixer, Role};
 
-use super::shared_expert;
-use crate::Parallel;
-use crate::launch::{Launch, size_flag};
+use super::{kernels, shared_expert, wide_ep};
+use crate::kernels::entry::{KernelEntry, LayerKind, NoKernel};
+use crate::launch::{HEAD_NODE, Launch, size_flag};
 use crate::memory::cache::{Cache, Retention};
 use crate::memory::deployment::{CacheCapacity, Deployment, GIB, MIB, MemoryOverrides, MemorySplit, Pool};
-use crate::memory::gpu::{GpuModel, MARLIN_EXPERT_TILES};
 use crate::rules::{Case, ExpertDivision, ModelClass, RotaryScaling, Server};
+use crate::{Generation, Parallel};
 
 /// It takes the first of these that is set for the context (`get_context_length`).
 const LENGTH_KEYS: [&str; 5] =
@@ -20,8 +20,15 @@ const OVERHEAD: u64 = 1536 * MIB;
 const SLIDING_RATIO: f64 = 0.8;
 /// The states get 0.9 times as much as the tokens.
 const STATE_SHARE: f64 = 0.9 / 1.9;
-/// For each request, with the radix cache, which is the default.
-const STATE_SLOTS: f64 = 3.0;
+/// For each request, with the radix cache and overlap scheduling, which are the defaults.
+const STATE_SLOTS: f64 = 5.0;
+/// With AITER's attention and a context over this, it lowers its memory fraction, even one that it is given.
+const AITER_LONG_CONTEXT: usize = 8192;
+const AITER_SHARE: f64 = 0.85;
+/// AITER runs latent attention only with so many heads on a rank.
+const AITER_LATENT_HEADS: [usize; 2] = [16, 128];
+/// Any free port does. Its manual uses this one.
+const INIT_PORT: u16 = 20_000;
 
 pub(super) struct SglangServer;
 
@@ -29,7 +36,11 @@ impl Server for SglangServer {
     /// Its groups in a mixture of experts have only their attention and their embedding to themselves.
     fn ranks_dividing(&self, role: Role, parallel: Parallel, has_experts: bool) -> usize {
         let is_common = matches!(role, Role::Head | Role::MlpGate | Role::MlpUp | Role::MlpDown) || role.is_shared();
-        if has_experts && is_common { parallel.tp } else { parallel.attention_ranks() }
+        if has_experts && is_common && !wide_ep::applies(parallel) { parallel.tp } else { parallel.attention_ranks() }
+    }
+
+    fn tensor_parallel_size(&self, parallel: Parallel) -> usize {
+        parallel.tp
     }
 
     fn default_expert_division(&self) -> ExpertDivision {
@@ -44,18 +55,57 @@ impl Server for SglangServer {
         true
     }
 
-    fn command(&self, launch: &Launch, has_experts: bool) -> (&'static str, Vec<String>) {
-        let parallel = launch.parallel;
+    fn kernel(&self, case: Case, kind: LayerKind) -> KernelEntry {
+        kernels::kernel(case, kind)
+    }
+
+    fn sparse_attention(&self, generation: Generation) -> Result<(), NoKernel> {
+        kernels::sparse_attention(generation)
+    }
+
+    fn narrows_f32_to_f16(&self) -> bool {
+        true
+    }
+
+    fn program(&self) -> &'static str {
+        "python -m sglang.launch_server --model-path"
+    }
+
+    fn split_flags(&self, Case { outline, parallel, .. }: Case, pp: usize) -> Vec<String> {
         // Groups that share no experts are plain replicas.
+        let has_experts = outline.experts > 0;
         let flags = [
             size_flag("--tp-size", if has_experts { parallel.tp } else { parallel.attention_ranks() }),
             size_flag(if has_experts { "--attn-dp-size" } else { "--dp-size" }, parallel.dp),
-            size_flag("--pp-size", launch.pp),
+            size_flag("--pp-size", pp),
             size_flag("--ep-size", parallel.ep),
-            launch.context.map(|tokens| format!("--context-length {tokens}")),
-            launch.memory_fraction.map(|fraction| format!("--mem-fraction-static {fraction}")),
         ];
-        ("python -m sglang.launch_server --model-path", flags.into_iter().flatten().collect())
+        flags.into_iter().flatten().collect()
+    }
+
+    fn run_flags(&self, case: Case, launch: &Launch) -> Vec<String> {
+        // From SM100 on, it gives sparse attention an FP8 cache unless it is told otherwise.
+        let prefers_fp8_cache = case.outline.has_sparse_attention()
+            && matches!(case.generation, Generation::Blackwell | Generation::BlackwellRtx);
+        let memory_fraction = launch.memory_fraction.or(wide_ep::memory_fraction(case.parallel));
+        let flags = [
+            case.balances_itself.then(|| format!("--enable-eplb --ep-num-redundant-experts {}", case.copies)),
+            launch.context.map(|tokens| format!("--context-length {tokens}")),
+            memory_fraction.map(|fraction| format!("--mem-fraction-static {fraction}")),
+            (prefers_fp8_cache && launch.fp8_cache == Some(false)).then(|| "--kv-cache-dtype bfloat16".to_owned()),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+
+    fn node_flags(&self, node: usize, nodes: usize) -> String {
+        format!("--nnodes {nodes} --node-rank {node} --dist-init-addr {HEAD_NODE}:{INIT_PORT}")
+    }
+
+    fn check_nodes(&self, case: Case) -> Result<(), String> {
+        if case.outline.experts == 0 && case.parallel.dp > 1 {
+            return Err("its --dp-size works within one node only. Leave --dp out, for a server on each".to_owned());
+        }
+        Ok(())
     }
 
     fn context_limit(
@@ -72,24 +122,28 @@ impl Server for SglangServer {
         pp
     }
 
-    fn native_mxfp4_tiles(&self, _: &GpuModel) -> [usize; 2] {
-        MARLIN_EXPERT_TILES
-    }
-
     fn state_value_bytes(&self) -> usize {
         size_of::<f32>()
     }
 
-    fn memory_split(&self, deployment: Deployment, cache: &Cache, overrides: MemoryOverrides) -> MemorySplit {
-        let fraction = overrides.fraction.unwrap_or_else(|| static_fraction(deployment, cache));
+    fn memory_split(
+        &self,
+        deployment: Deployment,
+        cache: &Cache,
+        context: usize,
+        overrides: MemoryOverrides,
+    ) -> MemorySplit {
+        let given = overrides.fraction.or(wide_ep::memory_fraction(deployment.parallel));
+        let fraction = given.unwrap_or_else(|| static_fraction(deployment, cache));
         let overhead = overrides.overhead.unwrap_or(OVERHEAD);
         let free = deployment.gpu.memory().saturating_sub(overhead);
-        MemorySplit { fraction, overhead, usable: (free as f64 * fraction) as u64 }
+        let share = if context > AITER_LONG_CONTEXT && uses_aiter(deployment, cache) { AITER_SHARE } else { 1.0 };
+        MemorySplit { fraction: fraction * share, overhead, usable: (free as f64 * fraction * share) as u64 }
     }
 
     fn cache_capacity(&self, pool: &Pool, class: &ModelClass, context: usize) -> CacheCapacity {
         let has_sliding_pool = pool.cache.layers.contains(&Retention::Everything)
-            && (class.has_sliding_pool_on_hopper || !pool.deployment.gpu.is_hopper());
+            && (class.has_sliding_pool_on_hopper || pool.deployment.gpu.generation() != Generation::Hopper);
         let share_of_tokens = |retention: &Retention| match retention {
             Retention::State | Retention::Nothing => 0.0,
             Retention::Window(_) if has_sliding_pool => SLIDING_RATIO,
@@ -118,6 +172,14 @@ impl Server for SglangServer {
         requests = requests.min(tokens / context as f64);
         CacheCapacity { tokens: tokens as u64, requests, whole_requests: requests as u64 }
     }
+}
+
+fn uses_aiter(deployment: Deployment, cache: &Cache) -> bool {
+    let is_supported = |mixer: &Mixer| match mixer {
+        Mixer::Latent(latent) => AITER_LATENT_HEADS.contains(&(latent.heads / deployment.parallel.tp)),
+        Mixer::Attention(_) | Mixer::DeltaNet(_) => true,
+    };
+    deployment.gpu.amd && cache.architecture.mixers().all(is_supported)
 }
 
 /// The default `--mem-fraction-static`, by the rule of thumb in its `ServerArgs`. Sizes are in MiB.

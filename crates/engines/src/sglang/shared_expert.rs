@@ -29,10 +29,10 @@ pub(super) fn finding(case: Case) -> Option<Finding> {
         _ => (Caveat, "it takes the shared expert to be in the routed experts' format, and fails or answers wrongly"),
     };
     let reason = format!("start it with {NO_FUSION}, or {otherwise}");
-    Some(Finding { flag: Some(NO_FUSION), ..Finding::new(status, reason) })
+    Some(Finding::new(status, reason).with_flag(NO_FUSION))
 }
 
-fn is_fused_by_default(Case { outline, class, parallel }: Case) -> bool {
+fn is_fused_by_default(Case { outline, class, parallel, .. }: Case) -> bool {
     let is_eligible = |layer: &Layer| {
         let both = layer.experts().zip(layer.mlp());
         both.is_some_and(|(routed, shared)| {

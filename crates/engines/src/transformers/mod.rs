@@ -34,6 +34,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     keeps_bits: false,
     decodes_indexer_key: false,
     has_own_stack_names: false,
+    lost_prefix: |_| None,
     needs_quantized_inputs: |_, _| false,
     fails_after_loading: |_, _| false,
 };

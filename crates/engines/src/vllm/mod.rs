@@ -1,6 +1,8 @@
 //! vLLM.
 
 mod classes;
+mod kernels;
+pub(crate) mod rank_state;
 mod server;
 
 use narrowcast_codec::{Codec, Format};
@@ -9,6 +11,7 @@ use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
 use serde_json::Value;
 
 use self::server::VllmServer;
+use crate::Status;
 use crate::judge::common::{only_sglang_reads, skipped_kv_scales};
 use crate::rules::{Case, ConfigReading, Loader, Matching, ModelClass, Server, StopKey};
 use crate::verdict::Finding;
@@ -30,6 +33,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     keeps_bits: true,
     decodes_indexer_key: true,
     has_own_stack_names: false,
+    lost_prefix: |_| None,
     needs_quantized_inputs: |role, format| format.codec() == Codec::Fp8 && role.is_routed(),
     fails_after_loading: |_, _| false,
 };
@@ -51,6 +55,12 @@ impl Loader for Vllm {
 
     fn convention_finding(&self, case: Case) -> Option<Finding> {
         (case.outline.convention == Convention::NativeFp8WithMxfp4Experts).then(only_sglang_reads)
+    }
+
+    fn own_findings(&self, case: Case) -> Vec<Finding> {
+        let reason = "whether its balancer can move MXFP4 experts has not been checked";
+        let applies = case.balances_itself && case.outline.experts_use(Format::Mxfp4);
+        applies.then(|| Finding::new(Status::Unverified, reason)).into_iter().chain(rank_state::finding(case)).collect()
     }
 
     fn unread_kv_scales(&self, case: Case) -> Option<Finding> {

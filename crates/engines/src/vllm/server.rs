@@ -1,16 +1,17 @@
 //! How vLLM is started, and its paged cache: one pool of blocks, shared by equal groups of layers of each kind.
 
 use narrowcast_arch::Config;
-use narrowcast_codec::MX_GROUP;
 use narrowcast_weights::Convention;
 use serde_json::Value;
 
-use crate::launch::{Launch, size_flag};
+use super::kernels;
+use crate::kernels::entry::{KernelEntry, LayerKind, NoKernel};
+use crate::launch::{HEAD_NODE, Launch, size_flag};
 use crate::memory::cache::{Cache, Retention};
 use crate::memory::deployment::{CacheCapacity, Deployment, GIB, MemoryOverrides, MemorySplit, Pool};
-use crate::memory::gpu::{GpuModel, MARLIN_EXPERT_TILES};
-use crate::rules::{ExpertDivision, ModelClass, RotaryScaling, Server};
-use crate::{Parallel, Status};
+use crate::memory::gpu::GpuModel;
+use crate::rules::{Case, ExpertDivision, ModelClass, RotaryScaling, Server};
+use crate::{Generation, Parallel, Status};
 
 /// It takes the least of these for the context (`derive_max_model_len_and_key`).
 const LENGTH_KEYS: [&str; 8] = [
@@ -27,6 +28,8 @@ const LENGTH_OVERRIDE: &str = "model_max_length";
 /// An estimate of the CUDA context, the graphs and the activations: a fixed part, and a share of the GPU.
 const FIXED_OVERHEAD: u64 = 2 * GIB;
 const OVERHEAD_PERCENT: u64 = 4;
+/// It keeps at least 3 GiB free on ROCm, against 1 GiB on CUDA.
+const AMD_OVERHEAD: u64 = 2 * GIB;
 const BLOCK_TOKENS: usize = 64;
 /// With prefix caching, which is the default: the running state, its cached copy, and a checkpoint of the prefill.
 const STATE_BLOCKS: usize = 3;
@@ -55,16 +58,48 @@ impl Server for VllmServer {
         false
     }
 
-    fn command(&self, launch: &Launch, _: bool) -> (&'static str, Vec<String>) {
+    fn kernel(&self, case: Case, kind: LayerKind) -> KernelEntry {
+        kernels::kernel(case, kind)
+    }
+
+    fn sparse_attention(&self, generation: Generation) -> Result<(), NoKernel> {
+        kernels::sparse_attention(generation)
+    }
+
+    fn narrows_f32_to_f16(&self) -> bool {
+        false
+    }
+
+    fn program(&self) -> &'static str {
+        "vllm serve"
+    }
+
+    fn split_flags(&self, Case { parallel, .. }: Case, pp: usize) -> Vec<String> {
         let flags = [
-            size_flag("--tensor-parallel-size", launch.parallel.attention_ranks()),
-            size_flag("--data-parallel-size", launch.parallel.dp),
-            size_flag("--pipeline-parallel-size", launch.pp),
-            (launch.parallel.ep > 1).then(|| "--enable-expert-parallel".to_owned()),
+            size_flag("--tensor-parallel-size", parallel.attention_ranks()),
+            size_flag("--data-parallel-size", parallel.dp),
+            size_flag("--pipeline-parallel-size", pp),
+            (parallel.ep > 1).then(|| "--enable-expert-parallel".to_owned()),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+
+    fn run_flags(&self, case: Case, launch: &Launch) -> Vec<String> {
+        // With the filter, a rank does not read the other ranks' experts. It goes by their names.
+        let can_filter = case.parallel.ep > 1 && case.outline.has_experts_one_by_one();
+        let flags = [
+            can_filter.then(|| "--enable-ep-weight-filter".to_owned()),
+            case.balances_itself.then(|| format!("--enable-eplb --eplb-config.num_redundant_experts {}", case.copies)),
             launch.context.map(|tokens| format!("--max-model-len {tokens}")),
             launch.memory_fraction.map(|fraction| format!("--gpu-memory-utilization {fraction}")),
         ];
-        ("vllm serve", flags.into_iter().flatten().collect())
+        flags.into_iter().flatten().collect()
+    }
+
+    /// Only the head answers requests.
+    fn node_flags(&self, node: usize, nodes: usize) -> String {
+        let headless = if node > 0 { " --headless" } else { "" };
+        format!("--nnodes {nodes} --node-rank {node} --master-addr {HEAD_NODE}{headless}")
     }
 
     fn context_limit(
@@ -83,19 +118,15 @@ impl Server for VllmServer {
         pp - 1
     }
 
-    fn native_mxfp4_tiles(&self, gpu: &GpuModel) -> [usize; 2] {
-        // Hopper gets the Triton kernel, which pads the width alone.
-        if gpu.is_hopper() { [2 * MX_GROUP, 1] } else { MARLIN_EXPERT_TILES }
-    }
-
     fn state_value_bytes(&self) -> usize {
         2
     }
 
-    fn memory_split(&self, deployment: Deployment, _: &Cache, overrides: MemoryOverrides) -> MemorySplit {
+    fn memory_split(&self, deployment: Deployment, _: &Cache, _: usize, overrides: MemoryOverrides) -> MemorySplit {
         let memory = deployment.gpu.memory();
         let fraction = overrides.fraction.unwrap_or(1.0);
-        let overhead = overrides.overhead.unwrap_or(FIXED_OVERHEAD + memory * OVERHEAD_PERCENT / 100);
+        let fixed = FIXED_OVERHEAD + if deployment.gpu.amd { AMD_OVERHEAD } else { 0 };
+        let overhead = overrides.overhead.unwrap_or(fixed + memory * OVERHEAD_PERCENT / 100);
         MemorySplit { fraction, overhead, usable: ((memory as f64 * fraction) as u64).saturating_sub(overhead) }
     }
 

@@ -45,6 +45,8 @@ pub(crate) struct TensorComparison<'a> {
     waiting: BTreeMap<Turn, Vec<&'a Weight>>,
     /// The candidate's tensors that have not been matched.
     unmatched: HashMap<&'a str, &'a Weight>,
+    /// The source's tensors that are no part of its model, and that the candidate lacks.
+    left_out: Vec<&'a str>,
     pub report: TensorsReport,
     pub failures: Vec<Failure>,
 }
@@ -65,6 +67,7 @@ impl<'a> TensorComparison<'a> {
             limit,
             waiting,
             unmatched: candidate.model.weights.iter().map(|weight| (weight.spec.name.as_str(), weight)).collect(),
+            left_out: Vec::new(),
             report: TensorsReport::default(),
             failures: Vec::new(),
         }
@@ -113,7 +116,7 @@ impl<'a> TensorComparison<'a> {
     }
 
     /// The candidate's tensor to compare with one of the source's. Records a failure if it is missing or misshapen.
-    fn take_counterpart(&mut self, source: &Weight) -> Option<&'a Weight> {
+    fn take_counterpart(&mut self, source: &'a Weight) -> Option<&'a Weight> {
         self.report.compared += 1;
         let found = self.unmatched.remove(source.spec.name.as_str());
         // A KV cache's scale belongs to the quantized model, and has no true value.
@@ -121,7 +124,9 @@ impl<'a> TensorComparison<'a> {
             return None;
         }
         let Some(candidate) = found else {
-            if !may_be_absent(source) {
+            if source.spec.role == Role::Other {
+                self.left_out.push(&source.spec.name);
+            } else if !may_be_absent(source) {
                 self.fail(source, "is missing".into());
             }
             return None;
@@ -179,6 +184,13 @@ impl<'a> TensorComparison<'a> {
         let names: Vec<_> = extra.map(|weight| &weight.spec.name).collect();
         let example = names.iter().min()?;
         Some(format!("the source lacks {} of the candidate's tensors, such as {example}", names.len()))
+    }
+
+    /// The same for those that only the source has, and that no prediction depends on.
+    pub fn left_out_warning(&self) -> Option<String> {
+        let example = self.left_out.first()?;
+        let count = self.left_out.len();
+        Some(format!("the candidate lacks {count} tensors that are no part of the family's model, such as {example}"))
     }
 }
 

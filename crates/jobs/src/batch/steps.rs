@@ -209,6 +209,8 @@ impl Steps<'_> {
         options.max_kl = gate.max_kl;
         options.min_top1 = gate.min_top1;
         options.max_tensor_error = gate.max_tensor_error;
+        options.engine = self.job.recipe.engine;
+        options.gpu = self.job.recipe.gpu.clone();
         options.activations = gate.activations != Some(false);
         options.resources = self.options.resources.clone();
         options

@@ -1,16 +1,17 @@
 //! The whole model's cache, by kind of layer.
 
 use narrowcast_arch::Mixer;
-use narrowcast_engines::memory::{Cache, KvDtype, Retention};
+use narrowcast_engines::Generation;
+use narrowcast_engines::memory::{Cache, KvDtype, Retention, TokenBytes};
 
 use super::CacheSize;
 
 const BF16_BYTES: usize = 2;
 
 /// Those for a request of `context` tokens.
-pub(super) fn cache_sizes(cache: &Cache, context: usize) -> Vec<CacheSize> {
-    let [bf16, _] = cache.token_bytes(KvDtype::Bf16, 1);
-    let [fp8, fp8_indexer] = cache.token_bytes(KvDtype::Fp8, 1);
+pub(super) fn cache_sizes(cache: &Cache, context: usize, generation: Generation) -> Vec<CacheSize> {
+    let bf16 = cache.token_bytes(KvDtype::Bf16, 1, generation).attention;
+    let TokenBytes { attention: fp8, indexer: fp8_indexer } = cache.token_bytes(KvDtype::Fp8, 1, generation);
     let indexer = cache.architecture.mixers().find_map(Mixer::indexer);
     let mut sizes = Vec::new();
     for (retention, layers) in cache.kinds() {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use narrowcast_engines::memory::KvDtype;
-use narrowcast_engines::{Engine, Parallel};
-use narrowcast_plan::Scheme;
+use narrowcast_engines::{Engine, ExpertCopies, Parallel};
+use narrowcast_plan::{Recipe, Scheme};
 
 use crate::Error;
 
@@ -12,13 +12,15 @@ const MAX_RANKS: usize = 4096;
 /// The longest context that is accepted, or searched for.
 pub(super) const MAX_CONTEXT: usize = 1 << 28;
 
-/// How a model is divided among `parallel.tp * pp` GPUs.
+/// How a model is divided among `parallel.tp * pp * replicas` GPUs.
 #[derive(Clone, Copy)]
 pub(super) struct GpuSplit {
     /// The division within one pipeline stage.
     pub parallel: Parallel,
     /// The number of pipeline stages.
     pub pp: usize,
+    /// The number of separate servers.
+    pub replicas: usize,
 }
 
 /// A model, and any of the hardware and the split. What is left open is searched.
@@ -29,6 +31,8 @@ pub struct CapacityOptions {
     pub model: PathBuf,
     /// Defaults to the model as it is stored.
     pub scheme: Option<Scheme>,
+    /// A recipe to size the model under. `scheme`, `engine`, `gpu`, `tp`, `ep` and `redundant` override its own.
+    pub recipe: Option<Recipe>,
     /// vLLM, which is the default, or SGLang.
     pub engine: Option<Engine>,
     /// A GPU's name, or a TOML file that describes one. Defaults to H100 if a count or a split is given.
@@ -45,6 +49,8 @@ pub struct CapacityOptions {
     pub dp: Option<usize>,
     /// Pipeline stages.
     pub pp: Option<usize>,
+    /// Further slots in each layer, for copies of hot experts.
+    pub redundant: Option<usize>,
     /// The tokens of a request. Defaults to the model's limit.
     pub context: Option<usize>,
     /// How many such requests must fit at once. Defaults to 1.
@@ -63,7 +69,27 @@ impl CapacityOptions {
         Self { model: model.into(), ..Self::default() }
     }
 
+    /// With what they leave open taken from the recipe.
+    pub(super) fn over_recipe(&self) -> Self {
+        let Some(recipe) = &self.recipe else { return self.clone() };
+        let keeps_split = self.gpus.is_none() && !self.names_split();
+        Self {
+            scheme: self.scheme.or(recipe.scheme),
+            engine: self.engine.or(recipe.engine),
+            gpu: self.gpu.clone().or(recipe.gpu.clone()),
+            tp: self.tp.or(recipe.tp.filter(|_| keeps_split)),
+            ep: self.ep.or(recipe.ep.filter(|_| keeps_split)),
+            redundant: self.redundant.or(recipe.redundant),
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn copies(&self) -> ExpertCopies {
+        self.redundant.filter(|&copies| copies > 0).map_or(ExpertCopies::None, ExpertCopies::Balanced)
+    }
+
     pub(super) fn check(&self) -> Result<(), Error> {
+        check_count("--redundant", self.redundant.filter(|&copies| copies > 0), MAX_RANKS)?;
         check_count("--gpus", self.gpus, MAX_RANKS)?;
         check_count("--tp", self.tp, MAX_RANKS)?;
         check_count("--ep", self.ep, MAX_RANKS)?;
@@ -116,7 +142,7 @@ impl CapacityOptions {
                 )));
             }
         }
-        Ok(Some(GpuSplit { parallel, pp }))
+        Ok(Some(GpuSplit { parallel, pp, replicas: 1 }))
     }
 
     /// The division of one pipeline stage, whose number of ranks is known if `--gpus` was given.

@@ -1,7 +1,7 @@
 //! What a model takes, and what holds it.
 
 use narrowcast_engines::memory::KvDtype;
-use narrowcast_engines::{Engine, Status};
+use narrowcast_engines::{Engine, KernelReport, Status};
 use narrowcast_plan::Scheme;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -18,6 +18,8 @@ pub struct CapacityReport {
     pub family: Option<String>,
     /// The scheme that the figures are for, or null for the model as it is stored.
     pub scheme: Option<Scheme>,
+    /// Whether the figures are for a recipe, whose rules may depart from that scheme.
+    pub has_recipe: bool,
     /// The text model's parameters. A tied head counts once; MTP layers, towers, scales and buffers do not.
     pub total_params: u64,
     /// Those less the routed experts that a token does not visit.
@@ -52,6 +54,10 @@ pub struct CapacityReport {
     pub splits: Vec<Setup>,
     /// If no hardware was named: for each known GPU, the best split on the fewest.
     pub fewest: Vec<Setup>,
+    /// Why the engine serves it on none of some generations of GPU, which `fewest` then lacks.
+    pub gpu_refusals: Vec<String>,
+    /// What would serve more requests than `setup` does.
+    pub advice: Vec<String>,
     /// What the figures take for granted.
     pub assumptions: Vec<String>,
     /// What the user should know.
@@ -66,7 +72,7 @@ pub struct SchemeSize {
     pub scheme: Scheme,
     /// What `convert` writes. Null if the shapes do not allow it.
     pub weight_bytes: Option<u64>,
-    /// What the engine makes of it on one rank.
+    /// What the engine makes of it on one rank of the GPU that was named, or of an H100.
     pub status: Status,
     /// Why, unless it simply loads.
     pub reason: Option<String>,
@@ -110,7 +116,7 @@ pub struct CacheSize {
 pub struct Setup {
     /// The kind of GPU.
     pub gpu: String,
-    /// How many: `tp * pp`.
+    /// How many: `tp * pp * replicas`.
     pub gpus: u64,
     /// The ranks of a pipeline stage.
     pub tp: u64,
@@ -120,6 +126,16 @@ pub struct Setup {
     pub dp: u64,
     /// Pipeline stages.
     pub pp: u64,
+    /// Separate servers, each of `tp * pp` GPUs and each with the same commands.
+    pub replicas: u64,
+    /// The nodes of one server.
+    pub nodes: u64,
+    /// The split of one server, in the engine's own flags.
+    pub split_flags: String,
+    /// Whether a rank's slice of an expert cuts FP8 blocks, which rules out the fastest kernels.
+    pub cuts_blocks: bool,
+    /// How the engine runs each kind of quantized layer on this GPU.
+    pub kernels: Vec<KernelReport>,
     /// Whether the engine loads it.
     pub status: Status,
     /// Whether it loads, and holds the requests that were asked for.
@@ -130,7 +146,7 @@ pub struct Setup {
     pub gpu_bytes: u64,
     /// The parameters that the engine's loader allocates.
     pub rank_weight_bytes: u64,
-    /// What it adds after loading: decoded copies and widened scales.
+    /// What it adds after loading: decoded weights and widened scales.
     pub rank_widened_bytes: u64,
     /// The share of the GPU that the engine uses.
     pub memory_fraction: f64,
@@ -140,16 +156,20 @@ pub struct Setup {
     pub kv_budget_bytes: u64,
     /// What one request takes of that, without the engine's rounding.
     pub rank_kv_bytes_per_request: u64,
-    /// The tokens that the engine would report, over all groups.
+    /// The tokens that the engine would report, over all groups and replicas.
     pub kv_tokens: u64,
     /// How many requests of the full context the cache holds at once.
     pub requests: f64,
     /// The longest context at which the requests that were asked for fit.
     pub longest_context: u64,
-    /// Upper bounds on decoding, if it fits and the GPU's bandwidth is known.
+    /// Upper bounds on one server's decoding, if it fits and the GPU's bandwidth is known.
     pub bounds: Option<DecodeBounds>,
-    /// The command that starts the engine, if that loads it.
+    /// An estimate of the requests that all servers complete, from memory traffic and the links alone. It ranks splits.
+    pub requests_per_second: Option<f64>,
+    /// The command that starts the engine, if that loads it. On several nodes, the head's.
     pub command: Option<String>,
+    /// The command of each node of one server, the head's first. `HEAD_NODE` in it stands for the head's address.
+    pub commands: Vec<String>,
 }
 
 /// Tokens a second that decoding at the full context cannot exceed. Real rates are lower.

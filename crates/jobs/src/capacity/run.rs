@@ -1,50 +1,59 @@
 //! The report from end to end.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use narrowcast_arch::Sparsity;
 use narrowcast_checkpoint::{CONFIG, Store};
 use narrowcast_engines::memory::{Cache, GpuModel, RankWeights};
-use narrowcast_engines::{Outline, Parallel};
+use narrowcast_engines::{Cluster, Outline, Parallel};
 use narrowcast_plan::{Plan, Scheme, adapt, planned_outline};
 use narrowcast_weights::{Model, QuantizationConfig};
 use rayon::prelude::*;
 
 use super::caches::{cache_sizes, kv_bytes_per_request};
 use super::options::GpuSplit;
-use super::sizes::{ExpertUse, ModelSizes, model_sizes, recipe_of};
+use super::sizes::{ExpertUse, ModelSizes, model_sizes};
 use super::subject::{ContextLength, Subject};
 use super::{CapacityOptions, CapacityReport, Setup};
 use crate::{Error, Source};
 
 /// Stands in a launch command for a checkpoint that has yet to be converted.
 const PLACEHOLDER_FOLDER: &str = "MODEL";
+/// About the most that operators give SGLang, whose own default is often near 0.8.
+const HIGH_MEMORY_FRACTION: f64 = 0.93;
+/// Less than this is within the error of the estimated overhead.
+const NOTABLE_GAIN: f64 = 1.3;
 
 /// Reads no weights. A setup that does not fit is a report whose `fits` is false, not an error.
 pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Error> {
+    let options = &options.over_recipe();
     options.check()?;
-    let parallel = options.split()?.map_or(Parallel::ONE, |split| split.parallel);
+    let gpu = GpuModel::chosen(options.gpu.as_deref(), options.gpu_memory).map_err(Error::options)?;
     let source = open_source(&options.model)?;
     let has_weights = source.files().keys().any(|file| file.ends_with(".safetensors"));
     let is_config_only = source.files().contains_key(CONFIG) && !has_weights;
     let mut model = if is_config_only { Model::from_config(&source)? } else { Model::open(&source)? };
 
-    let scheme = match options.scheme {
-        None if is_config_only => Some(declared_scheme(&model)?),
+    let mut recipe = options.recipe.clone().unwrap_or_default();
+    recipe.engine = options.engine;
+    recipe.scheme = match options.scheme {
+        None if is_config_only && options.recipe.is_none() => Some(declared_scheme(&model)?),
         given => given,
     };
-    let Some(scheme) = scheme else {
+    if recipe.scheme.is_none() && options.recipe.is_none() {
         let folder = options.model.display().to_string();
-        let mut report = describe(&Outline::stored(&model), options, &folder)?;
+        let mut report = describe(&Outline::audited(&model), options, &gpu, &folder)?;
         report.weight_bytes = model.checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
         return Ok(report);
-    };
+    }
 
-    let recipe = recipe_of(scheme, options.engine);
     adapt(&mut model, &recipe);
-    let outline = planned_outline(&model, &recipe, parallel)?;
-    let mut report = describe(&outline, options, PLACEHOLDER_FOLDER)?;
-    report.scheme = Some(scheme);
+    let parallel = options.split()?.map_or(Parallel::ONE, |split| split.parallel);
+    let cluster = Cluster { generation: gpu.generation(), parallel, copies: options.copies() };
+    let outline = planned_outline(&model, &recipe, cluster)?;
+    let mut report = describe(&outline, options, &gpu, PLACEHOLDER_FOLDER)?;
+    report.scheme = recipe.scheme;
     if is_config_only {
         let assumption = "tensors follow from the config: BF16 unless quantized, with its MTP layers, and a copy of a \
                           tied head only where a server needs one";
@@ -57,7 +66,7 @@ pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Erro
 pub(crate) fn of_conversion(plan: &Plan) -> Option<CapacityReport> {
     let mut options = CapacityOptions::new(".");
     options.engine = plan.recipe.engine.filter(|engine| engine.is_server());
-    describe(&plan.outline(), &options, ".").ok()
+    describe(&plan.outline(), &options, &GpuModel::chosen(None, None).ok()?, ".").ok()
 }
 
 /// Any file but one of weights is taken for a config.
@@ -77,13 +86,18 @@ fn config_error(model: &Model, problem: impl ToString) -> Error {
     narrowcast_weights::Error::config(&model.checkpoint, problem.to_string()).into()
 }
 
-/// `folder` is what the launch commands serve.
-fn describe(outline: &Outline, options: &CapacityOptions, folder: &str) -> Result<CapacityReport, Error> {
+/// `gpu` is the one that was named, or the default. `folder` is what the launch commands serve.
+fn describe(
+    outline: &Outline,
+    options: &CapacityOptions,
+    gpu: &GpuModel,
+    folder: &str,
+) -> Result<CapacityReport, Error> {
     let model = outline.model;
     let sparsity = sparsity(model)?;
     let context = ContextLength::new(model, max_positions(model)?, options);
     let experts = expert_use(model, sparsity.as_ref());
-    let mut report = report_of_sizes(outline, options, experts, &context);
+    let mut report = report_of_sizes(outline, options, gpu, experts, &context);
 
     let Some((architecture, sparsity)) = model.architecture.as_ref().zip(sparsity) else {
         let problem = "is of no known family, so its cache and its splits are not known";
@@ -103,17 +117,21 @@ fn describe(outline: &Outline, options: &CapacityOptions, folder: &str) -> Resul
         indexed_keys: sparsity.indexed_keys,
         folder,
     };
-    report.caches = cache_sizes(&subject.cache, subject.context.tokens);
+    report.caches = cache_sizes(&subject.cache, subject.context.tokens, gpu.generation());
     report.kv_bytes_per_request = Some(kv_bytes_per_request(&report.caches));
     report.assumptions.push(
         "engines measure their overhead when they start, so cache sizes are estimates; --overhead sets it".into(),
     );
 
     if options.names_hardware() {
-        let gpu = GpuModel::chosen(options.gpu.as_deref(), options.gpu_memory).map_err(Error::options)?;
-        add_setups(&mut report, &subject, &gpu)?;
+        add_setups(&mut report, &subject, gpu)?;
     } else {
         report.fewest = GpuModel::known().par_iter().filter_map(|gpu| subject.on_fewest(gpu)).collect();
+        let refusals = GpuModel::known()
+            .iter()
+            .filter(|_| report.context_refusal.is_none())
+            .filter_map(|gpu| subject.refusal_on(gpu));
+        report.gpu_refusals = Vec::from_iter(BTreeSet::from_iter(refusals));
     }
     Ok(report)
 }
@@ -144,16 +162,19 @@ fn expert_use(model: &Model, sparsity: Option<&Sparsity>) -> ExpertUse {
 fn report_of_sizes(
     outline: &Outline,
     options: &CapacityOptions,
+    gpu: &GpuModel,
     experts: ExpertUse,
     context: &ContextLength,
 ) -> CapacityReport {
     let model = outline.model;
-    let ModelSizes { schemes, groups } = model_sizes(model, options.engine, experts);
+    let ModelSizes { schemes, groups } =
+        model_sizes(model, options.engine, Cluster { generation: gpu.generation(), ..Cluster::ONE }, experts);
     CapacityReport {
         version: 1,
         model: options.model.display().to_string(),
         family: model.family.map(|family| family.model_type.to_owned()),
         scheme: None,
+        has_recipe: options.recipe.is_some(),
         total_params: groups.iter().filter(|group| group.counted).map(|group| group.params).sum(),
         active_params: groups.iter().map(|group| group.active_params).sum(),
         weight_bytes: model.weights.iter().zip(&outline.formats).map(|(weight, &format)| weight.bytes_as(format)).sum(),
@@ -171,6 +192,8 @@ fn report_of_sizes(
         nearest: None,
         splits: Vec::new(),
         fewest: Vec::new(),
+        gpu_refusals: Vec::new(),
+        advice: Vec::new(),
         assumptions: Vec::new(),
         warnings: Vec::new(),
     }
@@ -183,14 +206,24 @@ fn add_setups(report: &mut CapacityReport, subject: &Subject, gpu: &GpuModel) ->
     if !setup.fits {
         report.nearest = subject.nearest(gpu, gpus);
     }
+    report.advice.extend(fraction_advice(subject, gpu, &setup));
     report.fits = Some(setup.fits);
     report.splits = subject.splits(gpu, gpus);
     report.setup = Some(setup);
-    if gpu.amd {
-        let warning = "verdicts are those of the engines' CUDA loaders; their ROCm paths have not been checked";
-        report.warnings.push(warning.into());
-    }
     Ok(())
+}
+
+/// Says so if a higher memory fraction would hold many more requests.
+fn fraction_advice(subject: &Subject, gpu: &GpuModel, setup: &Setup) -> Option<String> {
+    let parallel = Parallel { tp: setup.tp as usize, ep: setup.ep as usize, dp: setup.dp as usize };
+    let split = GpuSplit { parallel, pp: setup.pp as usize, replicas: setup.replicas as usize };
+    let higher = subject.setup_at(gpu, split, Some(HIGH_MEMORY_FRACTION));
+    (higher.fits && higher.requests > NOTABLE_GAIN * setup.requests).then(|| {
+        format!(
+            "with --memory-fraction {HIGH_MEMORY_FRACTION}, the cache holds {:.1} requests rather than {:.1}. That leaves less for activations, so try it under load",
+            higher.requests, setup.requests
+        )
+    })
 }
 
 /// The split that was asked for, or else the best on the GPUs that were, or else the best on the fewest. If no number
@@ -207,7 +240,7 @@ fn choose_setup(subject: &Subject, gpu: &GpuModel) -> Result<Setup, Error> {
 }
 
 fn check_split(subject: &Subject, split: GpuSplit) -> Result<(), Error> {
-    let GpuSplit { parallel: Parallel { ep, .. }, pp } = split;
+    let GpuSplit { parallel: Parallel { ep, .. }, pp, .. } = split;
     let architecture = subject.cache.architecture;
     let layers = architecture.layers.len();
     if pp > layers {

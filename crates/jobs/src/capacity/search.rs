@@ -1,7 +1,5 @@
 //! Which split is best, where the flags leave it open.
 
-use std::cmp::Reverse;
-
 use narrowcast_engines::memory::GpuModel;
 use narrowcast_engines::{Parallel, Status};
 
@@ -15,20 +13,41 @@ const MAX_SEARCHED_GPUS: usize = 256;
 impl Subject<'_> {
     /// The usual ways to use so many GPUs, the simplest first.
     pub fn splits(&self, gpu: &GpuModel, gpus: usize) -> Vec<Setup> {
+        let mut splits = Vec::new();
+        for replicas in divisors(gpus) {
+            let each = gpus / replicas;
+            let is_within_nodes = each.is_multiple_of(gpu.per_node()) || gpu.per_node().is_multiple_of(each);
+            if replicas == 1 || is_within_nodes {
+                splits.extend(self.splits_of_a_server(each).into_iter().map(|split| GpuSplit { replicas, ..split }));
+            }
+        }
+        splits.retain(|&split| !self.repeats_another(gpu, split));
+        splits.into_iter().map(|split| self.setup(gpu, split)).collect()
+    }
+
+    fn splits_of_a_server(&self, gpus: usize) -> Vec<GpuSplit> {
         let architecture = self.cache.architecture;
-        let mut setups = Vec::new();
+        let mut splits = Vec::new();
         for pp in divisors(gpus).filter(|&pp| pp <= architecture.layers.len()) {
             let tp = gpus / pp;
             // A pipeline of data-parallel groups gains nothing over either alone.
             for dp in divisors(tp).filter(|&dp| dp == 1 || pp == 1) {
-                let with_ep = |ep| GpuSplit { parallel: Parallel { tp, ep, dp }, pp };
-                setups.push(self.setup(gpu, with_ep(1)));
+                let with_ep = |ep| GpuSplit { parallel: Parallel { tp, ep, dp }, pp, replicas: 1 };
+                splits.push(with_ep(1));
                 if architecture.experts().is_some() && tp > 1 {
-                    setups.push(self.setup(gpu, with_ep(tp)));
+                    splits.push(with_ep(tp));
                 }
             }
         }
-        setups
+        splits
+    }
+
+    /// A dense model's data-parallel groups are replicas. One command starts those of a node, so there they count as
+    /// groups, and beyond a node as replicas.
+    fn repeats_another(&self, gpu: &GpuModel, GpuSplit { parallel, pp, replicas }: GpuSplit) -> bool {
+        let spans_nodes = parallel.tp > gpu.per_node();
+        let leaves_room_for_groups = replicas > 1 && pp == 1 && parallel.tp < gpu.per_node();
+        self.cache.architecture.experts().is_none() && ((spans_nodes && parallel.dp > 1) || leaves_room_for_groups)
     }
 
     /// The best split of so many GPUs, whether or not it fits.
@@ -51,7 +70,7 @@ impl Subject<'_> {
 
     /// The best split of the first count that has one that fits.
     fn first_fit(&self, gpu: &GpuModel, counts: impl Iterator<Item = usize>) -> Option<Setup> {
-        if self.context.refusal.is_some() {
+        if self.refusal_on(gpu).is_some() {
             return None;
         }
         let filled_by_weights = self.ranks.min_total_bytes(gpu, self.options.engine_or_default()) / gpu.memory();
@@ -59,6 +78,12 @@ impl Subject<'_> {
             .filter(|&gpus| gpus as u64 > filled_by_weights)
             .map(|gpus| self.best_split(gpu, gpus))
             .find(|setup| setup.fits)
+    }
+
+    /// Why no number of a GPU serves the model, whatever the split.
+    pub fn refusal_on(&self, gpu: &GpuModel) -> Option<String> {
+        let missing_kernel = || self.outline.missing_kernel(self.options.engine_or_default(), gpu.generation());
+        self.context.refusal.clone().or_else(missing_kernel)
     }
 }
 
@@ -87,20 +112,24 @@ struct SetupMerit {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct FitMerit {
-    has_no_caveat: bool,
+    is_verified: bool,
     /// Whether only expert parallelism and the pipeline cross nodes.
     tp_stays_in_node: bool,
-    pipeline_stages: Reverse<u64>,
+    has_whole_blocks: bool,
+    /// Zero if the GPU's bandwidth is not known.
+    requests_in_an_hour: u64,
 }
 
 impl SetupMerit {
     fn of(setup: &Setup, gpu: &GpuModel) -> Self {
+        const SECONDS_IN_AN_HOUR: f64 = 3600.0;
         let node = gpu.per_node() as u64;
         let attention_ranks = setup.tp / setup.dp;
         let fit = FitMerit {
-            has_no_caveat: setup.status == Status::Loads,
+            is_verified: setup.status != Status::Unverified,
             tp_stays_in_node: attention_ranks <= node && (setup.tp <= node || setup.ep > 1),
-            pipeline_stages: Reverse(setup.pp),
+            has_whole_blocks: !setup.cuts_blocks,
+            requests_in_an_hour: (SECONDS_IN_AN_HOUR * setup.requests_per_second.unwrap_or(0.0)) as u64,
         };
         Self {
             loads: setup.status.is_usable(),

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use narrowcast_arch::{Parameter, Role};
-use narrowcast_engines::{Engine, Parallel, Status};
+use narrowcast_engines::{Cluster, Engine, Status};
 use narrowcast_plan::{Recipe, Scheme, planned_outline};
 use narrowcast_weights::{Model, Weight};
 use rayon::prelude::*;
@@ -34,18 +34,20 @@ struct GroupKey {
 
 type GroupSums = BTreeMap<GroupKey, u64>;
 
-pub(super) fn recipe_of(scheme: Scheme, engine: Option<Engine>) -> Recipe {
+fn recipe_of(scheme: Scheme, engine: Option<Engine>) -> Recipe {
     let mut recipe = Recipe::default();
     recipe.scheme = Some(scheme);
     recipe.engine = engine;
     recipe
 }
 
-pub(super) fn model_sizes(model: &Model, engine: Option<Engine>, experts: ExpertUse) -> ModelSizes {
+pub(super) fn model_sizes(model: &Model, engine: Option<Engine>, cluster: Cluster, experts: ExpertUse) -> ModelSizes {
     let keys: Vec<_> = model.weights.iter().map(|weight| group_of(model, weight)).collect();
     let has_experts = model.weights.iter().any(|weight| weight.spec.role.is_routed());
-    let (schemes, bytes_by_scheme): (Vec<_>, Vec<_>) =
-        Scheme::by_size(has_experts).into_par_iter().map(|scheme| size_under(model, &keys, scheme, engine)).unzip();
+    let (schemes, bytes_by_scheme): (Vec<_>, Vec<_>) = Scheme::by_size(has_experts)
+        .into_par_iter()
+        .map(|scheme| size_under(model, &keys, scheme, engine, cluster))
+        .unzip();
 
     let mut groups = Vec::new();
     for (key, params) in sum_by_group(&keys, model.weights.iter().map(|weight| weight.values() as u64)) {
@@ -91,8 +93,9 @@ fn size_under(
     keys: &[GroupKey],
     scheme: Scheme,
     engine: Option<Engine>,
+    cluster: Cluster,
 ) -> (SchemeSize, Option<GroupSums>) {
-    let outline = match planned_outline(model, &recipe_of(scheme, engine), Parallel::ONE) {
+    let outline = match planned_outline(model, &recipe_of(scheme, engine), cluster) {
         Ok(outline) => outline,
         Err(error) => {
             let reason = Some(error.to_string());
@@ -101,7 +104,7 @@ fn size_under(
     };
     let weight_bytes = model.weights.iter().zip(&outline.formats).map(|(weight, &format)| weight.bytes_as(format));
     let group_bytes = sum_by_group(keys, weight_bytes);
-    let judgement = outline.judge(engine.unwrap_or(Engine::DEFAULT), Parallel::ONE);
+    let judgement = outline.judge(engine.unwrap_or(Engine::DEFAULT), cluster);
     let size = SchemeSize {
         scheme,
         weight_bytes: Some(group_bytes.values().sum()),

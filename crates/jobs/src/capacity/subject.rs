@@ -48,6 +48,12 @@ pub(super) struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    /// How many of `ep` groups have an expert for a token, on average. It goes once to each.
+    pub fn ranks_reached(&self, ep: usize) -> f64 {
+        let chance_of_missing_a_rank = (1.0 - (ep as f64).recip()).powi(self.experts_per_token as i32);
+        ep as f64 * (1.0 - chance_of_missing_a_rank)
+    }
+
     /// One request's cache on a rank, less `unread_bytes` in each layer of attention.
     pub fn request_bytes(&self, pool: &Pool, stage: &PipelineStage, unread_bytes: usize) -> f64 {
         let of_layer = |retention: &Retention| match retention {

@@ -85,7 +85,7 @@ fn recipe_toml(plan: &Plan) -> String {
     lines.join("\n")
 }
 
-fn verdict_line(Verdict { engine, status, reasons, .. }: &Verdict) -> String {
+fn verdict_line(Verdict { engine, status, reasons, generation, gpus, .. }: &Verdict) -> String {
     let name = match engine {
         Engine::Vllm => "vLLM",
         Engine::Sglang => "SGLang",
@@ -98,5 +98,14 @@ fn verdict_line(Verdict { engine, status, reasons, .. }: &Verdict) -> String {
         _ => "does not load it",
     };
     let separator = if reasons.is_empty() { "" } else { ": " };
-    format!("- {name} {outcome}{separator}{}.", text(&reasons.join("; ")))
+    let generation = generation.filter(|_| status.is_usable());
+    let gpu = generation.map(|generation| format!(", on {},", generation.typical_gpu())).unwrap_or_default();
+    let mut line = format!("- {name}{gpu} {outcome}{separator}{}.", text(&reasons.join("; ")));
+    if let Some(generation) = generation {
+        for other in gpus.iter().filter(|other| other.generation != generation && other.status != Status::Loads) {
+            let own = other.reasons.iter().filter(|reason| !reasons.contains(reason));
+            line.extend(own.map(|reason| format!("\n  - {}", text(reason))));
+        }
+    }
+    line
 }

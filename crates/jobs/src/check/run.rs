@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use narrowcast_checkpoint::{CONFIG, Checkpoint, Error as FileError, FAILED, GROUPED, MANIFEST, Store, UNVERIFIED};
-use narrowcast_engines::{Engine, Outline, Parallel, Status, Verdict};
+use narrowcast_engines::{Cluster, Engine, Generation, Outline, Status, Verdict};
 use narrowcast_plan::Recipe;
 use narrowcast_weights::Model;
 use narrowcast_writer::Manifest;
@@ -19,7 +19,9 @@ pub struct CheckOptions {
     pub checkpoint: PathBuf,
     /// The engine that must load it. Defaults to the one that its manifest names, or vLLM.
     pub engine: Option<Engine>,
-    /// The number of ranks. Defaults to `ep`.
+    /// The GPU that must serve it. Defaults to the one that its manifest names, or an H100.
+    pub gpu: Option<String>,
+    /// The number of ranks. Defaults to `ep`, or to those of its rank files.
     pub tp: Option<usize>,
     /// How many ways they divide the experts.
     pub ep: Option<usize>,
@@ -37,6 +39,7 @@ impl CheckOptions {
         Self {
             checkpoint: checkpoint.into(),
             engine: None,
+            gpu: None,
             tp: None,
             ep: None,
             headers_only: false,
@@ -46,17 +49,18 @@ impl CheckOptions {
     }
 
     /// The sizes have the defaults and the limits that they have in a recipe.
-    fn parallel(&self) -> Result<Parallel, Error> {
+    fn cluster(&self) -> Result<Cluster, Error> {
         let mut recipe = Recipe::default();
+        recipe.gpu = self.gpu.clone();
         recipe.tp = self.tp;
         recipe.ep = self.ep;
-        Ok(recipe.parallel()?)
+        Ok(recipe.cluster()?)
     }
 }
 
 /// A problem is a report that has not `passed`, not an error.
 pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
-    let parallel = options.parallel()?;
+    let cluster = options.cluster()?;
     let (workers, _) = options.resources.resolve()?;
     let source = Source::open(&options.checkpoint)?;
     let mut report = CheckReport {
@@ -69,7 +73,7 @@ pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
         engines: Vec::new(),
         warnings: Vec::new(),
     };
-    workers.install(|| run_checks(&source, options, parallel, &mut report))?;
+    workers.install(|| run_checks(&source, options, cluster, &mut report))?;
     report.passed = report.problems.is_empty();
     Ok(report)
 }
@@ -77,7 +81,7 @@ pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
 fn run_checks(
     source: &Source,
     options: &CheckOptions,
-    parallel: Parallel,
+    cluster: Cluster,
     report: &mut CheckReport,
 ) -> Result<(), Error> {
     let manifest = check_files(source, options, report)?;
@@ -91,7 +95,13 @@ fn run_checks(
     match open_model(source)? {
         Ok(model) => {
             check_tie(&model, options, report)?;
-            check_engines(&model, parallel, report);
+            let intended = manifest.as_ref().and_then(intended_generation).filter(|_| options.gpu.is_none());
+            check_engines(
+                &model,
+                Cluster { generation: intended.unwrap_or(cluster.generation), ..cluster },
+                options,
+                report,
+            );
         }
         // A missing or short file has been named already.
         Err(_) if report.problems.iter().any(|problem| problem.kind == ProblemKind::File) => {}
@@ -104,6 +114,10 @@ fn run_checks(
 fn intended_engine(manifest: &Manifest) -> Option<Engine> {
     let first_usable = manifest.engines.iter().find(|verdict| verdict.status.is_usable());
     manifest.recipe.engine.or(first_usable.map(|verdict| verdict.engine))
+}
+
+fn intended_generation(manifest: &Manifest) -> Option<Generation> {
+    manifest.engines.iter().find_map(|verdict| verdict.generation)
 }
 
 /// Gives the manifest, if there is one that can be read.
@@ -178,13 +192,16 @@ fn open_model(source: &Source) -> Result<Result<Model<'_>, Problem>, Error> {
     Ok(Model::of(checkpoint).map_err(|error| Problem::new(ProblemKind::Tensor, error)))
 }
 
-fn check_engines(model: &Model, parallel: Parallel, report: &mut CheckReport) {
+fn check_engines(model: &Model, mut cluster: Cluster, options: &CheckOptions, report: &mut CheckReport) {
     let outline = Outline::audited(model);
+    if let Some(parallel) = outline.rank_files().filter(|_| options.tp.is_none() && options.ep.is_none()) {
+        cluster.parallel = parallel;
+    }
     let verdict = |engine| {
-        if model.checkpoint.layout.is_some() {
+        if model.checkpoint.layout.is_some() && outline.rank_files().is_none() {
             Verdict::on_grouped_layout(engine)
         } else {
-            outline.verdict(engine, parallel)
+            outline.verdict(engine, cluster)
         }
     };
     report.engines = Engine::ALL.map(verdict).into();

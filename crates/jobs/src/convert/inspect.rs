@@ -34,7 +34,7 @@ pub struct InspectReport {
     pub experts: u64,
     /// Whether they are stored in 3-D stacks, rather than one by one.
     pub stacked_experts: bool,
-    /// `per-expert`, `stacked`, `grouped` or `grouped-sm100`, if there are experts.
+    /// The layout of its experts, as `--layout` names it, if it has any.
     pub layout: Option<String>,
     /// Files of weights.
     pub shards: u64,

@@ -1,4 +1,4 @@
-//! The `convert`, `repack` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
+//! The `convert`, `repack`, `place` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
 //!
 //! `run` takes a conversion from its options to its report, and `writing` writes its shards, through `calibrated` if
 //! the model has to be run. `report` has the report's types, and `reporting` fills them in.
@@ -6,6 +6,7 @@
 mod calibrated;
 mod inspect;
 mod options;
+mod place;
 mod repack;
 mod report;
 mod reporting;
@@ -18,6 +19,8 @@ mod writing;
 pub(crate) use inspect::inspect;
 pub use inspect::{DtypeSummary, InspectReport};
 pub use options::ConvertOptions;
+pub(crate) use place::place;
+pub use place::{PlaceOptions, PlaceReport};
 pub use repack::RepackOptions;
 pub(crate) use repack::repack;
 pub use report::{ConvertReport, EngineReport, Outcome, PartReport, SkippedFile};

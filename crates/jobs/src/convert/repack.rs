@@ -21,6 +21,8 @@ pub struct RepackOptions {
     pub layout: Layout,
     /// Whose names a stack gets, and who must load the result.
     pub engine: Option<Engine>,
+    /// The GPU that must serve the result.
+    pub gpu: Option<String>,
     /// The number of ranks.
     pub tp: Option<usize>,
     /// How many ways they divide the experts.
@@ -51,6 +53,7 @@ impl RepackOptions {
             output: output.into(),
             layout,
             engine: None,
+            gpu: None,
             tp: None,
             ep: None,
             loads: None,
@@ -69,6 +72,7 @@ impl RepackOptions {
         let mut recipe = Recipe::default();
         recipe.layout = Some(self.layout);
         recipe.engine = self.engine;
+        recipe.gpu = self.gpu.clone();
         recipe.tp = self.tp;
         recipe.ep = self.ep;
         recipe.loads = self.loads.clone();

@@ -117,8 +117,10 @@ pub struct EngineReport {
     /// The verdict.
     #[serde(flatten)]
     pub verdict: Verdict,
-    /// The shell command that serves the output, if the engine is a server that takes it.
+    /// The shell command that serves the output, if the engine is a server that takes it. On several nodes, the head's.
     pub command: Option<String>,
+    /// The command of each node, the head's first. `HEAD_NODE` in it stands for the head's address.
+    pub commands: Vec<String>,
 }
 
 /// A file of the source that is left out of the output.

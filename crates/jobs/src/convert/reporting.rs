@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use narrowcast_checkpoint::{ADAPTER_CONFIG, Dtype};
-use narrowcast_plan::{Action, Plan};
+use narrowcast_checkpoint::ADAPTER_CONFIG;
+use narrowcast_plan::Plan;
 use narrowcast_writer::{Destination, Ended, Manifest, Replacement, Settings, TensorRecord};
 
 use super::calibrated::{Prepared, held_out_warning};
@@ -39,7 +39,7 @@ impl ConvertReport {
             spelling: plan.convention.name().to_owned(),
             source_bytes,
             weight_bytes: plan.weight_bytes(),
-            quantized_share: quantized_source_bytes(plan) as f64 / source_bytes.max(1) as f64,
+            quantized_share: plan.quantized_source_bytes as f64 / source_bytes.max(1) as f64,
             shards: plan.shards.len() as u64,
             reused_shards: 0,
             reused_layers: 0,
@@ -111,20 +111,6 @@ impl ConvertReport {
         }
         self.warnings.extend(destination.leftover_warning());
     }
-}
-
-/// The size in the source of the weights that are quantized in the output.
-fn quantized_source_bytes(plan: &Plan) -> u64 {
-    let mut bytes = 0;
-    for (weight, &action) in plan.model.weights.iter().zip(&plan.actions) {
-        // A repack copies the codes of all but the experts as plain tensors.
-        let is_copied_fp8 = action == Action::Copy && weight.dtype == Dtype::F8_E4M3;
-        let is_packed = weight.spec.name.ends_with("_packed");
-        if action.format().is_some() || is_copied_fp8 || is_packed {
-            bytes += weight.bytes();
-        }
-    }
-    bytes
 }
 
 fn output_roles(plan: &Plan) -> Vec<RoleSummary> {

@@ -202,7 +202,7 @@ impl Conversion<'_> {
     /// The model card and the reports that go beside the weights.
     fn extras(&self, plan: &Plan, calibrated: Option<Calibrated>, report: &mut ConvertReport) -> Result<Extras, Error> {
         let engines = engine_reports(plan, Path::new("."));
-        let commands: Vec<_> = engines.into_iter().filter_map(|engine| engine.command).collect();
+        let commands: Vec<_> = engines.into_iter().flat_map(|engine| engine.commands).collect();
         let record = calibrated.as_ref().map(|calibration| &calibration.record);
         let card = model_card(plan, &self.source.recorded_name, record, &commands)?;
         report.warnings.extend(card.warning);

@@ -3,48 +3,27 @@
 use std::path::Path;
 
 use narrowcast_checkpoint::PLACEMENT;
-use narrowcast_engines::{Engine, Launch, Outline, Verdict};
-use narrowcast_plan::{Placement, Plan};
+use narrowcast_engines::{Engine, ServeCommand, Verdict, quoted_path};
+use narrowcast_plan::{Placement, Plan, Recipe};
 
 use super::EngineReport;
 
-/// Each engine's verdict, with the command that serves `folder`.
+/// Each engine's verdict, with the commands that serve `folder`.
 pub(super) fn engine_reports(plan: &Plan, folder: &Path) -> Vec<EngineReport> {
-    let outline = plan.outline();
-    let report = |verdict: &Verdict| EngineReport {
-        verdict: verdict.clone(),
-        command: serve_command(plan, &outline, verdict, folder),
-    };
-    plan.verdicts.iter().map(report).collect()
-}
-
-fn serve_command(plan: &Plan, outline: &Outline, verdict: &Verdict, folder: &Path) -> Option<String> {
-    if !verdict.status.is_usable() {
-        return None;
-    }
-    let engine = verdict.engine;
-    let launch = Launch {
-        engine,
-        folder: folder.to_str()?,
-        parallel: plan.parallel,
-        pp: 1,
-        fp8_cache: plan.recipe.kv_scales == Some(true) && outline.has_kv_scales_for(engine),
-        context: None,
-        memory_fraction: None,
-    };
-    let mut flags = verdict.flags.clone();
-    flags.extend(placement_flags(plan, engine, folder));
-    outline.command(&launch, &flags)
-}
-
-/// The flags that point SGLang to the output's map of experts to ranks, if it has one.
-fn placement_flags(plan: &Plan, engine: Engine, folder: &Path) -> Option<String> {
     let has_map = plan.placement.as_ref().and_then(Placement::map).is_some();
-    if engine != Engine::Sglang || !has_map {
-        return None;
-    }
-    let map_file = folder.join(PLACEMENT).display().to_string();
-    let quoted = shlex::try_quote(&map_file).ok()?;
-    let redundant = plan.recipe.redundant.unwrap_or(0);
-    Some(format!("--init-expert-location {quoted} --ep-num-redundant-experts {redundant}"))
+    let report = |(verdict, command): (&Verdict, &Option<ServeCommand>)| {
+        let follows_map = has_map && verdict.engine == Engine::Sglang;
+        let flags = if follows_map { placement_flags(&folder.join(PLACEMENT), plan.recipe) } else { Vec::new() };
+        let commands = command.as_ref().zip(folder.to_str()).map(|(command, folder)| command.for_nodes(folder, &flags));
+        let commands = commands.unwrap_or_default();
+        EngineReport { verdict: verdict.clone(), command: commands.first().cloned(), commands }
+    };
+    plan.verdicts.iter().zip(&plan.commands).map(report).collect()
+}
+
+/// The flags that point SGLang to a map of experts to ranks.
+pub(super) fn placement_flags(map_file: &Path, recipe: &Recipe) -> Vec<String> {
+    let redundant = recipe.redundant.unwrap_or(0);
+    let quoted = quoted_path(&map_file.display().to_string());
+    Vec::from_iter(quoted.map(|file| format!("--init-expert-location {file} --ep-num-redundant-experts {redundant}")))
 }

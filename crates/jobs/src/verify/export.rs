@@ -12,6 +12,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::input::{runnable, shards_in_order};
+use super::rounding::Serving;
 use super::session::RunOptions;
 use super::{LogitsOptions, ReferenceOptions, TextOptions};
 use crate::device::on_backend;
@@ -76,7 +77,10 @@ impl ExportJob<'_> {
             let mut model = Model::open(&source)?;
             let untied = model.use_trained_head()?;
             self.check_apart(&source, &model)?;
-            let runnable = runnable(&model)?;
+            let mut runnable = runnable(&model)?;
+            if matches!(self.export.content, Content::Logits { activations: true }) {
+                Serving::default().apply(&mut runnable)?;
+            }
             let run = RunOptions { text: self.text, resources: self.resources, kernels, progress };
             let (session, compute) = run.start_alone(&runnable, &Reader::new(Some(&source)))?;
             let write = || {

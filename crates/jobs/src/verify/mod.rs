@@ -3,6 +3,7 @@
 mod export;
 mod input;
 mod options;
+mod rounding;
 mod run;
 mod session;
 

@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
+use narrowcast_engines::Engine;
 use narrowcast_fidelity::gate::Thresholds;
 use narrowcast_text::Selection;
 
+use super::rounding::Serving;
 use crate::{Error, Resources};
 
 /// Which tokens a model is run on.
@@ -35,8 +37,12 @@ pub struct VerifyOptions {
     pub min_top1: Option<f64>,
     /// The largest relative error of a tensor that passes. The default follows each tensor's format.
     pub max_tensor_error: Option<f64>,
-    /// Round the input of each of the candidate's quantized matrices, as its config declares. Defaults to true.
+    /// Round the input of each of the candidate's quantized matrices, as `engine` does on `gpu`. Defaults to true.
     pub activations: bool,
+    /// Defaults to vLLM, or to SGLang for a checkpoint that only it reads.
+    pub engine: Option<Engine>,
+    /// A name from `capacity`'s list, or a TOML file. Defaults to an H100.
+    pub gpu: Option<String>,
     /// Limits on what the job uses.
     pub resources: Resources,
 }
@@ -51,7 +57,7 @@ pub struct LogitsOptions {
     pub output: PathBuf,
     /// The tokens.
     pub text: TextOptions,
-    /// Round activations as an engine will.
+    /// Round activations as vLLM does on an H100.
     pub activations: bool,
     /// Replace an output that is not an earlier logits file.
     pub overwrite: bool,
@@ -84,6 +90,10 @@ impl TextOptions {
 }
 
 impl VerifyOptions {
+    pub(super) fn serving(&self) -> Serving<'_> {
+        Serving { engine: self.engine, gpu: self.gpu.as_deref() }
+    }
+
     pub(super) fn thresholds(&self) -> Result<Thresholds, Error> {
         let Self { max_kl, min_top1, max_tensor_error, .. } = *self;
         for (flag, value) in [("--max-kl", max_kl), ("--max-tensor-error", max_tensor_error)] {
@@ -107,6 +117,8 @@ impl VerifyOptions {
             min_top1: None,
             max_tensor_error: None,
             activations: true,
+            engine: None,
+            gpu: None,
             resources: Resources::default(),
         }
     }

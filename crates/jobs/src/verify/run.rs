@@ -28,6 +28,7 @@ pub fn verify_reusing(
 ) -> Result<VerifyReport, Error> {
     let started = Instant::now();
     options.thresholds()?;
+    options.serving().cluster()?;
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress };
     workers.install(|| {
@@ -44,6 +45,7 @@ pub fn verify_reusing(
 /// Refuses what a verification would refuse of its source, text and limits, and reads no tensor.
 pub fn check_verifiable(options: &VerifyOptions) -> Result<(), Error> {
     options.thresholds()?;
+    options.serving().cluster()?;
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress: &|_| {} };
     workers.install(|| {
@@ -62,7 +64,9 @@ fn compare_inputs(
     let mut opened = both(inputs.each_ref().map(|input| input.source().map(|source| Model::open(source)).transpose()))?;
     let [source_untied, candidate_untied] =
         both(opened.each_mut().map(|model| model.as_mut().map_or(Ok(None), Model::use_trained_head)))?;
-    let models = both(opened.each_ref().map(|model| model.as_ref().map(runnable).transpose()))?;
+    let mut models = both(opened.each_ref().map(|model| model.as_ref().map(runnable).transpose()))?;
+    let rounded = models[CANDIDATE].as_mut().filter(|_| options.activations);
+    let served_as = rounded.map(|candidate| options.serving().apply(candidate)).transpose()?;
     let models = models.each_ref().map(Option::as_ref);
     let vocab = check_comparable(options, inputs, models)?;
 
@@ -113,6 +117,7 @@ fn compare_inputs(
         gate::compare_configs([source, candidate], &mut report);
         gate::compare_tokenizers([source, candidate], &readers, &mut report);
     }
+    report.served_as = served_as;
     report.warnings.extend(source_untied);
     report.failures.extend(candidate_untied.map(|_| gate::untied_head_failure()));
     gate::decide(models[CANDIDATE], &mut report);

@@ -5,36 +5,28 @@ mod targets;
 use std::collections::{BTreeSet, HashSet};
 
 use narrowcast_arch::Role;
-use narrowcast_codec::{Format, ScaleRule};
+use narrowcast_codec::Format;
 use narrowcast_engines::{Engine, Outline, experts_module, keys_to_add};
 use narrowcast_weights::conventions::compressed_tensors::{
     CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, KvCache, PATTERN_MARK,
 };
 use narrowcast_weights::conventions::native_fp8::{Mxfp4ExpertsFlag, NativeFp8Config};
 use narrowcast_weights::conventions::native_mxfp4::NativeMxfp4Config;
-use narrowcast_weights::{Convention, QuantizationConfig};
+use narrowcast_weights::{Convention, Model, QuantizationConfig};
 use serde_json::{Map, Value};
 
-use crate::{Action, Notes};
+use self::targets::Selection;
+use crate::Notes;
 
 /// The source's config, with its own account of quantization replaced by ours.
-pub(crate) fn output_config(outline: &Outline, actions: &[Action], notes: &mut Notes) -> Map<String, Value> {
+pub(crate) fn output_config(outline: &Outline, notes: &mut Notes) -> Map<String, Value> {
     let mut config = outline.model.checkpoint.config.clone();
     QuantizationConfig::remove_from(&mut config);
-    for (key, value) in keys_to_add(outline.model) {
-        if config.get(key) != Some(&value) {
-            notes
-                .warnings
-                .push(format!("config.json gains `{key}: {value}`, which transformers does not save and SGLang needs"));
-            config.insert(key.into(), value);
-        }
-    }
+    add_needed_keys(outline.model, &mut config, notes);
     let declared = match outline.convention {
         Convention::Unquantized => return config,
-        Convention::NativeFp8 => native_fp8(outline, actions, None),
-        Convention::NativeFp8WithMxfp4Experts => {
-            native_fp8(outline, actions, Some(Mxfp4ExpertsFlag::RoutedExpertsQuantMethod))
-        }
+        Convention::NativeFp8 => native_fp8(outline, None),
+        Convention::NativeFp8WithMxfp4Experts => native_fp8(outline, Some(Mxfp4ExpertsFlag::RoutedExpertsQuantMethod)),
         Convention::NativeMxfp4 => native_mxfp4(outline),
         Convention::CompressedTensors => compressed_tensors(outline),
     };
@@ -42,14 +34,16 @@ pub(crate) fn output_config(outline: &Outline, actions: &[Action], notes: &mut N
     config
 }
 
-fn native_fp8(outline: &Outline, actions: &[Action], mxfp4_experts: Option<Mxfp4ExpertsFlag>) -> QuantizationConfig {
-    let source_has_powers_of_two =
-        outline.model.quantization.as_ref().is_some_and(QuantizationConfig::has_power_of_two_scales);
-    let has_powers_of_two = actions.iter().all(|action| match action {
-        Action::Encode(Format::Fp8Block, rule) => *rule == ScaleRule::PowerOfTwo,
-        Action::CopyCodes(Format::Fp8Block) => source_has_powers_of_two,
-        _ => true,
-    });
+/// Gives a config what a server needs and transformers does not.
+pub(crate) fn add_needed_keys(model: &Model, config: &mut Map<String, Value>, notes: &mut Notes) {
+    for (key, value, engine) in keys_to_add(model) {
+        notes.warnings.push(format!("config.json gains `{key}: {value}`, which {engine} needs"));
+        config.insert(key.into(), value);
+    }
+}
+
+fn native_fp8(outline: &Outline, mxfp4_experts: Option<Mxfp4ExpertsFlag>) -> QuantizationConfig {
+    let has_powers_of_two = !outline.has_float_block_scales;
     QuantizationConfig::NativeFp8(NativeFp8Config::new(unquantized_modules(outline), has_powers_of_two, mxfp4_experts))
 }
 
@@ -65,10 +59,11 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
     // the first group that mentions experts for the routed ones.
     let mut formats = outline.formats_used();
     formats.sort_by_key(|&format| (format == Format::Fp8Block, !outline.experts_use(format)));
-    let group = |(index, &format): (usize, &Format)| {
-        let is_last = index + 1 == formats.len();
-        let targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, format) };
-        ConfigGroup::new(index, format, targets)
+    let selections: Vec<_> = formats.into_iter().flat_map(|format| Selection::of(outline, format)).collect();
+    let group = |(index, &selection): (usize, &Selection)| {
+        let is_last = index + 1 == selections.len();
+        let targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, selection) };
+        ConfigGroup::new(index, selection.format, selection.has_experts, targets)
     };
 
     let mut ignore = unquantized_modules(outline);
@@ -80,7 +75,7 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
     }
     let has_kv_scales = outline.model.weights.iter().any(|weight| weight.spec.role == Role::KvScale);
     QuantizationConfig::CompressedTensors(CompressedTensorsConfig {
-        groups: formats.iter().enumerate().map(group).collect(),
+        groups: selections.iter().enumerate().map(group).collect(),
         ignore,
         kv_cache: has_kv_scales.then_some(KvCache::Fp8),
     })

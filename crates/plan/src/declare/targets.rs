@@ -4,8 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use narrowcast_arch::Role;
 use narrowcast_codec::Format;
-use narrowcast_engines::{Outline, experts_module};
-use narrowcast_weights::conventions::compressed_tensors::PATTERN_MARK;
+use narrowcast_engines::{Linear, Outline, experts_module};
+use narrowcast_weights::conventions::compressed_tensors::{ConfigGroup, PATTERN_MARK};
+
+/// The layers that one group is for: those of a format that are routed experts, or that are not, or both.
+#[derive(Clone, Copy)]
+pub(super) struct Selection {
+    pub format: Format,
+    pub has_experts: bool,
+    has_others: bool,
+}
+
+impl Selection {
+    /// The groups of a format. Its experts have one of their own if they declare other inputs than the rest do.
+    pub fn of(outline: &Outline, format: Format) -> Vec<Self> {
+        let whole = Self { format, has_experts: true, has_others: true };
+        let inputs = |is_for_experts| ConfigGroup::new(0, format, is_for_experts, Vec::new()).inputs;
+        if inputs(true) == inputs(false) {
+            return vec![whole];
+        }
+        let halves = [Self { has_others: false, ..whole }, Self { has_experts: false, ..whole }];
+        halves.into_iter().filter(|half| outline.linears.iter().any(|linear| half.contains(linear))).collect()
+    }
+
+    fn contains(self, linear: &Linear) -> bool {
+        linear.format == Some(self.format) && if linear.role.is_routed() { self.has_experts } else { self.has_others }
+    }
+}
 
 /// Where one module within a layer has the format.
 #[derive(Default)]
@@ -14,15 +39,15 @@ struct Occurrences {
     has_another_format_elsewhere: bool,
 }
 
-/// Regular expressions for the layers of one format, under the names of every loader.
-pub(super) fn patterns(outline: &Outline, format: Format) -> Vec<String> {
+/// Regular expressions for the layers of one group, under the names of every loader.
+pub(super) fn patterns(outline: &Outline, selection: Selection) -> Vec<String> {
     let mut modules: BTreeMap<String, Occurrences> = BTreeMap::new();
     for linear in outline.linears.iter().filter(|linear| linear.format.is_some()) {
         for name in outline.names_of(linear.module, linear.role, linear.site) {
             let (layer, module) = split_at_layer(&name);
             for pattern in module_patterns(outline, module, linear.role) {
                 let occurrences = modules.entry(pattern).or_default();
-                if linear.format == Some(format) {
+                if selection.contains(linear) {
                     occurrences.layers.insert(regex::escape(layer));
                 } else {
                     occurrences.has_another_format_elsewhere = true;

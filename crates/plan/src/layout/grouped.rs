@@ -100,7 +100,7 @@ fn check_layer(naming: &Naming, layout: Layout, module: &str, members: &Members)
     if let Some(format) = action.format().filter(|&format| !Grouped::holds(format)) {
         return Err(Error::Refused(format!("no grouped layout holds experts in {format}. Use --layout per-expert")));
     }
-    if layout == Layout::GroupedSm100 && action == Action::Encode(Format::Fp8Block, ScaleRule::Float) {
+    if layout.has_blackwell_scales() && action == Action::Encode(Format::Fp8Block, ScaleRule::Float) {
         return Err(Error::Refused("grouped-sm100 stores FP8 scales as exponents. Use convert --scales pow2".into()));
     }
     Ok(())

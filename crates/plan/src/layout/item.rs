@@ -126,6 +126,12 @@ impl Item {
             }
             trailer.extend(zeros(place + 1));
         }
+        assert_eq!(
+            self.values.bytes() + trailer.len(),
+            self.bytes() as usize,
+            "the header gives {} another size",
+            self.values.name
+        );
         Some(trailer)
     }
 

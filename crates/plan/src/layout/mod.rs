@@ -1,8 +1,9 @@
-//! Cuts the output's tensors into shards. `naming` gives the tensors, and `grouped` the files of the ranks.
+//! Cuts the output's tensors into shards. `naming` gives the tensors, and `grouped` and `sharded` the files of the ranks.
 
 mod grouped;
 pub(crate) mod item;
 pub(crate) mod naming;
+pub(crate) mod sharded;
 
 use std::cmp::Reverse;
 
@@ -22,18 +23,28 @@ pub(crate) fn lay_out(
     placement: Option<&Placement>,
     parallel: Parallel,
 ) -> Result<(Vec<OutputShard>, Option<Grouped>), Error> {
-    let shard_size = recipe.shard_size.unwrap_or(DEFAULT_SHARD_SIZE);
+    let shard_size = shard_size(recipe);
     let Some((layout, placement)) = recipe.layout.filter(|layout| layout.is_grouped()).zip(placement) else {
-        return Ok((fill_shards(naming.items(|_| true)?, shard_size, "model"), None));
+        return Ok((fill_shards(naming.items(|_| true)?, shard_size, numbered("model")), None));
     };
     let (descriptor, ranks) = grouped::lay_out(naming, layout, placement, parallel)?;
-    let mut shards = fill_shards(naming.items(|role| !role.is_routed())?, shard_size, "common/part");
+    let mut shards = fill_shards(naming.items(|role| !role.is_routed())?, shard_size, numbered("common/part"));
     let common = shards.iter().map(|shard| shard.file.clone()).collect();
     shards.extend(ranks);
     Ok((shards, Some(Grouped { common, ..descriptor })))
 }
 
-fn fill_shards(items: Vec<Item>, shard_size: u64, stem: &str) -> Vec<OutputShard> {
+pub(crate) fn shard_size(recipe: &Recipe) -> u64 {
+    recipe.shard_size.unwrap_or(DEFAULT_SHARD_SIZE)
+}
+
+/// Names files as transformers does.
+fn numbered(stem: &str) -> impl Fn(usize, usize) -> String {
+    move |index, count| format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1)
+}
+
+/// `name` is given a file's index and the number of files.
+fn fill_shards(items: Vec<Item>, shard_size: u64, name: impl Fn(usize, usize) -> String) -> Vec<OutputShard> {
     let mut shards: Vec<Vec<Item>> = Vec::new();
     let mut filled = 0;
     for item in items {
@@ -47,7 +58,7 @@ fn fill_shards(items: Vec<Item>, shard_size: u64, stem: &str) -> Vec<OutputShard
     let count = shards.len();
     let named = shards.into_iter().enumerate().map(|(index, mut items)| {
         items.sort_by_key(alignment_order);
-        OutputShard { file: format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1), metadata: Vec::new(), items }
+        OutputShard { file: name(index, count), metadata: Vec::new(), items }
     });
     named.collect()
 }

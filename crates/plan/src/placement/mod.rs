@@ -4,7 +4,7 @@ mod balance;
 mod loads;
 mod pack;
 
-use narrowcast_engines::{Parallel, obeys_placement};
+use narrowcast_engines::{Engine, Launch, Outline, Parallel, ServeCommand, Status, obeys_placement};
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,8 +13,6 @@ use serde_json::{Value, json};
 use self::balance::{Slots, Topology, balance, imbalance, in_order};
 use crate::{Error, Notes, Recipe};
 
-/// Without `--nodes`, there is one node for each this many ranks.
-const RANKS_IN_A_NODE: usize = 8;
 /// The number of groups of experts, for a config that leaves out `n_group`.
 const DEFAULT_GROUPS: usize = 8;
 
@@ -40,22 +38,25 @@ pub struct Placement {
     balanced: Vec<Slots>,
     /// For all others.
     plain: Slots,
-    /// Set if there are loads or copies.
+    /// Set if there are loads or copies, and something follows the placement: a grouped layout, or SGLang by a map.
     pub balance: Option<Balance>,
-    /// Whether SGLang follows a placement for this family.
+    /// Whether SGLang may serve the output, and follows a placement for this family.
     is_obeyed: bool,
 }
 
 impl Placement {
+    /// The one key of a map.
+    pub const MAP_KEY: &str = "physical_to_logical_map";
+
     /// `None` for a model without experts, unless the recipe needs them.
     pub(crate) fn new(
         model: &Model,
         recipe: &Recipe,
-        Parallel { tp, ep, .. }: Parallel,
+        Parallel { ep, .. }: Parallel,
         notes: &mut Notes,
     ) -> Result<Option<Self>, Error> {
         let redundant = recipe.redundant.unwrap_or(0);
-        let is_balanced = recipe.loads.is_some() || redundant > 0;
+        let is_balanced = recipe.is_balanced();
         if !is_balanced && recipe.layout.is_none() {
             return Ok(None);
         }
@@ -70,10 +71,11 @@ impl Placement {
         let experts = architecture.experts().ok_or_else(no_experts)?;
         let count = experts.count;
         check_ranks(count, ep, redundant, is_balanced)?;
-        let nodes = node_count(recipe, tp)?;
+        let nodes = recipe.node_count()?;
 
         let plain = balance(&vec![0.0; count], ep, redundant, Topology::FLAT);
-        let is_obeyed = obeys_placement(model.family);
+        let other_engine = recipe.engine.filter(|&engine| engine != Engine::Sglang);
+        let is_obeyed = obeys_placement(model.family) && other_engine.is_none();
         if !is_balanced {
             return Ok(Some(Self { balanced: Vec::new(), plain, balance: None, is_obeyed }));
         }
@@ -107,11 +109,35 @@ impl Placement {
                 "SGLang needs equal slots on every rank, so it gets no map. --redundant {even_redundant} gives those"
             ));
         }
-        if !is_obeyed {
+        if let Some(engine) = other_engine.filter(|_| !recipe.is_grouped()) {
+            notes.warnings.push(format!("{engine} takes no placement, so it gains nothing and gets no map"));
+        } else if !obeys_placement(model.family) {
             let model_type = family.model_type;
             notes.warnings.push(format!("SGLang does not follow a placement for {model_type}, so it gets no map"));
         }
-        Ok(Some(Self { balanced, plain, balance: Some(summary), is_obeyed }))
+        // An ordinary checkpoint has its experts in order, so only a map brings the gain.
+        let is_of_use = recipe.is_grouped() || (is_obeyed && even_redundant == redundant);
+        Ok(Some(Self { balanced, plain, balance: is_of_use.then_some(summary), is_obeyed }))
+    }
+
+    /// A placement alone, for a checkpoint that stays as it is. It refuses one that SGLang could not use.
+    pub fn for_sglang(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Result<(Self, ServeCommand), Error> {
+        let cluster = recipe.cluster_for(model)?;
+        let placement = Self::new(model, recipe, cluster.parallel, notes)?;
+        let placement = placement.ok_or_else(|| Error::Recipe("a placement needs --loads or --redundant".into()))?;
+        if placement.map().is_none() {
+            return Err(Error::Refused(notes.warnings.pop().expect("a placement without a map says why")));
+        }
+        let engine = Engine::Sglang;
+        let outline = Outline::audited(model);
+        let verdict = outline.verdict(engine, cluster);
+        if !verdict.status.is_usable() {
+            return Err(Error::refused_by(&verdict));
+        }
+        notes.warnings.extend(verdict.reasons.into_iter().filter(|_| verdict.status != Status::Loads));
+        let nodes = recipe.node_count()?;
+        let launch = Launch { engine, cluster, pp: 1, nodes, fp8_cache: None, context: None, memory_fraction: None };
+        Ok((placement, outline.command(&launch, &verdict.flags).expect("SGLang is a server")))
     }
 
     pub(crate) fn slots(&self, layer: usize) -> &Slots {
@@ -125,7 +151,7 @@ impl Placement {
             return None;
         }
         let rows: Vec<_> = self.balanced.iter().map(|slots| slots.concat()).collect();
-        Some(json!({"physical_to_logical_map": rows}))
+        Some(json!({Self::MAP_KEY: rows}))
     }
 }
 
@@ -140,14 +166,6 @@ fn check_ranks(experts: usize, ep: usize, redundant: usize, is_balanced: bool) -
         return Ok(());
     };
     Err(Error::Recipe(problem))
-}
-
-fn node_count(recipe: &Recipe, ranks: usize) -> Result<usize, Error> {
-    let Some(nodes) = recipe.nodes else { return Ok(ranks.div_ceil(RANKS_IN_A_NODE)) };
-    if nodes == 0 || !ranks.is_multiple_of(nodes) {
-        return Err(Error::Recipe(format!("--nodes {nodes} does not divide the {ranks} ranks. Change it")));
-    }
-    Ok(nodes)
 }
 
 fn mean_and_worst(imbalances: Vec<f64>) -> [f64; 2] {

@@ -60,11 +60,19 @@ pub enum Layout {
     Grouped,
     /// The same with Blackwell's scale layouts. Experimental: no Blackwell GPU has read it.
     GroupedSm100,
+    /// The same with MXFP4 scales as DeepGEMM packs them, rather than swizzled. Experimental too.
+    GroupedSm100Deepgemm,
+    /// Files for each rank, which vLLM loads with `--load-format sharded_state`. Only `repack` writes it.
+    VllmSharded,
 }
 
 impl Layout {
     pub(crate) fn is_grouped(self) -> bool {
-        matches!(self, Self::Grouped | Self::GroupedSm100)
+        self == Self::Grouped || self.has_blackwell_scales()
+    }
+
+    pub(crate) fn has_blackwell_scales(self) -> bool {
+        matches!(self, Self::GroupedSm100 | Self::GroupedSm100Deepgemm)
     }
 }
 

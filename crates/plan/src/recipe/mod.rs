@@ -5,8 +5,11 @@ pub(crate) mod select;
 
 use std::path::{Path, PathBuf};
 
+use narrowcast_arch::Mixer;
 use narrowcast_checkpoint::toml_file;
-use narrowcast_engines::{Engine, Parallel};
+use narrowcast_engines::memory::GpuModel;
+use narrowcast_engines::{Cluster, Engine, ExpertCopies, Launch, Parallel};
+use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +50,9 @@ pub struct Recipe {
     /// The engine that must load the result. Without one: vLLM, and as many others as possible.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<Engine>,
+    /// The GPU that the result must be served on: a name from `capacity`'s list, or a TOML file. Defaults to an H100.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
     /// The number of ranks that the result must load on. Defaults to `ep`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tp: Option<usize>,
@@ -62,7 +68,7 @@ pub struct Recipe {
     /// Further slots in each layer, for copies of hot experts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub redundant: Option<usize>,
-    /// The nodes that the ranks are on. Defaults to one for each 8.
+    /// The nodes that the ranks are on. Defaults to as few as hold them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<usize>,
     /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
@@ -71,6 +77,9 @@ pub struct Recipe {
     /// The source's Hub id, for the model card. Defaults to the id that was converted, or the folder's name.
     #[serde(alias = "base-model", skip_serializing_if = "Option::is_none")]
     pub base_model: Option<String>,
+    /// Whether to leave out tensors that are no part of a known family's model, at which servers stop. Defaults to false.
+    #[serde(alias = "drop-extra-tensors", skip_serializing_if = "Option::is_none")]
+    pub drop_extra_tensors: Option<bool>,
     /// Patterns of tensors or modules to leave unquantized.
     #[serde(deserialize_with = "toml_file::one_or_many")]
     pub keep: Vec<String>,
@@ -92,8 +101,7 @@ pub struct Recipe {
 
 impl Recipe {
     /// The parallel sizes that it asks for.
-    #[doc(hidden)]
-    pub fn parallel(&self) -> Result<Parallel, Error> {
+    pub(crate) fn parallel(&self) -> Result<Parallel, Error> {
         let ep = self.ep.unwrap_or(1);
         let tp = self.tp.unwrap_or(ep);
         if tp > MAX_RANKS {
@@ -107,9 +115,50 @@ impl Recipe {
         Ok(Parallel { tp, ep, dp: 1 })
     }
 
-    /// The sizes that an engine must load. A grouped layout is no engine's, so its ranks are not held to their rules.
-    pub(crate) fn judged_parallel(&self) -> Result<Parallel, Error> {
-        self.parallel().map(|parallel| if self.is_grouped() { Parallel::ONE } else { parallel })
+    /// The GPUs that it asks for.
+    #[doc(hidden)]
+    pub fn cluster(&self) -> Result<Cluster, Error> {
+        let copies = match self.redundant {
+            Some(copies @ 1..) => ExpertCopies::Mapped(copies),
+            _ => ExpertCopies::None,
+        };
+        Ok(Cluster { generation: self.gpu_model()?.generation(), parallel: self.parallel()?, copies })
+    }
+
+    /// The same for one model. A placement may be for more ranks than attention divides among, and then each rank
+    /// attends to requests of its own.
+    pub(crate) fn cluster_for(&self, model: &Model) -> Result<Cluster, Error> {
+        let mut cluster = self.cluster()?;
+        let Parallel { tp, ep, .. } = cluster.parallel;
+        let mut heads = model.architecture.iter().flat_map(|known| known.mixers()).filter_map(Mixer::attention_heads);
+        if self.is_balanced() && ep == tp && heads.any(|[heads, _]| !heads.is_multiple_of(tp)) {
+            cluster.parallel.dp = tp;
+        }
+        Ok(cluster)
+    }
+
+    /// The cluster that an engine must load on. A grouped layout is no engine's, so its ranks are not held to their rules.
+    pub(crate) fn judged_cluster(&self, model: &Model) -> Result<Cluster, Error> {
+        self.cluster_for(model).map(|cluster| if self.is_grouped() { cluster.one_rank() } else { cluster })
+    }
+
+    /// How many nodes its ranks are on.
+    pub(crate) fn node_count(&self) -> Result<usize, Error> {
+        let ranks = self.parallel()?.tp;
+        let Some(nodes) = self.nodes else { return Ok(Launch::nodes_for(ranks, self.gpu_model()?.per_node())) };
+        if nodes == 0 || !ranks.is_multiple_of(nodes) {
+            return Err(Error::Recipe(format!("--nodes {nodes} does not divide the {ranks} ranks. Change it")));
+        }
+        Ok(nodes)
+    }
+
+    fn gpu_model(&self) -> Result<GpuModel, Error> {
+        GpuModel::chosen(self.gpu.as_deref(), None).map_err(Error::Recipe)
+    }
+
+    /// Whether it places experts by their loads, or with copies.
+    pub(crate) fn is_balanced(&self) -> bool {
+        self.loads.is_some() || self.redundant.is_some_and(|copies| copies > 0)
     }
 
     pub(crate) fn required_engine(&self) -> Engine {
@@ -126,7 +175,7 @@ impl Recipe {
         self.method.map_or(self.calibration.is_some(), |method| method == Method::Gptq)
     }
 
-    /// Whether each rank gets a file of its own.
+    /// Whether its layout is one for kernel authors, which no engine loads.
     pub fn is_grouped(&self) -> bool {
         self.layout.is_some_and(Layout::is_grouped)
     }
@@ -138,13 +187,16 @@ impl Recipe {
 
     /// As a manifest records it: without a local path, and with one way to write each default.
     pub fn portable(&self) -> Self {
-        let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string().into();
+        let file_name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
+        let name = |path: &PathBuf| file_name(path).into();
         Self {
+            gpu: self.gpu.as_ref().map(|gpu| file_name(Path::new(gpu))),
             loads: self.loads.as_ref().map(name),
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
             calibration: self.calibration.as_ref().map(name),
             fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
             kv_scales: self.kv_scales.filter(|&wanted| wanted),
+            drop_extra_tensors: self.drop_extra_tensors.filter(|&wanted| wanted),
             ..self.clone()
         }
     }
@@ -192,5 +244,8 @@ pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
 pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
     let [calibration, loads] =
         [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| toml_file::resolve_path(file, path)));
-    Recipe { calibration, loads, ..recipe }
+    let gpu = recipe.gpu.map(|gpu| {
+        if gpu.ends_with(".toml") { toml_file::resolve_path(file, Path::new(&gpu)).display().to_string() } else { gpu }
+    });
+    Recipe { calibration, loads, gpu, ..recipe }
 }

@@ -94,10 +94,13 @@ impl CompressedTensorsConfig {
             });
             (group.name.clone(), settings)
         };
+        let first_compressor = self.groups.first().map(|group| group.compressor.as_str());
+        let only_compressor =
+            first_compressor.filter(|&first| self.groups.iter().all(|group| group.compressor == first));
         let has_fp8_cache = self.kv_cache == Some(KvCache::Fp8);
         json!({
             "quant_method": METHOD,
-            "format": if let [only] = &self.groups[..] { &only.compressor } else { "mixed-precision" },
+            "format": only_compressor.unwrap_or("mixed-precision"),
             "quantization_status": "compressed",
             "config_groups": self.groups.iter().map(write_group).collect::<Map<_, _>>(),
             "ignore": self.ignore,
@@ -113,13 +116,14 @@ impl CompressedTensorsConfig {
 }
 
 impl ConfigGroup {
-    /// The group that an output has at this index, with the inputs that engines have kernels for.
-    pub fn new(index: usize, format: Format, targets: Vec<String>) -> Self {
+    /// The group that an output has at this index, with the inputs that engines have the best kernels for.
+    pub fn new(index: usize, format: Format, is_for_experts: bool, targets: Vec<String>) -> Self {
         let rounding = match format {
             Format::Fp8Block => Some(Rounding::fp8_in_groups(FP8_BLOCK, ScaleRule::Float)),
             Format::Fp8OtherBlock { block: [_, width] } => Some(Rounding::fp8_in_groups(width, ScaleRule::Float)),
             Format::Fp8Channel | Format::Fp8Tensor => Some(Rounding::FP8_BY_TOKEN),
-            Format::Mxfp4 => None,
+            // Without this, vLLM rounds the experts' inputs to 4 bits on Blackwell, and has no kernel on ROCm.
+            Format::Mxfp4 => is_for_experts.then_some(Rounding::FP8_BY_TOKEN),
         };
         Self {
             name: format!("group_{index}"),

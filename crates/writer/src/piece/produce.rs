@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{element_of, scale_type_of};
-use narrowcast_codec::{Element, Kernels, Loss, NonFinite, ScaleType, transpose};
+use narrowcast_codec::{Element, Kernels, Loss, NonFinite, transpose};
 use narrowcast_plan::{Action, Cut};
 use narrowcast_weights::{Band, Bytes, Error, Overrides, Scratch, Stash};
 
@@ -178,13 +178,14 @@ impl Piece<'_> {
         })
     }
 
-    /// The same values, in the output's type. Packed exponents are made from F32, once the item is whole.
+    /// The same values, in the output's type, or in the type that its grid rearranges once the item is whole.
     fn convert_scales(&self, band: &Band) -> Result<Vec<u8>, Error> {
-        let dtype = self.item.scales().expect("a quantized item has scales").dtype;
+        let stored_dtype = self.item.scales().expect("a quantized item has scales").dtype;
+        let dtype = self.item.grid.as_ref().map_or(stored_dtype, |grid| grid.row_major_dtype());
         if Some(dtype) == self.weight.scale_dtype() {
             return Ok(band.scale_bytes().to_vec());
         }
-        let scale_type = scale_type_of(dtype).unwrap_or(ScaleType::F32);
+        let scale_type = scale_type_of(dtype).expect("plans give scales only such types");
         let mut bytes = Vec::new();
         for &scale in band.scales().iter() {
             let is_exact = scale_type.write(scale, &mut bytes);

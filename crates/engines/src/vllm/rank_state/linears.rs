@@ -1,0 +1,111 @@
+//! A rank's tensors for everything but the routed experts.
+
+use std::ops::Range;
+
+use narrowcast_arch::{Mixer, Parameter, Role, Split};
+use narrowcast_checkpoint::{Axis, Dtype, RankTensor, Slicing, Tensor, TensorPart, as_matrix};
+use narrowcast_codec::Component;
+use narrowcast_weights::Weight;
+
+use super::{Origin, SlicedTensor, StateBuilder, evenly};
+use crate::VOCAB_PADDING;
+
+impl StateBuilder<'_> {
+    /// The values or codes of some fused weights, and then their scales.
+    pub(super) fn linear_tensors(self, group: &[usize]) -> Vec<SlicedTensor> {
+        let first = self.weight(group[0]);
+        if first.spec.role == Role::IndexerKey && first.is_quantized() {
+            return vec![self.decoded(group)];
+        }
+        let Some(format) = first.format else { return vec![self.stored(group, Component::Codes, "", first.dtype)] };
+        let of_component = |component| {
+            let name = self.outline.convention.tensor_name(format, component).expect("the verdict is usable");
+            // The loader converts floats by value, and must not convert codes or exponents.
+            let stored = self.outline.model.stored_tensor(first, component).dtype;
+            self.stored(group, component, name.suffix, if stored.bitsize() == 8 { name.dtype } else { stored })
+        };
+        format.components().map(of_component).collect()
+    }
+
+    fn stored(self, group: &[usize], component: Component, suffix: &str, dtype: Dtype) -> SlicedTensor {
+        let mut parts = Vec::new();
+        let mut origins = Vec::new();
+        for weight in group.iter().map(|&index| self.weight(index)) {
+            let Tensor { name, dtype, shape, span } = self.outline.model.stored_tensor(weight, component);
+            for rows in self.segments(weight, shape[0]) {
+                let slicing = self.slicing(weight, [rows.len(), as_matrix(shape)[1]]);
+                parts.push(TensorPart { name: name.clone(), dtype: *dtype, shape: shape.clone(), rows, slicing });
+                origins.push(vec![Origin::Plain(*span)]);
+            }
+        }
+        let described = RankTensor { name: format!("{}{suffix}", self.name_of(group)), dtype, stacked: false, parts };
+        SlicedTensor { described, weight: group[0], origins, is_reversible: true, is_added_once: false }
+    }
+
+    /// The indexer's key projection is decoded at load, and fused with the weights of its heads.
+    fn decoded(self, group: &[usize]) -> SlicedTensor {
+        let part = |weight: &Weight| {
+            let shape = weight.spec.shape.clone();
+            let slicing = evenly(Axis::Rows, shape[0], 1);
+            TensorPart { name: weight.spec.name.clone(), dtype: Dtype::BF16, rows: 0..shape[0], shape, slicing }
+        };
+        let origin = |index: usize| match self.weight(index) {
+            weight if weight.is_quantized() => Origin::Quantized(index),
+            weight => Origin::Plain(weight.data),
+        };
+        let parts = group.iter().map(|&index| part(self.weight(index))).collect();
+        SlicedTensor {
+            described: RankTensor { name: self.name_of(group), dtype: Dtype::BF16, stacked: false, parts },
+            weight: group[0],
+            origins: group.iter().map(|&index| vec![origin(index)]).collect(),
+            is_reversible: false,
+            is_added_once: false,
+        }
+    }
+
+    fn name_of(self, group: &[usize]) -> String {
+        let first = self.weight(group[0]);
+        if first.spec.role == Role::Embedding && self.shares_embedding_with_head() {
+            return "lm_head.weight".to_owned();
+        }
+        let name = match (self.fusion_of(first), &first.spec.name.rsplitn(3, '.').collect::<Vec<_>>()[..]) {
+            (Some((_, fused)), [leaf, _, parent]) => format!("{parent}.{fused}.{leaf}"),
+            _ => first.spec.name.clone(),
+        };
+        self.own_name(&name)
+    }
+
+    /// The runs of rows that are each sliced on their own. Gated DeltaNet convolves queries, keys and values.
+    fn segments(self, Weight { spec, .. }: &Weight, rows: usize) -> Vec<Range<usize>> {
+        let layer =
+            self.outline.model.architecture.as_ref().zip(spec.site.layer).map(|(known, layer)| &known.layers[layer]);
+        match layer.and_then(|layer| layer.mixer()) {
+            Some(Mixer::DeltaNet(delta)) if spec.role == Role::DeltaState && spec.parameter == Parameter::Weight => {
+                let keys = delta.key_heads * delta.key_size;
+                vec![0..keys, keys..2 * keys, 2 * keys..rows]
+            }
+            _ => Vec::from_iter(std::iter::once(0..rows)),
+        }
+    }
+
+    /// That of a weight's values, codes or scales, which have this shape.
+    fn slicing(self, Weight { spec, .. }: &Weight, [rows, columns]: [usize; 2]) -> Slicing {
+        let ranks = self.split.ranks;
+        match (spec.role, spec.role.split()) {
+            (Role::Embedding | Role::Head, _) => {
+                let each = rows.next_multiple_of(VOCAB_PADDING) / ranks;
+                Slicing { axis: Axis::Rows, ways: ranks, each, min_rows: each }
+            }
+            (Role::Key | Role::Value, _) => {
+                let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ranks, |[_, kv_heads]| kv_heads);
+                evenly(Axis::Rows, rows, ranks.min(kv_heads))
+            }
+            (Role::Sinks | Role::DeltaGates | Role::DeltaState, _) | (_, Some(Split::Rows)) => {
+                evenly(Axis::Rows, rows, ranks)
+            }
+            // A bias, or a scale for each row, is whole on every rank.
+            (_, Some(Split::Columns)) if columns > 1 => evenly(Axis::Columns, columns, ranks),
+            _ => evenly(Axis::Rows, rows, 1),
+        }
+    }
+}
