@@ -45,8 +45,15 @@ fn a_small_model_gets_replicas_and_a_large_one_keeps_tensor_parallelism_within_a
         .as_array()
         .unwrap()
         .iter()
-        .filter(|setup| count(&setup["tp"]) <= 8 && setup["cuts_blocks"] == false);
+        .filter(|setup| (4..=8).contains(&count(&setup["tp"])) && setup["cuts_blocks"] == false);
     assert!(rate(&report["setup"]) > 0.0 && in_nodes.clone().all(|other| rate(other) <= rate(&report["setup"])));
+}
+
+#[test]
+fn a_pipeline_has_whole_nodes_for_stages_and_a_longer_one_is_only_named() {
+    let report = sized(deepseek_v32(), "--gpu h100 --gpus 16 --context 128k");
+    assert!(report["setup"]["pp"] == 1 || report["setup"]["tp"] == 8, "{}", report["setup"]);
+    assert!(report["advice"].to_string().contains("for batch work, --pipeline-parallel-size 16"));
 }
 
 #[test]

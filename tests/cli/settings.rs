@@ -87,6 +87,7 @@ fn a_conversion_adds_the_keys_that_servers_need() {
             "misreads refused loads",
             json!({"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}),
         ),
+        ("deepseek_v32", json!({"index_topk": null}), "misreads refused loads", json!({"index_topk": 2048})),
         (
             "qwen3_next",
             json!({"rope_parameters": rotary, "full_attention_interval": 2}),

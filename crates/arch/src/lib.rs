@@ -42,7 +42,7 @@ pub use families::kimi_k2::TIKTOKEN;
 pub use family::{ExpertStorage, Family, TiktokenRules, renamed};
 pub use forward::rotary::Rotary;
 pub use forward::routing::Routing;
-pub use forward::rules::Sparsity;
+pub use forward::rules::{DEFAULT_INDEXED_KEYS, Sparsity};
 pub use forward::settings::{Activation, AttentionSettings, ForwardSettings};
 pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};

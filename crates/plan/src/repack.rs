@@ -33,7 +33,7 @@ impl<'a> Plan<'a> {
         let state = is_sharded.then(|| rank_state(&outline, recipe, &mut notes)).transpose()?;
         drop(outline);
 
-        let rank_files = state.map(|state| RankFiles::gather(model, state)).transpose()?;
+        let rank_files = state.map(|state| RankFiles::gather(model, state));
         if rank_files.is_none() {
             model.unpair_all_but_experts();
         }
@@ -50,10 +50,12 @@ fn rank_state(outline: &Outline, recipe: &Recipe, notes: &mut Notes) -> Result<R
         return Err(Error::Recipe(problem.into()));
     }
     let parallel = recipe.parallel()?;
-    notes.warnings.push(format!(
-        "the rank files are for vLLM {VLLM_VERSION} on exactly {} ranks. On fewer it only logs warnings, and answers wrongly",
-        parallel.tp
-    ));
+    if parallel.tp > 1 {
+        notes.warnings.push(format!(
+            "the rank files are for vLLM {VLLM_VERSION} on exactly {} ranks. On fewer it only logs warnings, and answers wrongly",
+            parallel.tp
+        ));
+    }
     Ok(RankState::new(outline, parallel))
 }
 

@@ -5,7 +5,6 @@ use narrowcast_checkpoint::{Checkpoint, Store, Tensor};
 use narrowcast_codec::Component;
 
 use crate::conventions::QuantizationConfig;
-use crate::form::Form;
 use crate::matching::{Dropped, match_tensors};
 use crate::{Error, Weight, pairing};
 
@@ -114,15 +113,6 @@ impl<'a> Model<'a> {
         let (before, after) = self.checkpoint.tensors.split_at(weight.source);
         let mut nearest_first = after.iter().take(NEIGHBOURS).chain(before.iter().rev()).chain(after);
         nearest_first.find(holds_it).expect("a side tensor is stored")
-    }
-
-    /// The values of a quantized weight's scales, without a download of their shard.
-    pub fn sampled_scales(&self, weight: &Weight) -> Result<Vec<f32>, narrowcast_checkpoint::Error> {
-        let mut stored = Vec::new();
-        for side in &weight.side_tensors {
-            stored.extend_from_slice(&self.checkpoint.sample(side.span)?);
-        }
-        Ok(Form::of(weight).scale_values(&stored))
     }
 
     /// The fault of a weight whose values are not all finite.

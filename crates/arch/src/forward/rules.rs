@@ -9,8 +9,8 @@ use crate::architecture::Architecture;
 use crate::config::{Config, Error};
 use crate::layer::mixer::Mixer;
 
-/// The default of every config class that has an indexer.
-const DEFAULT_INDEXED_KEYS: usize = 2048;
+/// The keys that sparse attention keeps for each query, where the config has no `index_topk`.
+pub const DEFAULT_INDEXED_KEYS: usize = 2048;
 
 /// The defaults of a family's config class in transformers, and readers for the settings in which families differ.
 pub(crate) struct ForwardRules {

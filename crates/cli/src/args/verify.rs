@@ -47,7 +47,7 @@ pub struct VerifyArgs {
 pub struct LogitsArgs {
     /// A folder, or a Hub id: org/name[@revision]
     model: PathBuf,
-    /// Also round the inputs of quantized matrices, as the config declares
+    /// Also round the inputs of quantized matrices, as `verify` does by default
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
     activations: bool,
     #[command(flatten)]

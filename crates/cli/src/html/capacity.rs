@@ -9,6 +9,8 @@ use crate::render::capacity::{notes, served, setups, shown_splits, split, summar
 
 /// The chart of the KV cache has this many bars, each for twice the context of the one before.
 const CONTEXT_BARS: u32 = 6;
+/// The chart of splits has so many of the best, and the chosen one. The table has them all.
+const SPLIT_BARS: usize = 16;
 /// What `k` stands for in a context length.
 const TOKENS_PER_K: u64 = 1024;
 const MEGABYTE: u64 = 1_000_000;
@@ -87,8 +89,9 @@ fn request_cache_bytes(report: &CapacityReport, context: u64) -> u64 {
 
 /// Without the GPU's bandwidth, the bars are the requests that are held.
 fn requests_by_split(report: &CapacityReport) -> Option<String> {
+    let is_chosen = |setup: &Setup| report.setup.as_ref().is_some_and(|chosen| split(chosen) == split(setup));
     let bar = |setup: &Setup| {
-        let is_chosen = setup.fits && report.setup.as_ref().is_some_and(|chosen| split(chosen) == split(setup));
+        let is_chosen = is_chosen(setup);
         let (value, figure) = match setup.requests_per_second {
             Some(rate) => (rate, format!("{} a second", served(setup))),
             None => (setup.requests, format!("{:.1} at once", setup.requests)),
@@ -96,6 +99,8 @@ fn requests_by_split(report: &CapacityReport) -> Option<String> {
         let label = format!("{}: {figure}{}", split(setup), if is_chosen { " (chosen)" } else { "" });
         Bar { value, label: Some(label), tone: if is_chosen { Tone::Chosen } else { Tone::Plain } }
     };
-    let bars: Vec<_> = shown_splits(report).into_iter().filter(|setup| setup.fits).map(bar).collect();
+    let fitting = shown_splits(report).into_iter().filter(|setup| setup.fits).enumerate();
+    let charted = fitting.filter(|&(place, setup)| place < SPLIT_BARS || is_chosen(setup));
+    let bars: Vec<_> = charted.map(|(_, setup)| bar(setup)).collect();
     (!bars.is_empty()).then(|| plot::rows(&bars))
 }

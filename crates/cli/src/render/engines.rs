@@ -47,7 +47,7 @@ fn other_gpus(verdict: &Verdict) -> Vec<String> {
     if verdict.gpus.iter().all(|gpu| !gpu.status.is_usable()) {
         return Vec::new();
     }
-    let mut groups: Vec<(String, Vec<&str>)> = vec![("the same".to_owned(), Vec::new())];
+    let mut groups: Vec<(String, Vec<&str>)> = vec![("the same verdict".to_owned(), Vec::new())];
     for gpu in &verdict.gpus {
         let difference = difference(verdict, gpu).unwrap_or_else(|| groups[0].0.clone());
         match groups.iter_mut().find(|(known, _)| *known == difference) {

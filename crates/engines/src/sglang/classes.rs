@@ -1,6 +1,6 @@
 //! A row for each of SGLang's model classes that has been checked.
 
-use narrowcast_arch::{Architecture, Mixer};
+use narrowcast_arch::{Architecture, DEFAULT_INDEXED_KEYS, Mixer};
 use narrowcast_codec::Format;
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
@@ -221,8 +221,18 @@ fn top_level_rotary_keys(model: &Model) -> Vec<NeededKey> {
 
 fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
     let mut keys = missing_router_keys(model, Refused);
-    let key = "moe_layer_freq";
-    keys.extend(model.config().get(key).is_none().then_some(NeededKey { key, value: 1.into(), without_it: Refused }));
+    let mut defaults = vec![("moe_layer_freq", 1, Refused)];
+    let mut mixers = model.architecture.iter().flat_map(|known| known.mixers());
+    if let Some(indexer) = mixers.find_map(Mixer::indexer) {
+        defaults.extend([
+            ("index_n_heads", indexer.heads, Refused),
+            ("index_head_dim", indexer.head_size, Refused),
+            // It takes a model without this key to attend to every token.
+            ("index_topk", DEFAULT_INDEXED_KEYS, Misreads),
+        ]);
+    }
+    let missing = defaults.into_iter().filter(|(key, ..)| model.config().get(key).is_none());
+    keys.extend(missing.map(|(key, value, without_it)| NeededKey { key, value: value.into(), without_it }));
     keys
 }
 

@@ -191,7 +191,10 @@ fn static_fraction(Deployment { gpu, parallel, pp, .. }: Deployment, cache: &Cac
     /// Any GPU of over 60 GiB keeps at least this much.
     const LARGE_GPU_RESERVE: usize = 10 * 1024;
 
-    let has_few_ranks = parallel.tp < 4;
+    // A dense model's groups are replicas, each with a `--tp-size` of its own.
+    let has_experts = cache.architecture.experts().is_some();
+    let ranks = if has_experts { parallel.tp } else { parallel.attention_ranks() };
+    let has_few_ranks = ranks < 4;
     // Its default `--chunked-prefill-size` and `--cuda-graph-max-bs`.
     let (chunk_tokens, graph_batch) = match gpu.memory() / GIB {
         ..20 => (2048, 8),
@@ -201,14 +204,18 @@ fn static_fraction(Deployment { gpu, parallel, pp, .. }: Deployment, cache: &Cac
     };
     let activations = chunk_tokens * 3 / 2;
     let decode_graphs = 2 * graph_batch;
-    let attention_groups = if cache.architecture.experts().is_some() && parallel.dp > 1 { parallel.dp } else { 0 };
+    let attention_groups = if has_experts && parallel.dp > 1 { parallel.dp } else { 0 };
     let group_padding = graph_batch * attention_groups * if graph_batch > 300 { 9 } else { 6 } / 2;
     // It captures 38 sizes of prefill up to 1,024 tokens, then one every 256 up to 4,096, then one every 512.
     let prefill_sizes =
         if chunk_tokens > 4096 { 50 + (chunk_tokens - 4096) / 512 } else { 38 + (chunk_tokens - 1024) / 256 };
-    let prefill_graphs = if cache.is_latent() { LATENT_PREFILL_GRAPHS } else { PER_PREFILL_GRAPH * prefill_sizes };
+    let prefill_graphs = match pp {
+        2.. => 0,
+        _ if cache.is_latent() => LATENT_PREFILL_GRAPHS,
+        _ => PER_PREFILL_GRAPH * prefill_sizes,
+    };
 
-    let mut reserve = BASE + activations + PER_RANK * parallel.tp * pp + decode_graphs + group_padding + prefill_graphs;
+    let mut reserve = BASE + activations + PER_RANK * ranks * pp + decode_graphs + group_padding + prefill_graphs;
     let memory = gpu.memory() / MIB;
     if memory > 60 * 1024 {
         reserve = reserve.max(LARGE_GPU_RESERVE);

@@ -104,7 +104,14 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..USUAL
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
-    ModelClass { name: "DeepseekV32ForCausalLM", ..DEEPSEEK },
+    ModelClass {
+        name: "DeepseekV32ForCausalLM",
+        rank_names: Some(RankNames {
+            renaming: &[ROUTER, (".mlp.shared_experts.", SHARED_EXPERT)],
+            attention: "self_attn",
+        }),
+        ..DEEPSEEK
+    },
     ModelClass {
         name: "Gemma2ForCausalLM",
         head: HeadRule::RefusesHead("its Gemma 2 class has no place for an lm_head"),

@@ -209,8 +209,20 @@ fn add_setups(report: &mut CapacityReport, subject: &Subject, gpu: &GpuModel) ->
     report.advice.extend(fraction_advice(subject, gpu, &setup));
     report.fits = Some(setup.fits);
     report.splits = subject.splits(gpu, gpus);
+    report.advice.extend(pipeline_advice(&setup, &report.splits));
     report.setup = Some(setup);
     Ok(())
+}
+
+/// Says so if a longer pipeline would serve many more requests, since the search passes such ones over.
+fn pipeline_advice(setup: &Setup, splits: &[Setup]) -> Option<String> {
+    let longer = splits.iter().filter(|other| other.fits && other.pp > setup.pp && other.replicas == setup.replicas);
+    let rates = longer.filter_map(|other| Some((other, other.requests_per_second?)));
+    let (best, rate) = rates.max_by(|(_, left), (_, right)| left.total_cmp(right))?;
+    let gain = rate / setup.requests_per_second?;
+    (gain > NOTABLE_GAIN).then(|| {
+        format!("for batch work, {} may serve {gain:.1} times as many requests, but each more slowly", best.split_flags)
+    })
 }
 
 /// Says so if a higher memory fraction would hold many more requests.

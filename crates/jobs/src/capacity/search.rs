@@ -5,10 +5,13 @@ use narrowcast_engines::{Parallel, Status};
 
 use super::Setup;
 use super::options::GpuSplit;
+use super::service::is_fast;
 use super::subject::Subject;
 
 /// The search gives up beyond so many GPUs.
 const MAX_SEARCHED_GPUS: usize = 256;
+/// Over PCIe, tensor parallelism stops paying beyond the cards of one CPU socket.
+const PCIE_STAGE_RANKS: usize = 4;
 
 impl Subject<'_> {
     /// The usual ways to use so many GPUs, the simplest first.
@@ -87,6 +90,13 @@ impl Subject<'_> {
     }
 }
 
+/// A request passes through a pipeline's stages one by one, so each answer is as slow as on one stage's GPUs alone.
+/// Operators therefore give a stage as many as its links allow.
+fn has_wide_stages(setup: &Setup, gpu: &GpuModel) -> bool {
+    let widest = if gpu.link.is_some_and(is_fast) { gpu.per_node() } else { gpu.per_node().min(PCIE_STAGE_RANKS) };
+    setup.pp == 1 || setup.tp >= widest as u64
+}
+
 fn divisors(whole: usize) -> impl Iterator<Item = usize> {
     (1..=whole).filter(move |&part| whole.is_multiple_of(part))
 }
@@ -116,6 +126,7 @@ struct FitMerit {
     /// Whether only expert parallelism and the pipeline cross nodes.
     tp_stays_in_node: bool,
     has_whole_blocks: bool,
+    has_wide_stages: bool,
     /// Zero if the GPU's bandwidth is not known.
     requests_in_an_hour: u64,
 }
@@ -129,6 +140,7 @@ impl SetupMerit {
             is_verified: setup.status != Status::Unverified,
             tp_stays_in_node: attention_ranks <= node && (setup.tp <= node || setup.ep > 1),
             has_whole_blocks: !setup.cuts_blocks,
+            has_wide_stages: has_wide_stages(setup, gpu),
             requests_in_an_hour: (SECONDS_IN_AN_HOUR * setup.requests_per_second.unwrap_or(0.0)) as u64,
         };
         Self {

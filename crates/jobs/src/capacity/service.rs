@@ -21,6 +21,10 @@ const FAST_LINK: u64 = 100_000_000_000;
 const FAST_LATENCY: f64 = 10e-6;
 const SLOW_LATENCY: f64 = 40e-6;
 
+pub(super) fn is_fast(link: u64) -> bool {
+    link > FAST_LINK
+}
+
 /// The time that a rank spends on collectives in one pass through all layers.
 #[derive(Clone, Copy, Default)]
 struct Traffic {
@@ -35,7 +39,7 @@ impl Traffic {
         let gpu = deployment.gpu;
         let link = if ranks > gpu.per_node() { gpu.network() } else { gpu.link.unwrap_or(USUAL_LINK) };
         let collectives = if ranks > 1 { collectives as f64 } else { 0.0 };
-        self.seconds_per_pass += collectives * if link > FAST_LINK { FAST_LATENCY } else { SLOW_LATENCY };
+        self.seconds_per_pass += collectives * if is_fast(link) { FAST_LATENCY } else { SLOW_LATENCY };
         self.seconds_per_token += collectives * token_bytes / link as f64;
     }
 

@@ -4,7 +4,6 @@
 use half::bf16;
 use narrowcast_arch::{Role, Site, TensorSpec};
 use narrowcast_checkpoint::{Assembly, Dtype, Placed, RankSplit, RowDecoder, Sharded, TensorPart, Tile, as_matrix};
-use narrowcast_codec::Kernels;
 use narrowcast_engines::{ConstantTensor, Origin, RankState, SlicedTensor, VLLM_VERSION};
 use narrowcast_weights::{Model, Weight};
 
@@ -23,13 +22,13 @@ pub(crate) struct RankFiles {
 
 impl RankFiles {
     /// Replaces a model's weights by those that are kept whole, and then those of each rank.
-    pub fn gather(model: &mut Model, state: RankState) -> Result<Self, Error> {
+    pub fn gather(model: &mut Model, state: RankState) -> Self {
         let RankState { split, sliced, constants, is_kept_whole } = state;
         let constants: Vec<_> = constants.iter().map(|constant| constant_weight(model, constant)).collect();
         let mut of_ranks = Vec::new();
         for rank in 0..split.ranks {
             for tensor in &sliced {
-                of_ranks.push(rank_weight(model, tensor, split, rank)?);
+                of_ranks.push(rank_weight(model, tensor, split, rank));
             }
             of_ranks.extend_from_slice(&constants);
         }
@@ -51,7 +50,7 @@ impl RankFiles {
             rest: Vec::new(),
             tensors,
         };
-        Ok(Self { descriptor, first_of_ranks })
+        Self { descriptor, first_of_ranks }
     }
 
     /// The files, and their descriptor.
@@ -83,7 +82,7 @@ impl RankFiles {
     }
 }
 
-fn rank_weight(model: &mut Model, tensor: &SlicedTensor, split: RankSplit, rank: usize) -> Result<Weight, Error> {
+fn rank_weight(model: &mut Model, tensor: &SlicedTensor, split: RankSplit, rank: usize) -> Weight {
     let described = &tensor.described;
     let shape = described.shape(split, rank);
     let columns = described.columns_in(&shape).max(1);
@@ -91,7 +90,7 @@ fn rank_weight(model: &mut Model, tensor: &SlicedTensor, split: RankSplit, rank:
     let mut tiles = Vec::new();
     for placed in described.placed(split, rank).iter().filter(|_| rank == 0 || !tensor.is_added_once) {
         let origin = tensor.origins[placed.part][placed.expert.unwrap_or(0)];
-        tiles.push(tile(model, &described.parts[placed.part], placed, origin)?);
+        tiles.push(tile(&described.parts[placed.part], placed, origin));
     }
     let row_bytes = columns * described.dtype.bitsize() / 8;
     let span = match &tiles[..] {
@@ -101,10 +100,10 @@ fn rank_weight(model: &mut Model, tensor: &SlicedTensor, split: RankSplit, rank:
     };
     let like = &model.weights[tensor.weight];
     let spec = TensorSpec { name: described.name.clone(), shape, site: whole_layer(like), ..like.spec.clone() };
-    Ok(Weight::unquantized(spec, like.source, described.dtype, span))
+    Weight::unquantized(spec, like.source, described.dtype, span)
 }
 
-fn tile(model: &Model, part: &TensorPart, placed: &Placed, origin: Origin) -> Result<Tile, Error> {
+fn tile(part: &TensorPart, placed: &Placed, origin: Origin) -> Tile {
     let element = part.dtype.bitsize() / 8;
     let [whole_rows, whole_columns] = as_matrix(&part.shape);
     let first_row = placed.rows.start;
@@ -124,10 +123,9 @@ fn tile(model: &Model, part: &TensorPart, placed: &Placed, origin: Origin) -> Re
             let index = move |row, column| (first_row + row) / factor * across + column / factor;
             (span, Some(gathering(columns, element, index)))
         }
-        Origin::Quantized(index) => (model.weights[index].data, Some(decoding(model, &model.weights[index])?)),
     };
     let rows = placed.first_row..placed.first_row + placed.rows.len();
-    Ok(Tile { span, rows, bytes: 0..width, stride, decoder, is_copy: false })
+    Tile { span, rows, bytes: 0..width, stride, decoder, is_copy: false }
 }
 
 /// Makes a row from single elements. `index` gives the place in the span of each, by its row in the tile and its column.
@@ -143,27 +141,6 @@ fn gathering(
         }
         bytes
     })
-}
-
-/// Makes the rows of a quantized weight in BF16.
-fn decoding(model: &Model, weight: &Weight) -> Result<RowDecoder, Error> {
-    let format = weight.format.expect("it is quantized");
-    let [_, columns] = weight.matrix();
-    let [group_height, _] = format.group_shape(columns);
-    let [_, across] = format.scale_shape(1, columns);
-    let scales = model.sampled_scales(weight).map_err(Error::Source)?;
-    Ok(Box::new(move |codes, row| {
-        let kernels = Kernels::best();
-        let row_bytes = format.code_bytes(1, columns);
-        let mut values = vec![0.0; columns];
-        kernels.decode_row(
-            format,
-            &codes[row * row_bytes..][..row_bytes],
-            &scales[row / group_height * across..][..across],
-            &mut values,
-        );
-        values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect()
-    }))
 }
 
 fn constant_weight(model: &mut Model, tensor: &ConstantTensor) -> Weight {

@@ -1,6 +1,6 @@
 //! The scales that vLLM's attention layers have for an FP8 cache. The loader wants them all, measured or not.
 
-use narrowcast_arch::Role;
+use narrowcast_arch::{Mixer, Role};
 use narrowcast_checkpoint::{Axis, Dtype, RankTensor, TensorPart};
 use narrowcast_weights::Convention;
 
@@ -38,10 +38,15 @@ impl StateBuilder<'_> {
     /// Those that the checkpoint has, and the defaults of all others.
     pub(super) fn attention_scales(self) -> (Vec<SlicedTensor>, Vec<ConstantTensor>) {
         let model = self.outline.model;
+        let mut mixers = model.architecture.iter().flat_map(|known| known.mixers());
+        let is_latent = mixers.any(|mixer| matches!(mixer, Mixer::Latent(_)));
         let parameters = match self.outline.convention {
-            Convention::NativeFp8 | Convention::NativeFp8WithMxfp4Experts => OF_NATIVE_FP8,
+            Convention::NativeFp8 | Convention::NativeFp8WithMxfp4Experts if !is_latent => OF_NATIVE_FP8,
             Convention::CompressedTensors => OF_COMPRESSED_TENSORS,
-            Convention::Unquantized | Convention::NativeMxfp4 => &[],
+            Convention::NativeFp8
+            | Convention::NativeFp8WithMxfp4Experts
+            | Convention::Unquantized
+            | Convention::NativeMxfp4 => &[],
         };
         let are_read = self.outline.has_kv_scales_for(Engine::Vllm);
         let stored: Vec<_> = (0..model.weights.len())

@@ -14,9 +14,6 @@ impl StateBuilder<'_> {
     /// The values or codes of some fused weights, and then their scales.
     pub(super) fn linear_tensors(self, group: &[usize]) -> Vec<SlicedTensor> {
         let first = self.weight(group[0]);
-        if first.spec.role == Role::IndexerKey && first.is_quantized() {
-            return vec![self.decoded(group)];
-        }
         let Some(format) = first.format else { return vec![self.stored(group, Component::Codes, "", first.dtype)] };
         let of_component = |component| {
             let name = self.outline.convention.tensor_name(format, component).expect("the verdict is usable");
@@ -40,27 +37,6 @@ impl StateBuilder<'_> {
         }
         let described = RankTensor { name: format!("{}{suffix}", self.name_of(group)), dtype, stacked: false, parts };
         SlicedTensor { described, weight: group[0], origins, is_reversible: true, is_added_once: false }
-    }
-
-    /// The indexer's key projection is decoded at load, and fused with the weights of its heads.
-    fn decoded(self, group: &[usize]) -> SlicedTensor {
-        let part = |weight: &Weight| {
-            let shape = weight.spec.shape.clone();
-            let slicing = evenly(Axis::Rows, shape[0], 1);
-            TensorPart { name: weight.spec.name.clone(), dtype: Dtype::BF16, rows: 0..shape[0], shape, slicing }
-        };
-        let origin = |index: usize| match self.weight(index) {
-            weight if weight.is_quantized() => Origin::Quantized(index),
-            weight => Origin::Plain(weight.data),
-        };
-        let parts = group.iter().map(|&index| part(self.weight(index))).collect();
-        SlicedTensor {
-            described: RankTensor { name: self.name_of(group), dtype: Dtype::BF16, stacked: false, parts },
-            weight: group[0],
-            origins: group.iter().map(|&index| vec![origin(index)]).collect(),
-            is_reversible: false,
-            is_added_once: false,
-        }
     }
 
     fn name_of(self, group: &[usize]) -> String {

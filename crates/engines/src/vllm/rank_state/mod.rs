@@ -59,8 +59,6 @@ pub enum Origin {
         /// How many times finer the part's blocks are.
         factor: usize,
     },
-    /// The quantized weight that has this index, which vLLM holds in BF16.
-    Quantized(usize),
 }
 
 /// A tensor of one value.
@@ -146,7 +144,6 @@ impl StateBuilder<'_> {
         match spec.role {
             Role::ExpertDown => Some((Role::ExpertDown, "w2")),
             role if role.is_routed() => Some((Role::ExpertUp, "w13")),
-            Role::IndexerKey | Role::IndexerWeights => Some((Role::IndexerKey, "wk_weights_proj")),
             role if matches!(spec.parameter, Parameter::Weight | Parameter::Bias) => {
                 let group = self.outline.model.fusion_group(role)?;
                 self.outline.find(spec.site.layer, group.marker).map(|_| (group.marker, group.modules[0]))

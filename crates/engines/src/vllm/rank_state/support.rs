@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use narrowcast_arch::Role;
-use narrowcast_checkpoint::Dtype;
 use narrowcast_codec::{Component, Format};
 use narrowcast_weights::{Model, Weight};
 
@@ -63,15 +62,7 @@ pub(crate) fn rank_file_problem(model: &Model) -> Option<String> {
 
 fn has_usual_form(model: &Model, weight: &Weight) -> bool {
     let role = weight.spec.role;
-    let is_beside_decoded_key =
-        || model.weights.iter().any(|other| other.spec.role == Role::IndexerKey && other.is_quantized());
-    let Some(format) = weight.format else {
-        return match role {
-            Role::IndexerWeights => weight.dtype == Dtype::BF16 || !is_beside_decoded_key(),
-            Role::KvScale => weight.values() == 1,
-            _ => true,
-        };
-    };
+    let Some(format) = weight.format else { return role != Role::KvScale || weight.values() == 1 };
     let [rows, columns] = weight.matrix();
     let has_shape = |component, shape: [usize; 2]| model.stored_tensor(weight, component).shape == shape;
     let has_exponents_as_bytes =

@@ -1,0 +1,84 @@
+"""vLLM's own choice of kernels and the parameters that it allocates, on each generation of GPU."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+from client import USABLE, EngineError
+
+GPUS = ["a100", "l40s", "h100", "b200", "rtx5090", "mi300x", "mi355x"]
+SCHEMES = ["fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
+# The first of these that a kernel's class has in its name tells its library.
+LIBRARIES = {
+    "Emulation": "emulation",
+    "DeepGemm": "DeepGEMM",
+    "DeepGEMM": "DeepGEMM",
+    "Cutlass": "CUTLASS",
+    "TrtLlm": "TensorRT-LLM",
+    "FlashInfer": "FlashInfer",
+    "Humming": "Humming",
+    "Marlin": "Marlin",
+    "Triton": "Triton",
+    "Torch": "PyTorch",
+}
+# The cache's scales, and the types of a few vectors, are not counted.
+UNCOUNTED_BYTES = 1024
+
+
+def libraries(classes):
+    return {next(library for word, library in LIBRARIES.items() if word in name) for name in classes}
+
+
+def check(probe, report_of, gpu, folder, ranks):
+    setup = report_of("capacity", folder, "--gpu", gpu, "--context", 128, *ranks.split())["setup"]
+    case = (folder, ranks, setup["reason"])
+    if setup["status"] not in USABLE:
+        return setup
+    built = probe("vllm", gpu).ask("build", command=setup["command"])
+    for kind, is_experts in [("dense", False), ("experts", True)]:
+        expected = {kernel["kernel"] for kernel in setup["kernels"] if kernel["experts"] == is_experts}
+        assert libraries(built[kind]) == expected, case
+    if "gemma3" not in json.loads((folder / "config.json").read_text())["model_type"]:
+        assert abs(built["bytes"] - setup["rank_weight_bytes"]) < UNCOUNTED_BYTES, case
+    return setup
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+class TestOnEachGpu:
+    def test_every_family_and_scheme(self, probe, report_of, output, gpu):
+        for family in tiny.FAMILIES:
+            for folder, _ in filter(None, (output(family, "--scheme", scheme) for scheme in SCHEMES)):
+                if check(probe, report_of, gpu, folder, "--tp 1")["status"] not in USABLE:
+                    with pytest.raises(EngineError, match="attention backend"):
+                        probe("vllm", gpu).ask("build", command=f"vllm serve {folder}")
+
+    def test_slices_of_experts(self, probe, report_of, output, gpu):
+        for scheme in SCHEMES:
+            folder, _ = output("qwen3_moe", "--scheme", scheme)
+            for ranks in ("--tp 2", "--tp 4", "--ep 2", "--ep 2 --redundant 2"):
+                assert check(probe, report_of, gpu, folder, ranks)["status"] in USABLE
+
+    def test_a_flag_is_printed_only_where_it_changes_the_kernel(self, probe, report_of, output, gpu):
+        for scheme, ranks in [("mxfp4", 1), ("fp8-block", 2)]:
+            folder, _ = output("qwen3_moe", "--scheme", scheme)
+            command = report_of("capacity", folder, "--gpu", gpu, "--tp", ranks)["setup"]["command"]
+            if "-backend marlin" in command:
+                bare = command.replace("--linear-backend marlin", "").replace("--moe-backend marlin", "")
+                try:
+                    assert probe("vllm", gpu).ask("build", command=bare)["dense"] == ["FlashInferMxFp4LinearKernel"]
+                except EngineError as error:
+                    assert scheme == "fp8-block" and "backend" in str(error)
+
+    def test_mxfp4_beside_fp8_linears(self, tmp_path, probe, report_of, source, gpu):
+        (tmp_path / "recipe.toml").write_text('scheme = "fp8-block"\n[[rules]]\nscheme = "mxfp4"\nroles = "mlp"')
+        report_of("convert", source("qwen3"), tmp_path / "out", "--recipe", tmp_path / "recipe.toml")
+        assert check(probe, report_of, gpu, tmp_path / "out", "--tp 1")["status"] in USABLE
+
+    def test_experts_without_declared_inputs(self, tmp_path, probe, report_of, output, gpu):
+        folder = shutil.copytree(output("qwen3_moe", "--scheme", "mxfp4")[0], tmp_path / "out")
+        config = json.loads((folder / "config.json").read_text())
+        for group in config["quantization_config"]["config_groups"].values():
+            group["input_activations"] = None
+        (folder / "config.json").write_text(json.dumps(config))
+        assert (check(probe, report_of, gpu, folder, "--tp 1")["status"] in USABLE) != gpu.startswith("mi")

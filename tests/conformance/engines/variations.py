@@ -1,0 +1,116 @@
+"""For each family, changes to its tiny config that make another model in transformers."""
+
+from typing import Any
+
+Changes = dict[str, Any]
+
+SLIDING = ["sliding_attention"] * 2
+
+
+def rotary(**settings: object) -> Changes:
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0} | settings}
+
+
+COMMON: dict[str, Changes] = {
+    "rms_norm_eps": {"rms_norm_eps": 1e-3},
+    "rope_theta": rotary(rope_theta=777.0),
+    "rope_scaling": rotary(rope_type="yarn", factor=4.0, original_max_position_embeddings=64),
+}
+BIAS: dict[str, Changes] = {"attention_bias": {"attention_bias": True}}
+HEAD: dict[str, Changes] = {"head_dim": {"head_dim": 256}}
+GELU: dict[str, Changes] = {"hidden_act": {"hidden_act": "gelu_pytorch_tanh"}}
+TOP_K: dict[str, Changes] = {"num_experts_per_tok": {"num_experts_per_tok": 1}}
+QWEN_WINDOW: Changes = {"use_sliding_window": True, "sliding_window": 16}
+QWEN_LAYERS: dict[str, Changes] = {
+    "mlp_only_layers": {"mlp_only_layers": [0]},
+    "decoder_sparse_step": {"decoder_sparse_step": 2},
+}
+QWEN_DENSE: dict[str, Changes] = {"layer_types": QWEN_WINDOW | {"layer_types": SLIDING}}
+DEEPSEEK: dict[str, Changes] = {
+    "norm_topk_prob": {"norm_topk_prob": False},
+    "routed_scaling_factor": {"routed_scaling_factor": 1.5},
+    "topk_group": {"topk_group": 2},
+    "n_shared_experts": {"n_shared_experts": 2},
+    "first_k_dense_replace": {"first_k_dense_replace": 0, "mlp_layer_types": None},
+    "mlp_layer_types": {"mlp_layer_types": ["sparse", "dense"]},
+}
+GEMMA: dict[str, Changes] = {
+    "hidden_activation": {"hidden_activation": "silu"},
+    "query_pre_attn_scalar": {"query_pre_attn_scalar": 64},
+    "sliding_window": {"sliding_window": 16},
+    "layer_types": {"layer_types": ["full_attention", "sliding_attention"]},
+    "final_logit_softcapping": {"final_logit_softcapping": 10.0},
+}
+
+
+def gemma3_rotary(sliding_theta: float = 1e4, **full: object) -> Changes:
+    sections = {
+        "full_attention": {"rope_type": "default", "rope_theta": 1e6} | full,
+        "sliding_attention": {"rope_type": "default", "rope_theta": sliding_theta},
+    }
+    return {"rope_parameters": sections}
+
+
+GEMMA3: dict[str, Changes] = GEMMA | {
+    "rope_theta": gemma3_rotary(rope_theta=777.0),
+    "rope_scaling": gemma3_rotary(rope_type="linear", factor=8.0),
+    "rope_local_base_freq": gemma3_rotary(sliding_theta=777.0),
+}
+GRANITE_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+
+# What the variations start from, where the tiny config would hide one of them.
+BASES: dict[str, Changes] = {
+    "gemma2": rotary() | {"sliding_window": 32},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3": {"layer_types": ["sliding_attention", "full_attention"]},
+    **{family: rotary() for family in ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granitemoe")},
+}
+
+VARIATIONS: dict[str, dict[str, Changes]] = {
+    "llama": COMMON | BIAS | HEAD | GELU | {"mlp_bias": {"mlp_bias": True}},
+    "qwen2": COMMON | HEAD | GELU | QWEN_DENSE,
+    "qwen3": COMMON | BIAS | HEAD | GELU | QWEN_DENSE,
+    "qwen3_moe": COMMON
+    | BIAS
+    | HEAD
+    | GELU
+    | TOP_K
+    | QWEN_LAYERS
+    | {"norm_topk_prob": {"norm_topk_prob": True}, "use_sliding_window": QWEN_WINDOW},
+    "qwen3_next": COMMON
+    | {"rope_theta": {"rope_parameters": {"rope_theta": 777.0}}}
+    | BIAS
+    | HEAD
+    | GELU
+    | TOP_K
+    | QWEN_LAYERS
+    | {"norm_topk_prob": {"norm_topk_prob": False}},
+    "mixtral": COMMON | HEAD | GELU | TOP_K | {"sliding_window": {"sliding_window": 16}},
+    "granitemoe": COMMON | BIAS | HEAD | GELU | TOP_K | {key: {key: 0.5} for key in GRANITE_MULTIPLIERS},
+    "deepseek_v3": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"rope_interleave": {"rope_interleave": False}},
+    "deepseek_v32": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"index_topk": {"index_topk": 128}},
+    "gemma2": COMMON | BIAS | HEAD | GEMMA | {"attn_logit_softcapping": {"attn_logit_softcapping": 10.0}},
+    "gemma3_text": COMMON | BIAS | HEAD | GEMMA3,
+    "gemma3": {key: value for key, value in (COMMON | BIAS | HEAD | GEMMA3).items() if "softcapping" not in key},
+    "gpt_oss": COMMON
+    | TOP_K
+    | {
+        "rope_theta": {"rope_parameters": {"rope_theta": 777.0}},
+        "rope_scaling": {"rope_parameters": {"factor": 4.0}},
+        "attention_bias": {"attention_bias": False},
+        "head_dim": {"head_dim": 128},
+        "sliding_window": {"sliding_window": 16},
+        "layer_types": {"layer_types": ["full_attention", "sliding_attention"]},
+        "swiglu_limit": {"swiglu_limit": 3.0},
+    },
+}
+
+
+def varied(config: dict[str, Any], changes: Changes) -> dict[str, Any]:
+    """A config with its text model changed. Where the changes name no rotary type, they keep the config's."""
+    if "text_config" in config:
+        return config | {"text_config": varied(config["text_config"], changes)}
+    rotary_changes = changes.get("rope_parameters", {})
+    if set(rotary_changes) & {"rope_theta", "factor"} and "rope_type" not in rotary_changes:
+        changes = changes | {"rope_parameters": config["rope_parameters"] | rotary_changes}
+    return config | changes
