@@ -73,6 +73,7 @@ def main() -> None:
         table = Table("the copy")
         for name, results in runs.items():
             table.row(name, results, median_seconds(runs["cp -r, sync"]))
+        shutil.rmtree(out)
         for label, binary in binaries(args.baseline).items():
             plan: Command = [binary, "convert", kimi, out, "--scheme", "mxfp4-fp8", "--dry-run", "--json"]
             table.row(f"planning Kimi K2{label}", [measure(plan) for _ in range(args.rounds)], None)

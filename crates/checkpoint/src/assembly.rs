@@ -35,6 +35,14 @@ pub struct Assembly {
 }
 
 impl Assembly {
+    /// The most of the source that is mapped at once, while so many bytes are put together.
+    pub fn mapped_bytes(&self, wanted: usize) -> usize {
+        let rows = wanted.div_ceil(self.row_bytes.max(1)) + 1;
+        let of_tile =
+            |tile: &Tile| if tile.decoder.is_some() { tile.span.len } else { tile.span.len.min(rows * tile.stride) };
+        self.tiles.iter().map(of_tile).max().unwrap_or(0)
+    }
+
     /// The bytes `wanted` of the row-major matrix.
     pub(crate) fn read(&self, checkpoint: &Checkpoint, wanted: Range<usize>) -> Result<Vec<u8>, Error> {
         let rows = wanted.start / self.row_bytes..wanted.end.div_ceil(self.row_bytes);

@@ -86,12 +86,14 @@ impl Costs {
             output_tensors += item.tensors().count();
         }
         let tensors = plan.model.checkpoint.tensors.len().max(plan.model.weights.len()).max(output_tensors);
-        let tiles: usize = plan.model.checkpoint.assemblies.iter().map(|assembly| assembly.tiles.capacity()).sum();
+        let assemblies = &plan.model.checkpoint.assemblies;
+        let tiles: usize = assemblies.iter().map(|assembly| assembly.tiles.capacity()).sum();
+        let mapped = assemblies.iter().map(|assembly| assembly.mapped_bytes(largest_piece as usize)).max().unwrap_or(0);
         Self {
             fixed: BASE_BYTES
                 + (tiles * size_of::<Tile>()) as u64
                 + BYTES_PER_TENSOR * tensors as u64
-                + largest_scratch * threads as u64,
+                + (largest_scratch + mapped as u64) * threads as u64,
             per_shard: ITEMS_WITH_HELD_SCALES * largest_scales,
             per_piece: largest_piece,
         }

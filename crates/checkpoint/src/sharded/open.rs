@@ -59,7 +59,7 @@ fn read_header(store: &dyn Store, file: &str, shard: usize, rank: Option<usize>)
         return Err(Error::invalid(store.describe(file), problem));
     }
     let header = header::read_with_metadata(store, file, shard)?;
-    if rank.is_some_and(|rank| header.metadata["rank"] != rank.to_string()) {
+    if rank.is_some_and(|rank| header.metadata["rank"].as_str() != Some(&rank.to_string())) {
         return Err(Error::invalid(store.describe(file), "is of another rank. Use the files of one repack"));
     }
     Ok(header.tensors)
