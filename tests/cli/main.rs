@@ -1,5 +1,6 @@
 //! End-to-end tests of the binary. They need no network, GPU or Python.
 
+mod adapters;
 mod bad_input;
 mod batch;
 mod calibrate;
@@ -14,6 +15,7 @@ mod examples;
 mod families;
 mod formats;
 #[cfg(target_os = "linux")]
+mod gate;
 mod gpu;
 mod hub;
 #[cfg(target_os = "linux")]
@@ -30,6 +32,7 @@ mod rank_files;
 mod recipes;
 mod repack;
 mod replacing;
+mod served;
 mod settings;
 mod smoothing;
 mod stops;

@@ -49,12 +49,9 @@ pub(crate) struct DraftLayer {
 }
 
 impl Architecture {
-    /// Whether both have the same tensors, apart from a tied head and draft layers.
+    /// Whether both have the same tensors, apart from the embedding, the head and draft layers.
     pub fn has_shapes_of(&self, other: &Self) -> bool {
-        self.hidden == other.hidden
-            && self.vocab == other.vocab
-            && self.layers == other.layers
-            && self.vision_tower == other.vision_tower
+        self.hidden == other.hidden && self.layers == other.layers && self.vision_tower == other.vision_tower
     }
 
     /// Whether a checkpoint may hold multi-token-prediction layers.

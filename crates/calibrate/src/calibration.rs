@@ -179,7 +179,8 @@ impl<'a, B: Backend> Calibration<'a, B> {
             }
         }
         if !self.held_out_streams.is_empty() {
-            self.findings.held_out = held_out::evaluate(self.backend, &self.source, &self.held_out_streams)?;
+            let counted = self.setup.counted_held_out;
+            self.findings.held_out = held_out::evaluate(self.backend, &self.source, &self.held_out_streams, counted)?;
         }
         self.streams.clear();
         self.held_out_streams.clear();

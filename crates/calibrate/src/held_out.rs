@@ -1,35 +1,37 @@
 //! Compares the calibrated model and plain rounding with the source, on the held-out tokens.
 
-use std::ops::Range;
-
 use narrowcast_compute::{Backend, LogitSums, mean_and_standard_error, tiles};
 use narrowcast_decoder::{ActivationStore, Decoder, HEAD_TILE};
 
 use crate::{Error, HeldOutResult};
 
 /// Takes the final streams of the source, the calibrated model and the plainly rounded one. All three have one head.
-/// Gives `None` if plain rounding overflows, since there is then nothing to compare with.
+/// Only the tokens that are `counted` are judged. Gives `None` if there is nothing to compare with, since no token
+/// counts or plain rounding overflows.
 pub(crate) fn evaluate<B: Backend>(
     backend: &B,
     decoder: &Decoder<B>,
     streams: &[ActivationStore<B>],
+    counted: &[usize],
 ) -> Result<Option<HeldOutResult>, Error> {
-    let [tokens, _] = streams[0].shape;
+    if counted.is_empty() {
+        return Ok(None);
+    }
     let [tile_tokens, _] = HEAD_TILE;
     let mut mean_kl = [0.0; 2];
     let mut top1 = [0.0; 2];
-    let mut kl_gaps = Vec::with_capacity(tokens);
-    for rows in tiles(0..tokens, tile_tokens) {
-        let sums = compare_with_source(backend, decoder, streams, rows)?;
+    let mut kl_gaps = Vec::with_capacity(counted.len());
+    for tokens in counted.chunks(tile_tokens) {
+        let sums = compare_with_source(backend, decoder, streams, tokens)?;
         let [calibrated_sums, plain_sums] = &sums;
-        for (calibrated, plain) in calibrated_sums.iter().zip(plain_sums) {
-            kl_gaps.push(calibrated.divergence() - plain.divergence());
+        for ((&token, calibrated), plain) in tokens.iter().zip(calibrated_sums).zip(plain_sums) {
+            kl_gaps.push((token, calibrated.divergence() - plain.divergence()));
         }
         for (model, model_sums) in sums.iter().enumerate() {
             let total_kl: f64 = model_sums.iter().map(LogitSums::divergence).sum();
             let agreements = model_sums.iter().filter(|token| token.best[0] == token.best[1]).count();
-            mean_kl[model] += total_kl / tokens as f64;
-            top1[model] += agreements as f64 / tokens as f64;
+            mean_kl[model] += total_kl / counted.len() as f64;
+            top1[model] += agreements as f64 / counted.len() as f64;
         }
     }
 
@@ -46,14 +48,14 @@ fn compare_with_source<B: Backend>(
     backend: &B,
     decoder: &Decoder<B>,
     streams: &[ActivationStore<B>],
-    rows: Range<usize>,
+    tokens: &[usize],
 ) -> Result<[Vec<LogitSums>; 2], Error> {
     let mut states = Vec::new();
     for stream in streams {
-        states.push(decoder.finish(stream.read(rows.clone())?.view())?);
+        states.push(decoder.finish(stream.gather(tokens)?.view())?);
     }
     let (source_states, quantized_states) = states.split_first().expect("the source has a stream");
-    let no_targets = vec![None; rows.len()];
+    let no_targets = vec![None; tokens.len()];
     let [_, tile_columns] = HEAD_TILE;
     let mut sums = [Vec::new(), Vec::new()];
     for tile in tiles(0..decoder.runnable.architecture.vocab, tile_columns) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use narrowcast_codec::{Format, ScaleRule};
-use narrowcast_weights::{Band, Error, Overrides, Scratch, Weight};
+use narrowcast_weights::{Band, Error, Overrides, Weight};
 
 use crate::{CalibrationSetup, Treatment};
 
@@ -30,12 +30,7 @@ impl Overrides for PlainRounding<'_> {
     fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error> {
         let Some(&(format, rule)) = self.formats.get(weight.spec.name.as_str()) else { return Ok(None) };
         let model = self.setup.runnable.model;
-        let source = model.band(weight, rows.clone())?;
-        let mut codes = Vec::new();
-        let mut scales = Vec::new();
-        source
-            .encode((format, rule), self.setup.kernels, &mut Scratch::default(), [&mut codes, &mut scales])
-            .map_err(|_| model.not_finite(weight))?;
-        Ok(Some(Band::encoded(weight, format, rows, [codes, scales])))
+        let rounded = model.band(weight, rows)?.rounded(weight, (format, rule), self.setup.kernels);
+        Ok(Some(rounded.map_err(|_| model.not_finite(weight))?))
     }
 }

@@ -31,6 +31,8 @@ pub struct CalibrationSetup<'a> {
     pub sequences: &'a [Vec<u32>],
     /// Other tokens, to judge the result on.
     pub held_out: &'a [Vec<u32>],
+    /// The numbers of those among them that count.
+    pub counted_held_out: &'a [usize],
     /// Without it, weights are rounded to nearest, and the run only measures.
     pub gptq: bool,
     /// Whether smoothing scales may be merged into the weights.

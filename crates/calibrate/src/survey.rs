@@ -6,7 +6,6 @@ use narrowcast_weights::{Error, Scratch, Weight};
 use rayon::prelude::*;
 use twox_hash::XxHash3_64;
 
-use crate::gptq::limits;
 use crate::{CalibrationSetup, Treatment};
 
 /// About how much of a weight is read at once.
@@ -16,8 +15,8 @@ const BAND_BYTES: usize = 1 << 20;
 pub(crate) struct LayerWeight<'a> {
     pub weight: &'a Weight,
     pub treatment: Treatment,
-    /// Whether it is on the format's grid, or nearly so, as a decoded checkpoint and its fine-tunes are.
-    /// Calibration would take it off, and lose more than plain rounding does.
+    /// Whether it is on the format's grid, as a decoded checkpoint is. Calibration would take it off, and lose more than
+    /// plain rounding does. A fine-tune of such a checkpoint is only near the grid, and rounding would lose its update.
     pub is_on_grid: bool,
     /// The sum of squares of each column.
     pub column_squares: Vec<f32>,
@@ -79,7 +78,7 @@ fn read<'a>(setup: &CalibrationSetup, weight: &'a Weight, treatment: Treatment) 
         Treatment::Quantize(format, rule) => {
             let first_strip = model.band(weight, 0..height.min(STRIP_ROWS))?;
             let loss = first_strip.encode((format, rule), kernels, &mut scratch, [&mut Vec::new(), &mut Vec::new()]);
-            loss.is_ok_and(|loss| loss.relative_error() < limits::of(format).on_grid)
+            loss.is_ok_and(|loss| loss.relative_error() < weight.on_grid_error(rule))
         }
         Treatment::Rescalable | Treatment::Fixed => false,
     };

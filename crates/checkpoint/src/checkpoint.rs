@@ -48,7 +48,8 @@ impl<'a> Checkpoint<'a> {
         let (mut files, index) = shards::find(store)?;
         if store.files().contains_key(ADAPTER_CONFIG) {
             let problem = "is a LoRA adapter's config, beside full weights: the adapter may or may not be merged \
-                           into them. Merge it if it is not, then remove the adapter's files";
+                           into them. Move the adapter's files to a folder of their own and, if it is not, pass that \
+                           as --adapter";
             return Err(Error::invalid(store.describe(ADAPTER_CONFIG), problem));
         }
         let headers = files.par_iter().enumerate().map(|(shard, file)| header::read(store, file, shard));
@@ -93,6 +94,19 @@ impl<'a> Checkpoint<'a> {
         let span = Span { shard: self.shards.len() + self.assemblies.len(), offset: 0, len: rows * assembly.row_bytes };
         self.assemblies.push(assembly);
         span
+    }
+
+    /// Makes a further file of the store readable by spans, and gives its tensors. They do not join [`Self::tensors`].
+    pub fn attach(&mut self, file: &str) -> Result<Vec<Tensor>, Error> {
+        if let Some(layout) = &self.layout {
+            let problem = format!("has the layout {layout}. `narrowcast repack` it to per-expert first");
+            return Err(Error::invalid(self.store.name(), problem));
+        }
+        let mut tensors = header::read(self.store, file, self.shards.len())?;
+        self.shards.extend(shards::with_sizes(self.store, vec![file.to_owned()]));
+        let files: Vec<_> = self.shards.iter().map(|shard| shard.file.clone()).collect();
+        shards::sort_and_refuse_repeats(self.store, &files, &mut tensors)?;
+        Ok(tensors)
     }
 
     /// The tensor that has this name on disk.

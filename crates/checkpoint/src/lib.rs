@@ -51,7 +51,7 @@ pub mod toml_file;
 pub use assembly::{Assembly, RowDecoder, Tile};
 pub use atomic_file::{AtomicFile, folder_of, sync_folder};
 pub use checkpoint::Checkpoint;
-pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_loaders, is_weights};
+pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_loaders, is_tokenizer, is_weights};
 pub use dtype::{dtype_of_scales, element_of, scale_type_of};
 pub use error::Error;
 pub use grouped::{Grouped, GroupedLayer, ScaleGrid, Stack};
@@ -63,12 +63,14 @@ pub use sharded::{Axis, EXPERT_MARK, Placed, RankSplit, RankTensor, Sharded, Sli
 pub use shards::Shard;
 pub use skipped::Skipped;
 pub use stamp::Stamp;
-pub use store::{Store, read_json, read_range, read_whole};
+pub use store::{AdapterFolder, Store, read_json, read_range, read_whole};
 pub use tensor::{Span, Tensor, as_matrix};
 pub use tensor_file::TensorFile;
 
 /// The model's settings.
 pub const CONFIG: &str = "config.json";
+/// Its stop tokens, and the defaults for sampling from it.
+pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// The map from tensor names to shards.
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The record that a conversion leaves in its output.
@@ -85,6 +87,8 @@ pub const SHARDED: &str = "narrowcast-sharded.json";
 pub const PLACEMENT: &str = "expert-placement.json";
 /// The config of a PEFT adapter.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Its tensors.
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The model card.
 pub const CARD: &str = "README.md";
 /// What a batch leaves in a folder that failed its gate.

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-use crate::{CONFIG, Error, GROUPED, Skipped, Stamp};
+use crate::{ADAPTER_CONFIG, CONFIG, Error, GROUPED, Skipped, Stamp};
 
 /// The most entries at the top of a folder, and under each of its subfolders.
 const MAX_ENTRIES: usize = 100_000;
@@ -33,7 +33,7 @@ impl Listing {
             return Err(Error::invalid(name, format!("is a file, not a folder. {advice}")));
         }
         // Without a config this is no checkpoint, and its top level is enough to say what it is.
-        let has_config = [CONFIG, GROUPED].iter().any(|file| root.join(file).exists());
+        let has_config = [CONFIG, GROUPED, ADAPTER_CONFIG].iter().any(|file| root.join(file).exists());
         let mut listing = Self::default();
         for (count, entry) in fs::read_dir(root).map_err(Error::reading(root))?.enumerate() {
             if count == MAX_ENTRIES {

@@ -147,7 +147,7 @@ pub(crate) fn not_a_checkpoint(store: &dyn Store) -> Error {
     let top_level = || store.files().keys().filter(|file| !file.contains('/'));
     let ending_in = |endings: &[&str]| top_level().find(|file| endings.iter().any(|ending| file.ends_with(ending)));
     let problem = if let Some(file) = top_level().find(|file| file.starts_with("adapter_")) {
-        format!("holds a LoRA adapter ({file}), not a model. Merge it into its base first (PEFT's merge_and_unload)")
+        format!("holds a LoRA adapter ({file}), not a model. `narrowcast convert` merges one into its base")
     } else if let Some(file) = ending_in(&[".safetensors"]) {
         if store.files().contains_key(CONFIG) {
             format!("has {file} but no {SINGLE_SHARD} or {INDEX}. Use the model's Hugging Face layout")

@@ -12,6 +12,24 @@ use crate::{Error, Skipped, json};
 /// The largest file that [`read_whole`] brings into memory.
 const MAX_WHOLE_BYTES: u64 = 256 << 20;
 
+/// A PEFT adapter that a store holds beside its model, to be merged into that.
+#[derive(Clone, Debug)]
+pub struct AdapterFolder {
+    /// Its name, without any local path.
+    pub name: String,
+    /// The store's name for its config.
+    pub config: String,
+    /// The store's name for its tensors.
+    pub weights: String,
+}
+
+impl AdapterFolder {
+    /// Both of its files.
+    pub fn files(&self) -> [&String; 2] {
+        [&self.config, &self.weights]
+    }
+}
+
 /// One version of a model's files, by their `/`-separated names.
 pub trait Store: Sync {
     /// The folder or repository, as messages should name it.
@@ -57,6 +75,11 @@ pub trait Store: Sync {
 
     /// What the folder holds beside [`Self::files`].
     fn unlisted(&self) -> &[Skipped] {
+        &[]
+    }
+
+    /// The adapters among its files, in the order in which they are merged.
+    fn adapters(&self) -> &[AdapterFolder] {
         &[]
     }
 

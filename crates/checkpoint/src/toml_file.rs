@@ -71,6 +71,11 @@ pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Str
     })
 }
 
+/// [`one_or_many`], for paths.
+pub fn paths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PathBuf>, D::Error> {
+    Ok(one_or_many(deserializer)?.into_iter().map(PathBuf::from).collect())
+}
+
 /// [`one_or_many`], where an absent list means all, so that an empty one would be misread.
 pub fn at_least_one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let list = one_or_many(deserializer)?;
@@ -89,6 +94,13 @@ pub fn resolve_path(file: &Path, path: &Path) -> PathBuf {
     };
     // Collecting the components drops any inner `.` and a trailing slash.
     resolved.components().collect()
+}
+
+/// [`resolve_path`] for a model, which stays as it is if it may be a Hub id and no such folder exists.
+pub fn resolve_model(file: &Path, model: &Path) -> PathBuf {
+    let local = resolve_path(file, model);
+    let could_be_hub_id = model.to_str().is_some_and(|text| text.contains('/') && !text.starts_with(['.', '~']));
+    if could_be_hub_id && local.symlink_metadata().is_err() { model.to_owned() } else { local }
 }
 
 /// A number of bytes, with or without a unit.

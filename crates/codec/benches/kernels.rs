@@ -38,6 +38,6 @@ fn main() {
             report(kernels, &format!("decode {format}"), || stored.decode(kernels, 0..ROWS, &mut values));
         }
         let mut narrowed = vec![0; bytes.len()];
-        report(kernels, "narrow to bf16", || _ = black_box(kernels.narrow_to_bf16(&values, &mut narrowed)));
+        report(kernels, "narrow to bf16", || _ = black_box(kernels.narrow(Element::Bf16, &values, &mut narrowed)));
     }
 }

@@ -112,3 +112,15 @@ fn add_squares(sums: &mut [f64; LANES], values: &[f32]) {
         }
     }
 }
+
+/// For the types that few checkpoints have.
+pub(crate) fn narrow_one_by_one(element: Element, values: &[f32], bytes: &mut [u8]) -> Loss {
+    let mut narrowed = Vec::with_capacity(bytes.len());
+    let mut loss = Loss::default();
+    for &value in values {
+        let error = f64::from(element.write(value, &mut narrowed) - value);
+        loss += Loss { error: error * error, energy: f64::from(value).powi(2), changed: u64::from(error != 0.0) };
+    }
+    bytes.copy_from_slice(&narrowed);
+    loss
+}

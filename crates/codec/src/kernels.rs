@@ -4,7 +4,7 @@ use crate::codecs::fp8::{Fp8Check, Fp8Decode, Fp8Encode};
 use crate::codecs::mxfp4::{Mxfp4Decode, Mxfp4Encode};
 use crate::codecs::{DecodeInput, EncodeInput};
 use crate::element::{Element, NonFinite, Rows};
-use crate::floats::{CheckFinite, NarrowToBf16, Widen};
+use crate::floats::{CheckFinite, NarrowToBf16, Widen, narrow_one_by_one};
 use crate::format::{Codec, Format};
 use crate::loss::Loss;
 use crate::scale::ScaleRule;
@@ -111,10 +111,13 @@ impl Kernels {
         self.run(Widen { element, bytes, values });
     }
 
-    /// Rounds finite values to BF16, ties to even, saturating.
-    pub fn narrow_to_bf16(self, values: &[f32], bytes: &mut [u8]) -> Loss {
-        assert_eq!(bytes.len(), 2 * values.len());
-        self.run(NarrowToBf16 { values, bytes })
+    /// Rounds finite values to a float type, ties to even. BF16 saturates, and F16 overflows to infinity.
+    pub fn narrow(self, element: Element, values: &[f32], bytes: &mut [u8]) -> Loss {
+        assert_eq!(bytes.len(), element.size() * values.len());
+        match element {
+            Element::Bf16 => self.run(NarrowToBf16 { values, bytes }),
+            Element::F16 | Element::F32 => narrow_one_by_one(element, values, bytes),
+        }
     }
 
     /// Fails on a NaN or an infinity.

@@ -269,7 +269,7 @@ proptest! {
         let expected: Vec<_> = values.iter().map(|value| value.clamp(bf16::MIN.to_f32(), bf16::MAX.to_f32())).collect();
         for kernels in Kernels::available() {
             let mut bytes = vec![0; 2 * values.len()];
-            kernels.narrow_to_bf16(&values, &mut bytes);
+            kernels.narrow(Element::Bf16, &values, &mut bytes);
             prop_assert_eq!(&bytes, &bytes_of(Element::Bf16, &expected));
         }
     }

@@ -92,9 +92,9 @@ impl LayerCosts {
 
     /// What a tile of logits takes, where the final states of `models` models are compared on so many tokens.
     pub fn head_bytes(&self, tokens: usize, models: usize) -> usize {
-        // Two models' logits, and one more while the next tile is made.
-        const TILES_OF_LOGITS: usize = 3;
-        F32_BYTES * tokens.min(HEAD_TILE[0]) * (TILES_OF_LOGITS * HEAD_TILE[1] + models * self.hidden)
+        // Each side's logits, and one more while the next tile is made. A file stands in for a side that does not run.
+        let tiles_of_logits = models.max(2) + 1;
+        F32_BYTES * tokens.min(HEAD_TILE[0]) * (tiles_of_logits * HEAD_TILE[1] + models * self.hidden)
     }
 }
 

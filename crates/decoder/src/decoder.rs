@@ -42,7 +42,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
         }
     }
 
-    /// Runs the layers with other values for some of their weights.
+    /// Runs the model with other values for some of its weights.
     pub fn with_overrides(self, overrides: &'a dyn Overrides) -> Self {
         Self { overrides: Some(overrides), ..self }
     }
@@ -54,7 +54,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
 
     /// The residual stream before the first layer. Every id is below the vocabulary's size.
     pub fn embed(&self, ids: &[u32]) -> Result<Matrix<B>, Error> {
-        let RunnableModel { model, architecture, settings, .. } = self.runnable;
+        let RunnableModel { architecture, settings, .. } = self.runnable;
         let table = self.tensors.outside(Role::Embedding);
         let kernels = Kernels::best();
         let mut values = vec![0.0; ids.len() * architecture.hidden];
@@ -62,7 +62,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
             Scratch::default,
             |scratch, (row, &id)| {
                 let rows = id as usize..id as usize + 1;
-                row.copy_from_slice(model.unchecked_band(table, rows.clone())?.decode(rows, kernels, scratch));
+                row.copy_from_slice(self.band(table, rows.clone())?.decode(rows, kernels, scratch));
                 Ok::<_, Error>(())
             },
         )?;
@@ -83,7 +83,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
     pub fn unscaled_logits(&self, hidden: View<B>, vocabulary: Range<usize>) -> Result<Matrix<B>, Error> {
         let head = self.tensors.outside(self.runnable.head().spec.role);
         let mut logits = self.backend.zeros(hidden.rows, vocabulary.len())?;
-        let band = self.runnable.model.unchecked_band(head, vocabulary)?;
+        let band = self.band(head, vocabulary)?;
         let product =
             Product { tokens: 0..hidden.rows, weight: WeightOperand::Stored(band.stored()), column: 0, bias: None };
         self.backend.linear(hidden, &[product], &mut logits)?;

@@ -13,6 +13,7 @@ use crate::Error;
 const BYTES_PER_TENSOR: usize = 1200;
 
 /// A checkpoint whose every setting the decoder can honour.
+#[derive(Clone)]
 pub struct RunnableModel<'a> {
     /// Its tensors.
     pub model: &'a Model<'a>,
@@ -42,8 +43,8 @@ impl<'a> RunnableModel<'a> {
         Ok(Self { model, family, architecture, settings, unknown_keys, input_roundings: HashMap::new() })
     }
 
-    /// Whether both are loaded by one class and have the same tensors, apart from a tied head and draft layers.
-    pub fn is_comparable_to(&self, other: &Self) -> bool {
+    /// Whether both are loaded by one class and have the same tensors, apart from the vocabulary and draft layers.
+    pub fn has_body_of(&self, other: &Self) -> bool {
         self.family.class == other.family.class && self.architecture.has_shapes_of(other.architecture)
     }
 
@@ -57,6 +58,11 @@ impl<'a> RunnableModel<'a> {
     /// What a run holds for its tensors' names and places.
     pub fn table_bytes(&self) -> usize {
         BYTES_PER_TENSOR * self.model.checkpoint.tensors.len()
+    }
+
+    /// `max_position_embeddings`, or its family's default.
+    pub fn max_positions(&self) -> Option<usize> {
+        self.family.max_positions(self.model.config()).ok()
     }
 
     /// The matrix that gives the logits.
@@ -76,6 +82,11 @@ impl<'a> RunnableModel<'a> {
             self.input_roundings
                 .extend(rounding_of(weight).map(|rounding| ((weight.spec.site.layer, weight.spec.role), rounding)));
         }
+    }
+
+    /// The same model, with its inputs rounded as another's are.
+    pub fn with_input_roundings_of(&self, other: &Self) -> Self {
+        Self { input_roundings: other.input_roundings.clone(), ..self.clone() }
     }
 
     /// How the input of a matrix is rounded. `None` if it is not.

@@ -40,9 +40,10 @@ impl<B: Backend> Decoder<'_, B> {
             weight.spec.site.layer == Some(layer)
                 && weight.spec.is_quantizable()
                 && weight.bytes() <= STAGED_BYTES as u64
+                && weight.bands(STAGED_BYTES).count() == 1
         };
         for weight in model.weights.iter().filter(fits) {
-            let band = model.unchecked_band(weight, 0..weight.matrix()[0])?;
+            let band = self.band(weight, 0..weight.matrix()[0])?;
             let Some(matrix) = self.backend.stage(&band.stored())? else { break };
             staged.insert(weight.spec.name.clone(), Arc::new(matrix));
         }

@@ -1,19 +1,21 @@
-//! Runs both sides on the same tokens, and gathers the figures.
+//! A comparison from its inputs to its report.
 
-use std::ops::Range;
-
-use narrowcast_compute::{Backend, LogitSums, Matrix, tiles};
-use narrowcast_decoder::{HEAD_TILE, RunnableModel};
+use narrowcast_compute::Backend;
+use narrowcast_decoder::RunnableModel;
 use narrowcast_text::Reader;
 
-use crate::figures::{self, SOURCE, TokenFigures};
-use crate::gate::{self, Thresholds};
-use crate::run::Run;
-use crate::tensors::{self, TensorComparison, Turn};
-use crate::{Error, LayerReport, Session, Side, VerifyReport};
+use crate::figures::{self, Figures};
+use crate::gate::{self, Judge, Previous, Thresholds};
+use crate::measure::{Measurements, measure};
+use crate::tensors::{self, Tolerance};
+use crate::{BaselineKind, Error, Limits, Saved, Session, VerifyReport, served};
 
 /// The version of the report's JSON format.
 const REPORT_VERSION: u32 = 1;
+
+/// The source's index in each pair, and the candidate's.
+pub(crate) const SOURCE: usize = 0;
+pub(crate) const CANDIDATE: usize = 1;
 
 /// What is compared. Each pair is of the source, then of the candidate.
 pub struct Comparison<'a> {
@@ -21,137 +23,127 @@ pub struct Comparison<'a> {
     pub names: [String; 2],
     /// The checkpoints, even where a saved reference gives the source's logits.
     pub models: [Option<&'a RunnableModel<'a>>; 2],
+    /// The files that give a side's logits.
+    pub stand_ins: [Option<&'a Saved>; 2],
+    /// The model that the source was tuned from.
+    pub base: Option<&'a RunnableModel<'a>>,
     /// The size of their vocabulary.
     pub vocab: usize,
     /// The user's limits.
     pub thresholds: Thresholds,
+    /// The report of the last release.
+    pub previous: Option<&'a Previous>,
     /// Whether the candidate's side rounds its inputs.
     pub rounds_inputs: bool,
     /// Turns ids into text.
     pub reader: &'a Reader<'a>,
 }
 
-/// A report that the [`gate`] has yet to decide.
-pub fn compare<B: Backend>(
-    comparison: &Comparison,
-    backend: &B,
-    session: &Session,
-    sides: &[Side<B>; 2],
-) -> Result<VerifyReport, Error> {
-    let Comparison { ref names, models, vocab, thresholds, rounds_inputs, reader } = *comparison;
-    let [source_name, candidate_name] = names;
-    let [source_side, candidate_side] = sides;
-    let decoders: Vec<_> = sides.iter().filter_map(Side::decoder).collect();
-    let mut weights = match models {
-        [Some(source), Some(candidate)] => {
-            Some(TensorComparison::new(source, candidate, thresholds.max_tensor_error, session.kernels))
-        }
-        _ => None,
-    };
-
-    let mut run = Run::start(backend, session, &decoders)?;
-    let layers = run_layers(&mut run, weights.as_mut())?;
-    let mut sums = Vec::with_capacity(session.ids.len());
-    run.finish(|tokens, states| {
-        sums.extend(compare_tokens(backend, session, sides, tokens, vocab, states)?);
-        Ok(())
-    })?;
-    if let Some(weights) = &mut weights {
-        weights.compare_through(Turn::Last)?;
+impl<'a> Comparison<'a> {
+    /// The most models that run side by side in a comparison of two checkpoints: those, the baseline, and any base as
+    /// it is and rounded.
+    pub fn most_running(has_base: bool) -> usize {
+        if has_base { 5 } else { 3 }
     }
+
+    /// The same for this one.
+    pub fn running(&self) -> usize {
+        let files = self.stand_ins.iter().flatten().count();
+        Self::most_running(self.base.is_some()) - files - usize::from(self.baseline_kind().is_none())
+    }
+
+    pub(crate) fn running_sides(&self) -> [Option<&'a RunnableModel<'a>>; 2] {
+        [SOURCE, CANDIDATE].map(|side| self.models[side].filter(|_| self.stand_ins[side].is_none()))
+    }
+
+    pub(crate) fn baseline_kind(&self) -> Option<BaselineKind> {
+        match self.models {
+            [Some(_), Some(_)] => Some(BaselineKind::PlainRounding),
+            [Some(_), None] => Some(BaselineKind::PlainMxfp4),
+            [None, Some(_)] => Some(BaselineKind::SimulatedRounding),
+            [None, None] => None,
+        }
+    }
+}
+
+/// A report with every failure that the two sides show. [`gate::decide`] gives it its verdict.
+pub fn compare<B: Backend>(comparison: &Comparison, backend: &B, session: &Session) -> Result<VerifyReport, Error> {
+    let Comparison { ref names, models, rounds_inputs, reader, .. } = *comparison;
+    let previous = comparison.previous.map(|previous| previous.for_texts(session)).transpose()?;
+    let mut findings = served::compare(models)?;
+    let Measurements { sums, baseline, base, layers, cache_peaks, tensors, unused } =
+        measure(comparison, backend, session)?;
     if sums.iter().any(|token| !token.mass[SOURCE].is_finite()) {
-        return Err(match source_side.decoder() {
-            Some(source) => tensors::not_finite(source.runnable, session.kernels),
-            None => Error::input(source_name, "gives NaN or infinite logits. Save it again"),
+        return Err(match comparison.running_sides()[SOURCE] {
+            Some(source) => tensors::not_finite(source, session.kernels),
+            None => Error::input(&names[SOURCE], "gives NaN or infinite logits. Save it again"),
         });
     }
-
-    let mut warnings = session.sample.warnings.clone();
-    let mut failures = Vec::new();
-    let mut tensors = None;
-    if let Some(weights) = weights {
-        warnings.extend(weights.extra_tensors_warning());
-        warnings.extend(weights.left_out_warning());
-        failures = weights.failures;
-        tensors = Some(weights.report);
+    if let Some(candidate) = models[CANDIDATE] {
+        findings.failures.extend(served::check_kv_scales(candidate.model, &cache_peaks, session.kernels)?);
     }
-    let tokens = TokenFigures::new(session, sums);
-    let candidate = candidate_side.decoder();
-    let runnable = candidate.map(|decoder| decoder.runnable);
-    let [mean_kl, kl_standard_error] = tokens.mean();
-    let [source_perplexity, perplexity] = tokens.perplexities();
-    let has_experts = decoders.iter().any(|decoder| decoder.runnable.architecture.experts().is_some());
+    if let Some(tensors) = &tensors {
+        findings.failures.extend_from_slice(&tensors.failures);
+        findings.warnings.extend_from_slice(&tensors.warnings);
+    }
+
+    let figures = Figures::new(session, sums, baseline);
+    let judge = Judge::new(&figures, comparison.thresholds, tensors.as_ref().map(|found| found.independence));
+    let texts: Vec<_> = session.texts.iter().map(|text| judge.text_figures(text)).collect();
+    let worst_layer = figures::worst_layer(&layers);
+    judge.check(&texts, worst_layer, &mut findings);
+    if let Some(previous) = previous {
+        gate::check_previous(&texts, &previous, &mut findings);
+    }
+    let update = comparison.base.zip(base).map(|(model, sums)| {
+        let weights_kept = tensors.as_ref().and_then(|found| found.update_kept);
+        gate::judge_update(&figures, &sums, model.model.checkpoint.store.name(), weights_kept, &mut findings)
+    });
+    let is_plain = tensors.as_ref().is_some_and(|found| found.is_plain);
+    let loss = gate::describe_loss(&texts, models[CANDIDATE], is_plain, worst_layer);
+
+    let whole = judge.text_figures(&session.whole_text());
+    let ran = comparison.running_sides().map(|model| model.is_some());
     Ok(VerifyReport {
         version: REPORT_VERSION,
-        source: source_name.clone(),
-        candidate: candidate_name.clone(),
+        source: names[SOURCE].clone(),
+        candidate: names[CANDIDATE].clone(),
         passed: false,
-        failures,
-        limits: gate::limits(thresholds, runnable, tokens.source_confidence(), has_experts),
-        text: session.text_report(),
-        mean_kl,
-        kl_standard_error,
-        kl_percentiles: tokens.percentiles(),
-        kl_histogram: tokens.histogram(),
-        top1: tokens.top1(),
-        perplexity,
-        source_perplexity,
+        failures: findings.failures,
+        loss,
+        limits: Limits {
+            max_kl: whole.max_kl,
+            min_top1: whole.min_top1,
+            defaults: Tolerance::coarsest(models[CANDIDATE]).name.to_owned(),
+            source_confidence: figures.source_confidence(),
+            widened: figures.baseline_kind().is_none(),
+        },
+        text: whole.text,
+        texts,
+        mean_kl: whole.mean_kl,
+        kl_standard_error: whole.kl_standard_error,
+        kl_percentiles: figures.percentiles(0..session.ids.len()),
+        kl_histogram: figures.histogram(),
+        top1: whole.top1,
+        perplexity: whole.perplexity,
+        source_perplexity: whole.source_perplexity,
+        assistant: whole.assistant,
+        baseline: judge.baseline_report(),
+        update_kept: update.as_ref().and_then(|update| update.kept),
+        base_kl: update.as_ref().map(|update| update.base_kl),
+        base: update.map(|update| update.base),
         routing_changed: figures::routing_changed(&layers),
         layers,
-        worst_tokens: tokens.worst(reader),
-        unavailable: figures::unavailable(tensors.is_some(), decoders.len() == 2, candidate.is_some()),
-        tensors,
-        unused_tensors: candidate.map(figures::unused).unwrap_or_default(),
-        activations: runnable.filter(|_| rounds_inputs).map(figures::rounded_inputs),
+        worst_tokens: figures.worst_tokens(reader),
+        unavailable: figures::unavailable(tensors.is_some(), ran),
+        tensors: tensors.map(|found| found.report),
+        unused_tensors: unused,
+        activations: models[CANDIDATE].filter(|_| rounds_inputs).map(figures::rounded_inputs),
         served_as: None,
-        warnings,
+        warnings: [session.warnings.clone(), findings.warnings].concat(),
         device: session.device.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,
         spilled: session.schedule.spills,
         seconds: 0.0,
     })
-}
-
-/// Takes the models through their layers. Each layer's weights are compared just before it runs, while they are in
-/// the page cache for the decoder anyway.
-fn run_layers<B: Backend>(
-    run: &mut Run<B>,
-    mut weights: Option<&mut TensorComparison>,
-) -> Result<Vec<LayerReport>, Error> {
-    let mut reports = Vec::new();
-    for layer in 0..run.layers() {
-        if let Some(weights) = &mut weights {
-            weights.compare_through(Turn::Layer(layer))?;
-        }
-        reports.extend(run.layer(layer)?);
-    }
-    Ok(reports)
-}
-
-/// Sums up some tokens over the whole vocabulary, a tile at a time.
-/// `computed` has the final hidden states of each side that is a model.
-fn compare_tokens<B: Backend>(
-    backend: &B,
-    session: &Session,
-    [source, candidate]: &[Side<B>; 2],
-    tokens: Range<usize>,
-    vocab: usize,
-    computed: Vec<Matrix<B>>,
-) -> Result<Vec<LogitSums>, Error> {
-    let mut computed = computed.into_iter();
-    let source_states = source.states(backend, session, tokens.clone(), &mut computed)?;
-    let candidate_states = candidate.states(backend, session, tokens.clone(), &mut computed)?;
-    let [_, tile_columns] = HEAD_TILE;
-    let mut sums = Vec::new();
-    for tile in tiles(0..vocab, tile_columns) {
-        let source_logits =
-            source.logits(backend, session, tokens.clone(), tile.clone(), source_states.as_ref(), candidate)?;
-        let candidate_logits =
-            candidate.logits(backend, session, tokens.clone(), tile.clone(), candidate_states.as_ref(), source)?;
-        let column_of_next_id = |token| (session.next_id(token)? as usize).checked_sub(tile.start);
-        let targets: Vec<_> = tokens.clone().map(column_of_next_id).collect();
-        let tile_sums = backend.compare_logits([source_logits.view(), candidate_logits.view()], &targets)?;
-        LogitSums::extend(&mut sums, tile_sums, tile.start);
-    }
-    Ok(sums)
 }

@@ -63,9 +63,10 @@ impl Export<'_> {
         let output = self.create(session, runnable, name)?;
         let rounds_inputs = matches!(self.content, Content::Logits { activations: true });
         let decoder = Decoder::new(runnable, backend, session.schedule.limits, rounds_inputs);
-        let mut run = Run::start(backend, session, &[&decoder])?;
-        for layer in 0..run.layers() {
-            run.layer(layer)?;
+        let mut run = Run::new(backend, session, runnable.architecture.layers.len());
+        run.start(&decoder)?;
+        for layer in 0..run.layers {
+            run.layer(layer, None)?;
         }
 
         let width = self.width(runnable);
@@ -106,7 +107,7 @@ impl Export<'_> {
             Content::Logits { .. } => ("logits", vec![("source", name.to_owned())]),
             Content::Reference { .. } => ("hidden", Reference::metadata(runnable, name, session.kernels)?),
         };
-        let sequences = &session.sample.sequences;
+        let sequences = &session.sequences;
         let mut headers = Vec::new();
         for (number, ids) in sequences.iter().enumerate() {
             let shape = vec![ids.len(), self.width(runnable)];
@@ -114,9 +115,9 @@ impl Export<'_> {
         }
         let with_head = matches!(self.content, Content::Reference { with_head: true });
         if with_head {
-            // A quantized head is written decoded.
+            // A quantized or merged head is written as it is computed.
             let head = runnable.head();
-            let dtype = if head.format.is_some() { Dtype::F32 } else { head.dtype };
+            let dtype = if head.is_quantized() || head.is_merged() { Dtype::F32 } else { head.dtype };
             headers.push(TensorHeader { name: "head".into(), dtype, shape: head.spec.shape.clone() });
         }
         let output = Output::create(self.output, self.kind(), &metadata, sequences, &headers)?;

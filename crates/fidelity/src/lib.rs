@@ -1,36 +1,34 @@
-//! How close a candidate is to its source: KL divergence, tensor errors and the gate. It shares no arithmetic with the
-//! encoders that it judges.
+//! How close a candidate is to its source: KL divergence, tensor errors and the gate.
 //!
-//! [`choose_tokens`] picks the text, and a [`Session`] holds those tokens and their schedule. Each [`Side`] of a
+//! [`choose_tokens`] picks the texts, and a [`Session`] holds those tokens and their schedule. Each side of a
 //! [`Comparison`] is a checkpoint, or a [`Saved`] file that stands in for one. [`compare`] takes the checkpoints
-//! through their layers side by side, compares their weights on the way, and sums up the two distributions in a
-//! [`VerifyReport`]. The [`gate`] then decides whether that passes. [`export`] writes one model's side to a file.
+//! through their layers side by side, and compares their `tensors` on the way. Beside them runs a `baseline`: the
+//! source, plainly rounded. The [`gate`] holds the `figures` against the baseline's, adds what differs in the files that
+//! are `served`, and says in a [`VerifyReport`] whether the candidate is sound and what it has lost. [`export`] writes
+//! one model's side to a file.
 //!
 //! ```no_run
 //! use narrowcast_compute::Backend;
-//! use narrowcast_fidelity::{Comparison, Error, Session, Side, compare, gate};
+//! use narrowcast_fidelity::{Comparison, Error, Session, compare, gate};
 //!
 //! fn passes(backend: &impl Backend, session: &Session, comparison: &Comparison) -> Result<bool, Error> {
-//!     let [Some(source), Some(candidate)] = comparison.models else { panic!("both sides are checkpoints here") };
-//!     let sides = [
-//!         Side::of_model(backend, session, source, false),
-//!         Side::of_model(backend, session, candidate, comparison.rounds_inputs),
-//!     ];
-//!     let mut report = compare(comparison, backend, session, &sides)?;
-//!     gate::compare_configs([source, candidate], &mut report);
-//!     gate::decide(Some(candidate), &mut report);
+//!     let mut report = compare(comparison, backend, session)?;
+//!     gate::decide(&mut report);
 //!     Ok(report.passed)
 //! }
 //! ```
 
+mod baseline;
 mod compare;
 mod error;
 pub mod export;
 mod figures;
 mod files;
 pub mod gate;
+mod measure;
 mod report;
 mod run;
+mod served;
 mod session;
 mod side;
 mod tensors;
@@ -40,9 +38,9 @@ pub use compare::{Comparison, compare};
 pub use error::Error;
 pub use files::Saved;
 pub use report::{
-    Check, Failure, Histogram, LayerReport, Limits, Percentiles, RoundedInputs, TensorReport, TensorsReport,
-    TextReport, TokenReport, UnusedTensors, VerifyReport,
+    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, LayerReport, Limits,
+    LossLevel, LossReport, Percentiles, RoundedInputs, TensorReport, TensorsReport, TextFigures, TextReport,
+    TokenReport, UnusedTensors, VerifyReport,
 };
 pub use session::{Session, SessionInputs, Stage};
-pub use side::Side;
 pub use tokens::choose_tokens;

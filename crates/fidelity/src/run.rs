@@ -1,9 +1,9 @@
-//! Takes all tokens through one layer before the next, with one model or two side by side.
+//! Takes all tokens through one layer before the next, with several models side by side.
 
 use std::ops::Range;
 
 use narrowcast_compute::{Backend, Matrix, Routes, tiles};
-use narrowcast_decoder::{ActivationStore, Decoder, HEAD_TILE};
+use narrowcast_decoder::{ActivationStore, CachePeaks, Decoder, HEAD_TILE};
 
 use crate::session::Session;
 use crate::{Error, LayerReport, Stage};
@@ -17,71 +17,91 @@ struct RunningModel<'a, B: Backend> {
 pub(crate) struct Run<'a, B: Backend> {
     backend: &'a B,
     session: &'a Session<'a>,
-    /// With two, the source is the first.
+    /// How many there are to pass.
+    pub layers: usize,
+    /// Each is known by its place here.
     models: Vec<RunningModel<'a, B>>,
+    /// The two models whose streams are compared after each layer.
+    pub compared: Option<[usize; 2]>,
     steps_done: u64,
 }
 
+/// A model, and where to note the largest keys and values that it caches.
+pub(crate) type Watched<'a> = Option<(usize, &'a CachePeaks)>;
+
 impl<'a, B: Backend> Run<'a, B> {
-    /// Embeds the tokens.
-    pub fn start(backend: &'a B, session: &'a Session, decoders: &[&'a Decoder<'a, B>]) -> Result<Self, Error> {
-        let scratch = session.schedule.spills.then_some(session.scratch.as_path());
-        let mut models = Vec::new();
-        for &decoder in decoders {
-            let shape = [session.ids.len(), decoder.runnable.architecture.hidden];
-            let mut stream = ActivationStore::new(backend, shape, scratch)?;
-            for batch in &session.schedule.batches {
-                stream.put(batch.tokens.start, decoder.embed(&session.ids[batch.tokens.clone()])?)?;
-            }
-            models.push(RunningModel { decoder, stream });
+    pub fn new(backend: &'a B, session: &'a Session, layers: usize) -> Self {
+        Self { backend, session, layers, models: Vec::new(), compared: None, steps_done: 0 }
+    }
+
+    /// Adds a model before the first layer, and gives its place.
+    pub fn start(&mut self, decoder: &'a Decoder<'a, B>) -> Result<usize, Error> {
+        self.add(decoder, |run, tokens| decoder.embed(&run.session.ids[tokens]))
+    }
+
+    /// Adds a model that has had the same weights as another so far, and gives its place.
+    pub fn fork(&mut self, decoder: &'a Decoder<'a, B>, other: usize) -> Result<usize, Error> {
+        self.add(decoder, |run, tokens| run.models[other].stream.read(tokens))
+    }
+
+    fn add(
+        &mut self,
+        decoder: &'a Decoder<'a, B>,
+        values_of: impl Fn(&Self, Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error>,
+    ) -> Result<usize, Error> {
+        let scratch = self.session.schedule.spills.then_some(self.session.scratch.as_path());
+        let shape = [self.session.ids.len(), decoder.runnable.architecture.hidden];
+        let mut stream = ActivationStore::new(self.backend, shape, scratch)?;
+        for batch in &self.session.schedule.batches {
+            stream.put(batch.tokens.start, values_of(self, batch.tokens.clone())?)?;
         }
-        Ok(Self { backend, session, models, steps_done: 0 })
+        self.models.push(RunningModel { decoder, stream });
+        Ok(self.models.len() - 1)
     }
 
-    /// How many layers there are to pass.
-    pub fn layers(&self) -> usize {
-        self.models.iter().map(|model| model.decoder.runnable.architecture.layers.len()).max().unwrap_or(0)
+    /// Takes every token through a layer. Gives how far apart the compared models are afterwards.
+    pub fn layer(&mut self, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
+        self.stage_and_pass(0, layer, watched)
     }
 
-    /// Takes every token through a layer. With two models, gives how far apart they are afterwards.
-    pub fn layer(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
-        let decoders: Vec<_> = self.models.iter().map(|model| model.decoder).collect();
-        match decoders[..] {
-            [source, candidate] => source.ahead(layer, || candidate.ahead(layer, || self.pass(layer))),
-            [only] => only.ahead(layer, || self.pass(layer)),
-            _ => Ok(None),
+    /// Passes a layer while the models from `first` on send their next one to the device.
+    fn stage_and_pass(&mut self, first: usize, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
+        match self.models.get(first).map(|model| model.decoder) {
+            Some(decoder) => decoder.ahead(layer, || self.stage_and_pass(first + 1, layer, watched)),
+            None => self.pass(layer, watched),
         }
     }
 
-    fn pass(&mut self, layer: usize) -> Result<Option<LayerReport>, Error> {
+    fn pass(&mut self, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
         let mut total_distance = 0.0;
         let mut rerouted = None;
         for batch in &self.session.schedule.batches {
             self.report_step(format!("layer {layer}"));
             let mut outputs = Vec::new();
             let mut routes = Vec::new();
-            for model in &mut self.models {
+            for (place, model) in self.models.iter_mut().enumerate() {
+                let runner = match watched {
+                    Some((watched_place, peaks)) if watched_place == place => model.decoder.layer(layer).watched(peaks),
+                    _ => model.decoder.layer(layer),
+                };
                 let mut values = model.stream.take(batch.tokens.clone())?;
-                routes.push(model.decoder.layer(layer).advance(&mut values, &batch.lengths)?);
+                routes.push(runner.advance(&mut values, &batch.lengths)?);
                 outputs.push(values);
             }
-            if let [source, candidate] = &outputs[..] {
-                let distances = self.backend.distances(source.view(), candidate.view())?;
+            if let Some([source, candidate]) = self.compared {
+                let distances = self.backend.distances(outputs[source].view(), outputs[candidate].view())?;
                 total_distance += distances.into_iter().map(f64::from).sum::<f64>();
-            }
-            if let [Some(source), Some(candidate)] = &routes[..] {
-                *rerouted.get_or_insert(0) += rerouted_tokens(source, candidate);
+                if let [Some(source_routes), Some(candidate_routes)] = [&routes[source], &routes[candidate]] {
+                    *rerouted.get_or_insert(0) += rerouted_tokens(source_routes, candidate_routes);
+                }
             }
             for (model, values) in self.models.iter_mut().zip(outputs) {
                 model.stream.put(batch.tokens.start, values)?;
             }
         }
-        if self.models.len() != 2 {
-            return Ok(None);
-        }
         let tokens = self.session.ids.len() as f64;
         let routing_changed = rerouted.map(|count| count as f64 / tokens);
-        Ok(Some(LayerReport { layer: layer as u64, error: total_distance / tokens, routing_changed }))
+        Ok(self.compared.map(|_| LayerReport { layer: layer as u64, error: total_distance / tokens, routing_changed }))
     }
 
     /// Gives `read` a few tokens at a time, in order, with each model's final hidden states.
@@ -110,7 +130,7 @@ impl<'a, B: Backend> Run<'a, B> {
 
     fn report_step(&mut self, name: String) {
         // Each batch passes every layer, and then the head.
-        let total = (self.layers() + 1) * self.session.schedule.batches.len();
+        let total = (self.layers + 1) * self.session.schedule.batches.len();
         (self.session.progress)(Stage { name, done: self.steps_done, total: total as u64 });
         self.steps_done += 1;
     }

@@ -1,16 +1,18 @@
 //! What every job settles before the long work: its tokens and its schedule.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use narrowcast_codec::Kernels;
 use narrowcast_compute::{DeviceReport, MemoryBudget};
 use narrowcast_decoder::{RunnableModel, Schedule, Workload};
-use narrowcast_text::Sample;
+use narrowcast_text::{MAX_SEQUENCES, MAX_TOKENS, Sample, first_occurrences};
 
 use crate::{Error, TextReport};
 
-/// The memory for a token's id, place and figures.
+/// The memory for a token's id, place and context, and for its figures with each model.
 const BYTES_PER_TOKEN: usize = 128;
+const BYTES_PER_TOKEN_AND_MODEL: usize = 80;
 
 /// A token's place in the text.
 #[derive(Clone, Copy, Debug)]
@@ -19,13 +21,33 @@ pub(crate) struct Place {
     pub position: usize,
 }
 
+/// One of a run's texts. Tokens are numbered through all of them.
+pub(crate) struct Text {
+    pub report: TextReport,
+    pub tokens: Range<usize>,
+    pub turns: Vec<AssistantTurn>,
+}
+
+#[derive(Clone)]
+pub(crate) struct AssistantTurn {
+    /// The tokens that predict it, each of which is one before a token of its own.
+    pub tokens: Range<usize>,
+    pub is_whole: bool,
+    /// The tokens of its chat.
+    pub chat: Range<usize>,
+}
+
 /// The tokens of a run, and the batches in which they pass.
 pub struct Session<'a> {
-    /// The sequences, and what the user should know of them.
-    pub sample: Sample,
+    pub(crate) sequences: Vec<Vec<u32>>,
+    pub(crate) texts: Vec<Text>,
+    /// What the user should know of the texts, the models and the device.
+    pub warnings: Vec<String>,
     /// Every token's id, through all sequences.
     pub(crate) ids: Vec<u32>,
     pub(crate) places: Vec<Place>,
+    /// For each token, the first that has its context.
+    pub(crate) first_occurrences: Vec<usize>,
     /// The batches.
     pub schedule: Schedule,
     /// Where it runs.
@@ -49,8 +71,10 @@ pub struct Stage {
 
 /// What a session is made from.
 pub struct SessionInputs<'a, 'b> {
-    /// The models that are to run.
+    /// The checkpoints that are open.
     pub models: Vec<&'b RunnableModel<'b>>,
+    /// The most models that run side by side.
+    pub running: usize,
     /// The size of the vocabulary.
     pub vocab: usize,
     /// What the tokenizer takes of the memory.
@@ -69,43 +93,111 @@ pub struct SessionInputs<'a, 'b> {
 
 impl<'a> Session<'a> {
     /// Refuses ids beyond the vocabulary, and a budget that is too low.
-    pub fn new(mut sample: Sample, inputs: SessionInputs<'a, '_>) -> Result<Self, Error> {
-        let SessionInputs { models, vocab, tokenizer_bytes, budget, device, kernels, scratch, progress } = inputs;
-        sample.check_ids(vocab)?;
-        sample.warnings.extend(models.iter().filter_map(|model| model.warning()));
-        let ids = sample.sequences.concat();
-        let lengths: Vec<_> = sample.sequences.iter().map(Vec::len).collect();
+    pub fn new(samples: Vec<Sample>, inputs: SessionInputs<'a, '_>) -> Result<Self, Error> {
+        let SessionInputs { models, running, vocab, tokenizer_bytes, budget, device, kernels, scratch, progress } =
+            inputs;
+        let mut sequences = Vec::new();
+        let mut texts: Vec<Text> = Vec::new();
+        let mut warnings = Vec::new();
+        for mut sample in samples {
+            sample.check_ids(vocab)?;
+            let text = Text::new(&sample, texts.last().map_or(0, |last| last.tokens.end));
+            sequences.append(&mut sample.sequences);
+            if text.tokens.end > MAX_TOKENS || sequences.len() > MAX_SEQUENCES {
+                let problem = format!(
+                    "takes the texts over {MAX_TOKENS} tokens or {MAX_SEQUENCES} sequences, the limits of a run. Pass a \
+                     lower --sequences"
+                );
+                return Err(Error::input(sample.name, problem));
+            }
+            texts.push(text);
+            warnings.append(&mut sample.warnings);
+            if sample.lost_turns > 0 {
+                let Sample { name, lost_turns, .. } = sample;
+                warnings.push(format!(
+                    "{name}: the template hides {lost_turns} of the assistant's turns, which count as prompts"
+                ));
+            }
+        }
+        warnings.extend(models.iter().filter_map(|model| model.warning()));
+        let ids = sequences.concat();
+        let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
         let mut places = Vec::new();
         for (sequence, &length) in lengths.iter().enumerate() {
             places.extend((0..length).map(|position| Place { sequence, position }));
         }
 
         let table_bytes: usize = models.iter().map(|model| model.table_bytes()).sum();
+        let token_bytes = (BYTES_PER_TOKEN + BYTES_PER_TOKEN_AND_MODEL * running) * ids.len();
         let workload = Workload {
             architecture: models.first().map(|model| model.architecture),
-            models: models.len(),
+            models: running,
             lengths: &lengths,
             threads: rayon::current_num_threads(),
-            held_bytes: table_bytes + BYTES_PER_TOKEN * ids.len() + tokenizer_bytes,
+            held_bytes: table_bytes + token_bytes + tokenizer_bytes,
         };
         let schedule = Schedule::new(&workload, budget)?;
-        Ok(Self { sample, ids, places, schedule, device, kernels, scratch, progress })
+        let first_occurrences = first_occurrences(&sequences);
+        Ok(Self {
+            sequences,
+            texts,
+            warnings,
+            ids,
+            places,
+            first_occurrences,
+            schedule,
+            device,
+            kernels,
+            scratch,
+            progress,
+        })
     }
 
     /// The id that follows a token in its sequence.
     pub(crate) fn next_id(&self, token: usize) -> Option<u32> {
         let Place { sequence, position } = self.places[token];
-        self.sample.sequences[sequence].get(position + 1).copied()
+        self.sequences[sequence].get(position + 1).copied()
     }
 
-    /// What a report says of its tokens.
+    /// All its texts as one.
+    pub(crate) fn whole_text(&self) -> Text {
+        let turns = self.texts.iter().flat_map(|text| text.turns.clone()).collect();
+        Text { report: self.text_report(), tokens: 0..self.ids.len(), turns }
+    }
+
+    /// What a report says of all its texts together.
     pub fn text_report(&self) -> TextReport {
+        let reports = || self.texts.iter().map(|text| &text.report);
         TextReport {
-            name: self.sample.name.clone(),
-            sequences: self.sample.sequences.len() as u64,
+            name: Vec::from_iter(reports().map(|report| report.name.as_str())).join(" and "),
+            sequences: self.sequences.len() as u64,
             tokens: self.ids.len() as u64,
-            cut_records: self.sample.cut_records as u64,
-            plain_chats: self.sample.plain_chats as u64,
+            cut_records: reports().map(|report| report.cut_records).sum(),
+            plain_chats: reports().map(|report| report.plain_chats).sum(),
         }
+    }
+}
+
+impl Text {
+    fn new(sample: &Sample, first_token: usize) -> Self {
+        let mut starts = vec![first_token];
+        let mut end = first_token;
+        for ids in &sample.sequences {
+            end += ids.len();
+            starts.push(end);
+        }
+        let turns = sample.turns.iter().map(|turn| {
+            let chat = starts[turn.sequence]..starts[turn.sequence + 1];
+            let tokens = chat.start + turn.positions.start - 1..chat.start + turn.positions.end - 1;
+            AssistantTurn { tokens, is_whole: !turn.is_cut, chat }
+        });
+        let report = TextReport {
+            name: sample.name.clone(),
+            sequences: sample.sequences.len() as u64,
+            tokens: (end - first_token) as u64,
+            cut_records: sample.cut_records as u64,
+            plain_chats: sample.plain_chats as u64,
+        };
+        Self { report, tokens: first_token..end, turns: turns.collect() }
     }
 }

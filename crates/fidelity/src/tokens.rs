@@ -6,29 +6,29 @@ use narrowcast_text::{Reader, Sample, Selection};
 
 use crate::{Error, Saved};
 
-/// The tokens of a comparison: those of `--text`, else those that a file holds, else the built-in text.
+/// The texts of a comparison: those of `--text`, else the tokens that a file holds, else the built-in text.
 /// Every file must cover them.
 pub fn choose_tokens(
     files: &[&Saved],
-    text: Option<&Path>,
+    texts: &[&Path],
     selection: Selection,
     reader: &Reader,
-) -> Result<Sample, Error> {
+) -> Result<Vec<Sample>, Error> {
     let with_ids = files.iter().map(|saved| saved.content()).find(|(_, ids)| !ids.is_empty());
-    let sample = if let Some(text) = text {
-        reader.file(text, selection)?
+    let samples = if !texts.is_empty() {
+        texts.iter().map(|text| reader.file(text, selection)).collect::<Result<_, _>>()?
     } else if let Some((file, sequences)) = with_ids {
-        select(&file.path, sequences, selection)
+        vec![select(&file.path, sequences, selection)]
     } else if let Some(saved) = files.first() {
         let (file, _) = saved.content();
         return Err(file.fault("has no input_ids. Name its tokens with --text").into());
     } else {
-        reader.evaluation(selection)?
+        vec![reader.evaluation(selection)?]
     };
     for saved in files {
-        check_covers(saved, &sample, selection)?;
+        check_covers(saved, &samples, selection)?;
     }
-    Ok(sample)
+    Ok(samples)
 }
 
 /// Applies `--sequences` and `--length` to the sequences that a file holds.
@@ -44,9 +44,10 @@ fn select(path: &Path, sequences: &[Vec<u32>], selection: Selection) -> Sample {
     }
 }
 
-fn check_covers(saved: &Saved, sample: &Sample, selection: Selection) -> Result<(), Error> {
+fn check_covers(saved: &Saved, samples: &[Sample], selection: Selection) -> Result<(), Error> {
     let (file, saved_sequences) = saved.content();
-    for (number, ids) in sample.sequences.iter().enumerate() {
+    let sequences = samples.iter().flat_map(|sample| sample.sequences.iter().enumerate().map(move |own| (sample, own)));
+    for (number, (sample, (own_number, ids))) in sequences.enumerate() {
         let is_covered = match saved {
             // Without ids, only the number of rows can be checked.
             Saved::Logits(logits) if saved_sequences.is_empty() => {
@@ -57,7 +58,7 @@ fn check_covers(saved: &Saved, sample: &Sample, selection: Selection) -> Result<
         };
         if !is_covered {
             let problem = format!(
-                "does not have the tokens of sequence {number} of {}. Give the --text, --sequences and --length that \
+                "does not have the tokens of sequence {own_number} of {}. Give the --text, --sequences and --length that \
                  it was made with",
                 sample.name
             );

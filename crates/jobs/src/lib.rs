@@ -47,8 +47,9 @@ pub use narrowcast_compute::DeviceReport;
 pub use narrowcast_engines::memory::KvDtype;
 pub use narrowcast_engines::{Engine, Evidence, Generation, GpuVerdict, KernelReport, Status, UnknownWord, Verdict};
 pub use narrowcast_fidelity::{
-    Check, Failure, Histogram, LayerReport, Limits, Percentiles, RoundedInputs, Stage, TensorReport, TensorsReport,
-    TextReport, TokenReport, UnusedTensors, VerifyReport,
+    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, LayerReport, Limits,
+    LossLevel, LossReport, Percentiles, RoundedInputs, Stage, TensorReport, TensorsReport, TextFigures, TextReport,
+    TokenReport, UnusedTensors, VerifyReport,
 };
 pub use narrowcast_plan::{Balance, Fallback, Layout, Method, Recipe, Rule, Scales, Scheme};
 pub use narrowcast_writer::{

@@ -19,7 +19,7 @@ pub enum Action {
     CopyCodes(Format),
     /// It is rounded to the format, after decoding if the source had quantized it.
     Encode(Format, ScaleRule),
-    /// It is decoded to BF16.
+    /// It is decoded or merged, and rounded to its float type: BF16, if it was quantized.
     Decode,
 }
 
@@ -34,7 +34,7 @@ impl Action {
 
     fn new(weight: &Weight, format: Option<Format>, scales: Option<Scales>) -> Self {
         let Some(format) = format else {
-            return if weight.is_quantized() { Self::Decode } else { Self::Copy };
+            return if weight.is_quantized() || weight.is_merged() { Self::Decode } else { Self::Copy };
         };
         let scales = scales.filter(|_| follows_scales_option(format));
         if weight.format == Some(format) && scales.is_none() {

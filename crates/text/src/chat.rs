@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+#[derive(Clone)]
 pub(crate) struct Chat {
     pub messages: Vec<Value>,
     pub tools: Value,

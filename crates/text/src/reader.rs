@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -14,9 +14,10 @@ use serde_json::Value;
 use crate::chat::Chat;
 use crate::data::{self, DataFormat, DecodedText};
 use crate::record::Record;
-use crate::template::Template;
+use crate::template::{Prompt, Template};
 use crate::tokenizer::{SpecialTokens, Tokenizer};
-use crate::{Error, MAX_TOKENS, Sample, Selection, builtin};
+use crate::turns::RenderedChat;
+use crate::{Error, MAX_TOKENS, Sample, Selection, Turn, builtin};
 
 /// The length at which plain text is cut into sequences, unless the selection has one.
 const PLAIN_LENGTH: usize = 512;
@@ -44,17 +45,23 @@ pub struct Reader<'a> {
     store: Option<&'a dyn Store>,
     tokenizer: OnceLock<Tokenizer>,
     undated: bool,
+    finds_turns: bool,
 }
 
 impl<'a> Reader<'a> {
     /// Without a model's files, only `input_ids` can be read.
     pub fn new(store: Option<&'a dyn Store>) -> Self {
-        Self { store, tokenizer: OnceLock::new(), undated: false }
+        Self { store, tokenizer: OnceLock::new(), undated: false, finds_turns: false }
     }
 
     /// Tells chat templates a fixed date, so that a file gives the same tokens on every day.
     pub fn undated(self) -> Self {
         Self { undated: true, ..self }
+    }
+
+    /// Also finds the assistant's turns in a user's chats.
+    pub fn with_turns(self) -> Self {
+        Self { finds_turns: true, ..self }
     }
 
     /// The most memory that the tokenizer takes, which is while it is parsed.
@@ -170,7 +177,7 @@ impl<'a> Reader<'a> {
     fn template(&self, tokenizer: &Tokenizer, source: RecordSource) -> Result<Option<Template>, Error> {
         let Some(store) = self.store else { return Ok(None) };
         let now = if source == RecordSource::BuiltIn || self.undated {
-            builtin::TODAY.to_zoned(TimeZone::UTC).expect("an ordinary date")
+            builtin::now()
         } else {
             source_date_epoch().unwrap_or_else(Zoned::now)
         };
@@ -233,15 +240,38 @@ impl SampleBuilder<'_> {
                 Err(error) => return Err(error),
             };
         }
-        match self.template.as_ref().map(|template| template.render(chat)) {
-            // A template writes the special tokens itself.
-            Some(Ok(text)) => tokenizer.encode(&text, SpecialTokens::Omit),
-            Some(Err(_)) | None if is_built_in => {
+        match self.template.as_ref().map(|template| (template, template.render(chat, Prompt::None))) {
+            Some((template, Ok(text))) => {
+                // A template writes the special tokens itself.
+                let ids = tokenizer.encode(&text, SpecialTokens::Omit)?;
+                if self.reader.finds_turns && !is_built_in {
+                    let turns = RenderedChat { chat, text: &text, ids: &ids, template, tokenizer }.turns()?;
+                    self.add_turns(turns);
+                }
+                Ok(ids)
+            }
+            Some((_, Err(_))) | None if is_built_in => {
                 self.sample.plain_chats += 1;
                 self.encode_text(&chat.transcript())
             }
-            Some(Err(error)) => Err(self.invalid_record(&format!("fails in the model's chat template: {error}"))),
+            Some((_, Err(error))) => Err(self.invalid_record(&format!("fails in the model's chat template: {error}"))),
             None => Err(self.invalid_record("is a chat, and the model has no chat template")),
+        }
+    }
+
+    /// Those of the record that is being added, as far as its length lets them in. No token predicts a first one.
+    fn add_turns(&mut self, turns: Vec<Option<Range<usize>>>) {
+        let length = self.selection.length.unwrap_or(usize::MAX);
+        self.sample.lost_turns += turns.iter().filter(|turn| turn.is_none()).count();
+        for whole in turns.into_iter().flatten() {
+            let positions = whole.start.max(1)..whole.end.min(length);
+            if !positions.is_empty() {
+                self.sample.turns.push(Turn {
+                    sequence: self.sample.sequences.len(),
+                    positions,
+                    is_cut: whole.end > length,
+                });
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! Sequences of tokens, and the limits on how many a run takes.
 
+use std::ops::Range;
+
 use crate::Error;
 
 /// The most tokens in a run.
@@ -28,6 +30,17 @@ impl Selection {
     }
 }
 
+/// What the assistant says in one message of a chat.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    /// The chat's sequence.
+    pub sequence: usize,
+    /// The positions of its tokens there, the one that ends it included.
+    pub positions: Range<usize>,
+    /// Whether the length has cut it short.
+    pub is_cut: bool,
+}
+
 /// Sequences of tokens, none of them empty.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
@@ -35,6 +48,10 @@ pub struct Sample {
     pub name: String,
     /// The ids.
     pub sequences: Vec<Vec<u32>>,
+    /// The assistant's turns, if the reader was asked for them.
+    pub turns: Vec<Turn>,
+    /// How many of them could not be found among the tokens.
+    pub lost_turns: usize,
     /// How many records were longer than the length.
     pub cut_records: usize,
     /// How many built-in chats went in as plain text, for want of a template that takes them.

@@ -1,5 +1,7 @@
 //! A model's chat template, rendered as transformers renders it.
 
+use std::collections::BTreeMap;
+
 use jiff::Zoned;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -10,6 +12,7 @@ use serde_json::{Map, Value};
 
 use crate::chat::Chat;
 use crate::files::{PROCESSOR_TEMPLATE, SETTINGS, TEMPLATE, TOOL_TEMPLATE};
+use crate::tokenizer::token_setting;
 use crate::{Error, data, python_json};
 
 /// transformers' names for a model's templates.
@@ -20,6 +23,25 @@ const SPECIAL_TOKEN_KEYS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 /// The limit on instructions for one chat. Real templates take a few hundred a message.
 const FUEL: u64 = 20_000_000;
+
+/// What follows a chat's last message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Prompt {
+    None,
+    /// The start of the assistant's turn. Servers pass on whether a request wants it to think.
+    Generation {
+        thinking: Option<bool>,
+    },
+}
+
+impl Prompt {
+    pub const ALL: [Self; 4] = [
+        Self::None,
+        Self::Generation { thinking: None },
+        Self::Generation { thinking: Some(false) },
+        Self::Generation { thinking: Some(true) },
+    ];
+}
 
 pub(crate) struct Template {
     environment: Environment<'static>,
@@ -44,7 +66,13 @@ impl Template {
         Ok(Some(Self { environment, special_tokens: special_tokens(settings) }))
     }
 
-    pub fn render(&self, chat: &Chat) -> Result<String, minijinja::Error> {
+    /// The name and the text of each of a model's templates.
+    pub fn texts(store: &dyn Store, settings: &Map<String, Value>) -> Result<BTreeMap<String, String>, Error> {
+        let templates = find_sources(store, settings)?.into_iter().flat_map(|sources| sources.templates);
+        Ok(templates.map(|NamedTemplate { name, text }| (name, text.trim_end().replace("\r\n", "\n"))).collect())
+    }
+
+    pub fn render(&self, chat: &Chat, prompt: Prompt) -> Result<String, minijinja::Error> {
         let template = match self.environment.get_template(TOOL_USE) {
             Ok(template) if !chat.tools.is_null() => template,
             _ => self.environment.get_template(DEFAULT)?,
@@ -53,7 +81,11 @@ impl Template {
         context.insert("messages".into(), chat.messages.clone().into());
         context.insert("tools".into(), chat.tools.clone());
         context.insert("documents".into(), chat.documents.clone());
-        context.insert("add_generation_prompt".into(), false.into());
+        context.insert("add_generation_prompt".into(), (prompt != Prompt::None).into());
+        if let Prompt::Generation { thinking: Some(thinks) } = prompt {
+            context.insert("enable_thinking".into(), thinks.into());
+            context.insert("thinking".into(), thinks.into());
+        }
         template.render(Serde(context))
     }
 }
@@ -76,12 +108,11 @@ fn failure(cause: impl ToString) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-/// The settings give a token either as a string or as an object with its `content`.
 fn special_tokens(settings: &Map<String, Value>) -> Map<String, Value> {
     let mut tokens = Map::new();
     for key in SPECIAL_TOKEN_KEYS {
-        if let Some(token) = settings.get(key) {
-            tokens.insert(key.to_owned(), token.get("content").unwrap_or(token).clone());
+        if let Some(token) = token_setting(settings, key) {
+            tokens.insert(key.to_owned(), token.clone());
         }
     }
     tokens

@@ -1,6 +1,6 @@
 //! A tokenizer from `tiktoken.model`. That file has the ranks alone, and the rest comes from the family that uses it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -46,6 +46,12 @@ impl Tiktoken {
             ids.extend(chunk_ids);
         }
         Ok(ids)
+    }
+
+    /// Every token, by its id. Bytes that are not printable ASCII are escaped.
+    pub fn tokens(&self) -> BTreeMap<u32, String> {
+        let token = |id| Some((id, self.0.decode_bytes(&[id]).ok()?.escape_ascii().to_string()));
+        (0..).map_while(token).collect()
     }
 
     pub fn decode(&self, ids: &[u32]) -> Option<String> {

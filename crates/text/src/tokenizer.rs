@@ -1,6 +1,7 @@
 //! A model's tokenizer, from `tokenizer.json` or from `tiktoken.model`.
 
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use narrowcast_arch::Family;
 use narrowcast_checkpoint::{CONFIG, Store, read_json, read_whole};
@@ -100,10 +101,50 @@ impl Tokenizer {
             TokenizerKind::Tiktoken(tiktoken) => tiktoken.decode(ids),
         }
     }
+
+    /// The text without its special tokens, as a server returns it.
+    pub fn decode_for_user(&self, ids: &[u32]) -> Option<String> {
+        match &self.kind {
+            TokenizerKind::Json(json) => json.decode(ids, true).ok(),
+            TokenizerKind::Tiktoken(tiktoken) => tiktoken.decode(ids),
+        }
+    }
+
+    /// Every token, by its id.
+    pub fn tokens(&self) -> BTreeMap<u32, String> {
+        match &self.kind {
+            TokenizerKind::Json(json) => json.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect(),
+            TokenizerKind::Tiktoken(tiktoken) => tiktoken.tokens(),
+        }
+    }
+
+    /// The tokens that are matched whole, before the text is split.
+    pub fn added_tokens(&self) -> Vec<String> {
+        let TokenizerKind::Json(json) = &self.kind else { return Vec::new() };
+        let by_id = BTreeMap::from_iter(json.get_added_tokens_decoder());
+        by_id.into_values().map(|token| token.content).collect()
+    }
+
+    /// Tells one list of merges, or of a unigram model's scores, from another. A tiktoken file's ids are its ranks.
+    pub fn rules_digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        if let TokenizerKind::Json(json) = &self.kind {
+            let model = serde_json::to_value(json.get_model()).unwrap_or_default();
+            for key in ["merges", "vocab"].into_iter().filter(|key| model[key].is_array()) {
+                model[key].hash(&mut hasher);
+            }
+        }
+        hasher.finish()
+    }
+}
+
+/// The settings give a special token either as a string or as an object with its `content`.
+pub(crate) fn token_setting<'a>(settings: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
+    settings.get(key).map(|token| token.get("content").unwrap_or(token))
 }
 
 /// Where both files have a key, that of `tokenizer_config.json` wins, unless it is null.
-fn read_settings(store: &dyn Store) -> Result<Map<String, Value>, Error> {
+pub(crate) fn read_settings(store: &dyn Store) -> Result<Map<String, Value>, Error> {
     let mut settings = Map::new();
     for file in [SPECIAL_TOKENS, SETTINGS] {
         if store.files().contains_key(file) {

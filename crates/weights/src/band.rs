@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Mapped, Span, element_of};
+use narrowcast_checkpoint::{Dtype, Mapped, Span, element_of};
 use narrowcast_codec::{
     Component, Element, Encoding, Format, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, Stored, transpose,
 };
 
 use crate::form::Form;
 use crate::{Bytes, Error, Model, Weight};
+
+/// Brings a span into memory, with or without a download of its whole shard.
+pub(crate) type ReadSpan<'a> = &'a dyn Fn(Span) -> Result<Mapped, narrowcast_checkpoint::Error>;
 
 /// Consecutive rows of a weight, resident in memory until this is dropped.
 pub struct Band {
@@ -37,15 +40,14 @@ impl Model<'_> {
 
     /// [`Self::band`], for a reader that wants damaged scales to show in the values.
     pub fn unchecked_band(&self, weight: &Weight, rows: Range<usize>) -> Result<Band, Error> {
-        self.read_band(weight, rows, |span| self.checkpoint.map(span))
+        self.read_band(weight, rows, &|span| self.checkpoint.map(span))
     }
 
-    pub(crate) fn read_band(
-        &self,
-        weight: &Weight,
-        rows: Range<usize>,
-        read: impl Fn(Span) -> Result<Mapped, narrowcast_checkpoint::Error>,
-    ) -> Result<Band, Error> {
+    pub(crate) fn read_band(&self, weight: &Weight, rows: Range<usize>, read: ReadSpan) -> Result<Band, Error> {
+        if let Some(merge) = &weight.merge {
+            let values = merge.values(self, weight, rows.clone(), read)?;
+            return Ok(Band::of_values(weight, rows, values));
+        }
         let form = Form::of(weight);
         let data = Bytes::Mapped(read(weight.data.slice(form.range_in(Component::Codes, &rows)))?);
         let mut scales = Vec::new();
@@ -61,9 +63,54 @@ impl Band {
         Self { form, rows, data, scales: form.scale_values(&scale_bytes), scale_bytes }
     }
 
+    /// Rows of a weight with these values.
+    pub fn of_values(weight: &Weight, rows: Range<usize>, values: Vec<f32>) -> Self {
+        Self::new(Form::plain(weight, Dtype::F32), rows, Bytes::Floats(values), Vec::new())
+    }
+
     /// Rows of a weight as the encoders write them.
     pub fn encoded(weight: &Weight, format: Format, rows: Range<usize>, [codes, scales]: [Vec<u8>; 2]) -> Self {
         Self::new(Form::encoded(weight, format), rows, Bytes::Made(codes), scales)
+    }
+
+    /// The same rows of its weight, with every value rounded to the nearest of a format.
+    pub fn rounded(
+        &self,
+        weight: &Weight,
+        (format, rule): (Format, ScaleRule),
+        kernels: Kernels,
+    ) -> Result<Self, NonFinite> {
+        let mut codes = Vec::new();
+        let mut scales = Vec::new();
+        self.encode((format, rule), kernels, &mut Scratch::default(), [&mut codes, &mut scales])?;
+        Ok(Self::encoded(weight, format, self.rows.clone(), [codes, scales]))
+    }
+
+    /// The same, to the nearest of a float type.
+    pub fn narrowed(&self, weight: &Weight, dtype: Dtype, kernels: Kernels) -> Self {
+        let element = element_of(dtype).expect("only floats are narrowed");
+        let values = self.values(kernels);
+        let mut bytes = vec![0; values.len() * element.size()];
+        kernels.narrow(element, &values, &mut bytes);
+        Self::new(Form::plain(weight, dtype), self.rows.clone(), Bytes::Made(bytes), Vec::new())
+    }
+
+    /// The values of all its rows.
+    pub fn values(&self, kernels: Kernels) -> Vec<f32> {
+        let mut scratch = Scratch::default();
+        self.decode(self.rows.clone(), kernels, &mut scratch);
+        scratch.values
+    }
+
+    /// Whether it is stored as floats of this type.
+    pub fn holds_floats_of(&self, dtype: Dtype) -> bool {
+        self.form.format.is_none() && self.form.dtype == dtype
+    }
+
+    /// Whether both store the same values in the same way.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let layout = |form: &Form| (form.format, form.transposed, form.format.is_none().then_some(form.dtype));
+        layout(&self.form) == layout(&other.form) && self.scales == other.scales && *self.data == *other.data
     }
 
     /// The values or codes as they are stored.

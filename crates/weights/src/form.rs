@@ -13,6 +13,8 @@ pub enum Bytes {
     Mapped(Mapped),
     /// A buffer.
     Made(Vec<u8>),
+    /// Values that were computed.
+    Floats(Vec<f32>),
 }
 
 impl Deref for Bytes {
@@ -22,6 +24,7 @@ impl Deref for Bytes {
         match self {
             Self::Mapped(mapped) => mapped,
             Self::Made(buffer) => buffer,
+            Self::Floats(values) => bytemuck::cast_slice(values),
         }
     }
 }
@@ -30,7 +33,7 @@ impl Bytes {
     /// A buffer to reuse. Mapped pages are released.
     pub fn into_buffer(self) -> Vec<u8> {
         match self {
-            Self::Mapped(_) => Vec::new(),
+            Self::Mapped(_) | Self::Floats(_) => Vec::new(),
             Self::Made(buffer) => buffer,
         }
     }
@@ -62,6 +65,11 @@ impl Form {
             group_scale: type_of(Component::GroupScales),
             tensor_scale: type_of(Component::TensorScale),
         }
+    }
+
+    /// As floats of one type, row after row.
+    pub fn plain(weight: &Weight, dtype: Dtype) -> Self {
+        Self { matrix: weight.matrix(), dtype, transposed: false, format: None, group_scale: None, tensor_scale: None }
     }
 
     /// As the encoders write it.

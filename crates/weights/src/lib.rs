@@ -3,7 +3,8 @@
 //! [`Model::open`] pairs codes with their scales, undoes renamings, splits stacked experts, and holds the result against
 //! the config, all from the headers. Each [`Weight`] is then read in [`Band`]s of rows, as `[out, in]`, whether it is
 //! stored as floats or in any format of the codec's table. [`Overrides`] give other values for some of them, as
-//! calibration does. `conventions/` has the one reader and the one writer of `quantization_config`.
+//! calibration does. A weight that an adapter changes has a [`Merge`], and its bands come merged. `conventions/`
+//! has the one reader and the one writer of `quantization_config`.
 //!
 //! ```no_run
 //! # fn first_rows(store: &dyn narrowcast_checkpoint::Store) -> Result<(), narrowcast_weights::Error> {
@@ -16,6 +17,7 @@
 //! # Ok(()) }
 //! ```
 
+mod adapter;
 mod band;
 mod config_only;
 pub mod conventions;
@@ -31,6 +33,7 @@ mod tied_head;
 mod verbatim;
 mod weight;
 
+pub use adapter::Merge;
 pub use band::{Band, Scratch};
 pub use conventions::{Convention, QuantizationConfig};
 pub use error::Error;

@@ -88,7 +88,8 @@ impl<'a> Unmatched<'a> {
 
     fn weight(&self, spec: TensorSpec, paired: Paired) -> Weight {
         let Paired { source, data, transposed, format, side_tensors, .. } = paired;
-        Weight { spec, source, dtype: self.checkpoint.tensors[source].dtype, data, transposed, format, side_tensors }
+        let dtype = self.checkpoint.tensors[source].dtype;
+        Weight { transposed, format, side_tensors, ..Weight::unquantized(spec, source, dtype, data) }
     }
 
     fn take_expected(&mut self, architecture: &Architecture) -> Result<Vec<Weight>, Error> {

@@ -30,9 +30,14 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    /// Reads the config and the headers, and no tensor data.
+    /// Reads the config and the headers, and those of the store's adapters. It reads tensor data only to tell whether
+    /// an adapter unties the head.
     pub fn open(store: &'a dyn Store) -> Result<Self, Error> {
-        Self::of(Checkpoint::open(store)?)
+        let mut model = Self::of(Checkpoint::open(store)?)?;
+        for adapter in store.adapters() {
+            model.merge_adapter(adapter)?;
+        }
+        Ok(model)
     }
 
     /// Refuses a checkpoint that may be sound, but is quantized in a way that cannot be read.
@@ -41,7 +46,7 @@ impl<'a> Model<'a> {
         pairing::refuse_foreign(checkpoint)
     }
 
-    /// [`Self::open`], for files that are already open.
+    /// The model of files that are already open, without any adapter.
     pub fn of(checkpoint: Checkpoint<'a>) -> Result<Self, Error> {
         let config = Config(&checkpoint.config);
         let fault = |error| Error::config(&checkpoint, error);

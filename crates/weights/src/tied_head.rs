@@ -42,8 +42,8 @@ impl Model<'_> {
         let mut second = Scratch::default();
         for rows in head.bands(BAND_BYTES) {
             let sample = |span: Span| self.checkpoint.sample(span);
-            let of_embedding = self.read_band(embedding, rows.clone(), sample)?;
-            let of_head = self.read_band(head, rows, sample)?;
+            let of_embedding = self.read_band(embedding, rows.clone(), &sample)?;
+            let of_head = self.read_band(head, rows, &sample)?;
             for strip in of_head.strips() {
                 let values = of_embedding.decode(strip.clone(), Kernels::best(), &mut first);
                 if values != of_head.decode(strip, Kernels::best(), &mut second) {
@@ -76,11 +76,12 @@ impl Model<'_> {
         )))
     }
 
-    /// Gives a tied model of a known family a head that repeats its embedding.
+    /// Gives a tied model a head that repeats its embedding.
     pub fn add_head_copy(&mut self) {
         let Some(embedding) = self.outside_layers(Role::Embedding) else { return };
-        let spec =
-            TensorSpec { name: "lm_head.weight".into(), role: Role::Head, optional: true, ..embedding.spec.clone() };
+        let mut specs = self.architecture.iter().flat_map(|known| known.tensors());
+        let name = specs.find(|spec| spec.role == Role::Head).map_or("lm_head.weight".into(), |spec| spec.name);
+        let spec = TensorSpec { name, role: Role::Head, optional: true, ..embedding.spec.clone() };
         let head = Weight { spec, ..embedding.clone() };
         let after_final_norm = self.weights.iter().take_while(|weight| !weight.spec.site.draft).count();
         self.weights.insert(after_final_norm, head);

@@ -1,10 +1,13 @@
 //! One logical tensor and where its bytes are.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use narrowcast_arch::TensorSpec;
 use narrowcast_checkpoint::{Dtype, Span, element_of};
-use narrowcast_codec::{Component, Format, STRIP_ROWS};
+use narrowcast_codec::{Component, Format, STRIP_ROWS, ScaleRule};
+
+use crate::Merge;
 
 /// A logical tensor of a checkpoint. A quantized one is a list of tensors: its codes, then its side tensors.
 #[derive(Clone, Debug)]
@@ -23,6 +26,8 @@ pub struct Weight {
     pub format: Option<Format>,
     /// The format's other components, in its order.
     pub side_tensors: Vec<SideTensor>,
+    /// What adapters make of it. It then counts as unquantized, and only its bands have its values.
+    pub merge: Option<Arc<Merge>>,
 }
 
 /// A tensor that is stored beside a weight's codes.
@@ -39,7 +44,7 @@ pub struct SideTensor {
 impl Weight {
     /// One that is stored as it is read.
     pub fn unquantized(spec: TensorSpec, source: usize, dtype: Dtype, data: Span) -> Self {
-        Self { spec, source, dtype, data, transposed: false, format: None, side_tensors: Vec::new() }
+        Self { spec, source, dtype, data, transposed: false, format: None, side_tensors: Vec::new(), merge: None }
     }
 
     /// Its rows and columns. A tensor that is no matrix counts as one column of single values.
@@ -53,7 +58,8 @@ impl Weight {
     /// Bands of about `bytes` that cover it. They are whole strips.
     pub fn bands(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let [rows, _] = self.matrix();
-        let row_bytes = (self.data.len / rows).max(1);
+        let resident_bytes = if self.is_merged() { self.values() * size_of::<f32>() } else { self.data.len };
+        let row_bytes = (resident_bytes / rows).max(1);
         let strips = (bytes / row_bytes / STRIP_ROWS).max(1);
         let height = if self.transposed { rows } else { strips * STRIP_ROWS };
         (0..rows).step_by(height).map(move |first| first..rows.min(first + height))
@@ -62,6 +68,16 @@ impl Weight {
     /// Whether it is stored as codes and scales.
     pub fn is_quantized(&self) -> bool {
         self.format.is_some()
+    }
+
+    /// Whether an adapter changes it.
+    pub fn is_merged(&self) -> bool {
+        self.merge.is_some()
+    }
+
+    /// The weight as the checkpoint stores it, before any adapter.
+    fn stored(&self) -> &Self {
+        self.merge.as_ref().map_or(self, |merge| &merge.stored)
     }
 
     /// Whether its values can be read as numbers.
@@ -94,14 +110,22 @@ impl Weight {
         bytes as u64
     }
 
+    /// The relative error within which it counts as being on a format's grid. Where a checkpoint has been decoded to
+    /// BF16, only scales that are powers of two have left its values exact.
+    pub fn on_grid_error(&self, rule: ScaleRule) -> f64 {
+        const F32_ROUNDING: f64 = 1e-5;
+        const BF16_ROUNDING: f64 = 0.004;
+        if rule == ScaleRule::Float && !self.stored().is_quantized() { BF16_ROUNDING } else { F32_ROUNDING }
+    }
+
     /// Its type in an output that does not quantize it.
     pub fn unquantized_dtype(&self) -> Dtype {
         if self.is_quantized() { Dtype::BF16 } else { self.dtype }
     }
 
-    /// Everything on disk that its values depend on.
+    /// Everything in the checkpoint's own shards that its values depend on.
     pub fn spans(&self) -> impl Iterator<Item = Span> {
-        [self.data].into_iter().chain(self.side_tensors.iter().map(|tensor| tensor.span))
+        [self.data].into_iter().chain(self.stored().side_tensors.iter().map(|tensor| tensor.span))
     }
 
     /// The type of its scales, if it has any.
@@ -111,7 +135,7 @@ impl Weight {
 
     /// How it is stored, for reports: `bf16`, `fp8-block` and so on.
     pub fn storage(&self) -> String {
-        match self.format {
+        match self.stored().format {
             Some(format) => format.to_string(),
             None if self.is_measured() => "none".to_owned(),
             None => self.dtype.to_string().to_lowercase(),

@@ -33,8 +33,11 @@ pub struct CalibrationRecord {
 pub struct HeldOut {
     /// How many sequences were held out.
     pub sequences: u64,
-    /// Their tokens.
+    /// Their tokens that the figures are of.
     pub tokens: u64,
+    /// Their other tokens, which the calibration data has in the same context.
+    #[serde(default)]
+    pub repeated_tokens: u64,
     /// The calibrated model's mean KL divergence, in nats.
     pub mean_kl: f64,
     /// Its top-1 agreement.

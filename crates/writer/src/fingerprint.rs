@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use narrowcast_checkpoint::{Companion, Error, Tensor};
+use narrowcast_checkpoint::{AdapterFolder, Error, Tensor};
 use narrowcast_plan::Plan;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
@@ -26,7 +26,7 @@ pub(crate) fn of_source(plan: &Plan) -> Result<String, Error> {
         Some(hash) => Ok(hash.to_owned()),
         None => sample(&store.open(file)?, tensors).map_err(store.reading(file)),
     };
-    let hash_companion = |Companion { file, .. }: &Companion| {
+    let hash_whole = |file: &String| {
         let hash = match store.known_hash(file) {
             Some(hash) => hash.to_owned(),
             None => hash_file(store.open(file)?).map_err(store.reading(file))?,
@@ -34,8 +34,9 @@ pub(crate) fn of_source(plan: &Plan) -> Result<String, Error> {
         Ok(format!("{file} {hash}"))
     };
     let shards = checkpoint.shards.par_iter().zip(by_shard).map(|(shard, tensors)| hash_shard(&shard.file, tensors));
-    let companions = plan.companions.copied.par_iter().map(hash_companion);
-    let hashes = shards.chain(companions).collect::<Result<Vec<_>, Error>>()?;
+    let companions = plan.companions.copied.iter().map(|companion| &companion.file);
+    let whole_files: Vec<_> = companions.chain(store.adapters().iter().flat_map(AdapterFolder::files)).collect();
+    let hashes = shards.chain(whole_files.into_par_iter().map(hash_whole)).collect::<Result<Vec<_>, Error>>()?;
     Ok(hex::encode(Sha256::digest(serde_json::json!([checkpoint.config, hashes]).to_string())))
 }
 

@@ -22,10 +22,11 @@ pub(crate) struct Identity {
 impl Identity {
     /// Samples the source. `source_name` is as a manifest records it.
     pub fn new(plan: &Plan, source_name: String, calibration: Option<CalibrationRecord>) -> Result<Self, Error> {
+        let adapters = plan.model.checkpoint.store.adapters().iter().map(|adapter| adapter.name.clone()).collect();
         Ok(Self {
             version: VERSION,
             program: PROGRAM.to_owned(),
-            source: SourceRecord { name: source_name, fingerprint: fingerprint::of_source(plan)? },
+            source: SourceRecord { name: source_name, adapters, fingerprint: fingerprint::of_source(plan)? },
             recipe: plan.recipe.portable(),
             calibration,
             balance: plan.placement.as_ref().and_then(|placement| placement.balance.clone()),
@@ -55,7 +56,9 @@ impl Identity {
         }
         let is_other_program = self.program != current.program;
         if self.source.fingerprint != current.source.fingerprint {
-            let mut difference = format!("the source differs (it was {}, as that stood then)", self.source.name);
+            let merged: String = self.source.adapters.iter().map(|adapter| format!(" with {adapter}")).collect();
+            let mut difference =
+                format!("the source differs (it was {}{merged}, as that stood then)", self.source.name);
             if is_other_program {
                 difference += &format!(", or {} copied other files", self.program);
             }

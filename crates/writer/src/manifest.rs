@@ -71,7 +71,10 @@ impl Manifest {
 pub struct SourceRecord {
     /// `org/name@commit`, or the folder's name without its path.
     pub name: String,
-    /// A SHA-256 over the config, the headers, the copied files, and the Hub's hashes or a sample of every tensor.
+    /// The adapters that were merged into it, named likewise.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<String>,
+    /// A SHA-256 over the config, the headers, the copied files, any adapters, and the Hub's hashes or a sample of every tensor.
     pub fingerprint: String,
 }
 

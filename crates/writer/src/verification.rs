@@ -21,6 +21,15 @@ pub struct Verification {
     pub mean_kl: Option<f64>,
     /// Its standard error.
     pub kl_standard_error: Option<f64>,
+    /// That of plain rounding to the same formats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline_kl: Option<f64>,
+    /// The share of a fine-tune's change in predictions that it keeps, if a base was known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update_kept: Option<f64>,
+    /// How much it has lost, in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loss: Option<String>,
     /// The share of tokens at which both models rank the same token first.
     pub top1: f64,
     /// The checkpoint's perplexity.

@@ -2,23 +2,20 @@
 
 use narrowcast_codec::{Codec, Format};
 
-pub(crate) struct FormatLimits {
-    /// A weight that plain rounding changes by less than this is on the format's grid already. It is a third of what
-    /// trained weights lose.
-    pub on_grid: f64,
+pub(super) struct FormatLimits {
     /// How far error propagation may move a row before it is rounded. It must stay recognizably its source's, so that a
     /// verifier can tell it from a damaged one.
     pub furthest_target: f32,
-    /// How far the rounded weight may be. It is about a tenth under the default limit of verification.
+    /// How far the rounded weight may be. It is a good tenth under the default limit of verification.
     pub furthest_result: f64,
 }
 
 /// One row may be off by this many times the limit of the whole. Verification allows 2.5 times its own.
 pub(super) const ROW_ALLOWANCE: f64 = 2.0;
 
-pub(crate) fn of(format: Format) -> FormatLimits {
+pub(super) fn of(format: Format) -> FormatLimits {
     match format.codec() {
-        Codec::Fp8 => FormatLimits { on_grid: 0.009, furthest_target: 0.04, furthest_result: 0.07 },
-        Codec::Mxfp4 => FormatLimits { on_grid: 0.04, furthest_target: 0.15, furthest_result: 0.32 },
+        Codec::Fp8 => FormatLimits { furthest_target: 0.04, furthest_result: 0.07 },
+        Codec::Mxfp4 => FormatLimits { furthest_target: 0.15, furthest_result: 0.32 },
     }
 }

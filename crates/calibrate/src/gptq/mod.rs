@@ -2,7 +2,7 @@
 
 mod collect;
 mod hessian;
-pub(crate) mod limits;
+mod limits;
 mod solver;
 mod task;
 

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::gptq::{ErrorPropagation, Solver};
 use crate::smoothing::Rescaling;
 
-const ON_GRID: &str = "rounded to nearest: the source is on the format's grid, or nearly so";
+const ON_GRID: &str = "rounded to nearest: the source is on the format's grid";
 
 impl<'a, B: Backend> LayerCalibration<'a, '_, B> {
     /// Calibrates the layer, and takes the streams through it. Gives each expert's load.

@@ -14,7 +14,7 @@ use std::ops::Range;
 use serde_json::Value;
 
 use self::include::Include;
-pub use self::names::{is_legal, is_read_by_loaders, is_weights};
+pub use self::names::{is_legal, is_read_by_loaders, is_tokenizer, is_weights};
 use crate::store::refuse_lfs_pointer;
 use crate::{
     CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, SHARDED, Skipped, Store, json, local_paths, read_whole,
@@ -104,6 +104,7 @@ impl Companions {
 fn candidates_in(checkpoint: &Checkpoint) -> BTreeSet<String> {
     let mut excluded = BTreeSet::from([CONFIG, INDEX, GROUPED, SHARDED]);
     excluded.extend(checkpoint.shards.iter().map(|shard| shard.file.as_str()));
+    excluded.extend(checkpoint.store.adapters().iter().map(|adapter| adapter.config.as_str()));
     checkpoint.store.files().keys().filter(|file| !excluded.contains(file.as_str())).cloned().collect()
 }
 
@@ -127,7 +128,7 @@ fn included_by(
 
 fn is_wanted_by_name(file: &str) -> bool {
     names::is_settings(file)
-        || names::is_tokenizer(file)
+        || is_tokenizer(file)
         || is_legal(file)
         || is_card(file)
         || file == FAILED

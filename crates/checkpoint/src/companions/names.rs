@@ -4,11 +4,13 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::{CAPACITY, CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATISTICS, UNVERIFIED};
+use crate::{
+    CAPACITY, CONFIG, GENERATION_CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATISTICS, UNVERIFIED,
+};
 
 /// Settings in JSON. They can name code, and they can hold the paths of the machine that saved them.
 const SETTINGS: [&str; 10] = [
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -91,7 +93,8 @@ pub(super) fn is_settings(file: &str) -> bool {
     SETTINGS.contains(&file) || POOLING_CONFIG.is_match(file)
 }
 
-pub(super) fn is_tokenizer(file: &str) -> bool {
+/// Whether a file holds a vocabulary or a chat template.
+pub fn is_tokenizer(file: &str) -> bool {
     TOKENIZER_FILES.contains(&file) || TOKENIZER_PATTERN.is_match(file)
 }
 

@@ -13,7 +13,7 @@ use super::resources::ResourceArgs;
 #[derive(Args)]
 #[command(group(ArgGroup::new("what").args(["scheme", "recipe"]).required(true).multiple(true)))]
 pub struct ConvertArgs {
-    /// A folder, or a Hub id: org/name[@revision]
+    /// A folder, or a Hub id: org/name[@revision]. An adapter stands for its base with it merged
     source: PathBuf,
     /// The folder to write
     out: PathBuf,
@@ -23,6 +23,10 @@ pub struct ConvertArgs {
     /// A TOML recipe, which can choose schemes by role and layer. Flags override it
     #[arg(long, value_name = "FILE")]
     recipe: Option<PathBuf>,
+
+    /// Merge this PEFT adapter into SOURCE: a folder or a Hub id. Repeatable
+    #[arg(long, value_name = "ADAPTER")]
+    adapter: Vec<PathBuf>,
 
     /// How FP8 scales are chosen. Also requantizes an FP8 source [default: pow2 for blocks]
     #[arg(long, value_parser = choice::<Scales>())]
@@ -130,6 +134,9 @@ impl ConvertArgs {
         recipe.loads = self.placement.loads.or(recipe.loads);
         recipe.redundant = self.placement.redundant.or(recipe.redundant);
         recipe.nodes = self.placement.nodes.or(recipe.nodes);
+        if !self.adapter.is_empty() {
+            recipe.adapters = self.adapter;
+        }
         recipe.include.extend(self.include);
         recipe.keep.extend(self.keep);
         recipe.keep_roles.extend(self.keep_role);

@@ -14,6 +14,12 @@ pub struct VerifyArgs {
     source: PathBuf,
     /// What to judge: a folder, a Hub id or a logits file
     candidate: PathBuf,
+    /// Merge this PEFT adapter into SOURCE, and say whether its update has survived. Repeatable
+    #[arg(long, value_name = "ADAPTER")]
+    adapter: Vec<PathBuf>,
+    /// The model that an already merged SOURCE was tuned from, to say the same
+    #[arg(long, value_name = "MODEL")]
+    base: Option<PathBuf>,
     /// Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights alone
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
     activations: bool,
@@ -27,15 +33,30 @@ pub struct VerifyArgs {
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
 
-    /// The largest mean KL divergence that passes, in nats [default: by the candidate's format]
+    /// The largest mean KL divergence that passes, in nats [default: from plain rounding's]
     #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
     max_kl: Option<f64>,
-    /// The smallest top-1 agreement that passes, from 0 to 1 [default: by the candidate's format]
+    /// The smallest top-1 agreement that passes, from 0 to 1 [default: from plain rounding's]
     #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
     min_top1: Option<f64>,
-    /// The largest relative error of a tensor that passes [default: by the tensor's format]
+    /// The largest relative error of a tensor that passes [default: from plain rounding's]
     #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
     max_tensor_error: Option<f64>,
+    /// The largest KL divergence that 99% of the tokens may reach
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    max_p99_kl: Option<f64>,
+    /// The largest perplexity that passes, as a multiple of the source's, such as 1.05
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    max_perplexity_ratio: Option<f64>,
+    /// The largest mean KL divergence on the assistant's turns that passes [default: from plain rounding's, without --max-kl]
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    max_assistant_kl: Option<f64>,
+    /// The smallest share of the assistant's turns that greedy decoding must reproduce, from 0 to 1
+    #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
+    min_reproduced: Option<f64>,
+    /// The last release's `verify --json` report on the same texts. The candidate must be no worse
+    #[arg(long, value_name = "FILE", help_heading = "Gate")]
+    previous: Option<PathBuf>,
 
     #[command(flatten)]
     text: TextArgs,
@@ -67,6 +88,9 @@ pub struct ReferenceArgs {
 
 #[derive(Args)]
 struct ExportArgs {
+    /// Merge this PEFT adapter into the model. Repeatable
+    #[arg(long, value_name = "ADAPTER")]
+    adapter: Vec<PathBuf>,
     /// The safetensors file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
@@ -82,10 +106,10 @@ struct ExportArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Text")]
 struct TextArgs {
-    /// Plain text, or .jsonl or .json records with text, input_ids or messages [default: the built-in text]
+    /// Plain text, or .jsonl or .json records with text, input_ids or messages. Repeatable [default: the built-in text]
     #[arg(long, value_name = "FILE")]
-    text: Option<PathBuf>,
-    /// Take only the first N sequences [default: all]
+    text: Vec<PathBuf>,
+    /// Take only the first N sequences of each [default: all]
     #[arg(long, value_name = "N")]
     sequences: Option<usize>,
     /// The most tokens in a sequence [default: 512 for plain text; records stay whole]
@@ -96,7 +120,7 @@ struct TextArgs {
 impl From<TextArgs> for TextOptions {
     fn from(args: TextArgs) -> Self {
         let mut text = Self::default();
-        text.file = args.text;
+        text.set_files(args.text);
         text.sequences = args.sequences;
         text.length = args.length;
         text
@@ -109,6 +133,13 @@ impl From<VerifyArgs> for VerifyOptions {
         options.max_kl = args.max_kl;
         options.min_top1 = args.min_top1;
         options.max_tensor_error = args.max_tensor_error;
+        options.max_p99_kl = args.max_p99_kl;
+        options.max_perplexity_ratio = args.max_perplexity_ratio;
+        options.max_assistant_kl = args.max_assistant_kl;
+        options.min_reproduced = args.min_reproduced;
+        options.previous = args.previous;
+        options.adapters = args.adapter;
+        options.base = args.base;
         options.activations = args.activations;
         options.engine = args.engine;
         options.gpu = args.gpu;
@@ -121,6 +152,7 @@ impl From<VerifyArgs> for VerifyOptions {
 impl From<LogitsArgs> for LogitsOptions {
     fn from(LogitsArgs { model, activations, export }: LogitsArgs) -> Self {
         let mut options = Self::new(model, export.out);
+        options.adapters = export.adapter;
         options.activations = activations;
         options.overwrite = export.overwrite;
         options.text = export.text.into();
@@ -132,6 +164,7 @@ impl From<LogitsArgs> for LogitsOptions {
 impl From<ReferenceArgs> for ReferenceOptions {
     fn from(ReferenceArgs { source, with_head, export }: ReferenceArgs) -> Self {
         let mut options = Self::new(source, export.out);
+        options.adapters = export.adapter;
         options.with_head = with_head;
         options.overwrite = export.overwrite;
         options.text = export.text.into();

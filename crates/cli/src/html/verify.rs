@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::page;
 use super::plot::{self, Bar, Tone};
 use crate::render::printable;
-use crate::render::verify::{describe_text, figure, metrics, percent};
+use crate::render::verify::{TEXT_COLUMNS, describe_text, figure, loss_heading, metrics, percent, text_rows};
 
 /// The most layers that get a label on a chart's axis.
 const LAYER_LABELS: usize = 12;
@@ -23,6 +23,9 @@ pub fn verify(report: &VerifyReport) -> String {
         "report": report,
         "text": describe_text(&report.text),
         "metrics": metrics(report),
+        "loss": loss_heading(report.loss.level),
+        "text_columns": TEXT_COLUMNS,
+        "texts": text_rows(&report.texts),
         "distribution": distribution(&report.kl_histogram),
         "errors": by_layer(report, |layer| Some(layer.error)),
         "routing": by_layer(report, |layer| layer.routing_changed),

@@ -146,6 +146,12 @@ fn calibration(record: &CalibrationRecord) -> Vec<String> {
             held_out.rtn_mean_kl,
             100.0 * held_out.rtn_top1
         ));
+        if held_out.repeated_tokens > 0 {
+            lines.push(format!(
+                "that leaves out {}, which the calibration data has too",
+                count(held_out.repeated_tokens, "token")
+            ));
+        }
         if held_out.rejected {
             lines.push("that is worse by more than its error bar, so the output is plainly rounded".to_owned());
         }

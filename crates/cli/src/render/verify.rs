@@ -1,6 +1,9 @@
 //! The reports of `verify`, `reference` and `logits`. The page of `verify` shares its figures.
 
-use narrowcast_jobs::{ExportReport, LayerReport, TextReport, TokenReport, VerifyReport};
+use narrowcast_jobs::{
+    AssistantReport, BaselineKind, ExportReport, LayerReport, LossLevel, TextFigures, TextReport, TokenReport,
+    VerifyReport,
+};
 use serde::Serialize;
 
 use super::table::{Column, Table};
@@ -48,11 +51,16 @@ pub fn verify(report: &VerifyReport) -> String {
             describe_text(&report.text)
         )),
         section("Figures", metrics),
+        by_text(&report.texts),
         section("Error after each layer", report.layers.chunks(LAYERS_IN_A_LINE).map(layer_line)),
         worst_tokens(&report.worst_tokens),
         section("Tensors nearest to their limits", worst_tensors),
         section("Never used by this text", unused),
         section("Not available from these inputs", report.unavailable.clone()),
+        section(
+            loss_heading(report.loss.level),
+            [&report.loss.summary].into_iter().chain(&report.loss.advice).cloned(),
+        ),
         Some(verdict(report)),
     ])
 }
@@ -79,13 +87,62 @@ pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
     let mut add = |name, value, note| metrics.push(Metric { name, value, note });
 
     let mean_kl = format!("{} ± {}", figure(report.mean_kl), figure(report.kl_standard_error));
-    add("mean KL", mean_kl, format!("limit {}", report.limits.max_kl));
+    // Several texts have limits of their own.
+    let limit = |limit: String| if report.texts.len() == 1 { format!("limit {limit}") } else { String::new() };
+    add("mean KL", mean_kl, limit(report.limits.max_kl.to_string()));
+    if let Some(baseline) = &report.baseline {
+        let kind = match baseline.kind {
+            BaselineKind::PlainRounding => "the source, plainly rounded to the same formats",
+            BaselineKind::PlainMxfp4 => "the source in plain MXFP4",
+            _ => "an estimate of plain rounding",
+        };
+        let gap = report.mean_kl - baseline.mean_kl;
+        let beside = match gap {
+            0.0 => "the candidate has the same".to_owned(),
+            _ => format!(
+                "the candidate has {} ± {} {}",
+                figure(gap.abs()),
+                figure(baseline.gap_standard_error),
+                if gap < 0.0 { "less" } else { "more" }
+            ),
+        };
+        add("baseline's KL", figure(baseline.mean_kl), format!("{kind}; {beside}"));
+    }
     let kl = &report.kl_percentiles;
     let tail =
         format!("90% {}, 99% {}, 99.9% {}, worst {}", figure(kl.p90), figure(kl.p99), figure(kl.p999), figure(kl.max));
     add("median KL", figure(kl.p50), tail);
-    add("top-1 agreement", percent(report.top1), format!("limit {}", percent(report.limits.min_top1)));
+    add("top-1 agreement", percent(report.top1), limit(percent(report.limits.min_top1)));
     add("perplexity", format!("{:.3}", report.perplexity), format!("the source's is {:.3}", report.source_perplexity));
+    if let Some(assistant) = &report.assistant {
+        let AssistantReport { turns, reproduced, source_reproduced, same_as_source, .. } = assistant;
+        let mean_kl = format!("{} ± {}", figure(assistant.mean_kl), figure(assistant.kl_standard_error));
+        let notes = [
+            assistant.max_kl.map(|max_kl| limit(max_kl.to_string())).filter(|note| !note.is_empty()),
+            Some(format!(
+                "on {}, with {} on the prompts",
+                count(assistant.tokens, "token"),
+                figure(assistant.prompt_kl)
+            )),
+        ];
+        add("assistant's KL", mean_kl, Vec::from_iter(notes.into_iter().flatten()).join("; "));
+        let note =
+            format!("the source reproduces {source_reproduced}, and both choose alike throughout in {same_as_source}");
+        add("turns reproduced", format!("{reproduced} of {turns}"), note);
+    }
+    if let Some((base, base_kl)) = report.base.as_ref().zip(report.base_kl) {
+        let share = |share: Option<f64>| share.map_or("unknown".to_owned(), percent);
+        add(
+            "update kept",
+            share(report.update_kept),
+            format!("of the change in predictions; {} in the weights", share(base.weights_kept)),
+        );
+        add(
+            "base's KL",
+            figure(base_kl),
+            format!("{}; its own conversion's is {}", base.name, figure(base.converted_kl)),
+        );
+    }
     if let Some(share) = report.routing_changed {
         add("routing changed", percent(share), "of tokens, in a mean layer".into());
     }
@@ -108,6 +165,43 @@ pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
         None => add("activations", "not rounded here".into(), "--activations rounds them as the engine will".into()),
     }
     metrics
+}
+
+pub fn loss_heading(level: LossLevel) -> &'static str {
+    match level {
+        LossLevel::Negligible => "The loss is negligible",
+        LossLevel::Small => "The loss is small",
+        LossLevel::Moderate => "The loss is moderate",
+        _ => "The loss is heavy",
+    }
+}
+
+pub const TEXT_COLUMNS: [&str; 9] =
+    ["text", "tokens", "mean KL", "baseline's", "limit", "99% KL", "top-1", "perplexity ratio", "assistant's KL"];
+
+/// A row for each text, if there are several.
+pub fn text_rows(texts: &[TextFigures]) -> Vec<[String; TEXT_COLUMNS.len()]> {
+    let row = |text: &TextFigures| {
+        [
+            text.text.name.clone(),
+            text.text.tokens.to_string(),
+            figure(text.mean_kl),
+            text.baseline_kl.map(figure).unwrap_or_default(),
+            text.max_kl.to_string(),
+            figure(text.p99_kl),
+            percent(text.top1),
+            format!("{:.3}", text.perplexity / text.source_perplexity),
+            text.assistant.as_ref().map(|assistant| figure(assistant.mean_kl)).unwrap_or_default(),
+        ]
+    };
+    if texts.len() > 1 { texts.iter().map(row).collect() } else { Vec::new() }
+}
+
+fn by_text(texts: &[TextFigures]) -> Option<String> {
+    let rows = text_rows(texts);
+    let columns =
+        TEXT_COLUMNS.map(|name| if name == TEXT_COLUMNS[0] { Column::left(name) } else { Column::right(name) });
+    (!rows.is_empty()).then(|| format!("Each text\n{}", Table::new(columns, rows).to_text()))
 }
 
 /// Three significant digits.
@@ -167,5 +261,9 @@ fn verdict(report: &VerifyReport) -> String {
         lines.push(format!("and {} more", count(unlisted, "tensor")));
     }
     lines.extend(others.iter().map(|failure| failure.message.clone()));
-    section("FAILED", lines).unwrap_or("PASSED".into())
+    let passed = || match report.loss.level {
+        LossLevel::Heavy => "PASSED: the conversion is sound, but its loss is heavy".to_owned(),
+        _ => "PASSED".to_owned(),
+    };
+    section("FAILED", lines).unwrap_or_else(passed)
 }

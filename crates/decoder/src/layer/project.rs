@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use narrowcast_arch::{Parameter, Role, Site};
 use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
+use rayon::prelude::*;
 
 use super::runner::LayerRunner;
 use crate::Error;
@@ -65,8 +66,10 @@ impl<B: Backend> LayerRunner<'_, B> {
             return Ok(output);
         }
         for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
-            let bands =
-                weights.iter().map(|weight| self.decoder.band(weight, rows.clone())).collect::<Result<Vec<_>, _>>()?;
+            let bands = weights
+                .par_iter()
+                .map(|weight| self.decoder.band(weight, rows.clone()))
+                .collect::<Result<Vec<_>, _>>()?;
             multiply(rows.start, bands.iter().map(|band| WeightOperand::Stored(band.stored())).collect())?;
         }
         Ok(output)

@@ -8,15 +8,20 @@ use narrowcast_decoder::RunnableModel;
 use narrowcast_weights::Weight;
 use rayon::prelude::*;
 
-use super::difference::{Factors, Measure};
 use super::pair::Pair;
-use super::smoothing;
-use crate::{Check, Error, Failure, TensorReport, TensorsReport, gate};
+use super::read::{Factors, Measure, bands, is_numeric};
+use super::{Tolerance, smoothing};
+use crate::baseline::BaseWeights;
+use crate::{Check, Error, Failure, TensorReport, TensorsReport};
 
 /// How many failing tensors a report names. It counts them all.
 const LISTED_FAILURES: usize = 100;
 /// How many of the tensors that are nearest to their limits a report names.
 const LISTED_WORST: usize = 5;
+/// Another tool's plain rounding has less than this many times the baseline's error, and a calibration more.
+const PLAIN_ERROR_RATIO: f64 = 1.05;
+/// A source that is stored otherwise than its base differs from it by this much without any tuning.
+const ROUNDING_TO_BF16: f64 = 0.003;
 
 /// When a tensor is compared. The order is that of the forward pass.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,24 +42,46 @@ impl Turn {
     }
 }
 
+/// What the comparison of all tensors has found.
+pub(crate) struct TensorFindings {
+    pub report: TensorsReport,
+    pub failures: Vec<Failure>,
+    pub warnings: Vec<String>,
+    /// How independent the candidate's rounding errors are of plain rounding's: 0 if they are the same, and 1 if they
+    /// have nothing in common.
+    pub independence: f64,
+    /// Whether the candidate loses about as much of each tensor as plain rounding, so that it was not calibrated.
+    pub is_plain: bool,
+    /// The share of a fine-tune's change that the candidate has, in the median of the tuned tensors.
+    pub update_kept: Option<f64>,
+}
+
 pub(crate) struct TensorComparison<'a> {
     measure: Measure<'a>,
-    /// The user's limit on a tensor's relative error.
-    limit: Option<f64>,
+    base: Option<&'a BaseWeights<'a>>,
     /// The source's tensors that have yet to be compared.
     waiting: BTreeMap<Turn, Vec<&'a Weight>>,
     /// The candidate's tensors that have not been matched.
     unmatched: HashMap<&'a str, &'a Weight>,
     /// The source's tensors that are no part of its model, and that the candidate lacks.
     left_out: Vec<&'a str>,
-    pub report: TensorsReport,
-    pub failures: Vec<Failure>,
+    report: TensorsReport,
+    failures: Vec<Failure>,
+    /// Whether a tensor of the forward pass has differed from plain rounding's.
+    has_left_baseline: bool,
+    /// An entry for each quantized tensor.
+    independences: Vec<f64>,
+    /// For each of those, its error over plain rounding's.
+    error_ratios: Vec<f64>,
+    /// An entry for each tensor that differs from the base's.
+    update_shares: Vec<f64>,
 }
 
 impl<'a> TensorComparison<'a> {
+    /// `limit` is the user's, on a tensor's relative error.
     pub fn new(
-        source: &'a RunnableModel<'a>,
-        candidate: &'a RunnableModel<'a>,
+        [source, candidate]: [&'a RunnableModel<'a>; 2],
+        base: Option<&'a BaseWeights<'a>>,
         limit: Option<f64>,
         kernels: Kernels,
     ) -> Self {
@@ -63,14 +90,23 @@ impl<'a> TensorComparison<'a> {
             waiting.entry(Turn::of(weight)).or_default().push(weight);
         }
         Self {
-            measure: Measure { source, candidate, kernels },
-            limit,
+            measure: Measure { source, candidate, kernels, limit },
+            base,
             waiting,
             unmatched: candidate.model.weights.iter().map(|weight| (weight.spec.name.as_str(), weight)).collect(),
             left_out: Vec::new(),
             report: TensorsReport::default(),
             failures: Vec::new(),
+            has_left_baseline: false,
+            independences: Vec::new(),
+            error_ratios: Vec::new(),
+            update_shares: Vec::new(),
         }
+    }
+
+    /// Whether all that runs of the candidate has been plain rounding so far, value for value.
+    pub fn is_baseline_so_far(&self) -> bool {
+        !self.has_left_baseline
     }
 
     /// Compares the tensors that are still waiting, up to and including those of `last`.
@@ -104,15 +140,44 @@ impl<'a> TensorComparison<'a> {
         for pair in &pairs {
             self.record(pair);
         }
+        if let Some(base) = self.base {
+            let shares: Vec<_> =
+                pairs.par_iter().map(|pair| self.update_share(pair, base)).collect::<Result<_, _>>()?;
+            self.update_shares.extend(shares.into_iter().flatten());
+        }
         Ok(())
+    }
+
+    /// The projection of the candidate's change from the base on the source's. `None` if the tensor was not tuned.
+    fn update_share(&self, pair: &Pair, base: &BaseWeights) -> Result<Option<f64>, Error> {
+        let source = pair.source();
+        let Some(original) = base.counterpart(source).filter(|_| pair.weights.into_iter().all(is_numeric)) else {
+            return Ok(None);
+        };
+        let [_, columns] = source.matrix();
+        let mut update_squares = 0.0;
+        let mut kept = 0.0;
+        for rows in bands(pair.weights) {
+            let base_values = base.read(source, rows.clone())?.values(self.measure.kernels);
+            self.measure.each_row(pair.weights, rows.clone(), &pair.factors, |row| {
+                let base_row = &base_values[(row.first - rows.start) * columns..];
+                for ((tuned, converted), original) in row.source.iter().zip(row.candidate).zip(base_row) {
+                    update_squares += f64::from((tuned - original) * (tuned - original));
+                    kept += f64::from((tuned - original) * (converted - original));
+                }
+            })?;
+        }
+        let is_stored_alike = source.is_merged() || source.storage() == original.storage();
+        let untuned = if is_stored_alike { 0.0 } else { ROUNDING_TO_BF16 };
+        let is_tuned = update_squares > untuned * untuned * pair.difference.judged.source_squares;
+        Ok(is_tuned.then(|| kept / update_squares).filter(|share| share.is_finite()))
     }
 
     fn measure_pair(&self, weights: [&'a Weight; 2]) -> Result<Pair<'a>, Error> {
         let [_, candidate] = weights;
-        let limit = self.limit.unwrap_or(gate::defaults_of(candidate).max_tensor_error);
         let factors = Factors::default();
         let difference = self.measure.difference(weights, &factors)?;
-        Ok(Pair { weights, limit, factors, difference })
+        Ok(Pair { weights, given_limit: self.measure.limit, tolerance: Tolerance::of(candidate), factors, difference })
     }
 
     /// The candidate's tensor to compare with one of the source's. Records a failure if it is missing or misshapen.
@@ -147,7 +212,16 @@ impl<'a> TensorComparison<'a> {
             }
             self.fail(candidate, fault);
         }
-        let relative_error = pair.difference.whole;
+        let difference = &pair.difference;
+        let is_run = !candidate.spec.site.draft && !matches!(candidate.spec.role, Role::Vision | Role::Other);
+        self.has_left_baseline |= is_run && (difference.apart_squares != 0.0 || !pair.factors.is_identity());
+        if candidate.is_quantized() {
+            // Independent errors of one size are twice as far from each other, in squares, as from zero.
+            let independent_squares = (2.0 * difference.baseline.error_squares).max(f64::MIN_POSITIVE);
+            self.independences.push((difference.apart_squares / independent_squares).min(1.0));
+            self.error_ratios.push(pair.error() / pair.baseline_error().max(f64::MIN_POSITIVE));
+        }
+        let relative_error = difference.whole;
         if relative_error == 0.0 {
             self.report.identical += u64::from(pair.factors.is_identity());
             return;
@@ -158,7 +232,8 @@ impl<'a> TensorComparison<'a> {
             name: candidate.spec.name.clone(),
             format: candidate.storage(),
             relative_error,
-            limit: pair.limit,
+            baseline_error: pair.baseline_error(),
+            limit: pair.limit(),
         });
         worst.sort_by(|left, right| share_of_limit(right).total_cmp(&share_of_limit(left)));
         worst.truncate(LISTED_WORST);
@@ -178,8 +253,22 @@ impl<'a> TensorComparison<'a> {
         }
     }
 
-    /// Once everything is compared, a warning of the tensors that only the candidate has.
-    pub fn extra_tensors_warning(&self) -> Option<String> {
+    /// Call it once everything is compared.
+    pub fn finish(self) -> TensorFindings {
+        let warnings = [self.extra_tensors_warning(), self.left_out_warning()].into_iter().flatten().collect();
+        let mean_independence = self.independences.iter().sum::<f64>() / self.independences.len().max(1) as f64;
+        TensorFindings {
+            report: self.report,
+            failures: self.failures,
+            warnings,
+            independence: mean_independence,
+            is_plain: median(self.error_ratios).is_some_and(|ratio| ratio < PLAIN_ERROR_RATIO),
+            update_kept: median(self.update_shares),
+        }
+    }
+
+    /// A warning of the tensors that only the candidate has.
+    fn extra_tensors_warning(&self) -> Option<String> {
         let extra = self.unmatched.values().filter(|weight| !may_be_absent(weight));
         let names: Vec<_> = extra.map(|weight| &weight.spec.name).collect();
         let example = names.iter().min()?;
@@ -187,11 +276,16 @@ impl<'a> TensorComparison<'a> {
     }
 
     /// The same for those that only the source has, and that no prediction depends on.
-    pub fn left_out_warning(&self) -> Option<String> {
+    fn left_out_warning(&self) -> Option<String> {
         let example = self.left_out.first()?;
         let count = self.left_out.len();
         Some(format!("the candidate lacks {count} tensors that are no part of the family's model, such as {example}"))
     }
+}
+
+fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
 }
 
 /// Whether one model may have this tensor when the other does not.

@@ -6,14 +6,17 @@
 use narrowcast_arch::{Norm, Parameter, Producer, Role, SmoothingSite};
 use rayon::prelude::*;
 
-use super::difference::{BAND_BYTES, Difference, Factors, Measure};
+use super::difference::Difference;
 use super::pair::Pair;
+use super::read::{Factors, Measure, bands};
 use crate::Error;
 
 /// A row that is off by more than this factor is damaged, not smoothed.
 const LARGEST_SCALE: f32 = 1024.0;
 /// Scales that are estimated from rounded rows are noisy, so the logarithm of one must be this far from 0.
 const CLEAR_CHANGE: f32 = 0.1;
+/// A column with less than this share of its neighbours' norm is rounded mostly to zeros, so its scale cannot be read.
+const FAINT_COLUMN: f32 = 0.25;
 
 /// A pair, measured again with some smoothing undone.
 struct Remeasured {
@@ -44,7 +47,7 @@ pub(super) fn undo(measure: &Measure, layer: usize, pairs: &mut [Pair]) -> Resul
         for Remeasured { index, factors, difference } in changes {
             // A bias is only as exact as the scales that were estimated from its matrix, the pair before it.
             if pairs[index].source().spec.parameter == Parameter::Bias {
-                pairs[index].limit = pairs[index].limit.max(pairs[index - 1].limit);
+                pairs[index].tolerance = pairs[index - 1].tolerance;
             }
             pairs[index].factors = factors;
             pairs[index].difference = difference;
@@ -97,8 +100,10 @@ fn undo_in_norm(
     let offset = measure.source.settings.norm_offset(norm);
     let channels = 0..pairs[producer].source().values();
     let mut scales = Vec::new();
-    measure.each_row(pairs[producer].weights, channels, |_, source, candidate| {
-        scales.push(if source == candidate { 1.0 } else { (offset + candidate[0]) / (offset + source[0]) });
+    measure.each_row(pairs[producer].weights, channels, &Factors::default(), |run| {
+        let ratio =
+            |(source, candidate)| if source == candidate { 1.0 } else { (offset + candidate) / (offset + source) };
+        scales.extend(run.source.iter().zip(run.candidate).map(ratio));
     })?;
     let consumers = find(pairs, &site.consumers, Parameter::Weight);
     let mut changes = remeasure_consumers(measure, site, &scales, &consumers, pairs)?;
@@ -143,9 +148,9 @@ fn undo_in_rows(
     let column_scales =
         estimate_scales(measure, &pairs[consumers[0]], channel_count, |_, column| site.channels[column])?;
     let scales: Vec<f32> = row_scales
-        .into_iter()
-        .zip(column_scales)
-        .map(|(of_row, of_column)| if is_compensated(of_row, of_column) { of_row } else { 1.0 })
+        .iter()
+        .zip(&column_scales)
+        .map(|(row, column)| if is_compensated(row.scale, column) { row.scale } else { 1.0 })
         .collect();
     if scales.iter().all(|scale| scale.ln().abs() < CLEAR_CHANGE) {
         return Ok(Vec::new());
@@ -159,29 +164,48 @@ fn undo_in_rows(
     Ok(changes)
 }
 
-/// Whether a producer's row has a plausible scale, and the consumer's column cancels more than half of its logarithm.
-fn is_compensated(row_scale: f32, column_scale: f32) -> bool {
-    let is_plausible = (LARGEST_SCALE.recip()..=LARGEST_SCALE).contains(&row_scale);
-    is_plausible && (row_scale * column_scale).ln().abs() < row_scale.ln().abs() / 2.0
+/// What a channel's values in one tensor say of its scale.
+struct ScaleEstimate {
+    /// The factor that takes the source's values nearest to the candidate's.
+    scale: f32,
+    /// Their norm in the source, over that of the median channel.
+    strength: f32,
 }
 
-/// For each channel, the factor that takes the source's values nearest to the candidate's.
-/// `channel_of` takes a value's row and column.
+/// Whether a producer's row has a plausible scale, and the consumer's column cancels more than half of its logarithm.
+/// A column that is too faint to say so counts if it has changed at all.
+fn is_compensated(row_scale: f32, column: &ScaleEstimate) -> bool {
+    let is_plausible = (LARGEST_SCALE.recip()..=LARGEST_SCALE).contains(&row_scale);
+    let cancels = (row_scale * column.scale).ln().abs() < row_scale.ln().abs() / 2.0;
+    let is_faint = column.strength * row_scale.recip().min(1.0) < FAINT_COLUMN;
+    let is_unchanged = column.scale.ln().abs() < CLEAR_CHANGE;
+    is_plausible && (cancels || (is_faint && !is_unchanged))
+}
+
+/// An estimate for each channel. `channel_of` takes a value's row and column.
 fn estimate_scales(
     measure: &Measure,
     pair: &Pair,
     channel_count: usize,
     channel_of: impl Fn(usize, usize) -> usize,
-) -> Result<Vec<f32>, Error> {
-    let mut sums = vec![[0.0; 2]; channel_count];
-    for rows in pair.source().bands(BAND_BYTES) {
-        measure.each_row(pair.weights, rows, |row, source_row, candidate_row| {
-            for (column, (source, candidate)) in source_row.iter().zip(candidate_row).enumerate() {
-                let [products, squares] = &mut sums[channel_of(row, column)];
-                *products += source * candidate * pair.factors.columns.get(column).unwrap_or(&1.0);
+) -> Result<Vec<ScaleEstimate>, Error> {
+    let factors = Factors { rows: Vec::new(), columns: pair.factors.columns.clone() };
+    let mut sums = vec![[0.0f32; 2]; channel_count];
+    for rows in bands(pair.weights) {
+        measure.each_row(pair.weights, rows, &factors, |row| {
+            for (column, (source, candidate)) in row.source.iter().zip(row.candidate).enumerate() {
+                let [products, squares] = &mut sums[channel_of(row.first, column)];
+                *products += source * candidate;
                 *squares += source * source;
             }
         })?;
     }
-    Ok(sums.into_iter().map(|[products, squares]| products / squares).collect())
+    let mut live: Vec<_> = sums.iter().map(|[_, squares]| *squares).filter(|&squares| squares > 0.0).collect();
+    live.sort_by(f32::total_cmp);
+    let median_squares = live.get(live.len() / 2).copied().unwrap_or(1.0);
+    let estimate = |[products, squares]: [f32; 2]| ScaleEstimate {
+        scale: products / squares,
+        strength: (squares / median_squares).sqrt(),
+    };
+    Ok(sums.into_iter().map(estimate).collect())
 }

@@ -14,7 +14,17 @@ const MAX_JOBS: usize = 10_000;
 /// The keys of [`RecipeExtras`].
 const EXTRA_KEYS: [&str; 3] = ["file", "sources", "verify"];
 /// The keys that a gate has and a recipe does not.
-const GATE_KEYS: [&str; 4] = ["max_kl", "min_top1", "max_tensor_error", "activations"];
+const GATE_KEYS: [&str; 9] = [
+    "max_kl",
+    "min_top1",
+    "max_tensor_error",
+    "max_p99_kl",
+    "max_perplexity_ratio",
+    "max_assistant_kl",
+    "min_reproduced",
+    "previous",
+    "activations",
+];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,22 +39,28 @@ struct JobFile {
     recipes: Value,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SourceEntry {
     source: String,
     name: Option<String>,
     #[serde(alias = "base-model")]
     base_model: Option<String>,
+    #[serde(default, alias = "adapter", deserialize_with = "toml_file::paths")]
+    adapters: Vec<PathBuf>,
+    base: Option<PathBuf>,
 }
 
 /// The text that a job is verified on, and its limits.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct JobGate {
-    /// Its content counts, and its place does not.
+    /// Their content counts, and their place does not.
+    #[serde(default, skip_serializing, deserialize_with = "toml_file::paths")]
+    pub text: Vec<PathBuf>,
+    /// A report, or a folder that has one for each job. Its content counts too.
     #[serde(skip_serializing)]
-    pub text: Option<PathBuf>,
+    pub previous: Option<PathBuf>,
     pub sequences: Option<usize>,
     pub length: Option<usize>,
     pub activations: Option<bool>,
@@ -54,6 +70,14 @@ pub(super) struct JobGate {
     pub min_top1: Option<f64>,
     #[serde(alias = "max-tensor-error")]
     pub max_tensor_error: Option<f64>,
+    #[serde(alias = "max-p99-kl")]
+    pub max_p99_kl: Option<f64>,
+    #[serde(alias = "max-perplexity-ratio")]
+    pub max_perplexity_ratio: Option<f64>,
+    #[serde(alias = "max-assistant-kl")]
+    pub max_assistant_kl: Option<f64>,
+    #[serde(alias = "min-reproduced")]
+    pub min_reproduced: Option<f64>,
 }
 
 /// What a `[recipes.NAME]` table has beside a recipe's own keys.
@@ -83,6 +107,8 @@ pub(super) struct BatchJob {
     pub source_name: String,
     pub recipe_name: String,
     pub source: PathBuf,
+    /// The model that the source was tuned from.
+    pub base: Option<PathBuf>,
     pub recipe: Recipe,
     pub gate: JobGate,
 }
@@ -144,7 +170,7 @@ fn multiply(file: &JobFile, path: &Path) -> Result<Vec<BatchJob>, String> {
 /// An entry of `sources`. Its name defaults to the last component of its path or Hub id.
 fn parse_source(value: &Value) -> Result<NamedSource, String> {
     let entry = match value {
-        Value::String(source) => SourceEntry { source: source.clone(), name: None, base_model: None },
+        Value::String(source) => SourceEntry { source: source.clone(), ..SourceEntry::default() },
         table => table
             .clone()
             .try_into()
@@ -175,15 +201,6 @@ fn parse_recipe(name: &str, table: &Table, path: &Path, sources: &[&str]) -> Res
     Ok(NamedRecipe { name: name.to_owned(), recipe, extras })
 }
 
-impl SourceEntry {
-    /// A folder, with its path starting beside the job file at `path`, or else a Hub id.
-    fn location(&self, path: &Path) -> PathBuf {
-        let local = toml_file::resolve_path(path, self.source.as_ref());
-        let could_be_hub_id = self.source.contains('/') && !self.source.starts_with(['.', '~']);
-        if could_be_hub_id && local.symlink_metadata().is_err() { self.source.clone().into() } else { local }
-    }
-}
-
 impl NamedRecipe {
     fn applies_to(&self, source: &NamedSource) -> bool {
         self.extras.sources.is_empty() || self.extras.sources.contains(&source.name)
@@ -191,18 +208,31 @@ impl NamedRecipe {
 }
 
 impl BatchJob {
+    /// The folders and Hub ids that it reads.
+    pub fn models(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.source].into_iter().chain(&mut self.recipe.adapters).chain(&mut self.base)
+    }
+
     fn new(source: &NamedSource, named: &NamedRecipe, common_gate: &JobGate, path: &Path) -> Result<Self, String> {
         check_name(&source.name)?;
         check_name(&named.name)?;
         let mut recipe = named.recipe.clone();
         recipe.base_model = source.entry.base_model.clone().or(recipe.base_model);
+        let locate = |model: &PathBuf| toml_file::resolve_model(path, model);
+        recipe.adapters.splice(0..0, source.entry.adapters.iter().map(locate));
+        let name = format!("{}-{}", source.name, named.name);
+        let mut gate = named.extras.verify.over(common_gate, path);
+        if let Some(folder) = gate.previous.as_mut().filter(|previous| previous.is_dir()) {
+            folder.push(format!("{name}.json"));
+        }
         Ok(Self {
-            name: format!("{}-{}", source.name, named.name),
+            name,
             source_name: source.name.clone(),
             recipe_name: named.name.clone(),
-            source: source.entry.location(path),
+            source: locate(&source.entry.source.clone().into()),
+            base: source.entry.base.as_ref().map(locate),
             recipe,
-            gate: named.extras.verify.over(common_gate, path),
+            gate,
         })
     }
 }
@@ -217,16 +247,22 @@ fn check_name(name: &str) -> Result<(), String> {
 }
 
 impl JobGate {
-    /// With what it leaves unset taken from `common`, and its text's path starting beside `file`.
+    /// With what it leaves unset taken from `common`, and its paths starting beside `file`.
     fn over(&self, common: &Self, file: &Path) -> Self {
+        let resolve = |path: &PathBuf| toml_file::resolve_path(file, path);
         Self {
-            text: self.text.as_ref().or(common.text.as_ref()).map(|text| toml_file::resolve_path(file, text)),
+            text: if self.text.is_empty() { &common.text } else { &self.text }.iter().map(resolve).collect(),
+            previous: self.previous.as_ref().or(common.previous.as_ref()).map(resolve),
             sequences: self.sequences.or(common.sequences),
             length: self.length.or(common.length),
             activations: self.activations.or(common.activations),
             max_kl: self.max_kl.or(common.max_kl),
             min_top1: self.min_top1.or(common.min_top1),
             max_tensor_error: self.max_tensor_error.or(common.max_tensor_error),
+            max_p99_kl: self.max_p99_kl.or(common.max_p99_kl),
+            max_perplexity_ratio: self.max_perplexity_ratio.or(common.max_perplexity_ratio),
+            max_assistant_kl: self.max_assistant_kl.or(common.max_assistant_kl),
+            min_reproduced: self.min_reproduced.or(common.min_reproduced),
         }
     }
 }

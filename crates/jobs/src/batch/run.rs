@@ -50,15 +50,17 @@ fn validate(
     let mut pinned = HashMap::new();
     let mut planned = Vec::new();
     let mut problems = String::new();
-    let folders: Vec<_> = jobs.iter().map(|job| job.source.clone()).filter(|source| source.exists()).collect();
+    let folders: Vec<_> =
+        jobs.iter_mut().flat_map(BatchJob::models).map(|model| model.clone()).filter(|model| model.exists()).collect();
     for job in jobs.iter_mut() {
-        let checked = match pinned.entry(job.source.clone()).or_insert_with(|| pin(&job.source)) {
-            Ok(source) => {
-                job.source = source.clone();
-                Steps { job, output, options, progress }.validate(&folders).map_err(|error| error.to_string())
-            }
-            Err(error) => Err(error.to_string()),
+        let pin_once = |model: &mut PathBuf| {
+            let outcome = pinned.entry(model.clone()).or_insert_with(|| pin(model).map_err(|error| error.to_string()));
+            outcome.clone().map(|pinned_model| *model = pinned_model)
         };
+        let are_pinned = job.models().try_for_each(pin_once);
+        let checked = are_pinned.and_then(|()| {
+            Steps { job, output, options, progress }.validate(&folders).map_err(|error| error.to_string())
+        });
         match checked {
             Ok(report) => planned.push(report),
             Err(problem) => problems += &format!("\n  {}: {problem}", job.name),

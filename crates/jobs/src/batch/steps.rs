@@ -72,7 +72,7 @@ impl Steps<'_> {
         let (converted, manifest) = convert_candidate(&self.convert_options(), &mut destination, &show)?;
         report.warnings = warnings(&converted);
 
-        let fingerprints = Fingerprints::of(&self.job.gate)?;
+        let fingerprints = Fingerprints::of(self.job)?;
         let earlier = self.earlier_verdict(&manifest, &fingerprints).filter(|found| destination.is_concluded(found));
         report.up_to_date = earlier.is_some();
         let verdict = match earlier {
@@ -134,7 +134,7 @@ impl Steps<'_> {
         if source_version(&self.job.source)? != version {
             return Err(narrowcast_checkpoint::Error::Changed { file: self.job.source.display().to_string() }.into());
         }
-        if Fingerprints::of(&self.job.gate)?.text != fingerprints.text {
+        if Fingerprints::of(self.job)?.text != fingerprints.text {
             return Err(narrowcast_checkpoint::Error::Changed { file: measured.text.name }.into());
         }
         Ok(measured)
@@ -142,6 +142,7 @@ impl Steps<'_> {
 
     fn save_reference(&self, file: &Path, verification: &VerifyOptions) -> Result<(), Error> {
         let mut options = ReferenceOptions::new(&self.job.source, file);
+        options.adapters = verification.adapters.clone();
         options.text = verification.text.clone();
         options.resources = verification.resources.clone();
         reference(&options, &|stage| self.show("running the source", stage.done, stage.total))?;
@@ -155,10 +156,10 @@ impl Steps<'_> {
         verdict.passed = measured.passed;
         verdict.failures =
             measured.failures.iter().map(|failure| self.without_paths(&failure.message, measured)).collect();
-        verdict.text = match self.job.gate.text.as_deref().and_then(Path::file_name) {
-            Some(name) => name.display().to_string(),
-            None => measured.text.name.clone(),
-        };
+        verdict.text = self.without_paths(&measured.text.name, measured);
+        verdict.loss = Some(self.without_paths(&measured.loss.summary, measured));
+        verdict.baseline_kl = measured.baseline.as_ref().map(|baseline| baseline.mean_kl);
+        verdict.update_kept = measured.update_kept;
         verdict.tokens = measured.text.tokens;
         verdict.activations = measured.activations.is_some();
         verdict.mean_kl = finite(measured.mean_kl);
@@ -174,7 +175,12 @@ impl Steps<'_> {
 
     fn without_paths(&self, message: &str, measured: &VerifyReport) -> String {
         let source_prefix = format!("{}/", measured.source);
-        let shortened = message.replace(&measured.candidate, &self.job.name).replace(&source_prefix, "");
+        let mut shortened = message.to_owned();
+        for text in &self.job.gate.text {
+            let name = text.file_name().unwrap_or_default().to_string_lossy();
+            shortened = shortened.replace(&*text.to_string_lossy(), &name);
+        }
+        let shortened = shortened.replace(&measured.candidate, &self.job.name).replace(&source_prefix, "");
         local_paths::remove_from_text(&shortened).into_owned()
     }
 
@@ -203,12 +209,19 @@ impl Steps<'_> {
     fn verify_options(&self, candidate: &Path) -> VerifyOptions {
         let gate = &self.job.gate;
         let mut options = VerifyOptions::new(&self.job.source, candidate);
-        options.text.file = gate.text.clone();
+        options.adapters = self.job.recipe.adapters.clone();
+        options.base = self.job.base.clone();
+        options.text.set_files(gate.text.clone());
         options.text.sequences = gate.sequences;
         options.text.length = gate.length;
         options.max_kl = gate.max_kl;
         options.min_top1 = gate.min_top1;
         options.max_tensor_error = gate.max_tensor_error;
+        options.max_p99_kl = gate.max_p99_kl;
+        options.max_perplexity_ratio = gate.max_perplexity_ratio;
+        options.max_assistant_kl = gate.max_assistant_kl;
+        options.min_reproduced = gate.min_reproduced;
+        options.previous = gate.previous.clone();
         options.engine = self.job.recipe.engine;
         options.gpu = self.job.recipe.gpu.clone();
         options.activations = gate.activations != Some(false);

@@ -19,7 +19,8 @@ pub(crate) fn with_fidelity(card: &str, verification: &Verification) -> String {
 
 fn verdict(verification: &Verification) -> String {
     if verification.passed {
-        return "It passed verification against its source.".to_owned();
+        let loss = verification.loss.as_ref().map(|loss| format!(" {}", text(loss))).unwrap_or_default();
+        return format!("It passed verification against its source.{loss}");
     }
     let failures: String = verification.failures.iter().map(|failure| format!("\n> - {}", text(failure))).collect();
     format!("> **This checkpoint FAILED verification. Do not release it.**\n>{failures}")
@@ -34,12 +35,19 @@ fn figures(verification: &Verification) -> String {
     let min_top1 = if verification.min_top1 > 0.0 { percent(verification.min_top1) } else { "none".into() };
     let perplexity = figure(verification.perplexity, PERPLEXITY_DECIMALS);
     let source_perplexity = figure(verification.source_perplexity, PERPLEXITY_DECIMALS);
+    let baseline = verification
+        .baseline_kl
+        .map(|kl| format!("| plain rounding's mean KL | {} | |\n", figure(Some(kl), KL_DECIMALS)));
+    let update = verification
+        .update_kept
+        .map(|share| format!("| share of the fine-tune that is kept | {} | |\n", percent(share)));
+    let further_rows: String = baseline.into_iter().chain(update).collect();
     let text_name = text(&verification.text);
     let rounding = if verification.activations { "rounded as an engine rounds them" } else { "unrounded" };
     format!(
         "| figure | value | limit |\n|---|--:|--:|\n\
          | mean KL divergence, in nats | {mean_kl} ± {standard_error} | {max_kl} |\n\
-         | top-1 agreement | {top1} | {min_top1} |\n\
+         {further_rows}| top-1 agreement | {top1} | {min_top1} |\n\
          | perplexity | {perplexity} | |\n\
          | the source's perplexity | {source_perplexity} | |\n\n\
          Computed in f32 on {tokens} tokens of {text_name}, with activations {rounding}.\n"

@@ -40,7 +40,10 @@ impl Metadata {
 
         let mut entries = Map::new();
         entries.insert("base_model".into(), json!(base_model));
-        if !plan.formats.is_empty() {
+        // Unless the recipe names the fine-tune's own id, the base is what was tuned.
+        if !store.adapters().is_empty() && plan.recipe.base_model.is_none() {
+            entries.insert("base_model_relation".into(), json!("finetune"));
+        } else if !plan.formats.is_empty() {
             entries.insert("base_model_relation".into(), json!("quantized"));
         }
         let is_carried = |key: &str| CARRIED_PREFIXES.iter().any(|prefix| key.starts_with(prefix));

@@ -66,8 +66,12 @@ fn origin(plan: &Plan, source: &str) -> String {
     let made = if is_repack { "Repacked, with no value changed," } else { "Made" };
     let version = env!("CARGO_PKG_VERSION");
     let size = ByteSize(plan.weight_bytes()).display().si();
+    let adapters = plan.model.checkpoint.store.adapters();
+    let names: Vec<_> = adapters.iter().map(|adapter| text(&adapter.name)).collect();
+    let merged =
+        if names.is_empty() { String::new() } else { format!(", with {} merged into it,", names.join(" and ")) };
     let mut paragraph = format!(
-        "{made} from {} by narrowcast {version}: {size} of weights. `{MANIFEST}` has each file's hash and each \
+        "{made} from {}{merged} by narrowcast {version}: {size} of weights. `{MANIFEST}` has each file's hash and each \
          tensor's error.",
         text(source)
     );

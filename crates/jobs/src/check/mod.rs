@@ -6,4 +6,4 @@ mod run;
 
 pub use report::{CheckReport, Problem, ProblemKind};
 pub use run::CheckOptions;
-pub(crate) use run::check;
+pub(crate) use run::{check, check_opened, engine_problems};

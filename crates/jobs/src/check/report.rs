@@ -26,6 +26,22 @@ pub struct CheckReport {
     pub warnings: Vec<String>,
 }
 
+impl CheckReport {
+    /// One that has found nothing yet.
+    pub(super) fn new(checkpoint: &str, engine: Option<Engine>) -> Self {
+        Self {
+            version: 1,
+            checkpoint: checkpoint.to_owned(),
+            passed: false,
+            problems: Vec::new(),
+            hashed_files: None,
+            engine,
+            engines: Vec::new(),
+            warnings: Vec::new(),
+        }
+    }
+}
+
 /// One thing that is wrong.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 #[non_exhaustive]

@@ -60,22 +60,25 @@ impl CheckOptions {
 
 /// A problem is a report that has not `passed`, not an error.
 pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
-    let cluster = options.cluster()?;
+    options.cluster()?;
     let (workers, _) = options.resources.resolve()?;
     let source = Source::open(&options.checkpoint)?;
-    let mut report = CheckReport {
-        version: 1,
-        checkpoint: source.name().to_owned(),
-        passed: false,
-        problems: Vec::new(),
-        hashed_files: None,
-        engine: options.engine,
-        engines: Vec::new(),
-        warnings: Vec::new(),
-    };
-    workers.install(|| run_checks(&source, options, cluster, &mut report))?;
+    workers.install(|| check_opened(&source, options))
+}
+
+/// [`check`], for files that are already open.
+pub(crate) fn check_opened(source: &Source, options: &CheckOptions) -> Result<CheckReport, Error> {
+    let mut report = CheckReport::new(source.name(), options.engine);
+    run_checks(source, options, options.cluster()?, &mut report)?;
     report.passed = report.problems.is_empty();
     Ok(report)
+}
+
+/// What the options' engine has against a model.
+pub(crate) fn engine_problems(model: &Model, options: &CheckOptions) -> Result<Vec<Problem>, Error> {
+    let mut report = CheckReport::new(model.checkpoint.store.name(), options.engine);
+    check_engines(model, options.cluster()?, options, &mut report);
+    Ok(report.problems)
 }
 
 fn run_checks(

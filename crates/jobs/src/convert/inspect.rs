@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use narrowcast_checkpoint::{Checkpoint, Companions};
-use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -68,8 +67,8 @@ pub struct DtypeSummary {
 
 /// Reads no tensor data, and downloads none.
 pub(crate) fn inspect(path: &Path) -> Result<InspectReport, Error> {
-    let source = Source::open(path)?;
-    let model = Model::open(&source)?;
+    let source = Source::with_adapters(path, &[])?;
+    let model = source.model()?;
     let checkpoint = &model.checkpoint;
     let companions = Companions::choose(checkpoint, &[]).map_err(narrowcast_plan::Error::from)?;
 

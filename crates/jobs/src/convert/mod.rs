@@ -5,6 +5,7 @@
 
 mod calibrated;
 mod inspect;
+mod near_grid;
 mod options;
 mod place;
 mod repack;

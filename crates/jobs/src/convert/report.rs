@@ -37,6 +37,8 @@ pub struct ConvertReport {
     pub outcome: Outcome,
     /// The folder or Hub id that was converted.
     pub source: String,
+    /// The adapters that were merged into it.
+    pub adapters: Vec<String>,
     /// The output folder.
     pub output: String,
     /// The family, or null for an unknown architecture.

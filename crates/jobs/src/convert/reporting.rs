@@ -8,6 +8,7 @@ use narrowcast_plan::Plan;
 use narrowcast_writer::{Destination, Ended, Manifest, Replacement, Settings, TensorRecord};
 
 use super::calibrated::{Prepared, held_out_warning};
+use super::near_grid::lost_update_warning;
 use super::serving::engine_reports;
 use super::tally::RoleTally;
 use super::{ConvertReport, Outcome, PartReport, RoleSummary, SkippedFile};
@@ -33,6 +34,7 @@ impl ConvertReport {
             version: 1,
             outcome: Outcome::Planned,
             source: checkpoint.store.name().to_owned(),
+            adapters: checkpoint.store.adapters().iter().map(|adapter| adapter.name.clone()).collect(),
             output: output.display().to_string(),
             family: plan.model.family.map(|family| family.model_type.to_owned()),
             recipe: plan.recipe.clone(),
@@ -74,19 +76,20 @@ impl ConvertReport {
         self.warnings.extend(prepared.warnings());
     }
 
-    pub(super) fn add_results(&mut self, ended: &Ended) {
+    pub(super) fn add_results(&mut self, plan: &Plan, ended: &Ended) {
         match ended {
-            Ended::Part(tensors) => self.add_tensor_errors(tensors),
+            Ended::Part(tensors) => self.add_tensor_errors(plan, tensors),
             Ended::Whole(manifest) => {
                 self.warnings.extend(manifest.calibration.as_ref().and_then(held_out_warning));
                 self.fallbacks = manifest.fallbacks.clone();
                 self.calibration = manifest.calibration.clone();
-                self.add_tensor_errors(&manifest.tensors);
+                self.add_tensor_errors(plan, &manifest.tensors);
             }
         }
     }
 
-    fn add_tensor_errors(&mut self, tensors: &[TensorRecord]) {
+    fn add_tensor_errors(&mut self, plan: &Plan, tensors: &[TensorRecord]) {
+        self.warnings.extend(lost_update_warning(plan, tensors));
         let mut changed: Vec<_> = tensors.iter().filter(|tensor| tensor.changed_values > 0).collect();
         self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());
         changed.sort_by(|left, right| right.relative_error.total_cmp(&left.relative_error));

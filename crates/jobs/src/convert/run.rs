@@ -64,10 +64,13 @@ fn build(
 ) -> Result<(ConvertReport, Option<Manifest>), Error> {
     options.check()?;
     let (workers, kernels) = options.resources.resolve()?;
-    let source = Source::open(&options.source)?;
+    let source = match kind {
+        JobKind::Convert => Source::with_adapters(&options.source, &options.recipe.adapters)?,
+        JobKind::Repack => Source::open(&options.source)?,
+    };
     let conversion = Conversion { options, kind, source: &source, workers: &workers, kernels, progress };
     let (mut report, manifest) = source.vouch_for(conversion.plan_and_write(destination))?;
-    report.warnings.extend(source.warning());
+    report.warnings.extend(source.warnings());
     Ok((report, manifest))
 }
 
@@ -84,7 +87,7 @@ impl Conversion<'_> {
     fn plan_and_write(&self, destination: &mut Destination) -> Result<(ConvertReport, Option<Manifest>), Error> {
         let Self { options, source, workers, .. } = *self;
         let output = &options.output;
-        let mut model = workers.install(|| Model::open(source))?;
+        let mut model = workers.install(|| source.model())?;
         let tie_warning = self.untie_trained_head(&mut model)?;
         let plan = match self.kind {
             JobKind::Repack => Plan::repack(&mut model, &options.recipe)?,
@@ -128,7 +131,7 @@ impl Conversion<'_> {
             }
         }
         let ended = job.finish(extras)?;
-        report.add_results(&ended);
+        report.add_results(&plan, &ended);
         let manifest = match ended {
             Ended::Whole(manifest) => Some(*manifest),
             Ended::Part(_) => None,

@@ -2,7 +2,9 @@
 //!
 //! A job sees one version of its source from the first read to the last, or fails. `local` holds a folder's files to
 //! the stamps that they had when they were listed, and `remote` holds a repository's to the Hub's hashes.
+//! `adapters` lays the files of PEFT adapters over those of their base.
 
+mod adapters;
 mod local;
 mod remote;
 mod stamped;
@@ -12,9 +14,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{Error as StoreError, Skipped, Store, read_range};
+use narrowcast_checkpoint::{AdapterFolder, Error as StoreError, Skipped, Store, read_range};
 use narrowcast_hub::{HubSettings, Repo, RepoId, cached_snapshot};
 
+use self::adapters::Adapters;
 use self::local::Local;
 use self::remote::Remote;
 use crate::Error;
@@ -30,6 +33,7 @@ pub(crate) struct Source {
     pub root: PathBuf,
     sizes: BTreeMap<String, u64>,
     files: Files,
+    adapters: Adapters,
 }
 
 enum Files {
@@ -71,6 +75,7 @@ impl Source {
             root: settings.cache,
             sizes: repo.files.iter().map(|(name, file)| (name.clone(), file.size)).collect(),
             files: Files::Remote(Box::new(Remote::new(repo))),
+            adapters: Adapters::default(),
         })
     }
 
@@ -86,6 +91,7 @@ impl Source {
             root: root.to_owned(),
             sizes: files.sizes(),
             files: Files::Local(files),
+            adapters: Adapters::default(),
         }
     }
 
@@ -97,15 +103,16 @@ impl Source {
     /// The places that must not be written to, for a job that reads `files`. Those may be links to elsewhere.
     pub fn protected_paths<'a>(&self, files: impl IntoIterator<Item = &'a String>) -> Vec<PathBuf> {
         let mut paths = vec![self.root.clone()];
-        if !self.is_online() {
-            paths.extend(files.into_iter().map(|file| self.root.join(file)));
-        }
+        paths.extend(self.adapters.sources.iter().map(|adapter| adapter.root.clone()));
+        let local_files = files.into_iter().map(|file| self.owner(file)).filter(|(owner, _)| !owner.is_online());
+        paths.extend(local_files.map(|(owner, file)| owner.root.join(file)));
         paths
     }
 
     /// Tells this version of a file from any other, without reading it.
     pub fn version_of(&self, file: &str) -> String {
-        match (self.known_hash(file), &self.files) {
+        let (owner, file) = self.owner(file);
+        match (owner.known_hash(file), &owner.files) {
             (None, Files::Local(local)) => format!("{:?}", local.stamp(file)),
             (hash, _) => hash.unwrap_or_default().to_owned(),
         }
@@ -138,15 +145,18 @@ impl Source {
         outcome
     }
 
-    /// Names the files that were damaged in the cache.
-    pub fn warning(&self) -> Option<String> {
-        let Files::Remote(remote) = &self.files else { return None };
+    /// Names the files that were damaged in the cache, and what an adapter's tokenizer lacks.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.adapters.warnings.clone();
+        warnings.extend(self.adapters.sources.iter().flat_map(Self::warnings));
+        let Files::Remote(remote) = &self.files else { return warnings };
         let damaged = Vec::from_iter(remote.hub.repo.damaged());
-        if damaged.is_empty() {
-            return None;
+        if !damaged.is_empty() {
+            let names = damaged.join(", ");
+            warnings
+                .push(format!("{}: these were damaged in the cache, and were downloaded again: {names}", self.given));
         }
-        let names = damaged.join(", ");
-        Some(format!("{}: these were damaged in the cache, and were downloaded again: {names}", self.given))
+        warnings
     }
 }
 
@@ -164,20 +174,23 @@ impl Store for Source {
     }
 
     fn open(&self, file: &str) -> Result<File, StoreError> {
-        match &self.files {
+        let (owner, file) = self.owner(file);
+        match &owner.files {
             Files::Local(local) => local.open(file),
             Files::Remote(remote) => remote.open(file),
         }
     }
 
     fn peek(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>, StoreError> {
-        match &self.files {
-            Files::Local(local) => read_range(&local.open_unverified(file)?, range).map_err(self.reading(file)),
+        let (owner, file) = self.owner(file);
+        match &owner.files {
+            Files::Local(local) => read_range(&local.open_unverified(file)?, range).map_err(owner.reading(file)),
             Files::Remote(remote) => remote.peek(file, range),
         }
     }
 
     fn check_unchanged(&self) -> Result<(), StoreError> {
+        self.adapters.sources.iter().try_for_each(Self::check_unchanged)?;
         match &self.files {
             Files::Local(local) => local.check_unchanged(),
             Files::Remote(remote) => remote.check_unchanged(),
@@ -185,25 +198,29 @@ impl Store for Source {
     }
 
     fn repair(&self, file: &str) -> Result<bool, StoreError> {
-        match &self.files {
+        let (owner, file) = self.owner(file);
+        match &owner.files {
             Files::Local(local) => local.verify(file).map(|()| false),
             Files::Remote(remote) => remote.repair(file),
         }
     }
 
     fn known_hash(&self, file: &str) -> Option<&str> {
-        match &self.files {
+        let (owner, file) = self.owner(file);
+        match &owner.files {
             Files::Local(local) => local.known_hash(file),
             Files::Remote(remote) => remote.hub.repo.files.get(file).map(|listed| listed.hash.as_str()),
         }
     }
 
     fn is_remote(&self, file: &str) -> bool {
-        matches!(&self.files, Files::Remote(remote) if remote.hub.repo.cached(file).is_none())
+        let (owner, file) = self.owner(file);
+        matches!(&owner.files, Files::Remote(remote) if remote.hub.repo.cached(file).is_none())
     }
 
     fn leads_outside(&self, file: &str) -> bool {
-        matches!(&self.files, Files::Local(local) if local.leads_outside(file))
+        let (owner, file) = self.owner(file);
+        matches!(&owner.files, Files::Local(local) if local.leads_outside(file))
     }
 
     fn unlisted(&self) -> &[Skipped] {
@@ -213,7 +230,12 @@ impl Store for Source {
         }
     }
 
+    fn adapters(&self) -> &[AdapterFolder] {
+        &self.adapters.folders
+    }
+
     fn describe(&self, file: &str) -> String {
-        if self.root.is_file() { self.given.clone() } else { format!("{}/{file}", self.given.trim_end_matches('/')) }
+        let (owner, file) = self.owner(file);
+        if owner.root.is_file() { owner.given.clone() } else { format!("{}/{file}", owner.given.trim_end_matches('/')) }
     }
 }

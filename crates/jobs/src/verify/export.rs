@@ -1,6 +1,6 @@
 //! The `logits` and `reference` jobs: one model's side, written to a file.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use narrowcast_compute::DeviceReport;
@@ -46,6 +46,7 @@ pub struct ExportReport {
 
 struct ExportJob<'a> {
     model: &'a Path,
+    adapters: &'a [PathBuf],
     export: Export<'a>,
     text: &'a TextOptions,
     overwrite: bool,
@@ -54,16 +55,18 @@ struct ExportJob<'a> {
 
 /// Writes a model's logits on a text.
 pub fn logits(options: &LogitsOptions, progress: &(dyn Fn(Stage) + Sync)) -> Result<ExportReport, Error> {
-    let LogitsOptions { ref model, ref output, ref text, activations, overwrite, ref resources } = *options;
+    let LogitsOptions { ref model, ref adapters, ref output, ref text, activations, overwrite, ref resources } =
+        *options;
     let export = Export { output, content: Content::Logits { activations } };
-    ExportJob { model, export, text, overwrite, resources }.run(progress)
+    ExportJob { model, adapters, export, text, overwrite, resources }.run(progress)
 }
 
 /// Saves the source's side of a verification.
 pub fn reference(options: &ReferenceOptions, progress: &(dyn Fn(Stage) + Sync)) -> Result<ExportReport, Error> {
-    let ReferenceOptions { ref source, ref output, ref text, with_head, overwrite, ref resources } = *options;
+    let ReferenceOptions { ref source, ref adapters, ref output, ref text, with_head, overwrite, ref resources } =
+        *options;
     let export = Export { output, content: Content::Reference { with_head } };
-    ExportJob { model: source, export, text, overwrite, resources }.run(progress)
+    ExportJob { model: source, adapters, export, text, overwrite, resources }.run(progress)
 }
 
 impl ExportJob<'_> {
@@ -73,8 +76,8 @@ impl ExportJob<'_> {
         refuse_url(self.export.output)?;
         self.export.check(self.overwrite)?;
         workers.install(|| {
-            let source = Source::open(self.model)?;
-            let mut model = Model::open(&source)?;
+            let source = Source::with_adapters(self.model, self.adapters)?;
+            let mut model = source.model()?;
             let untied = model.use_trained_head()?;
             self.check_apart(&source, &model)?;
             let mut runnable = runnable(&model)?;
@@ -82,7 +85,9 @@ impl ExportJob<'_> {
                 Serving::default().apply(&mut runnable)?;
             }
             let run = RunOptions { text: self.text, resources: self.resources, kernels, progress };
-            let (session, compute) = run.start_alone(&runnable, &Reader::new(Some(&source)))?;
+            let reader = Reader::new(Some(&source));
+            let (session, compute) =
+                run.start(run.choose_tokens(&[], &reader)?, vec![&runnable], 1, runnable.architecture.vocab, &reader)?;
             let write = || {
                 Ok::<_, Error>(on_backend!(compute, |backend| self.export.write(
                     backend,
@@ -97,7 +102,7 @@ impl ExportJob<'_> {
                 output: self.export.output.display().to_string(),
                 bytes: source.vouch_for(source.fetching(shards_in_order(&runnable), None, write))?,
                 text: session.text_report(),
-                warnings: session.sample.warnings.iter().cloned().chain(untied).chain(source.warning()).collect(),
+                warnings: session.warnings.iter().cloned().chain(untied).chain(source.warnings()).collect(),
                 device: session.device.clone(),
                 memory_bytes: session.schedule.peak_bytes as u64,
                 spilled: session.schedule.spills,
@@ -109,8 +114,13 @@ impl ExportJob<'_> {
     /// Not even `--overwrite` replaces an input.
     fn check_apart(&self, source: &Source, model: &Model) -> Result<(), Error> {
         let Ok(output) = self.export.output.canonicalize() else { return Ok(()) };
-        let shards = model.checkpoint.shards.iter().map(|shard| source.root.join(&shard.file));
-        if shards.chain(self.text.file.clone()).any(|input| input.canonicalize().is_ok_and(|input| input == output)) {
+        let shards = source.protected_paths(model.checkpoint.shards.iter().map(|shard| &shard.file));
+        if shards
+            .iter()
+            .map(PathBuf::as_path)
+            .chain(self.text.files())
+            .any(|input| input.canonicalize().is_ok_and(|input| input == output))
+        {
             return Err(Error::output(format!(
                 "{}: is one of the inputs. Name another file",
                 self.export.output.display()

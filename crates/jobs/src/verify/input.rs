@@ -1,6 +1,6 @@
 //! One side of a comparison, before its tensors are read.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use narrowcast_decoder::RunnableModel;
 use narrowcast_fidelity::Saved;
@@ -14,7 +14,19 @@ pub(crate) enum Input {
 }
 
 impl Input {
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    /// The source's side, with any adapters merged.
+    pub fn open_source(path: &Path, adapters: &[PathBuf]) -> Result<Self, Error> {
+        if path.is_file() && !adapters.is_empty() {
+            return Err(Error::options("--adapter needs a checkpoint to merge into. Name the base as SOURCE"));
+        }
+        Self::open_with(path, || Source::with_adapters(path, adapters))
+    }
+
+    pub fn open_candidate(path: &Path) -> Result<Self, Error> {
+        Self::open_with(path, || Source::open(path))
+    }
+
+    fn open_with(path: &Path, open_checkpoint: impl FnOnce() -> Result<Source, Error>) -> Result<Self, Error> {
         if path.is_file() {
             return Ok(Self::File(Box::new(Saved::open(path)?)));
         }
@@ -22,7 +34,7 @@ impl Input {
         if !path.exists() && path.extension().is_some_and(|ending| ending == "safetensors") {
             return Err(Error::input(path.display().to_string(), "does not exist. Check the path"));
         }
-        Ok(Self::Checkpoint(Box::new(Source::open(path)?)))
+        Ok(Self::Checkpoint(Box::new(open_checkpoint()?)))
     }
 
     pub fn source(&self) -> Option<&Source> {

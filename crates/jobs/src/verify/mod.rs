@@ -1,5 +1,7 @@
 //! The `verify`, `logits` and `reference` jobs. They open the models and the text, and `narrowcast-fidelity` measures.
 
+mod audit;
+mod base;
 mod export;
 mod input;
 mod options;

@@ -1,10 +1,10 @@
 //! What the jobs are asked to do.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use narrowcast_engines::Engine;
 use narrowcast_fidelity::gate::Thresholds;
-use narrowcast_text::Selection;
+use narrowcast_text::{Sample, Selection};
 
 use super::rounding::Serving;
 use crate::{Error, Resources};
@@ -15,7 +15,9 @@ use crate::{Error, Resources};
 pub struct TextOptions {
     /// Plain text, or records in `.jsonl` or `.json`. Defaults to the tokens of a saved file, or the built-in text.
     pub file: Option<PathBuf>,
-    /// Take only the first so many sequences.
+    /// Further texts. Each is held to the limits by itself.
+    pub more_files: Vec<PathBuf>,
+    /// Take only the first so many sequences of each.
     pub sequences: Option<usize>,
     /// The most tokens in a sequence. By default plain text is cut every 512, and records stay whole.
     pub length: Option<usize>,
@@ -27,16 +29,30 @@ pub struct TextOptions {
 pub struct VerifyOptions {
     /// A folder, a Hub id, a saved reference or a logits file.
     pub source: PathBuf,
+    /// PEFT adapters to merge into the source, in order. The source without them is then the base.
+    pub adapters: Vec<PathBuf>,
+    /// The model that the source was tuned from.
+    pub base: Option<PathBuf>,
     /// A folder, a Hub id or a logits file.
     pub candidate: PathBuf,
     /// The tokens.
     pub text: TextOptions,
-    /// The largest mean KL divergence that passes. The default follows the candidate's coarsest format.
+    /// The largest mean KL divergence that passes. The default follows from plain rounding of the source.
     pub max_kl: Option<f64>,
     /// The smallest top-1 agreement that passes, from 0 to 1. The default follows the same.
     pub min_top1: Option<f64>,
-    /// The largest relative error of a tensor that passes. The default follows each tensor's format.
+    /// The largest relative error of a tensor that passes. The default follows the same.
     pub max_tensor_error: Option<f64>,
+    /// The largest 99th percentile of the KL divergence that passes.
+    pub max_p99_kl: Option<f64>,
+    /// The largest perplexity that passes, as a multiple of the source's.
+    pub max_perplexity_ratio: Option<f64>,
+    /// The largest mean KL divergence on the assistant's turns that passes.
+    pub max_assistant_kl: Option<f64>,
+    /// The smallest share of the assistant's turns that greedy decoding must reproduce, from 0 to 1.
+    pub min_reproduced: Option<f64>,
+    /// The last release's report, as JSON. The candidate must be no further from its source than that release was.
+    pub previous: Option<PathBuf>,
     /// Round the input of each of the candidate's quantized matrices, as `engine` does on `gpu`. Defaults to true.
     pub activations: bool,
     /// Defaults to vLLM, or to SGLang for a checkpoint that only it reads.
@@ -53,6 +69,8 @@ pub struct VerifyOptions {
 pub struct LogitsOptions {
     /// A folder or a Hub id.
     pub model: PathBuf,
+    /// PEFT adapters to merge into it, in order.
+    pub adapters: Vec<PathBuf>,
     /// The safetensors file to write.
     pub output: PathBuf,
     /// The tokens.
@@ -71,6 +89,8 @@ pub struct LogitsOptions {
 pub struct ReferenceOptions {
     /// A folder or a Hub id.
     pub source: PathBuf,
+    /// PEFT adapters to merge into it, in order.
+    pub adapters: Vec<PathBuf>,
     /// The safetensors file to write.
     pub output: PathBuf,
     /// The tokens.
@@ -84,6 +104,17 @@ pub struct ReferenceOptions {
 }
 
 impl TextOptions {
+    /// Sets the first text, and any further ones.
+    pub fn set_files(&mut self, files: impl IntoIterator<Item = PathBuf>) {
+        let mut files = files.into_iter();
+        self.file = files.next();
+        self.more_files = files.collect();
+    }
+
+    pub(super) fn files(&self) -> Vec<&Path> {
+        self.file.iter().chain(&self.more_files).map(PathBuf::as_path).collect()
+    }
+
     pub(super) fn selection(&self) -> Result<Selection, Error> {
         Selection::checked(self.sequences, self.length).map_err(Error::options)
     }
@@ -95,27 +126,75 @@ impl VerifyOptions {
     }
 
     pub(super) fn thresholds(&self) -> Result<Thresholds, Error> {
-        let Self { max_kl, min_top1, max_tensor_error, .. } = *self;
-        for (flag, value) in [("--max-kl", max_kl), ("--max-tensor-error", max_tensor_error)] {
+        let Self {
+            max_kl,
+            min_top1,
+            max_tensor_error,
+            max_p99_kl,
+            max_perplexity_ratio,
+            max_assistant_kl,
+            min_reproduced,
+            ..
+        } = *self;
+        let sizes = [
+            ("--max-kl", max_kl),
+            ("--max-tensor-error", max_tensor_error),
+            ("--max-p99-kl", max_p99_kl),
+            ("--max-assistant-kl", max_assistant_kl),
+        ];
+        for (flag, value) in sizes {
             if let Some(value) = value.filter(|value| !(0.0..f64::INFINITY).contains(value)) {
                 return Err(Error::options(format!("{flag} {value} is not a finite number from 0 on")));
             }
         }
-        if let Some(share) = min_top1.filter(|share| !(0.0..=1.0).contains(share)) {
-            return Err(Error::options(format!("--min-top1 {share} is not a share from 0 to 1. For 90%, give 0.9")));
+        for (flag, share) in [("--min-top1", min_top1), ("--min-reproduced", min_reproduced)] {
+            if let Some(share) = share.filter(|share| !(0.0..=1.0).contains(share)) {
+                return Err(Error::options(format!("{flag} {share} is not a share from 0 to 1. For 90%, give 0.9")));
+            }
         }
-        Ok(Thresholds { max_kl, min_top1, max_tensor_error })
+        if let Some(ratio) = max_perplexity_ratio.filter(|ratio| !(1.0..f64::INFINITY).contains(ratio)) {
+            let problem =
+                format!("--max-perplexity-ratio {ratio} is not a finite number from 1 on. For 5% more, give 1.05");
+            return Err(Error::options(problem));
+        }
+        Ok(Thresholds {
+            max_kl,
+            min_top1,
+            max_tensor_error,
+            max_p99_kl,
+            max_perplexity_ratio,
+            max_assistant_kl,
+            min_reproduced,
+        })
+    }
+
+    /// Refuses a limit on the assistant's turns that nothing would be held to.
+    pub(super) fn check_has_turns(&self, samples: &[Sample]) -> Result<(), Error> {
+        let has_limit = self.max_assistant_kl.or(self.min_reproduced).is_some();
+        if has_limit && samples.iter().all(|sample| sample.turns.is_empty()) {
+            return Err(Error::options(
+                "--max-assistant-kl and --min-reproduced need chats. Give a --text whose records have an assistant's `messages`",
+            ));
+        }
+        Ok(())
     }
 
     /// Options with every other field at its default.
     pub fn new(source: impl Into<PathBuf>, candidate: impl Into<PathBuf>) -> Self {
         Self {
             source: source.into(),
+            adapters: Vec::new(),
+            base: None,
             candidate: candidate.into(),
             text: TextOptions::default(),
             max_kl: None,
             min_top1: None,
             max_tensor_error: None,
+            max_p99_kl: None,
+            max_perplexity_ratio: None,
+            max_assistant_kl: None,
+            min_reproduced: None,
+            previous: None,
             activations: true,
             engine: None,
             gpu: None,
@@ -129,6 +208,7 @@ impl LogitsOptions {
     pub fn new(model: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),
+            adapters: Vec::new(),
             output: output.into(),
             text: TextOptions::default(),
             activations: false,
@@ -143,6 +223,7 @@ impl ReferenceOptions {
     pub fn new(source: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
         Self {
             source: source.into(),
+            adapters: Vec::new(),
             output: output.into(),
             text: TextOptions::default(),
             with_head: false,

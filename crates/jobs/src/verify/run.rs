@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use narrowcast_checkpoint::Store;
 use narrowcast_decoder::RunnableModel;
-use narrowcast_fidelity::{Comparison, Saved, Side, Stage, VerifyReport, choose_tokens, compare, gate};
+use narrowcast_fidelity::gate::{self, Previous};
+use narrowcast_fidelity::{Check, Comparison, Failure, Saved, Stage, VerifyReport, compare};
 use narrowcast_text::Reader;
 use narrowcast_weights::Model;
 
-use super::VerifyOptions;
 use super::input::{Input, runnable, shards_in_order};
 use super::session::RunOptions;
+use super::{VerifyOptions, audit, base};
 use crate::device::on_backend;
 use crate::{Error, Source};
 
@@ -32,11 +33,13 @@ pub fn verify_reusing(
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress };
     workers.install(|| {
-        let inputs = [Input::open(&options.source)?, Input::open(&options.candidate)?];
-        let checkpoints = || inputs.iter().filter_map(Input::source);
-        let outcome = compare_inputs(options, &run, &inputs, reference);
+        let source = Input::open_source(&options.source, &options.adapters)?;
+        let inputs = [source, Input::open_candidate(&options.candidate)?];
+        let named_base = options.base.as_deref().map(|base| Source::with_adapters(base, &[])).transpose()?;
+        let checkpoints = || inputs.iter().filter_map(Input::source).chain(&named_base);
+        let outcome = compare_inputs(options, &run, &inputs, named_base.as_ref(), reference);
         let mut report = checkpoints().fold(outcome, |outcome, source| source.vouch_for(outcome))?;
-        report.warnings.extend(checkpoints().filter_map(Source::warning));
+        report.warnings.extend(checkpoints().flat_map(Source::warnings));
         report.seconds = started.elapsed().as_secs_f64();
         Ok(report)
     })
@@ -49,9 +52,21 @@ pub fn check_verifiable(options: &VerifyOptions) -> Result<(), Error> {
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress: &|_| {} };
     workers.install(|| {
-        let source = Source::open(&options.source)?;
-        let model = Model::open(&source)?;
-        run.start_alone(&runnable(&model)?, &Reader::new(Some(&source))).map(drop)
+        let source = Source::with_adapters(&options.source, &options.adapters)?;
+        let model = source.model()?;
+        let runnable_source = runnable(&model)?;
+        let named_base = options.base.as_deref().map(|base| Source::with_adapters(base, &[])).transpose()?;
+        let base = base::open(Some(&source), named_base.as_ref())?;
+        let runnable_base = base.as_ref().map(runnable).transpose()?;
+        base::check(Some(&runnable_source), runnable_base.as_ref())?;
+        let reader = Reader::new(Some(&source)).with_turns();
+        let samples = run.choose_tokens(&[], &reader)?;
+        options.check_has_turns(&samples)?;
+        let running = Comparison::most_running(base.is_some());
+        let (session, _) =
+            run.start(samples, vec![&runnable_source], running, runnable_source.architecture.vocab, &reader)?;
+        let previous = options.previous.as_deref().map(Previous::read).transpose()?;
+        Ok(previous.map_or(Ok(()), |previous| previous.check_covers(&session))?)
     })
 }
 
@@ -59,9 +74,10 @@ fn compare_inputs(
     options: &VerifyOptions,
     run: &RunOptions,
     inputs: &[Input; 2],
+    named_base: Option<&Source>,
     reference: Option<&Path>,
 ) -> Result<VerifyReport, Error> {
-    let mut opened = both(inputs.each_ref().map(|input| input.source().map(|source| Model::open(source)).transpose()))?;
+    let mut opened = both(inputs.each_ref().map(|input| input.source().map(Source::model).transpose()))?;
     let [source_untied, candidate_untied] =
         both(opened.each_mut().map(|model| model.as_mut().map_or(Ok(None), Model::use_trained_head)))?;
     let mut models = both(opened.each_ref().map(|model| model.as_ref().map(runnable).transpose()))?;
@@ -69,59 +85,72 @@ fn compare_inputs(
     let served_as = rounded.map(|candidate| options.serving().apply(candidate)).transpose()?;
     let models = models.each_ref().map(Option::as_ref);
     let vocab = check_comparable(options, inputs, models)?;
+    let base_model = base::open(inputs[SOURCE].source(), named_base)?;
+    let base = base_model.as_ref().map(runnable).transpose()?;
+    base::check(models[SOURCE], base.as_ref())?;
+    let previous = options.previous.as_deref().map(Previous::read).transpose()?;
+    previous.as_ref().map_or(Ok(()), |previous| previous.check_served_as(served_as.as_deref()))?;
 
-    let readers = inputs.each_ref().map(|input| Reader::new(input.source().map(|source| source as &dyn Store)));
-    let has_tokenizer = |side: usize| readers[side].tokenizer_bytes().is_some();
-    let borrows_tokenizer = models[SOURCE].is_none() || (!has_tokenizer(SOURCE) && has_tokenizer(CANDIDATE));
-    let reader = &readers[if borrows_tokenizer { CANDIDATE } else { SOURCE }];
+    let reader = reader_of(inputs);
     let files: Vec<_> = inputs.iter().filter_map(Input::saved).collect();
-    let mut sample = choose_tokens(&files, options.text.file.as_deref(), options.text.selection()?, reader)?;
-
-    // A reference that cannot borrow the candidate's head is of no use, and the source runs after all.
-    let reference = reference.map(Saved::open).transpose()?;
-    let reference = reference.filter(|saved| saved.check_head(models[CANDIDATE], run.kernels).is_ok());
-    if let Some(saved) = &reference {
-        // A chat template may have written today's date into the text.
-        sample.sequences = saved.content().1.to_vec();
-    }
-    let stand_ins = [reference.as_ref().or(inputs[SOURCE].saved()), inputs[CANDIDATE].saved()];
-    let running = [SOURCE, CANDIDATE].map(|side| models[side].filter(|_| stand_ins[side].is_none()));
-    let (session, compute) = run.start(sample, running.into_iter().flatten().collect(), vocab, reader)?;
+    let samples = run.choose_tokens(&files, &reader)?;
+    options.check_has_turns(&samples)?;
+    // The source runs after all if the reference cannot borrow the candidate's head, or a template has written another
+    // day's date into it.
+    let saved = reference.map(Saved::open).transpose()?;
+    let saved = saved.filter(|saved| saved.content().1.iter().eq(samples.iter().flat_map(|sample| &sample.sequences)));
+    let saved = saved.filter(|saved| saved.check_head(models[CANDIDATE], run.kernels).is_ok());
 
     let comparison = Comparison {
         names: [&options.source, &options.candidate].map(|path| path.display().to_string()),
         models,
+        stand_ins: [saved.as_ref().or(inputs[SOURCE].saved()), inputs[CANDIDATE].saved()],
+        base: base.as_ref(),
         vocab,
         thresholds: options.thresholds()?,
+        previous: previous.as_ref(),
         rounds_inputs: options.activations,
-        reader,
+        reader: &reader,
     };
+    let open_models = models.into_iter().flatten().chain(&base).collect();
+    let (session, compute) = run.start(samples, open_models, comparison.running(), vocab, &reader)?;
     let measure = || {
         inputs[SOURCE].saved().map_or(Ok(()), |saved| saved.check_head(models[CANDIDATE], run.kernels))?;
-        on_backend!(compute, |backend| {
-            let sides = [SOURCE, CANDIDATE].map(|side| match running[side] {
-                Some(model) => Side::of_model(backend, &session, model, side == CANDIDATE && options.activations),
-                None => Side::File(stand_ins[side].expect("what does not run has a file that stands in")),
-            });
-            Ok(compare(&comparison, backend, &session, &sides)?)
-        })
+        Ok::<_, Error>(on_backend!(compute, |backend| compare(&comparison, backend, &session))?)
     };
-    let fetching =
-        |side: usize, work: &dyn Fn() -> Result<VerifyReport, Error>| match inputs[side].source().zip(models[side]) {
-            Some((source, model)) => source.fetching(shards_in_order(model), None, work),
-            None => work(),
-        };
-    let mut report = fetching(SOURCE, &|| fetching(CANDIDATE, &measure))?;
+    let mut report = fetching(inputs[SOURCE].source(), models[SOURCE], || {
+        fetching(inputs[CANDIDATE].source(), models[CANDIDATE], || fetching(named_base, base.as_ref(), measure))
+    })?;
 
-    if let [Some(source), Some(candidate)] = models {
-        gate::compare_configs([source, candidate], &mut report);
-        gate::compare_tokenizers([source, candidate], &readers, &mut report);
-    }
     report.served_as = served_as;
     report.warnings.extend(source_untied);
-    report.failures.extend(candidate_untied.map(|_| gate::untied_head_failure()));
-    gate::decide(models[CANDIDATE], &mut report);
+    if candidate_untied.is_some() {
+        let message =
+            "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it";
+        report.failures.push(Failure::new(Check::Config, message));
+    }
+    if let Some(candidate) = inputs[CANDIDATE].source() {
+        // A batch has just hashed its candidate.
+        audit::add_findings(options, opened[SOURCE].as_ref(), candidate, reference.is_none(), &mut report)?;
+    }
+    gate::decide(&mut report);
     Ok(report)
+}
+
+/// Reads with the source's tokenizer, unless only the candidate has one.
+fn reader_of(inputs: &[Input; 2]) -> Reader<'_> {
+    let [source, candidate] =
+        inputs.each_ref().map(|input| Reader::new(input.source().map(|source| source as &dyn Store)));
+    let only_candidate_has_one = source.tokenizer_bytes().is_none() && candidate.tokenizer_bytes().is_some();
+    if inputs[SOURCE].source().is_none() || only_candidate_has_one { candidate } else { source }.with_turns()
+}
+
+/// Does some work while a model's shards are downloaded or hashed.
+fn fetching<T>(source: Option<&Source>, model: Option<&RunnableModel>, work: impl FnOnce() -> T) -> T {
+    match source.zip(model) {
+        Some((source, model)) => source.fetching(shards_in_order(model), None, work),
+        None => work(),
+    }
 }
 
 fn both<T, E>([first, second]: [Result<T, E>; 2]) -> Result<[T; 2], E> {
@@ -148,7 +177,7 @@ fn check_comparable(
         ));
     }
     match models {
-        [Some(first), Some(second)] if !first.is_comparable_to(second) => {
+        [Some(first), Some(second)] if !first.has_body_of(second) => {
             refuse(format!("has another family or other shapes than {source}. Compare a model with its own source"))
         }
         _ => Ok(vocab),

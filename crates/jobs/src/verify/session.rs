@@ -2,7 +2,7 @@
 
 use narrowcast_codec::Kernels;
 use narrowcast_decoder::RunnableModel;
-use narrowcast_fidelity::{Session, SessionInputs, Stage, choose_tokens};
+use narrowcast_fidelity::{Saved, Session, SessionInputs, Stage, choose_tokens};
 use narrowcast_text::{Reader, Sample};
 
 use super::TextOptions;
@@ -18,26 +18,33 @@ pub(super) struct RunOptions<'a> {
 }
 
 impl<'a> RunOptions<'a> {
-    /// For one model on the text that was asked for.
-    pub fn start_alone(&self, model: &RunnableModel, reader: &Reader) -> Result<(Session<'a>, Compute), Error> {
-        let sample = choose_tokens(&[], self.text.file.as_deref(), self.text.selection()?, reader)?;
-        self.start(sample, vec![model], model.architecture.vocab, reader)
+    /// The texts that were asked for, which the saved files must cover.
+    pub fn choose_tokens(&self, files: &[&Saved], reader: &Reader) -> Result<Vec<Sample>, Error> {
+        let mut samples = choose_tokens(files, &self.text.files(), self.text.selection()?, reader)?;
+        for sample in &mut samples {
+            let found = sample.sequences.len();
+            if let Some(asked) = self.text.sequences.filter(|&asked| asked > found) {
+                sample
+                    .warnings
+                    .push(format!("{} has {found} of the {asked} sequences that were asked for", sample.name));
+            }
+        }
+        Ok(samples)
     }
 
+    /// `models` are open, and `running` is the most that run side by side.
     pub fn start(
         &self,
-        mut sample: Sample,
+        samples: Vec<Sample>,
         models: Vec<&RunnableModel>,
+        running: usize,
         vocab: usize,
         reader: &Reader,
     ) -> Result<(Session<'a>, Compute), Error> {
-        let found = sample.sequences.len();
-        if let Some(asked) = self.text.sequences.filter(|&asked| asked > found) {
-            sample.warnings.push(format!("{} has {found} of the {asked} sequences that were asked for", sample.name));
-        }
         let compute = Compute::choose(self.resources, self.kernels)?;
         let inputs = SessionInputs {
             models,
+            running,
             vocab,
             tokenizer_bytes: reader.resident_bytes(),
             budget: compute.budget(),
@@ -46,8 +53,8 @@ impl<'a> RunOptions<'a> {
             scratch: self.resources.scratch.clone().unwrap_or_else(std::env::temp_dir),
             progress: self.progress,
         };
-        let mut session = Session::new(sample, inputs)?;
-        session.sample.warnings.extend(compute.warning.clone());
+        let mut session = Session::new(samples, inputs)?;
+        session.warnings.extend(compute.warning.clone());
         Ok((session, compute))
     }
 }

@@ -26,6 +26,9 @@ pub struct Recipe {
     /// The scheme of the tensors that no rule selects. With rules and no scheme, those stay unquantized.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheme: Option<Scheme>,
+    /// PEFT adapters to merge into the source, in order: folders or Hub ids.
+    #[serde(alias = "adapter", deserialize_with = "toml_file::paths", skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<PathBuf>,
     /// How FP8 scales are chosen. Setting it also requantizes tensors that are already FP8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scales: Option<Scales>,
@@ -190,6 +193,8 @@ impl Recipe {
         let file_name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         let name = |path: &PathBuf| file_name(path).into();
         Self {
+            // The manifest's record of the source names them.
+            adapters: Vec::new(),
             gpu: self.gpu.as_ref().map(|gpu| file_name(Path::new(gpu))),
             loads: self.loads.as_ref().map(name),
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
@@ -247,5 +252,6 @@ pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
     let gpu = recipe.gpu.map(|gpu| {
         if gpu.ends_with(".toml") { toml_file::resolve_path(file, Path::new(&gpu)).display().to_string() } else { gpu }
     });
-    Recipe { calibration, loads, gpu, ..recipe }
+    let adapters = recipe.adapters.iter().map(|adapter| toml_file::resolve_model(file, adapter)).collect();
+    Recipe { adapters, calibration, loads, gpu, ..recipe }
 }

@@ -83,18 +83,25 @@ impl Piece<'_> {
         }
         let mapped = if self.weight.transposed { self.weight.bytes() } else { self.source_bytes() };
         let [_, columns] = self.weight.matrix();
-        let as_bf16 = (self.range.len() * columns * BF16_BYTES) as u64;
-        mapped + self.source_bytes().max(as_bf16)
+        let as_floats = (self.range.len() * columns * self.float_bytes()) as u64;
+        mapped + self.source_bytes().max(as_floats)
     }
 
-    /// What a worker keeps afterwards: one strip of decoded rows, and its BF16 form.
+    /// The size of a value that is written unquantized.
+    fn float_bytes(&self) -> usize {
+        self.weight.unquantized_dtype().bitsize() / 8
+    }
+
+    /// What a worker needs beside that: one strip of decoded rows, its narrowed form, and any merged rows.
     pub fn scratch(&self) -> u64 {
-        let in_place = self.is_raw || (!self.weight.is_quantized() && !self.weight.transposed);
+        let in_place =
+            self.is_raw || !(self.weight.is_quantized() || self.weight.transposed || self.weight.is_merged());
         if in_place {
             return 0;
         }
         let [_, columns] = self.weight.matrix();
-        (STRIP_ROWS * columns * (size_of::<f32>() + BF16_BYTES)) as u64
+        let merged = self.weight.merge.as_ref().map_or(0, |merge| merge.memory(self.range.len(), columns));
+        (STRIP_ROWS * columns * (size_of::<f32>() + self.float_bytes()) + merged) as u64
     }
 
     /// Reads the piece's source, and only digests it.

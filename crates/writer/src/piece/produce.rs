@@ -8,14 +8,14 @@ use narrowcast_codec::{Element, Kernels, Loss, NonFinite, transpose};
 use narrowcast_plan::{Action, Cut};
 use narrowcast_weights::{Band, Bytes, Error, Overrides, Scratch, Stash};
 
-use super::{BF16_BYTES, Piece, digest};
+use super::{Piece, digest};
 
 /// What a worker thread reuses from piece to piece.
 #[derive(Default)]
 struct WorkerBuffers {
     scratch: Scratch,
-    /// A strip in BF16, before it is transposed.
-    bf16_strip: Vec<u8>,
+    /// A strip in its float type, before it is transposed.
+    narrow_strip: Vec<u8>,
 }
 
 thread_local! {
@@ -153,29 +153,33 @@ impl Piece<'_> {
         produced
     }
 
-    /// Decodes to BF16, a strip at a time.
+    /// Rounds to the weight's float type, a strip at a time.
     fn decode(&self, band: &Band, kernels: Kernels, output: &mut Vec<u8>) -> Result<Loss, NonFinite> {
+        let element = element_of(self.weight.unquantized_dtype()).expect("what is decoded becomes floats");
         let [rows, columns] = self.weight.matrix();
-        output.resize(BF16_BYTES * self.range.len() * columns, 0);
-        BUFFERS.with_borrow_mut(|WorkerBuffers { scratch, bf16_strip }| {
+        output.resize(element.size() * self.range.len() * columns, 0);
+        let loss = BUFFERS.with_borrow_mut(|WorkerBuffers { scratch, narrow_strip }| {
             let mut loss = Loss::default();
             for strip in band.strips() {
                 let values = band.decode(strip.clone(), kernels, scratch);
                 kernels.check_finite(Element::F32, bytemuck::cast_slice(values))?;
                 let rows_done = strip.start - self.range.start;
-                let strip_bytes = BF16_BYTES * values.len();
+                let strip_bytes = element.size() * values.len();
                 if self.item.transposed {
-                    bf16_strip.resize(strip_bytes, 0);
-                    loss += kernels.narrow_to_bf16(values, bf16_strip);
-                    let target = &mut output[BF16_BYTES * rows_done..];
-                    transpose(Element::Bf16, bf16_strip, columns, [strip.len(), columns], target, rows);
+                    narrow_strip.resize(strip_bytes, 0);
+                    loss += kernels.narrow(element, values, narrow_strip);
+                    let target = &mut output[element.size() * rows_done..];
+                    transpose(element, narrow_strip, columns, [strip.len(), columns], target, rows);
                 } else {
-                    let target = &mut output[BF16_BYTES * rows_done * columns..][..strip_bytes];
-                    loss += kernels.narrow_to_bf16(values, target);
+                    let target = &mut output[element.size() * rows_done * columns..][..strip_bytes];
+                    loss += kernels.narrow(element, values, target);
                 }
             }
             Ok(loss)
-        })
+        })?;
+        // A finite value may overflow a narrower type.
+        kernels.check_finite(element, output)?;
+        Ok(loss)
     }
 
     /// The same values, in the output's type, or in the type that its grid rearranges once the item is whole.

@@ -2,7 +2,7 @@
 
 use narrowcast_checkpoint::Store;
 use narrowcast_plan::Recipe;
-use narrowcast_text::{MAX_SEQUENCES, Reader, Selection};
+use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, occurs_in};
 use narrowcast_writer::CalibrationRecord;
 use sha2::{Digest, Sha256};
 
@@ -19,6 +19,9 @@ pub(super) struct Data {
     pub sequences: Vec<Vec<u32>>,
     /// The sequences on which GPTQ is compared with plain rounding.
     pub held_out: Vec<Vec<u32>>,
+    /// The numbers of their tokens that the calibration data does not have in the same context. The others, such as a
+    /// shared system prompt, would flatter it.
+    pub counted_held_out: Vec<usize>,
     pub record: CalibrationRecord,
     pub warnings: Vec<String>,
     /// What reading it may have left resident.
@@ -53,6 +56,14 @@ impl Data {
 
         let fingerprint = fingerprint(&sample.sequences);
         let held_out = sample.sequences.split_off(kept);
+        let is_repeat = occurs_in(&held_out, &sample.sequences);
+        let counted_held_out: Vec<_> = (0..is_repeat.len()).filter(|&token| !is_repeat[token]).collect();
+        if counted_held_out.is_empty() && !held_out.is_empty() {
+            let name = &sample.name;
+            sample
+                .warnings
+                .push(format!("what {name} holds out repeats the rest, so nothing is compared with plain rounding"));
+        }
         let mut record = CalibrationRecord::default();
         record.data = recipe.portable().calibration.map_or(sample.name, |file| file.display().to_string());
         record.fingerprint = fingerprint;
@@ -63,6 +74,7 @@ impl Data {
         Ok(Self {
             sequences: sample.sequences,
             held_out,
+            counted_held_out,
             record,
             warnings: sample.warnings,
             resident_bytes: reader.resident_bytes(),

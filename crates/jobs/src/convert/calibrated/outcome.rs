@@ -46,7 +46,8 @@ fn held_out_record(findings: &Findings, data: &Data) -> Option<HeldOut> {
     let [top1, rtn_top1] = comparison.top1;
     let mut held_out = HeldOut::default();
     held_out.sequences = data.held_out.len() as u64;
-    held_out.tokens = tokens_of(&data.held_out);
+    held_out.tokens = data.counted_held_out.len() as u64;
+    held_out.repeated_tokens = tokens_of(&data.held_out) - held_out.tokens;
     held_out.mean_kl = mean_kl;
     held_out.rtn_mean_kl = rtn_mean_kl;
     held_out.top1 = top1;

@@ -145,6 +145,7 @@ impl Prepared<'_> {
             treatments: &self.treatments,
             sequences: &self.data.sequences,
             held_out: if is_rejected { &[] } else { &self.data.held_out },
+            counted_held_out: &self.data.counted_held_out,
             gptq: recipe.uses_gptq() && !is_rejected,
             smooth: recipe.fold != Some(false),
             memory: self.memory,

@@ -93,11 +93,13 @@ impl<'a> Prepared<'a> {
     }
 }
 
-/// Smoothing scales may be merged into a copied weight that cannot be quantized, unless the recipe keeps it.
+/// Smoothing scales may be merged into a weight of floats that cannot be quantized, unless the recipe keeps it.
 fn treatment(weight: &Weight, action: Action, is_kept: bool) -> Treatment {
     match action {
         Action::Encode(format, rule) => Treatment::Quantize(format, rule),
-        Action::Copy if !is_kept && !weight.spec.is_quantizable() => Treatment::Rescalable,
+        Action::Copy | Action::Decode if !is_kept && !weight.is_quantized() && !weight.spec.is_quantizable() => {
+            Treatment::Rescalable
+        }
         Action::Copy | Action::CopyCodes(_) | Action::Decode => Treatment::Fixed,
     }
 }
