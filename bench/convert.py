@@ -46,6 +46,7 @@ def main() -> None:
     args = parser.parse_args()
     kimi = made(args.work / "hollow-kimi", inputs.hollow_kimi)
     source = args.model or made(args.work / f"moe-{args.copies}", lambda to: inputs.granite_as_mixtral(to, args.copies))
+    adapter = made(args.work / f"lora-{source.name}", lambda to: inputs.lora_for(source, to))
 
     with tempfile.TemporaryDirectory(dir=args.work) as temporary:
         out = Path(temporary, "out")
@@ -60,6 +61,8 @@ def main() -> None:
         for ranks in (["--ep", "8"], ["--tp", "4"]):
             sharded: Command = [NARROWCAST, "repack", source, out, "--layout", "vllm-sharded", *ranks, "--json"]
             contenders[f"repack vllm-sharded {' '.join(ranks)}"] = sharded
+        merge: Command = ["--adapter", adapter, "--scheme", "fp8-block", "--json"]
+        contenders["convert fp8-block with an adapter"] = [NARROWCAST, "convert", source, out, *merge]
         peers: dict[str, Command] = {
             f"llm-compressor {scheme}": [sys.executable, "-c", PEER, source, out, name]
             for scheme, name in PEER_SCHEMES.items()

@@ -6,12 +6,14 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARDS_PER_COPY = 4
+LORA_RANK = 16
 
 
 def write_model_files(folder: Path, config: dict[str, object], weight_map: dict[str, str]) -> None:
@@ -48,6 +50,22 @@ def granite_as_mixtral(folder: Path, copies: int) -> None:
     mixtral = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "tie_word_embeddings": False}
     config = {key: value for key, value in config.items() if not key.endswith(("_multiplier", "_scaling"))}
     write_model_files(folder, config | mixtral | {"num_hidden_layers": depth * copies}, weight_map)
+
+
+def lora_for(model: Path, folder: Path) -> None:
+    """A random adapter on every matrix of a model's layers, each expert's included."""
+    torch.manual_seed(0)
+    factors = {}
+    for file in sorted(model.glob("*.safetensors")):
+        shard = safe_open(file, "pt")
+        for name in sorted(shard.keys()):
+            shape = shard.get_slice(name).get_shape()
+            if ".layers." in name and len(shape) == 2:
+                module = "base_model.model." + name.removesuffix(".weight")
+                factors[f"{module}.lora_A.weight"] = 0.01 * torch.randn(LORA_RANK, shape[1])
+                factors[f"{module}.lora_B.weight"] = 0.01 * torch.randn(shape[0], LORA_RANK)
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": 32}))
 
 
 def kimi_layer(layer: int) -> Iterator[tuple[str, str, list[int]]]:

@@ -53,8 +53,10 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     source = args.model or made(args.work / f"moe-{args.copies}", lambda to: inputs.granite_as_mixtral(to, args.copies))
     with tempfile.TemporaryDirectory(dir=args.work) as temporary:
-        out, decoded, ids = (Path(temporary, name) for name in ("out", "decoded", "ids.jsonl"))
+        out, other, decoded, ids = (Path(temporary, name) for name in ("out", "other", "decoded", "ids.jsonl"))
         measure([NARROWCAST, "convert", source, out, "--scheme", "fp8-block"])
+        # It is no plain rounding of the source, so that the baseline takes a pass of its own, as for a calibration.
+        measure([NARROWCAST, "convert", out, other, "--scheme", "fp8-block", "--scales", "float"])
         table = Table("transformers")
         peer_seconds = None
         if not args.no_peer:
@@ -63,13 +65,14 @@ def main() -> None:
             peer_seconds = peer.seconds
             table.row("transformers, 8 x 512", [peer], peer_seconds)
         # Random tokens are for timing, so the gate is opened.
-        job: Command = ["verify", source, out, "--max-kl", "1e9", "--min-top1", "0", "--text", ids, "--json"]
-        for sequences, length in [(8, 512), (1, 8192)]:
+        flags: Command = ["--max-kl", "1e9", "--min-top1", "0", "--max-tensor-error", "1", "--text", ids, "--json"]
+        for kind, candidate, sequences, length in [("plain", out, 8, 512), ("other", other, 8, 512), ("plain", out, 1, 8192)]:
+            job: Command = ["verify", source, candidate, *flags]
             random_ids(ids, sequences, length)
             runs: dict[str, list[Run]] = {}
             for _ in range(args.rounds):
                 for label, binary in binaries(args.baseline).items():
-                    name = f"narrowcast verify, {sequences} x {length}{label}"
+                    name = f"narrowcast verify, {kind}, {sequences} x {length}{label}"
                     runs.setdefault(name, []).append(measure([binary, *job, *weights_only(binary)]))
             for name, results in runs.items():
                 table.row(name, results, peer_seconds if length == 512 else None)

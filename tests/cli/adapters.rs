@@ -6,6 +6,7 @@ use std::fs;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use crate::support::hub::{Answer, Hub};
 use crate::support::{Model, Tensor, Work, edit_json, files_of, read_json, relative_error};
 
 const RANK: usize = 4;
@@ -205,6 +206,19 @@ fn an_adapter_names_its_base_and_a_rerun_notices_a_new_one() {
     work.run("convert source lora/out --adapter lora --scheme mxfp4").fails_with(&["lora"]);
     edit_json(work.path("lora/adapter_config.json"), |config| config["base_model_name_or_path"] = "/gone/base".into());
     work.run("convert lora other --scheme mxfp4").fails_with(&["adapter_config.json", "/gone/base", "--adapter"]);
+}
+
+#[test]
+fn an_adapter_on_the_hub_merges_and_cannot_name_a_local_base() {
+    let base = Model::lively("llama");
+    let mut adapter = Adapter::of_all(&base, 0.05);
+    adapter.0.config["base_model_name_or_path"] = "source".into();
+    let mut work = prepared(&base, &adapter);
+    let from_folder = work.converted("--adapter lora --scheme fp8-block");
+    let hub = Hub::serve(files_of(work.path("lora")), |_, _| Answer::Normal);
+    work.environment = vec![("HF_ENDPOINT", hub.endpoint())];
+    assert!(work.converted("--adapter org/model --scheme fp8-block --drop-downloads") == from_folder);
+    work.run("convert org/model leaked --scheme fp8-block").fails_with(&["adapter_config.json", "--adapter"]);
 }
 
 #[test]

@@ -162,8 +162,11 @@ def test_the_bases_conversion_is_no_conversion_of_the_fine_tune(workshop, conver
     assert report["failures"][0]["check"] == "update" and abs(report["update_kept"]) < 0.2
     merged = workshop.fine_tune() / "merged"
     assert narrowcast("verify", merged, candidate, "--base", base, *FEW_TOKENS)["failures"][0]["check"] == "update"
-    # Without being told of a base, on text that the fine-tune was not for.
-    assert not narrowcast("verify", merged, candidate, "--sequences", "8")["passed"]
+    # Without being told of a base. A calibration is then as near as a sound one, on text that the fine-tune was not for.
+    for flags in [["--text", workshop.four_chats]] + [["--sequences", "8"]] * (conversion != "calibrated"):
+        report = narrowcast("verify", merged, candidate, *flags)
+        print(conversion, [report["mean_kl"], report["baseline"]["mean_kl"], report["limits"]["max_kl"]])
+        assert not report["passed"]
 
 
 def test_the_update_survives(workshop):

@@ -6,6 +6,7 @@ use narrowcast_codec::{FP8_BLOCK as BLOCK, MX_GROUP as GROUP};
 use narrowcast_weights::Weight;
 use rayon::prelude::*;
 
+use super::Tolerance;
 use super::read::{Factors, Measure, bands, is_numeric};
 use super::sums::{RowSums, Sums};
 use crate::Error;
@@ -18,6 +19,8 @@ const NOISE_SHARE: f64 = 0.25;
 const STRONGEST_ROW: f64 = 16.0;
 /// In a calibrated tensor, the groups of a row with less than this share of the median row's sum of squares are not judged.
 const WEAK_ROW: f64 = 0.25;
+/// Where plain rounding leaves less than this share of its usual error, even a calibration leaves most groups alone.
+const NEAR_GRID: f64 = 0.75;
 
 /// Norms of differences, relative to the source's. Infinite where the candidate is not finite.
 #[derive(Clone, Debug, Default)]
@@ -93,7 +96,11 @@ impl Measure<'_> {
             difference.apart_squares += weight * row.apart_squares;
         }
         difference.whole = total.relative_error(&total);
-        difference.is_plain = 2 * rows.iter().map(|row| row.plain_values).sum::<usize>() > total.count;
+        let is_mostly_baseline = 2 * rows.iter().map(|row| row.plain_values).sum::<usize>() > total.count;
+        let baseline_share =
+            difference.baseline.relative_error(&difference.baseline) / Tolerance::of(candidate).usual_error;
+        let is_near_grid = candidate.is_quantized() && 0.0 < baseline_share && baseline_share < NEAR_GRID;
+        difference.is_plain = is_mostly_baseline && !is_near_grid;
         let blocks = bands.iter().flat_map(|band| &band.blocks);
         difference.part = worst_part(weights, &rows, blocks, &difference.judged);
         difference.judge_groups(source, &rows, median_squares);

@@ -78,7 +78,8 @@ impl<'a> Pair<'a> {
             return of_whole.or_else(of_part);
         }
         // A cause that explains the whole is named first, and then the largest part that is at fault.
-        let is_wholly_off = self.error() > self.limit_at(CALIBRATED_MARGIN);
+        let stands_out = part.judged_error > PART_ALLOWANCE * self.error();
+        let is_wholly_off = self.error() > self.limit_at(CALIBRATED_MARGIN) && !stands_out;
         let beside_baseline =
             |fault| format!("{fault}, where plain rounding leaves {:.1}%", 100.0 * self.baseline_error());
         match self.gain_fault() {

@@ -102,7 +102,7 @@ impl Source {
         }
         let id = revision.map_or(name.clone(), |revision| format!("{name}@{revision}"));
         let Some(repository) = RepoId::parse(&id) else {
-            return Err(refuse(format!("names the base {name:?}, which is neither a folder here nor a Hub id")));
+            return Err(refuse(format!("names the base {name:?}, which is no Hub id, and no folder that it may use")));
         };
         Self::on_hub(Path::new(&id), repository)
     }
