@@ -66,7 +66,11 @@ def main() -> None:
             table.row("transformers, 8 x 512", [peer], peer_seconds)
         # Random tokens are for timing, so the gate is opened.
         flags: Command = ["--max-kl", "1e9", "--min-top1", "0", "--max-tensor-error", "1", "--text", ids, "--json"]
-        for kind, candidate, sequences, length in [("plain", out, 8, 512), ("other", other, 8, 512), ("plain", out, 1, 8192)]:
+        for kind, candidate, sequences, length in [
+            ("plain", out, 8, 512),
+            ("other", other, 8, 512),
+            ("plain", out, 1, 8192),
+        ]:
             job: Command = ["verify", source, candidate, *flags]
             random_ids(ids, sequences, length)
             runs: dict[str, list[Run]] = {}

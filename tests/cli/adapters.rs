@@ -318,6 +318,8 @@ fn an_update_that_rounds_away_is_warned_of_and_calibrated() {
 
     let calibrated = work.convert("base calibrated --adapter lora --scheme mxfp4 --calibration ids.jsonl");
     assert!(!calibrated["fallbacks"].to_string().contains("grid"));
+    let was_rejected = calibrated["calibration"]["held_out"]["rejected"] == true;
+    assert_eq!(calibrated["warnings"].to_string().contains("update is lost"), was_rejected);
 }
 
 #[test]

@@ -196,7 +196,9 @@ DAMAGES = {
         "fp8", lambda it: it.set("tokenizer_config.json", eos_token="<reponame>"), "eos_token"
     ),
     "another temperature": Damage("fp8", lambda it: it.set("generation_config.json", temperature=1.7), "temperature"),
-    "no chat template": Damage("fp8", lambda it: it.set("tokenizer_config.json", chat_template=None), "no chat template"),
+    "no chat template": Damage(
+        "fp8", lambda it: it.set("tokenizer_config.json", chat_template=None), "no chat template"
+    ),
     "a second template that wins": Damage("fp8", lambda it: it.put("chat_template.jinja", "{{ 1 }}"), "renders a chat"),
     "a rare merge lost": Damage(
         "fp8", lambda it: it.edit_json("tokenizer.json", lambda t: t["model"]["merges"].pop()), "merges"

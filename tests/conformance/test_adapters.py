@@ -110,7 +110,10 @@ def test_a_quantized_base_is_decoded_first(family, scheme, tmp_path, convert):
     base, _ = convert(tiny.save(family, tmp_path / "source", published_names=True), "--scheme", scheme)
     decoded, _ = convert(base, "--scheme", "bf16")
     # Scales that are powers of two leave values that BF16 holds exactly.
-    assert all(torch.equal(oracle.load(decoded)[name].float(), values.float()) for name, values in oracle.decode(oracle.load(base)).items())
+    assert all(
+        torch.equal(oracle.load(decoded)[name].float(), values.float())
+        for name, values in oracle.decode(oracle.load(base)).items()
+    )
     model = type(tiny.build(family, {})).from_pretrained(decoded)
     adapted = tuned(model, {"target_modules": "all-linear"})
     adapted.save_pretrained(tmp_path / "adapter")
@@ -121,7 +124,9 @@ def test_a_quantized_base_is_decoded_first(family, scheme, tmp_path, convert):
 def test_adapters_merge_in_order(tmp_path, convert):
     base = tiny.save("llama", tmp_path / "base", published_names=True)
     for seed, name in enumerate(["first", "second"]):
-        tuned(tiny.build("llama", {}), {"target_modules": ATTENTION, "use_dora": True}, seed).save_pretrained(tmp_path / name)
+        tuned(tiny.build("llama", {}), {"target_modules": ATTENTION, "use_dora": True}, seed).save_pretrained(
+            tmp_path / name
+        )
     expected = tiny.build("llama", {}).float()
     for name in ["first", "second"]:
         expected = PeftModel.from_pretrained(expected, tmp_path / name).merge_and_unload()

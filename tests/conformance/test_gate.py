@@ -12,9 +12,11 @@ from pathlib import Path
 
 import fine_tune
 import pytest
+import torch
 from damages import DAMAGES, Candidate
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
 
 MODELS = {"smollm": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 FP8 = {"smollm": "fp8-channel", "granite": "fp8-block"}
@@ -115,6 +117,24 @@ def test_llm_compressors_conversions_pass(workshop, model, scheme, calibrated):
     assert_passes_on_prose_and_chats(workshop, workshop.source(model), workshop.peers(model, scheme, calibrated))
 
 
+@pytest.mark.parametrize("rule", ["FLOOR", "RCEIL"])
+def test_other_rules_for_mxfp4_scales_pass(workshop, rule):
+    """The first is the OCP specification's own, and the second is cuBLAS's."""
+
+    def make(to):
+        shutil.copytree(workshop.ours("smollm", "mxfp4"), to, ignore=shutil.ignore_patterns("narrowcast.json"))
+        (shard,) = to.glob("*.safetensors")
+        tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        for name, weight in load_file(workshop.source("smollm") / "model.safetensors").items():
+            if f"{name}_packed" in tensors:
+                scales, codes = to_mx(weight, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode[rule])
+                tensors[f"{name}_packed"][:] = codes.view(torch.uint8)
+                tensors[f"{name}_scale"][:] = scales.view(torch.uint8)
+        save_file(tensors, shard, {"format": "pt"})
+
+    assert_passes_on_prose_and_chats(workshop, workshop.source("smollm"), workshop.made(f"smollm-{rule}", make))
+
+
 def test_a_conversion_by_way_of_another_format_passes(workshop):
     twice = workshop.converted("smollm-twice", workshop.ours("smollm", "fp8"), "--scheme", "mxfp4")
     assert_passes_on_prose_and_chats(workshop, workshop.source("smollm"), twice)
@@ -150,7 +170,9 @@ def test_damage_fails_with_its_cause(workshop, model, name):
 
 
 def verify_tuned(workshop, base, candidate):
-    report = narrowcast("verify", base, candidate, "--adapter", workshop.fine_tune() / "adapter", "--text", workshop.chats)
+    report = narrowcast(
+        "verify", base, candidate, "--adapter", workshop.fine_tune() / "adapter", "--text", workshop.chats
+    )
     print(candidate.name, {key: report[key] for key in ("mean_kl", "update_kept", "base_kl", "base", "assistant")})
     return report
 
@@ -180,9 +202,13 @@ def test_the_update_survives(workshop):
 def test_calibration_carries_an_update_that_rounding_loses(workshop):
     base = workshop.ours("smollm", "mxfp4")
     adapter = workshop.fine_tune() / "adapter"
-    plain = narrowcast("convert", base, workshop.folder / "on-grid", "--adapter", adapter, "--scheme", "mxfp4", "--overwrite")
+    plain = narrowcast(
+        "convert", base, workshop.folder / "on-grid", "--adapter", adapter, "--scheme", "mxfp4", "--overwrite"
+    )
     assert any("update is lost" in warning for warning in plain["warnings"])
     assert verify_tuned(workshop, base, workshop.folder / "on-grid")["failures"][0]["check"] == "update"
-    calibrated = workshop.tuned("on-grid-calibrated", base, "--scheme", "mxfp4", "--calibration", workshop.calibration_chats)
+    calibrated = workshop.tuned(
+        "on-grid-calibrated", base, "--scheme", "mxfp4", "--calibration", workshop.calibration_chats
+    )
     report = verify_tuned(workshop, base, calibrated)
     assert report["passed"] and report["update_kept"] >= 0.9

@@ -11,7 +11,7 @@ use crate::{AssistantReport, BaselineKind, BaselineReport, Check, Failure, TextF
 /// How many times the baseline's divergence a sound candidate may have, if its rounding errors are the baseline's own,
 /// and if they are independent of those. Two draws of the same noise can cost a model quite different amounts.
 const SHARED_MARGIN: f64 = 1.1;
-const INDEPENDENT_MARGIN: f64 = 1.5;
+const INDEPENDENT_MARGIN: f64 = 1.6;
 /// The same for a baseline that only estimates plain rounding.
 const ESTIMATED_MARGIN: f64 = 2.0;
 /// A candidate fails if it is past the margin by so many standard errors.
@@ -35,7 +35,8 @@ pub(crate) struct Judge<'a> {
 impl<'a> Judge<'a> {
     /// `independence` is that of the candidate's rounding errors from the baseline's, from 0 to 1.
     pub fn new(figures: &'a Figures, thresholds: Thresholds, independence: Option<f64>) -> Self {
-        let between = |share: f64| SHARED_MARGIN + (INDEPENDENT_MARGIN - SHARED_MARGIN) * share;
+        // The margin grows slowly at first, since a fine-tune's base shares most of its errors with the fine-tune.
+        let between = |share: f64| SHARED_MARGIN + (INDEPENDENT_MARGIN - SHARED_MARGIN) * share * share;
         Self { figures, thresholds, margin: independence.map_or(ESTIMATED_MARGIN, between) }
     }
 

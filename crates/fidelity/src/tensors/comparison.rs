@@ -47,8 +47,9 @@ pub(crate) struct TensorFindings {
     pub report: TensorsReport,
     pub failures: Vec<Failure>,
     pub warnings: Vec<String>,
-    /// How independent the candidate's rounding errors are of plain rounding's: 0 if they are the same, and 1 if they
-    /// have nothing in common.
+    /// How independent the candidate's rounding errors are of plain rounding's, in the groups where the two differ, from
+    /// 0 to 1. It is high after a calibration or with another rule for scales, and low if nearly the same weights were
+    /// rounded in the same way.
     pub independence: f64,
     /// Whether the candidate loses about as much of each tensor as plain rounding, so that it was not calibrated.
     pub is_plain: bool,
@@ -69,9 +70,9 @@ pub(crate) struct TensorComparison<'a> {
     failures: Vec<Failure>,
     /// Whether a tensor of the forward pass has differed from plain rounding's.
     has_left_baseline: bool,
-    /// An entry for each quantized tensor.
+    /// An entry for each quantized tensor that differs from plain rounding's.
     independences: Vec<f64>,
-    /// For each of those, its error over plain rounding's.
+    /// For each quantized tensor, its error over plain rounding's.
     error_ratios: Vec<f64>,
     /// An entry for each tensor that differs from the base's.
     update_shares: Vec<f64>,
@@ -216,10 +217,12 @@ impl<'a> TensorComparison<'a> {
         let is_run = !candidate.spec.site.draft && !matches!(candidate.spec.role, Role::Vision | Role::Other);
         self.has_left_baseline |= is_run && (difference.apart_squares != 0.0 || !pair.factors.is_identity());
         if candidate.is_quantized() {
-            // Independent errors of one size are twice as far from each other, in squares, as from zero.
-            let independent_squares = (2.0 * difference.baseline.error_squares).max(f64::MIN_POSITIVE);
-            self.independences.push((difference.apart_squares / independent_squares).min(1.0));
             self.error_ratios.push(pair.error() / pair.baseline_error().max(f64::MIN_POSITIVE));
+        }
+        if candidate.is_quantized() && difference.apart_squares > 0.0 {
+            // Independent errors of one size are twice as far from each other, in squares, as from zero.
+            let independent_squares = 2.0 * difference.baseline.error_squares * (1.0 - difference.plain_share);
+            self.independences.push((difference.apart_squares / independent_squares).min(1.0));
         }
         let relative_error = difference.whole;
         if relative_error == 0.0 {

@@ -33,6 +33,8 @@ pub(super) struct Difference {
     pub baseline: Sums,
     /// The sum of squares of the candidate's differences from plain rounding, weighted likewise.
     pub apart_squares: f64,
+    /// The share of its values that are in groups which equal plain rounding's.
+    pub plain_share: f64,
     /// Whether most of it is plain rounding, so that the rest is no work of a calibration.
     pub is_plain: bool,
     /// The worst row or block.
@@ -96,11 +98,11 @@ impl Measure<'_> {
             difference.apart_squares += weight * row.apart_squares;
         }
         difference.whole = total.relative_error(&total);
-        let is_mostly_baseline = 2 * rows.iter().map(|row| row.plain_values).sum::<usize>() > total.count;
+        difference.plain_share = rows.iter().map(|row| row.plain_values).sum::<usize>() as f64 / total.count as f64;
         let baseline_share =
             difference.baseline.relative_error(&difference.baseline) / Tolerance::of(candidate).usual_error;
         let is_near_grid = candidate.is_quantized() && 0.0 < baseline_share && baseline_share < NEAR_GRID;
-        difference.is_plain = is_mostly_baseline && !is_near_grid;
+        difference.is_plain = difference.plain_share > 0.5 && !is_near_grid;
         let blocks = bands.iter().flat_map(|band| &band.blocks);
         difference.part = worst_part(weights, &rows, blocks, &difference.judged);
         difference.judge_groups(source, &rows, median_squares);

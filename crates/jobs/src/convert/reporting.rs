@@ -77,19 +77,23 @@ impl ConvertReport {
     }
 
     pub(super) fn add_results(&mut self, plan: &Plan, ended: &Ended) {
-        match ended {
-            Ended::Part(tensors) => self.add_tensor_errors(plan, tensors),
+        let tensors = match ended {
+            Ended::Part(tensors) => tensors,
             Ended::Whole(manifest) => {
                 self.warnings.extend(manifest.calibration.as_ref().and_then(held_out_warning));
                 self.fallbacks = manifest.fallbacks.clone();
                 self.calibration = manifest.calibration.clone();
-                self.add_tensor_errors(plan, &manifest.tensors);
+                &manifest.tensors
             }
+        };
+        self.add_tensor_errors(tensors);
+        let held_out = self.calibration.as_ref().and_then(|record| record.held_out.as_ref());
+        if !plan.recipe.uses_gptq() || held_out.is_some_and(|comparison| comparison.rejected) {
+            self.warnings.extend(lost_update_warning(plan, tensors));
         }
     }
 
-    fn add_tensor_errors(&mut self, plan: &Plan, tensors: &[TensorRecord]) {
-        self.warnings.extend(lost_update_warning(plan, tensors));
+    fn add_tensor_errors(&mut self, tensors: &[TensorRecord]) {
         let mut changed: Vec<_> = tensors.iter().filter(|tensor| tensor.changed_values > 0).collect();
         self.changed_values = Some(changed.iter().map(|tensor| tensor.changed_values).sum());
         changed.sort_by(|left, right| right.relative_error.total_cmp(&left.relative_error));
