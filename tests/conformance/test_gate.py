@@ -184,7 +184,7 @@ def test_the_bases_conversion_is_no_conversion_of_the_fine_tune(workshop, conver
     assert report["failures"][0]["check"] == "update" and abs(report["update_kept"]) < 0.2
     merged = workshop.fine_tune() / "merged"
     assert narrowcast("verify", merged, candidate, "--base", base, *FEW_TOKENS)["failures"][0]["check"] == "update"
-    # Without being told of a base. A calibration is then as near as a sound one, on text that the fine-tune was not for.
+    # Without a base, a calibration is as near as a sound one on text that the fine-tune was not for.
     for flags in [["--text", workshop.four_chats]] + [["--sequences", "8"]] * (conversion != "calibrated"):
         report = narrowcast("verify", merged, candidate, *flags)
         print(conversion, [report["mean_kl"], report["baseline"]["mean_kl"], report["limits"]["max_kl"]])
@@ -194,6 +194,7 @@ def test_the_bases_conversion_is_no_conversion_of_the_fine_tune(workshop, conver
 def test_the_update_survives(workshop):
     base = workshop.source("smollm")
     calibrated = ["--scheme", "mxfp4", "--calibration", workshop.calibration_chats]
+    assert verify_tuned(workshop, base, workshop.tuned("mxfp4", base, "--scheme", "mxfp4"))["passed"]
     for name, flags in [("fp8", ["--scheme", "fp8-channel"]), ("calibrated", calibrated)]:
         report = verify_tuned(workshop, base, workshop.tuned(name, base, *flags))
         assert report["passed"] and report["update_kept"] >= 0.9
