@@ -13,6 +13,8 @@ use crate::{Error, TextReport};
 /// The memory for a token's id, place and context, and for its figures with each model.
 const BYTES_PER_TOKEN: usize = 128;
 const BYTES_PER_TOKEN_AND_MODEL: usize = 80;
+/// The sums that are kept for each row of the embedding and of the head, while two checkpoints' are compared.
+const BYTES_PER_VOCABULARY_ROW: usize = 2 * 160;
 
 /// A token's place in the text.
 #[derive(Clone, Copy, Debug)]
@@ -129,12 +131,13 @@ impl<'a> Session<'a> {
 
         let table_bytes: usize = models.iter().map(|model| model.table_bytes()).sum();
         let token_bytes = (BYTES_PER_TOKEN + BYTES_PER_TOKEN_AND_MODEL * running) * ids.len();
+        let row_bytes = if running > 1 { BYTES_PER_VOCABULARY_ROW * vocab } else { 0 };
         let workload = Workload {
             architecture: models.first().map(|model| model.architecture),
             models: running,
             lengths: &lengths,
             threads: rayon::current_num_threads(),
-            held_bytes: table_bytes + token_bytes + tokenizer_bytes,
+            held_bytes: table_bytes + row_bytes + token_bytes + tokenizer_bytes,
         };
         let schedule = Schedule::new(&workload, budget)?;
         let first_occurrences = first_occurrences(&sequences);

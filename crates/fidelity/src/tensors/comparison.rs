@@ -9,7 +9,8 @@ use narrowcast_weights::Weight;
 use rayon::prelude::*;
 
 use super::pair::Pair;
-use super::read::{Factors, Measure, bands, is_numeric};
+use super::read::{Factors, Measure};
+use super::resemblance::Resemblance;
 use super::{Tolerance, smoothing};
 use crate::baseline::BaseWeights;
 use crate::{Check, Error, Failure, TensorReport, TensorsReport};
@@ -18,10 +19,6 @@ use crate::{Check, Error, Failure, TensorReport, TensorsReport};
 const LISTED_FAILURES: usize = 100;
 /// How many of the tensors that are nearest to their limits a report names.
 const LISTED_WORST: usize = 5;
-/// Another tool's plain rounding has less than this many times the baseline's error, and a calibration more.
-const PLAIN_ERROR_RATIO: f64 = 1.05;
-/// A source that is stored otherwise than its base differs from it by this much without any tuning.
-const ROUNDING_TO_BF16: f64 = 0.003;
 
 /// When a tensor is compared. The order is that of the forward pass.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,14 +65,7 @@ pub(crate) struct TensorComparison<'a> {
     left_out: Vec<&'a str>,
     report: TensorsReport,
     failures: Vec<Failure>,
-    /// Whether a tensor of the forward pass has differed from plain rounding's.
-    has_left_baseline: bool,
-    /// An entry for each quantized tensor that differs from plain rounding's.
-    independences: Vec<f64>,
-    /// For each quantized tensor, its error over plain rounding's.
-    error_ratios: Vec<f64>,
-    /// An entry for each tensor that differs from the base's.
-    update_shares: Vec<f64>,
+    resemblance: Resemblance,
 }
 
 impl<'a> TensorComparison<'a> {
@@ -98,16 +88,13 @@ impl<'a> TensorComparison<'a> {
             left_out: Vec::new(),
             report: TensorsReport::default(),
             failures: Vec::new(),
-            has_left_baseline: false,
-            independences: Vec::new(),
-            error_ratios: Vec::new(),
-            update_shares: Vec::new(),
+            resemblance: Resemblance::default(),
         }
     }
 
     /// Whether all that runs of the candidate has been plain rounding so far, value for value.
     pub fn is_baseline_so_far(&self) -> bool {
-        !self.has_left_baseline
+        !self.resemblance.has_left_baseline
     }
 
     /// Compares the tensors that are still waiting, up to and including those of `last`.
@@ -142,36 +129,9 @@ impl<'a> TensorComparison<'a> {
             self.record(pair);
         }
         if let Some(base) = self.base {
-            let shares: Vec<_> =
-                pairs.par_iter().map(|pair| self.update_share(pair, base)).collect::<Result<_, _>>()?;
-            self.update_shares.extend(shares.into_iter().flatten());
+            self.resemblance.add_updates(&self.measure, &pairs, base)?;
         }
         Ok(())
-    }
-
-    /// The projection of the candidate's change from the base on the source's. `None` if the tensor was not tuned.
-    fn update_share(&self, pair: &Pair, base: &BaseWeights) -> Result<Option<f64>, Error> {
-        let source = pair.source();
-        let Some(original) = base.counterpart(source).filter(|_| pair.weights.into_iter().all(is_numeric)) else {
-            return Ok(None);
-        };
-        let [_, columns] = source.matrix();
-        let mut update_squares = 0.0;
-        let mut kept = 0.0;
-        for rows in bands(pair.weights) {
-            let base_values = base.read(source, rows.clone())?.values(self.measure.kernels);
-            self.measure.each_row(pair.weights, rows.clone(), &pair.factors, |row| {
-                let base_row = &base_values[(row.first - rows.start) * columns..];
-                for ((tuned, converted), original) in row.source.iter().zip(row.candidate).zip(base_row) {
-                    update_squares += f64::from((tuned - original) * (tuned - original));
-                    kept += f64::from((tuned - original) * (converted - original));
-                }
-            })?;
-        }
-        let is_stored_alike = source.is_merged() || source.storage() == original.storage();
-        let untuned = if is_stored_alike { 0.0 } else { ROUNDING_TO_BF16 };
-        let is_tuned = update_squares > untuned * untuned * pair.difference.judged.source_squares;
-        Ok(is_tuned.then(|| kept / update_squares).filter(|share| share.is_finite()))
     }
 
     fn measure_pair(&self, weights: [&'a Weight; 2]) -> Result<Pair<'a>, Error> {
@@ -213,18 +173,8 @@ impl<'a> TensorComparison<'a> {
             }
             self.fail(candidate, fault);
         }
-        let difference = &pair.difference;
-        let is_run = !candidate.spec.site.draft && !matches!(candidate.spec.role, Role::Vision | Role::Other);
-        self.has_left_baseline |= is_run && (difference.apart_squares != 0.0 || !pair.factors.is_identity());
-        if candidate.is_quantized() {
-            self.error_ratios.push(pair.error() / pair.baseline_error().max(f64::MIN_POSITIVE));
-        }
-        if candidate.is_quantized() && difference.apart_squares > 0.0 {
-            // Independent errors of one size are twice as far from each other, in squares, as from zero.
-            let independent_squares = 2.0 * difference.baseline.error_squares * (1.0 - difference.plain_share);
-            self.independences.push((difference.apart_squares / independent_squares).min(1.0));
-        }
-        let relative_error = difference.whole;
+        self.resemblance.add(pair);
+        let relative_error = pair.difference.whole;
         if relative_error == 0.0 {
             self.report.identical += u64::from(pair.factors.is_identity());
             return;
@@ -259,14 +209,13 @@ impl<'a> TensorComparison<'a> {
     /// Call it once everything is compared.
     pub fn finish(self) -> TensorFindings {
         let warnings = [self.extra_tensors_warning(), self.left_out_warning()].into_iter().flatten().collect();
-        let mean_independence = self.independences.iter().sum::<f64>() / self.independences.len().max(1) as f64;
         TensorFindings {
             report: self.report,
             failures: self.failures,
             warnings,
-            independence: mean_independence,
-            is_plain: median(self.error_ratios).is_some_and(|ratio| ratio < PLAIN_ERROR_RATIO),
-            update_kept: median(self.update_shares),
+            independence: self.resemblance.independence(),
+            is_plain: self.resemblance.is_plain(),
+            update_kept: self.resemblance.update_kept(),
         }
     }
 
@@ -284,11 +233,6 @@ impl<'a> TensorComparison<'a> {
         let count = self.left_out.len();
         Some(format!("the candidate lacks {count} tensors that are no part of the family's model, such as {example}"))
     }
-}
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
 }
 
 /// Whether one model may have this tensor when the other does not.

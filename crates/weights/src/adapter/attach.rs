@@ -1,17 +1,18 @@
-//! Finds the weights that an adapter's tensors belong to. Every tensor must find one, and fit it.
+//! Gives a model's weights the steps that merge an adapter. Every tensor of the adapter must find a target, and fit it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use narrowcast_arch::{Architecture, ExpertStorage, Role};
+use narrowcast_arch::{ExpertStorage, Role};
 use narrowcast_checkpoint::{AdapterFolder, Tensor};
 use serde_json::Value;
 
 use super::config::AdapterConfig;
 use super::entries::{Entries, Factors};
 use super::merge::Step;
+use super::target::{Target, TargetWeight, Targets};
 use super::view::View;
-use crate::stacks::{DOWN_STACK, INPUT_STACK, expert_name, parts_of_stack};
+use crate::stacks::{DOWN_STACK, INPUT_STACK};
 use crate::{Error, Model};
 
 const OWN_BASE: &str = "Use the base that the adapter was trained on";
@@ -40,8 +41,8 @@ impl Model<'_> {
         if lacks_head {
             self.add_head_copy();
         }
-        let places = self.weights.iter().map(|weight| weight.spec.name.clone()).zip(0..).collect();
-        Attachment { model: self, config: &config, places, is_head_shared }.attach(&entries)?;
+        let targets = Targets::of(self);
+        Attachment { model: self, config: &config, targets, is_head_shared }.attach(&entries)?;
         self.follow_vocabulary(folder)?;
         let is_merged = |role| self.outside_layers(role).is_some_and(|weight| weight.is_merged());
         let may_differ = is_merged(Role::Embedding) || is_merged(Role::Head);
@@ -86,30 +87,10 @@ impl Model<'_> {
     }
 }
 
-/// The weights that one of the trained model's parameters holds.
-struct Target {
-    /// The parameter's name there.
-    parameter: String,
-    weights: Vec<TargetWeight>,
-    /// `None` unless it is a stack.
-    experts: Option<usize>,
-    /// The rows and columns of the parameter, or of one expert's part of it.
-    matrix: [usize; 2],
-}
-
-struct TargetWeight {
-    /// Among the model's weights.
-    place: usize,
-    expert: usize,
-    /// Where it starts in its expert's part, since that may hold both gate and up.
-    first_row: usize,
-}
-
 struct Attachment<'a, 'b> {
     model: &'a mut Model<'b>,
     config: &'a AdapterConfig,
-    /// Each weight's place, by its published name.
-    places: HashMap<String, usize>,
+    targets: Targets,
     /// Whether the head and the embedding were one parameter in training.
     is_head_shared: bool,
 }
@@ -152,31 +133,7 @@ impl Attachment<'_, '_> {
     }
 
     fn find(&self, parameter: &str) -> Option<Target> {
-        let name = self.model.family.map_or(parameter.to_owned(), |family| (family.published_name)(parameter));
-        let experts = self.model.architecture.as_ref().and_then(Architecture::experts);
-        let stack = experts.and_then(|experts| Some((experts.count, parts_of_stack(experts, &name)?)));
-        let Some((count, (block, parts))) = stack else { return self.single(parameter, *self.places.get(&name)?) };
-        let [rows, columns] = self.model.weights[*self.places.get(&expert_name(block, 0, parts[0]))?].matrix();
-        let mut weights = Vec::new();
-        for expert in 0..count {
-            for (index, part) in parts.iter().enumerate() {
-                let place = *self.places.get(&expert_name(block, expert, part))?;
-                weights.push(TargetWeight { place, expert, first_row: index * rows });
-            }
-        }
-        Some(Target {
-            parameter: parameter.to_owned(),
-            weights,
-            experts: Some(count),
-            matrix: [parts.len() * rows, columns],
-        })
-    }
-
-    fn single(&self, parameter: &str, place: usize) -> Option<Target> {
-        let weight = &self.model.weights[place];
-        let weights = vec![TargetWeight { place, expert: 0, first_row: 0 }];
-        let target = Target { parameter: parameter.to_owned(), weights, experts: None, matrix: weight.matrix() };
-        (weight.is_readable() && weight.values() > 0).then_some(target)
+        self.targets.find(self.model, parameter)
     }
 
     /// The head, for the embedding that it shared a parameter with, or the other way round, unless the adapter has a
@@ -188,9 +145,10 @@ impl Attachment<'_, '_> {
             _ => return None,
         };
         let name = &self.model.outside_layers(role).filter(|_| self.is_head_shared)?.spec.name;
-        let place = self.places[name];
+        let partner = self.targets.single(self.model, name, name)?;
         let mut others = named.keys().filter_map(|key| self.find(&format!("{key}{suffix}")));
-        if others.any(|other| other.weights[0].place == place) { None } else { self.single(name, place) }
+        let is_named = others.any(|other| other.weights[0].place == partner.weights[0].place);
+        (!is_named).then_some(partner)
     }
 
     /// A view of a tensor that must have this shape, in rows of `columns` values.
