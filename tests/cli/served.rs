@@ -39,7 +39,7 @@ fn a_changed_setting_fails_and_is_named() {
         ("config.json", "/max_position_embeddings", json!(128), "context length"),
         (
             "config.json",
-            "/quantization_config/ignored_layers",
+            "/quantization_config/ignore",
             json!(["model.layers.0.mlp.down_proj"]),
             "layers.0.mlp.down_proj",
         ),

@@ -53,7 +53,7 @@ struct TextSize {
 
 #[derive(Clone, Copy, Deserialize)]
 struct Divergence {
-    mean_kl: Option<f64>,
+    mean_kl: f64,
     kl_standard_error: Option<f64>,
 }
 
@@ -69,7 +69,9 @@ impl Previous {
         }
         let report: Report = match json::parse(&bytes) {
             Ok(report) => report,
-            Err(error) => return refuse(format!("is not a report of `verify --json`: {error}. Name one")),
+            Err(error) => {
+                return refuse(format!("is not a report of `verify --json` that has passed: {error}. Name one"));
+            }
         };
         if !report.passed {
             return refuse("is of a candidate that failed. Name the report of the last release".into());
@@ -137,7 +139,7 @@ pub(crate) fn check_previous(texts: &[TextFigures], previous: &[&PreviousText], 
             compared.push((" on the assistant's turns", now.mean_kl, now.kl_standard_error, then));
         }
         for (part, mean_kl, error, then) in compared {
-            let earlier_kl = then.mean_kl.unwrap_or(f64::INFINITY);
+            let earlier_kl = then.mean_kl;
             // `max` turns a single token's NaN into 0.
             let error_of_gap = error.max(0.0).hypot(then.kl_standard_error.unwrap_or(0.0));
             if mean_kl > MARGIN * earlier_kl + NEGLIGIBLE_KL + STANDARD_ERRORS * error_of_gap {
