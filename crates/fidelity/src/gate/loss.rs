@@ -9,9 +9,9 @@ use crate::{LossLevel, LossReport, TextFigures};
 /// Each level, the mean KL divergence up to which it reaches, and what is known to cost as much.
 const MARKS: [(LossLevel, f64, &str); 4] = [
     (LossLevel::Negligible, NEGLIGIBLE_KL, "no more than rounding to BF16 costs"),
-    (LossLevel::Small, 0.05, "within what FP8 costs small models (0.01 to 0.03)"),
+    (LossLevel::Small, 0.05, "within what FP8 costs small models (0.01 to 0.05)"),
     (LossLevel::Moderate, 0.15, "about what calibrated MXFP4 costs small models (0.05 to 0.14)"),
-    (LossLevel::Heavy, f64::INFINITY, "at least what plain MXFP4 costs small models (0.2 to 0.5)"),
+    (LossLevel::Heavy, f64::INFINITY, "more than calibrated MXFP4 costs small models (0.05 to 0.14)"),
 ];
 /// The loss is heavy, whatever the divergence, if no more than this share of the source's reproduced turns is left.
 const HEAVY_TURNS_LEFT: f64 = 0.75;
