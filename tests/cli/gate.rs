@@ -99,6 +99,8 @@ fn slight_damage_to_a_tensor_is_named() {
     };
     fails_with("--scheme fp8-block", &scale_by(1.02), "times its source");
     fails_with("--scheme fp8-block --calibration ids.jsonl", &scale_by(1.06), "times its source");
+    let cut_short = |model: &mut Model| model.tensor(DOWN).data.iter_mut().for_each(|code| *code &= !1);
+    fails_with("--scheme fp8-block", &cut_short, "times its source");
     let lose_groups = |model: &mut Model| {
         model.tensor(&format!("{DOWN}_packed")).data.chunks_mut(16).step_by(33).for_each(|group| group.fill(0))
     };

@@ -15,9 +15,9 @@ const CALIBRATED_MARGIN: f64 = 3.3;
 const LARGEST_BASELINE: f64 = 2.5;
 /// How much further than the whole tensor one row or block may be off.
 const PART_ALLOWANCE: f64 = 2.5;
-/// A calibration's changes bring some gain with them: up to this many times their size, or the format's usual error if
-/// that is less. The second is as far as error propagation moves a row.
-const GAIN_OF_CHANGES: f64 = 1.5;
+/// The most gain that a calibration may bring, in multiples of the format's usual error. It is as far as error
+/// propagation moves a row.
+const LARGEST_CALIBRATED_GAIN: f64 = 1.5;
 /// Noise in a small tensor looks like a gain, up to so many standard errors.
 const GAIN_STANDARD_ERRORS: f64 = 5.0;
 /// Where a row's inputs are nearly silent, GPTQ takes a few of its groups far off. No more than this share of a tensor's.
@@ -98,7 +98,8 @@ impl<'a> Pair<'a> {
         let noise_squares = (self.error().powi(2) - judged.gain().powi(2)).max(0.0);
         let changes = (noise_squares - self.baseline_error().powi(2)).max(0.0).sqrt();
         let standard_error = (noise_squares / judged.count as f64).sqrt();
-        let limit = self.tolerance.gain + GAIN_OF_CHANGES * changes.min(usual) + GAIN_STANDARD_ERRORS * standard_error;
+        let of_changes = (self.tolerance.gain_of_changes * changes).min(LARGEST_CALIBRATED_GAIN * usual);
+        let limit = self.tolerance.gain + of_changes + GAIN_STANDARD_ERRORS * standard_error;
         // What is mostly noise is no scaled copy of the source.
         let is_scaled_copy = changes < (1.0 + gain).abs() * CALIBRATED_MARGIN * usual;
         (gain.abs() > limit && is_scaled_copy).then(|| {

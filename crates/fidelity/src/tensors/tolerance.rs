@@ -10,6 +10,9 @@ pub(crate) struct Tolerance {
     pub usual_error: f64,
     /// How far the gain may be from plain rounding's. Other rules for the scales clip more values or fewer.
     pub gain: f64,
+    /// How much more, as a share of the error that a calibration has added. Sound ones have shown up to 0.42. Codes
+    /// that were cut short show about 1 in FP8, which sets its limit.
+    pub gain_of_changes: f64,
     /// In a plainly rounded tensor, how much error a group may have beyond plain rounding's.
     pub plain_group: f64,
     /// In any other, how much of a group may be lost or added.
@@ -17,12 +20,30 @@ pub(crate) struct Tolerance {
 }
 
 /// Its error is that of two roundings to BF16, as a merge or a rescaling takes.
-const UNQUANTIZED: Tolerance =
-    Tolerance { name: "unquantized", usual_error: 0.0033, gain: 0.002, plain_group: 0.004, calibrated_group: 0.05 };
-const FP8: Tolerance =
-    Tolerance { name: "fp8", usual_error: 0.0265, gain: 0.008, plain_group: 0.1, calibrated_group: 0.9 };
-const MXFP4: Tolerance =
-    Tolerance { name: "mxfp4", usual_error: 0.115, gain: 0.035, plain_group: 0.4, calibrated_group: 5.0 };
+const UNQUANTIZED: Tolerance = Tolerance {
+    name: "unquantized",
+    usual_error: 0.0033,
+    gain: 0.002,
+    gain_of_changes: 1.5,
+    plain_group: 0.004,
+    calibrated_group: 0.05,
+};
+const FP8: Tolerance = Tolerance {
+    name: "fp8",
+    usual_error: 0.0265,
+    gain: 0.008,
+    gain_of_changes: 0.65,
+    plain_group: 0.1,
+    calibrated_group: 0.9,
+};
+const MXFP4: Tolerance = Tolerance {
+    name: "mxfp4",
+    usual_error: 0.115,
+    gain: 0.035,
+    gain_of_changes: 1.5,
+    plain_group: 0.4,
+    calibrated_group: 5.0,
+};
 
 impl Tolerance {
     pub fn of(weight: &Weight) -> &'static Self {
