@@ -69,7 +69,8 @@ fn every_scheme_gains() {
 #[test]
 fn the_proof_is_what_verify_finds_in_the_files() {
     let work = prepared(&Model::lively("gemma2"));
-    let record = work.convert(&format!("source out {CALIBRATE} --sequences 10"))["calibration"].clone();
+    let record =
+        work.convert(&format!("source out {CALIBRATE} --sequences 10 --full-precision"))["calibration"].clone();
     assert!(record["sequences"] == 10 && record["held_out"]["tokens"] == 128, "{record}");
     let data = fs::read_to_string(work.path("data.jsonl")).unwrap();
     work.write("held.jsonl", Vec::from_iter(data.lines().skip(10)).join("\n"));
@@ -78,6 +79,18 @@ fn the_proof_is_what_verify_finds_in_the_files() {
         let found = number(&work.verify(&format!("source {out} --text held.jsonl --activations=false"))["mean_kl"]);
         assert!((found / number(&record["held_out"][key]) - 1.0).abs() < 1e-3, "{key}");
     }
+}
+
+/// The held-out text runs at the calibration's precision, so by default its figures carry that rounding too.
+#[test]
+fn mixed_precision_hardly_moves_the_held_out_figures() {
+    let work = prepared(&Model::lively("gemma2"));
+    let [mixed, full] = [("mixed", ""), ("full", "--full-precision")].map(|(out, flag)| {
+        let report = work.convert(&format!("source {out} {CALIBRATE} --sequences 10 {flag}"));
+        assert_eq!(report["recipe"]["full_precision"] == true, out == "full");
+        number(&report["calibration"]["held_out"]["rtn_mean_kl"])
+    });
+    assert!((mixed / full - 1.0).abs() < 0.03, "{mixed} against {full}");
 }
 
 #[test]
@@ -149,7 +162,8 @@ fn kv_scales_cover_what_is_cached() {
     let work = prepared(&source);
     work.write("data.jsonl", json!({"input_ids": [9]}).to_string());
     let plain = work.converted("--scheme fp8-channel");
-    let mut out = work.converted("--scheme fp8-channel --kv-scales --method rtn --calibration data.jsonl");
+    let mut out =
+        work.converted("--scheme fp8-channel --kv-scales --method rtn --calibration data.jsonl --full-precision");
     // The first token is not rotated, so the first layer caches plain projections of its embedding.
     let weights = plain.decoded();
     let embedding = &weights["model.embed_tokens.weight"][9 * 256..][..256];

@@ -2,20 +2,38 @@
 
 use serde_json::{Value, json};
 
+use crate::{Architecture, Config, Family};
+
 /// The vocabulary of each of them.
 pub const VOCABULARY: usize = 512;
 
 /// One layer of each of some published models.
-pub fn benchmarks() -> [(&'static str, Value); 4] {
+pub fn benchmarks() -> [(&'static str, Value); 5] {
+    let deepseek = json!({
+        "n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 0,
+        "moe_intermediate_size": 2048, "n_shared_experts": 1, "q_lora_rank": 1536, "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "num_nextn_predict_layers": 0,
+    });
     [
         (
             "qwen3-30b-a3b",
-            layer("qwen3_moe", 2048, [32, 4, 128], json!({"num_experts": 128, "moe_intermediate_size": 768})),
+            layer(
+                "qwen3_moe",
+                2048,
+                [32, 4, 128],
+                json!({"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}),
+            ),
         ),
         (
             "qwen3-235b-a22b",
-            layer("qwen3_moe", 4096, [64, 4, 128], json!({"num_experts": 128, "moe_intermediate_size": 1536})),
+            layer(
+                "qwen3_moe",
+                4096,
+                [64, 4, 128],
+                json!({"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536}),
+            ),
         ),
+        ("deepseek-v3", layer("deepseek_v3", 7168, [128, 128, 64], deepseek)),
         ("llama-3-8b", layer("llama", 4096, [32, 8, 128], json!({"intermediate_size": 14336}))),
         ("smollm2-135m", layer("llama", 576, [9, 3, 64], json!({"intermediate_size": 1536}))),
     ]
@@ -48,6 +66,12 @@ pub fn small_families() -> [Value; 3] {
         layer("deepseek_v3", 64, [2, 2, 16], latent),
         layer("gemma2", 64, [2, 1, 32], json!({"num_hidden_layers": 2, "sliding_window": 9})),
     ]
+}
+
+/// The layers of one of these configs.
+pub fn architecture(config: &Value) -> Architecture {
+    let read = || Family::named(config["model_type"].as_str()?)?.architecture(Config(config.as_object()?)).ok();
+    read().expect("our own configs are valid")
 }
 
 fn layer(family: &str, hidden: usize, [heads, kv_heads, head_size]: [usize; 3], own: Value) -> Value {

@@ -1,21 +1,18 @@
 //! The state between layers: each model's residual stream, and the findings.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use narrowcast_arch::Role;
 use narrowcast_codec::{E4M3, Loss};
-use narrowcast_compute::{Backend, tiles};
-use narrowcast_decoder::{ActivationStore, Batch, CachePeaks, Decoder, LayerRunner};
-use narrowcast_weights::StashedWeight;
+use narrowcast_compute::{Backend, RowFormat, tiles};
+use narrowcast_decoder::{ActivationPool, ActivationStore, Batch, CachePeaks, Decoder, LayerRunner};
+use narrowcast_weights::{StashedWeight, Weight};
 
 use crate::layer::{BothModels, LayerCalibration};
 use crate::plain_rounding::PlainRounding;
-use crate::setup::chunks;
 use crate::survey::{digest, survey};
-use crate::{CalibrationSetup, Error, Findings, Treatment, held_out};
+use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out};
 
-/// How many rows of a stream are saved or restored at once, so that no second copy of the whole is needed.
-const SAVED_ROWS: usize = 256;
 /// The source, the calibrated model and the plainly rounded one.
 const HELD_OUT_STREAMS: usize = 3;
 
@@ -23,30 +20,36 @@ const DRAFT_LAYER: &str = "rounded to nearest: text does not run a multi-token-p
 
 /// A calibration in progress.
 pub struct Calibration<'a, B: Backend> {
-    backend: &'a B,
+    /// At the setup's precision.
+    backend: B,
     setup: &'a CalibrationSetup<'a>,
+    pool: Arc<ActivationPool<B>>,
     source: Decoder<'a, B>,
     /// The source, with the stash's weights in place of its own.
     quantized: Decoder<'a, B>,
     /// The source's and the quantized model's. Without GPTQ, the second alone.
-    streams: Vec<ActivationStore<'a, B>>,
+    streams: Vec<ActivationStore<B>>,
     /// Those two on the held-out tokens, and the plainly rounded model's. Empty if no tokens are held out.
-    held_out_streams: Vec<ActivationStore<'a, B>>,
+    held_out_streams: Vec<ActivationStore<B>>,
     /// What it has learned.
     pub findings: Findings,
 }
 
 impl<'a, B: Backend> Calibration<'a, B> {
     /// With the findings of an earlier run, follow with [`Self::restore`].
-    pub fn new(backend: &'a B, setup: &'a CalibrationSetup<'a>, findings: Findings) -> Result<Self, Error> {
+    pub fn new(backend: &B, setup: &'a CalibrationSetup<'a>, findings: Findings) -> Result<Self, Error> {
         let stream_count = if setup.gptq { 2 } else { 1 };
+        let backend = backend.with_precision(setup.precision);
+        let pool = ActivationPool::new(&backend, setup.memory.tiers, setup.scratch);
+        // The streams come first and so get the fastest memory, since experts read and change their rows out of order.
         Ok(Self {
-            backend,
             setup,
-            streams: new_streams(backend, setup, setup.sequences, stream_count)?,
-            held_out_streams: new_streams(backend, setup, setup.held_out, HELD_OUT_STREAMS)?,
-            source: setup.decoder(backend),
-            quantized: setup.decoder(backend).with_overrides(setup.stash),
+            streams: new_streams(&pool, setup, setup.sequences, stream_count)?,
+            held_out_streams: new_streams(&pool, setup, setup.held_out, HELD_OUT_STREAMS)?,
+            source: setup.decoder(&backend),
+            quantized: setup.decoder(&backend).with_overrides(setup.stash),
+            backend,
+            pool,
             findings,
         })
     }
@@ -71,8 +74,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
             return Ok(());
         }
         for stream in self.streams.iter().chain(&self.held_out_streams) {
-            let [tokens, _] = stream.shape;
-            for rows in tiles(0..tokens, SAVED_ROWS) {
+            for rows in tiles(0..stream.rows, self.setup.memory.sizes.chunk_tokens) {
                 let values = self.backend.download(stream.read(rows)?.view()).map_err(Error::from)?;
                 write(bytemuck::cast_slice(&values))?;
             }
@@ -86,8 +88,8 @@ impl<'a, B: Backend> Calibration<'a, B> {
             return Ok(());
         }
         for stream in self.streams.iter_mut().chain(&mut self.held_out_streams) {
-            let [tokens, hidden] = stream.shape;
-            for rows in tiles(0..tokens, SAVED_ROWS) {
+            let hidden = stream.format.columns;
+            for rows in tiles(0..stream.rows, self.setup.memory.sizes.chunk_tokens) {
                 let mut values = vec![0.0; rows.len() * hidden];
                 read(bytemuck::cast_slice_mut(&mut values))?;
                 let piece = self.backend.upload(values, hidden).map_err(Error::from)?;
@@ -101,40 +103,45 @@ impl<'a, B: Backend> Calibration<'a, B> {
     pub fn step(&mut self) -> Result<(), Error> {
         let setup = self.setup;
         let index = self.findings.layers();
+        (setup.begin_phase)(Phase::Reading);
         let weights = survey(setup, index)?;
         if index == 0 {
-            self.embed()?;
+            embed(setup, &self.source, setup.sequences, &mut self.streams)?;
+            embed(setup, &self.source, setup.held_out, &mut self.held_out_streams)?;
         }
         let plain_rounding = PlainRounding::new(setup, index);
-        let peaks = CachePeaks::default();
-        let plainly_rounded = setup.decoder(self.backend).with_overrides(&plain_rounding);
+        let plainly_rounded = setup.decoder(&self.backend).with_overrides(&plain_rounding);
+        let peaks = self.kv_scales(index).next().map(|_| CachePeaks::new(&self.backend)).transpose()?;
 
-        let calibration_chunks = chunks::<B>(setup.sequences);
         let loads = if setup.gptq {
             let streams: &mut BothModels<B> =
                 self.streams.as_mut_slice().try_into().expect("GPTQ keeps a stream for each of its two models");
             let layer = LayerCalibration {
-                backend: self.backend,
+                backend: &self.backend,
                 setup,
+                pool: &self.pool,
                 index,
                 weights: &weights,
                 sites: setup.layer(index).smoothing_sites(setup.runnable.architecture.hidden),
-                chunks: &calibration_chunks,
-                source: self.source.layer(index),
-                quantized: self.quantized.layer(index).watched(&peaks),
+                chunks: &setup.chunks(setup.sequences),
+                decoders: [&self.source, &self.quantized],
+                layers: [self.source.layer(index), self.quantized.layer(index).watched(peaks.as_ref())],
                 findings: Mutex::new(&mut self.findings),
             };
-            self.source.ahead(index, || layer.run(streams))?
+            layer.run(streams)?
         } else {
-            let layer = plainly_rounded.layer(index).watched(&peaks);
-            advance(setup, index, &layer, &calibration_chunks, &mut self.streams[0])?
+            let layer = plainly_rounded.layer(index).watched(peaks.as_ref());
+            advance(setup, index, &layer, &setup.passes(setup.sequences), &mut self.streams[0])?
         };
 
+        (setup.begin_phase)(Phase::HeldOut);
         let decoders = [&self.source, &self.quantized, &plainly_rounded];
         for (decoder, stream) in decoders.into_iter().zip(&mut self.held_out_streams) {
-            advance(setup, index, &decoder.layer(index), &chunks::<B>(setup.held_out), stream)?;
+            advance(setup, index, &decoder.layer(index), &setup.passes(setup.held_out), stream)?;
         }
-        self.stash_kv_scales(index, &peaks)?;
+        if let Some(peaks) = peaks {
+            self.stash_kv_scales(index, peaks.get()?)?;
+        }
         self.findings.digests.push(digest(&weights));
         self.findings.loads.push(loads);
         if self.is_finished() {
@@ -143,23 +150,16 @@ impl<'a, B: Backend> Calibration<'a, B> {
         Ok(())
     }
 
-    /// Starts every stream from the source's embedding.
-    fn embed(&mut self) -> Result<(), Error> {
-        for stream in &mut self.streams {
-            self.setup.embed(&self.source, self.setup.sequences, stream)?;
-        }
-        for stream in &mut self.held_out_streams {
-            self.setup.embed(&self.source, self.setup.held_out, stream)?;
-        }
-        Ok(())
+    /// The tensors for a layer's KV-cache scales, if those are to be measured.
+    fn kv_scales(&self, layer: usize) -> impl Iterator<Item = &'a Weight> + use<'a, B> {
+        self.setup.runnable.model.weights.iter().filter(move |weight| {
+            weight.spec.role == Role::KvScale && weight.is_measured() && weight.spec.site.layer == Some(layer)
+        })
     }
 
     /// Each scale maps the largest magnitude that the layer cached to FP8's largest value.
-    fn stash_kv_scales(&self, layer: usize, peaks: &CachePeaks) -> Result<(), Error> {
-        let scale_tensors = self.setup.runnable.model.weights.iter().filter(|weight| {
-            weight.spec.role == Role::KvScale && weight.is_measured() && weight.spec.site.layer == Some(layer)
-        });
-        for (weight, peak) in scale_tensors.zip(peaks.get()) {
+    fn stash_kv_scales(&self, layer: usize, peaks: [f32; 2]) -> Result<(), Error> {
+        for (weight, peak) in self.kv_scales(layer).zip(peaks) {
             if !peak.is_finite() {
                 return Err(self.setup.overflow());
             }
@@ -180,7 +180,9 @@ impl<'a, B: Backend> Calibration<'a, B> {
         }
         if !self.held_out_streams.is_empty() {
             let counted = self.setup.counted_held_out;
-            self.findings.held_out = held_out::evaluate(self.backend, &self.source, &self.held_out_streams, counted)?;
+            let pass_tokens = self.setup.memory.sizes.pass_tokens;
+            self.findings.held_out =
+                held_out::evaluate(&self.backend, &self.source, &self.held_out_streams, counted, pass_tokens)?;
         }
         self.streams.clear();
         self.held_out_streams.clear();
@@ -188,18 +190,35 @@ impl<'a, B: Backend> Calibration<'a, B> {
     }
 }
 
-/// `count` streams of zeros for some sequences, or none if those have no tokens.
-fn new_streams<'a, B: Backend>(
-    backend: &'a B,
-    setup: &CalibrationSetup<'a>,
+/// `count` streams for some sequences, or none if those have no tokens.
+fn new_streams<B: Backend>(
+    pool: &Arc<ActivationPool<B>>,
+    setup: &CalibrationSetup,
     sequences: &[Vec<u32>],
     count: usize,
-) -> Result<Vec<ActivationStore<'a, B>>, Error> {
+) -> Result<Vec<ActivationStore<B>>, Error> {
     let tokens: usize = sequences.iter().map(Vec::len).sum();
     if tokens == 0 {
         return Ok(Vec::new());
     }
-    (0..count).map(|_| setup.activation_store(backend, [tokens, setup.runnable.architecture.hidden])).collect()
+    (0..count).map(|_| ActivationStore::new(pool, tokens, RowFormat::f32(setup.runnable.architecture.hidden))).collect()
+}
+
+/// Starts the streams of some sequences from the source's embedding.
+fn embed<B: Backend>(
+    setup: &CalibrationSetup,
+    source: &Decoder<B>,
+    sequences: &[Vec<u32>],
+    streams: &mut [ActivationStore<B>],
+) -> Result<(), Error> {
+    let ids = sequences.concat();
+    for Batch { tokens, .. } in setup.chunks(sequences) {
+        let values = source.embed(&ids[tokens.clone()])?;
+        for stream in streams.iter_mut() {
+            stream.write(tokens.start, values.view())?;
+        }
+    }
+    Ok(())
 }
 
 /// Takes a stream through a layer as it stands. Gives each expert's load.

@@ -13,15 +13,15 @@ pub(crate) fn evaluate<B: Backend>(
     decoder: &Decoder<B>,
     streams: &[ActivationStore<B>],
     counted: &[usize],
+    pass_tokens: usize,
 ) -> Result<Option<HeldOutResult>, Error> {
     if counted.is_empty() {
         return Ok(None);
     }
-    let [tile_tokens, _] = HEAD_TILE;
     let mut mean_kl = [0.0; 2];
     let mut top1 = [0.0; 2];
     let mut kl_gaps = Vec::with_capacity(counted.len());
-    for tokens in counted.chunks(tile_tokens) {
+    for tokens in counted.chunks(pass_tokens) {
         let sums = compare_with_source(backend, decoder, streams, tokens)?;
         let [calibrated_sums, plain_sums] = &sums;
         for ((&token, calibrated), plain) in tokens.iter().zip(calibrated_sums).zip(plain_sums) {
@@ -55,16 +55,20 @@ fn compare_with_source<B: Backend>(
         states.push(decoder.finish(stream.gather(tokens)?.view())?);
     }
     let (source_states, quantized_states) = states.split_first().expect("the source has a stream");
-    let no_targets = vec![None; tokens.len()];
-    let [_, tile_columns] = HEAD_TILE;
-    let mut sums = [Vec::new(), Vec::new()];
-    for tile in tiles(0..decoder.runnable.architecture.vocab, tile_columns) {
-        let source_logits = decoder.logits(source_states.view(), tile.clone())?;
-        for (model_sums, model_states) in sums.iter_mut().zip(quantized_states) {
-            let logits = decoder.logits(model_states.view(), tile.clone())?;
-            let tile_sums = backend.compare_logits([source_logits.view(), logits.view()], &no_targets)?;
-            LogitSums::extend(model_sums, tile_sums, tile.start);
+    let [tile_tokens, tile_columns] = HEAD_TILE;
+    let row_tiles = Vec::from_iter(tiles(0..tokens.len(), tile_tokens));
+    let mut sums = [(); 2].map(|()| vec![Vec::new(); row_tiles.len()]);
+    for vocabulary in tiles(0..decoder.runnable.architecture.vocab, tile_columns) {
+        let head = decoder.head_tile(vocabulary.clone())?;
+        for (index, rows) in row_tiles.iter().enumerate() {
+            let source_logits = head.logits(source_states.view().rows(rows.clone()))?;
+            for (model_sums, model_states) in sums.iter_mut().zip(quantized_states) {
+                let logits = head.logits(model_states.view().rows(rows.clone()))?;
+                let tile_sums =
+                    backend.compare_logits([source_logits.view(), logits.view()], &vec![None; rows.len()])?;
+                LogitSums::extend(&mut model_sums[index], tile_sums, vocabulary.start);
+            }
         }
     }
-    Ok(sums)
+    Ok(sums.map(|model_sums| model_sums.concat()))
 }

@@ -11,7 +11,7 @@
 //! use narrowcast_calibrate::{Calibration, CalibrationSetup, Error, Findings};
 //! use narrowcast_compute::Backend;
 //!
-//! fn calibrate<'a>(backend: &'a impl Backend, setup: &'a CalibrationSetup<'a>) -> Result<Findings, Error> {
+//! fn calibrate<'a>(backend: &impl Backend, setup: &'a CalibrationSetup<'a>) -> Result<Findings, Error> {
 //!     let mut calibration = Calibration::new(backend, setup, Findings::default())?;
 //!     while !calibration.is_finished() {
 //!         calibration.step()?;
@@ -25,10 +25,11 @@ mod findings;
 mod gptq;
 mod held_out;
 mod layer;
-mod matrix;
 mod memory;
+mod phase;
 mod plain_rounding;
 mod setup;
+mod sizes;
 mod smoothing;
 mod survey;
 
@@ -36,5 +37,6 @@ pub use narrowcast_decoder::Error;
 
 pub use calibration::Calibration;
 pub use findings::{Findings, HeldOutResult};
-pub use memory::MemoryPlan;
+pub use memory::{CalibrationSize, MemoryPlan};
+pub use phase::Phase;
 pub use setup::{CalibrationSetup, Treatment};

@@ -1,12 +1,16 @@
-//! How much memory and scratch space a calibration takes. The budget decides only where activations wait and how many
-//! experts are in progress at once.
+//! How much memory and scratch space a calibration takes. The budget decides only where activations wait, and how many
+//! experts a CPU has in progress at once.
 
-use narrowcast_compute::{MemoryBudget, MinimumMemory};
-use narrowcast_decoder::{HEAD_TILE, LayerCosts, RunnableModel, STAGED_BYTES};
+use std::collections::HashMap;
+
+use narrowcast_arch::{Architecture, Block, Branch, TensorSpec};
+use narrowcast_compute::{MemoryBudget, MinimumMemory, Precision, RowFormat, SpareMemory};
+use narrowcast_decoder::{BlockSize, DEVICE_MAPPED_BYTES, HEAD_TILE, LayerCosts, Tiers};
 
 use crate::Error;
+use crate::setup::projection_inputs;
+use crate::sizes::StepSizes;
 
-const DEFAULT_MEMORY: usize = 1536 << 20;
 const F32_BYTES: usize = size_of::<f32>();
 /// A token's id, row numbers, routes and weights, for each expert that it visits and one more.
 const TOKEN_BYTES: usize = 48;
@@ -14,92 +18,197 @@ const TOKEN_BYTES: usize = 48;
 const CALIBRATED_MODELS: usize = 2;
 /// Those two, and the plainly rounded one.
 const HELD_OUT_MODELS: usize = 3;
-/// Each calibrated model keeps a residual stream, a branch's input and its output.
-const BUFFERS_PER_MODEL: usize = 3;
-/// A chunk of both streams and of both outputs is in memory while moments are gathered.
-const GATHERED_BUFFERS: usize = 4;
-/// The Hessian, its reordered and damped copy, the factor of that, and a temporary for the reordering.
-const HESSIAN_COPIES: usize = 4;
+/// While moments are gathered, a chunk has both streams, the source's output and the wanted one.
+const STREAM_COPIES: usize = 4;
+/// It also has what the output projection reads in both models, and a rounded copy of one.
+const PROJECTION_INPUT_COPIES: usize = 3;
+/// The Hessian, its reordered and damped copy, and the factor of that.
+const HESSIAN_COPIES: usize = 3;
 /// A band of the weight as decoded, transposed, shifted, reordered and rounded.
 const BAND_COPIES: usize = 5;
 /// A norm's Hessian and its cross moments stay while its branch runs.
 const NORM_STATISTICS: usize = 2;
-/// So that a thread has the next expert at hand while its last one waits.
-const EXPERTS_PER_THREAD: usize = 2;
-/// An expert's tallest matrix can hold its gate and its up projection.
-const PARTS_PER_EXPERT_MATRIX: usize = 2;
+/// Experts that are treated differently go in different stacks. This many such kinds are allowed for.
+const EXPERT_KINDS: usize = 4;
 
-/// The division of a memory bound.
+/// What a calibration has to hold.
+pub struct CalibrationSize<'a> {
+    /// The model's shapes.
+    pub architecture: &'a Architecture,
+    /// Its tensors.
+    pub tensors: Vec<&'a TensorSpec>,
+    /// The routed experts that a token visits.
+    pub experts_per_token: usize,
+    /// The lengths of the sequences to calibrate on, and of those held out.
+    pub lengths: [Vec<usize>; 2],
+    /// Whether activations may be narrow.
+    pub precision: Precision,
+    /// What the caller holds meanwhile.
+    pub held_bytes: usize,
+}
+
+/// The division of the memory.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
-    /// The most resident memory.
+    /// The most resident memory on the host.
     pub peak_bytes: usize,
-    /// The most in the scratch folder.
-    pub scratch_bytes: usize,
+    /// The most memory of the device's own.
+    pub device_bytes: usize,
+    /// Where the activations are.
+    pub tiers: Tiers,
     /// The size of the streams that a run must save to be resumed.
     pub state_bytes: usize,
-    pub(crate) spills: bool,
-    pub(crate) experts: usize,
+    pub(crate) sizes: StepSizes,
+    /// How many stacks of experts are calibrated at once.
+    pub(crate) concurrent_stacks: usize,
+}
+
+/// What the largest sublayers of one kind take, whatever their tokens.
+#[derive(Default)]
+struct SublayerCosts {
+    /// The widest input of a matrix.
+    inputs: usize,
+    /// The values of all its matrices.
+    weights: usize,
+    /// Bytes while one of them is rounded.
+    rounding: usize,
+}
+
+impl SublayerCosts {
+    fn of<'a>(matrices: impl Iterator<Item = &'a TensorSpec>, hidden: usize, band_rows: usize) -> Self {
+        let mut costs = Self::default();
+        let mut values_by_site = HashMap::new();
+        for spec in matrices {
+            let [rows, inputs] = spec.shape[..] else { continue };
+            let band_values = BAND_COPIES * rows.min(band_rows);
+            let rounding = F32_BYTES * inputs * (HESSIAN_COPIES * inputs + hidden + band_values) + rows * inputs;
+            let values = values_by_site.entry(spec.site).or_insert(0);
+            *values += rows * inputs;
+            costs = Self {
+                inputs: costs.inputs.max(inputs),
+                weights: costs.weights.max(*values),
+                rounding: costs.rounding.max(rounding),
+            };
+        }
+        costs
+    }
+
+    /// A stack gathers Hessians and cross moments from chunks of `tokens`. Then it factors those, and rounds its weights.
+    fn bytes(&self, stacked: usize, tokens: usize, forward_bytes: usize, [hidden, width]: [usize; 2]) -> usize {
+        let moment_bytes = F32_BYTES * (STREAM_COPIES * hidden + PROJECTION_INPUT_COPIES * width);
+        let token_bytes = moment_bytes.max(forward_bytes + F32_BYTES * hidden);
+        let gathering = F32_BYTES * (self.inputs * (self.inputs + hidden) + self.weights);
+        (tokens * token_bytes + stacked * gathering).max(stacked * self.rounding)
+    }
 }
 
 impl MemoryPlan {
-    /// `sequences` are those to calibrate on and those held out. The caller holds `held_bytes` meanwhile.
-    pub fn new(
-        runnable: &RunnableModel,
-        sequences: [&[Vec<u32>]; 2],
-        held_bytes: usize,
-        budget: MemoryBudget,
-    ) -> Result<Self, Error> {
-        let architecture = runnable.architecture;
+    /// Without a limit on the host, it may take a share of the machine's memory.
+    pub fn new(size: &CalibrationSize, budget: MemoryBudget) -> Result<Self, Error> {
+        let CalibrationSize { architecture, experts_per_token, held_bytes, .. } = *size;
+        let profile = budget.profile;
         let hidden = architecture.hidden;
         let costs = LayerCosts::of(architecture);
         let threads = rayon::current_num_threads();
-        let [tokens, held_out] = sequences.map(|sequences| sequences.iter().map(Vec::len).sum::<usize>());
-        let longest = sequences.into_iter().flatten().map(Vec::len).max().unwrap_or(1);
-        let chunk = budget.batch_tokens.min(tokens + held_out).max(longest);
-        let matrices = || runnable.model.weights.iter().filter(|weight| weight.spec.is_quantizable());
-        let band_rows = matrices().map(|weight| weight.matrix()[0]).max().unwrap_or(0).min(budget.batch_tokens);
-        let largest_matrix = matrices().map(|weight| weight.values()).max().unwrap_or(0);
+        let [tokens, held_out] = size.token_counts();
+        let longest = size.lengths.iter().flatten().copied().max().unwrap_or(1);
 
-        // A sublayer gathers its Hessian and cross moments from chunks. Then it factors that, and rounds bands into codes.
-        let sublayer_bytes = |token_bytes: usize, inputs: usize, code_bytes: usize| {
-            let chunks = chunk * (token_bytes + F32_BYTES * GATHERED_BUFFERS * hidden);
-            let gathering = chunks + F32_BYTES * inputs * (inputs + hidden);
-            let rounding =
-                F32_BYTES * inputs * (HESSIAN_COPIES * inputs + hidden + BAND_COPIES * band_rows) + code_bytes;
-            gathering.max(rounding)
+        let matrices = |are_routed: bool| {
+            let tensors = size.tensors.iter().copied();
+            tensors.filter(move |spec| {
+                spec.is_quantizable() && spec.site.layer.is_some() && spec.site.expert.is_some() == are_routed
+            })
         };
-        let expert_width = architecture.experts().map_or(0, |experts| experts.mlp.width);
-        let expert_matrix = PARTS_PER_EXPERT_MATRIX * expert_width * hidden;
-        let expert_bytes = sublayer_bytes(costs.expert, expert_width.max(hidden), expert_matrix);
-        let dense_bytes = sublayer_bytes(costs.mixer.max(costs.dense), costs.widest_input, largest_matrix);
-        let work = dense_bytes.max(expert_bytes).max(costs.head_bytes(HEAD_TILE[0], HELD_OUT_MODELS));
+        let dense = SublayerCosts::of(matrices(false), hidden, profile.batch_tokens);
+        // Experts that are stored transposed are rounded whole.
+        let expert = SublayerCosts::of(matrices(true), hidden, usize::MAX);
+        let sizes = StepSizes::new(&costs, expert.rounding, profile);
+        let (expert_count, expert_width) =
+            architecture.experts().map_or((0, 0), |experts| (experts.count, experts.mlp.width));
+        let stacked = sizes.stacked_experts.min(expert_count);
 
-        let most_experts = architecture.experts().map_or(1, |experts| experts.count.min(EXPERTS_PER_THREAD * threads));
-        let visits = runnable.settings.routing.map_or(0, |routing| routing.chosen) + 1;
-        let tables = runnable.table_bytes() + TOKEN_BYTES * visits * tokens;
-        // The experts of a batch have no more visits than there are tokens.
-        let expert_activations = tokens.min(most_experts * chunk) * hidden.max(expert_width);
-        let moved_activations = expert_activations.max(chunk * costs.widest_input);
+        let chunk_tokens = sizes.chunk_tokens.min(tokens.max(held_out)).max(longest);
+        let most_visits = sizes.most_padded_visits(tokens.max(held_out) * experts_per_token, expert_count);
+        let chunk_visits = sizes.chunk_visits.min(most_visits);
+        let dense_bytes = dense.bytes(1, chunk_tokens, costs.mixer.max(costs.dense), [hidden, dense.inputs]);
+        let stack_bytes = expert.bytes(stacked, chunk_visits, costs.expert, [hidden, expert_width]);
+        // A plain forward pass holds its tokens' states, and beside them one stage's temporaries or a tile of logits.
+        let pass_tokens = sizes.pass_tokens.min(tokens.max(held_out)).max(longest);
+        let stage_bytes = (chunk_tokens * costs.mixer.max(costs.dense)).max(chunk_visits * costs.expert);
+        let pass_bytes = F32_BYTES * pass_tokens * ((HELD_OUT_MODELS + 1) * hidden + 2 * expert_count)
+            + stage_bytes.max(costs.head_bytes(HEAD_TILE[0], HELD_OUT_MODELS));
+        let work = dense_bytes.max(stack_bytes).max(pass_bytes);
+
+        // Each token's routes, or the size of its stream, are gathered on the device.
+        let token_values = (2 * experts_per_token).max(1) * tokens;
+        let chunk_values =
+            (chunk_tokens * costs.widest_input).max(pass_tokens * hidden).max(chunk_visits * hidden.max(expert_width));
         let minimum = MinimumMemory {
-            fixed: held_bytes + tables + costs.fixed_bytes(threads, longest),
-            matrices: work + F32_BYTES * NORM_STATISTICS * hidden * hidden,
-            transfers: STAGED_BYTES + F32_BYTES * (largest_matrix + most_experts * expert_matrix + moved_activations),
+            fixed: held_bytes + TOKEN_BYTES * (experts_per_token + 1) * tokens + costs.fixed_bytes(threads, longest),
+            matrices: work + F32_BYTES * (NORM_STATISTICS * hidden * hidden + token_values),
+            transfers: DEVICE_MAPPED_BYTES + F32_BYTES * (dense.weights.max(stacked * expert.weights) + chunk_values),
             longest,
         };
-        let spare = budget.spare(&minimum, |needed| DEFAULT_MEMORY.max(needed))?;
+        let mut spare = budget.spare(&minimum, |needed| MemoryBudget::share_of_machine().max(needed))?;
 
-        // Beside those buffers, a token has what the output projection reads.
-        let values_per_token = CALIBRATED_MODELS * BUFFERS_PER_MODEL * hidden + costs.widest_input;
-        let activation_bytes = F32_BYTES * (tokens * values_per_token + HELD_OUT_MODELS * held_out * hidden);
-        let resident = if activation_bytes <= spare { activation_bytes } else { 0 };
-        let experts = ((work + spare - resident) / expert_bytes).min(most_experts);
+        // A CPU gives each thread an expert, in up to half of the spare memory. A GPU's stacks keep it busy one by one.
+        let most_stacks = if profile.memory.is_some() { 1 } else { threads.min(expert_count).max(1) };
+        let concurrent_stacks = ((work + spare.device / 2) / stack_bytes.max(1)).min(most_stacks);
+        let further_work = (concurrent_stacks * stack_bytes).saturating_sub(work);
+        spare.device -= further_work;
+
+        let tiers = size.divide_activations(&sizes, costs.widest_input, spare);
+        let used = SpareMemory { device: tiers.in_memory.device + further_work, ..tiers.in_memory };
         Ok(Self {
-            peak_bytes: budget.resident(&minimum, resident + (experts * expert_bytes).saturating_sub(work)),
-            scratch_bytes: activation_bytes - resident,
+            peak_bytes: budget.resident(&minimum, used),
+            device_bytes: budget.on_device(&minimum, used),
+            tiers,
             state_bytes: F32_BYTES * hidden * (CALIBRATED_MODELS * tokens + HELD_OUT_MODELS * held_out),
-            spills: resident == 0,
-            experts,
+            sizes,
+            concurrent_stacks,
         })
+    }
+}
+
+impl CalibrationSize<'_> {
+    fn token_counts(&self) -> [usize; 2] {
+        self.lengths.each_ref().map(|lengths| lengths.iter().sum())
+    }
+
+    /// The activations are the streams, and what the output projections of one branch read.
+    fn divide_activations(&self, sizes: &StepSizes, widest: usize, spare: SpareMemory) -> Tiers {
+        let [tokens, held_out] = self.token_counts();
+        let stream = RowFormat::f32(self.architecture.hidden);
+        let mut typical_store = tokens * stream.bytes();
+        if let Some(experts) = self.architecture.experts() {
+            let stack_visits = tokens * self.experts_per_token / experts.count.div_ceil(sizes.stacked_experts);
+            typical_store =
+                typical_store.min(stack_visits * projection_inputs(experts.mlp.width, self.precision).bytes());
+        }
+        let block_size = BlockSize::suiting(typical_store, widest);
+
+        let stream_blocks = CALIBRATED_MODELS * block_size.blocks_for(tokens, stream)
+            + HELD_OUT_MODELS * block_size.blocks_for(held_out, stream);
+        let branches = self.architecture.layers.iter().flat_map(|layer| layer.branches());
+        let branch_blocks = branches.map(|branch| self.branch_blocks(branch, sizes, block_size)).max().unwrap_or(0);
+        Tiers::divide(stream_blocks + branch_blocks, block_size, spare)
+    }
+
+    fn branch_blocks(&self, branch: &Branch, sizes: &StepSizes, block_size: BlockSize) -> usize {
+        let [tokens, _] = self.token_counts();
+        let blocks_for = |rows, width| block_size.blocks_for(rows, projection_inputs(width, self.precision));
+        // In a branch of one dense block, the quantized model's values take the place of the source's.
+        let dense_stores = if branch.blocks().len() == 1 { 1 } else { CALIBRATED_MODELS };
+        let blocks_of = |block: &Block| match block {
+            Block::Mixer(mixer) => dense_stores * blocks_for(tokens, mixer.output_width()),
+            Block::Mlp(mlp) => dense_stores * blocks_for(tokens, mlp.width),
+            Block::Experts(experts) => {
+                let visits = sizes.most_padded_visits(tokens * self.experts_per_token, experts.count);
+                // Each stack has stores of its own, whose last blocks are not full.
+                let stacks = (experts.count.div_ceil(sizes.stacked_experts) + EXPERT_KINDS).min(experts.count);
+                CALIBRATED_MODELS * (blocks_for(visits, experts.mlp.width) + stacks)
+            }
+        };
+        branch.blocks().iter().map(blocks_of).sum()
     }
 }

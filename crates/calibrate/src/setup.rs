@@ -4,11 +4,11 @@ use std::path::Path;
 
 use narrowcast_arch::Layer;
 use narrowcast_codec::{Format, Kernels, ScaleRule};
-use narrowcast_compute::Backend;
-use narrowcast_decoder::{ActivationStore, Batch, Decoder, LayerCosts, RunnableModel, StageLimits, pack};
+use narrowcast_compute::{Backend, Precision, RowFormat};
+use narrowcast_decoder::{Batch, Decoder, RunnableModel, pack};
 use narrowcast_weights::{Stash, Weight};
 
-use crate::{Error, MemoryPlan};
+use crate::{Error, MemoryPlan, Phase};
 
 /// What may become of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,8 @@ pub struct CalibrationSetup<'a> {
     pub gptq: bool,
     /// Whether smoothing scales may be merged into the weights.
     pub smooth: bool,
+    /// That of the forward passes and of the sums over tokens. Factorizations and GPTQ itself are always f32.
+    pub precision: Precision,
     /// How the memory is divided.
     pub memory: MemoryPlan,
     /// For activations, if they spill.
@@ -47,6 +49,8 @@ pub struct CalibrationSetup<'a> {
     pub kernels: Kernels,
     /// Is called with the source's size of each weight that has been quantized.
     pub progress: &'a (dyn Fn(u64) + Sync),
+    /// Is called at the start of each phase. Where a CPU has several experts in progress, their phases overlap.
+    pub begin_phase: &'a (dyn Fn(Phase) + Sync),
 }
 
 impl<'a> CalibrationSetup<'a> {
@@ -58,31 +62,18 @@ impl<'a> CalibrationSetup<'a> {
         &self.runnable.architecture.layers[index]
     }
 
-    pub(crate) fn decoder<B: Backend>(&self, backend: &'a B) -> Decoder<'a, B> {
-        let limits = StageLimits::of(B::BATCH_TOKENS, &LayerCosts::of(self.runnable.architecture));
-        Decoder::new(self.runnable, backend, limits, false)
+    pub(crate) fn decoder<B: Backend>(&self, backend: &B) -> Decoder<'a, B> {
+        Decoder::new(self.runnable, backend, self.memory.sizes.limits, false)
     }
 
-    pub(crate) fn activation_store<B: Backend>(
-        &self,
-        backend: &'a B,
-        shape: [usize; 2],
-    ) -> Result<ActivationStore<'a, B>, Error> {
-        ActivationStore::new(backend, shape, self.memory.spills.then_some(self.scratch))
+    /// The runs of sequences that pass together.
+    pub(crate) fn chunks(&self, sequences: &[Vec<u32>]) -> Vec<Batch> {
+        pack(&Vec::from_iter(sequences.iter().map(Vec::len)), self.memory.sizes.chunk_tokens)
     }
 
-    /// Writes the residual stream of some sequences before the first layer.
-    pub(crate) fn embed<B: Backend>(
-        &self,
-        decoder: &Decoder<B>,
-        sequences: &[Vec<u32>],
-        stream: &mut ActivationStore<B>,
-    ) -> Result<(), Error> {
-        let ids = sequences.concat();
-        for Batch { tokens, .. } in chunks::<B>(sequences) {
-            stream.write(tokens.start, decoder.embed(&ids[tokens])?.view())?;
-        }
-        Ok(())
+    /// The same for a plain forward pass.
+    pub(crate) fn passes(&self, sequences: &[Vec<u32>]) -> Vec<Batch> {
+        pack(&Vec::from_iter(sequences.iter().map(Vec::len)), self.memory.sizes.pass_tokens)
     }
 
     pub(crate) fn overflow(&self) -> Error {
@@ -91,8 +82,8 @@ impl<'a> CalibrationSetup<'a> {
     }
 }
 
-/// The runs of tokens that pass together. They depend on no setting, so that no setting changes a sum.
-pub(crate) fn chunks<B: Backend>(sequences: &[Vec<u32>]) -> Vec<Batch> {
-    let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
-    pack(&lengths, B::BATCH_TOKENS)
+/// How the input of an output projection waits. An engine has it in BF16 too. The streams are sums over all layers, and
+/// stay in f32.
+pub(crate) fn projection_inputs(width: usize, precision: Precision) -> RowFormat {
+    RowFormat { columns: width, is_bf16: precision == Precision::Mixed }
 }

@@ -1,36 +1,38 @@
 //! What a device must be able to do.
 
-use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
+use std::ops::Range;
+
+use narrowcast_codec::{Format, Rounding, Stored};
 
 use crate::{
-    AttentionOperands, Axis, BackendTypes, DeltaRuleOperands, Error, Gate, GptqProblem, LogitSums, Matrix,
-    Normalization, Product, Rotation, RouterOperands, Routes, View,
+    AttentionOperands, Axis, BackendTypes, BlockPlace, DeltaRuleOperands, DeviceProfile, Error, Gate, GptqProblem,
+    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
 };
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// What a device with memory of its own offers and costs.
-#[derive(Clone, Copy, Debug)]
-pub struct DeviceMemory {
-    /// For matrices, beside its own temporaries and staged weights.
-    pub device_bytes: usize,
-    /// What its driver takes of the host's memory.
-    pub host_bytes: usize,
-}
+/// A device. Its clones share their memory. Shapes that do not fit together are a bug in the caller, and panic. NaN is
+/// passed on.
+///
+/// Operations take effect in the order of their calls, but may return before they are done. Only those that give values
+/// to the host wait for the device. Where an operation takes a `count`, its operands are stacks of that many matrices of
+/// one shape, one below another.
+pub trait Backend: BackendTypes + Clone + Send + Sync {
+    /// Its sizes and its memory.
+    fn profile(&self) -> DeviceProfile;
 
-/// A device. Shapes that do not fit together are a bug in the caller, and panic. NaN is passed on.
-pub trait Backend: BackendTypes + Sized + Sync {
-    /// How many tokens, or rows of a weight, keep it busy.
-    const BATCH_TOKENS: usize;
+    /// The same device, on which [`Self::linear`], [`Self::attend`], [`Self::cross`] and [`Self::gram`] have this
+    /// precision. A new backend has [`Precision::F32`].
+    fn with_precision(&self, precision: Precision) -> Self;
 
-    /// `None` if its matrices are in the host's memory.
-    fn device_memory(&self) -> Option<DeviceMemory>;
-
-    /// Sends a whole weight ahead of its use. `None` if it does not fit, or nothing to gain.
-    fn stage(&self, stored: &Stored) -> Result<Option<Self::Staged>>;
+    /// Sends rows of a weight ahead of their use.
+    fn stage(&self, stored: &Stored) -> Result<Self::Staged>;
 
     /// A matrix of zeros.
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>>;
+
+    /// A matrix whose values are undefined until they are written.
+    fn allocate(&self, rows: usize, columns: usize) -> Result<Matrix<Self>>;
 
     /// Takes row-major values to the device.
     fn upload(&self, values: Vec<f32>, columns: usize) -> Result<Matrix<Self>>;
@@ -38,8 +40,8 @@ pub trait Backend: BackendTypes + Sized + Sync {
     /// Brings values back, row-major.
     fn download(&self, from: View<Self>) -> Result<Vec<f32>>;
 
-    /// The values of stored rows.
-    fn decode(&self, stored: &Stored) -> Result<Matrix<Self>>;
+    /// The values of stored rows of one width, one part below another.
+    fn decode(&self, parts: &[Stored]) -> Result<Matrix<Self>>;
 
     /// The parts, side by side.
     fn splice(&self, parts: &[View<Self>]) -> Result<Matrix<Self>>;
@@ -75,8 +77,8 @@ pub trait Backend: BackendTypes + Sized + Sync {
     /// Multiplies by `factor`, then applies `cap * tanh(x / cap)`.
     fn scale(&self, values: &mut Matrix<Self>, factor: f32, cap: Option<f32>) -> Result<()>;
 
-    /// Chooses and weighs each token's experts. The host needs the choice, to fetch their weights.
-    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes>;
+    /// Chooses and weighs each token's experts, in the form that [`Routes::download`](crate::Routes::download) takes.
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Matrix<Self>>;
 
     /// Copies the listed rows.
     fn gather(&self, from: View<Self>, rows: &[usize]) -> Result<Matrix<Self>>;
@@ -93,50 +95,94 @@ pub trait Backend: BackendTypes + Sized + Sync {
     /// Copies `from` over the rows of `to` from `first` on.
     fn place(&self, to: &mut Matrix<Self>, first: usize, from: View<Self>) -> Result<()>;
 
-    /// Exchanges rows and columns.
-    fn transpose(&self, from: View<Self>) -> Result<Matrix<Self>>;
+    /// Adds `factor * from`. If that has fewer rows than `to`, they repeat.
+    fn add_scaled(&self, to: &mut Matrix<Self>, from: View<Self>, factor: f32) -> Result<()>;
 
-    /// Multiplies each row, or each column, by its factor.
+    /// Exchanges the rows and the columns of each matrix.
+    fn transpose(&self, from: View<Self>, count: usize) -> Result<Matrix<Self>>;
+
+    /// Multiplies each row, or each column, by its factor. Several times as many factors as columns are for a stack.
     fn rescale(&self, matrix: &mut Matrix<Self>, axis: Axis, factors: &[f32]) -> Result<()>;
 
-    /// The sum of squares of each row, or of each column.
-    fn squares(&self, from: View<Self>, axis: Axis) -> Result<Vec<f32>>;
+    /// A column with each row's sum of squares.
+    fn row_squares(&self, from: View<Self>) -> Result<Matrix<Self>>;
 
-    /// The largest magnitude.
-    fn peak(&self, from: View<Self>) -> Result<f32>;
+    /// Adds the sums of squares of each matrix's columns to a row of `to`, from the first on.
+    fn add_column_squares(&self, to: &mut Matrix<Self>, from: View<Self>, count: usize) -> Result<()>;
 
-    /// Adds `factor * left^T * right`.
-    fn cross(&self, to: &mut Matrix<Self>, left: View<Self>, right: View<Self>, factor: f32) -> Result<()>;
+    /// Raises a single value to the largest magnitude in `from`.
+    fn raise_peak(&self, peak: &mut Matrix<Self>, from: View<Self>) -> Result<()>;
 
-    /// Adds `rows^T * rows` to the upper triangle. The rest is undefined until [`Self::mirror`].
-    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>) -> Result<()>;
+    /// Adds `factor * left^T * right` to each of the first `count` matrices of `to`. If `left` has the rows of only one
+    /// matrix of `right`, it serves them all.
+    fn cross(&self, to: &mut Matrix<Self>, operands: [View<Self>; 2], count: usize, factor: f32) -> Result<()>;
 
-    /// Copies the upper triangle to the lower.
-    fn mirror(&self, square: &mut Matrix<Self>) -> Result<()>;
+    /// Adds `rows^T * rows` to the upper triangle of each of the first `count` matrices of `to`. The rest is undefined
+    /// until [`Self::mirror`].
+    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>, count: usize) -> Result<()>;
 
-    /// Adds to the diagonal.
-    fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<()>;
+    /// Copies the upper triangle to the lower, in a stack of squares.
+    fn mirror(&self, squares: &mut Matrix<Self>) -> Result<()>;
 
-    /// Replaces a symmetric matrix by its upper Cholesky factor `U`, where the matrix is `U^T * U`. False if it is not
-    /// positive definite.
-    fn factor(&self, square: &mut Matrix<Self>) -> Result<bool>;
+    /// A row for the diagonal of each of a stack of squares.
+    fn diagonals(&self, squares: View<Self>) -> Result<Matrix<Self>>;
 
-    /// Multiplies by the inverse of `factor^T * factor`.
-    fn solve(&self, factor: View<Self>, columns: &mut Matrix<Self>) -> Result<()>;
+    /// Puts the rows and the columns of each of a stack of squares in an order of its own, and then adds to its diagonal.
+    /// Both lists have an entry for each row of the result. `order` counts within a square.
+    fn reorder(&self, squares: View<Self>, order: &[usize], added: &[f32]) -> Result<Matrix<Self>>;
 
-    /// For a weight that is held `[in, out]`, each output's scale for each group of inputs. An MXFP4 scale is the
+    /// Replaces each of a stack of symmetric matrices by its upper Cholesky factor `U`, where the matrix is `U^T * U`.
+    /// One that is not positive definite gets a NaN on its diagonal.
+    fn factor(&self, squares: &mut Matrix<Self>) -> Result<()>;
+
+    /// Multiplies each matrix of a stack by the inverse of its `factor^T * factor`.
+    fn solve(&self, factors: View<Self>, columns: &mut Matrix<Self>) -> Result<()>;
+
+    /// For weights that are held `[in, out]`, each output's scale for each group of inputs. An MXFP4 scale is the
     /// one, of the three nearest powers of two, with the least squared error when inputs count by `importance`.
     fn choose_scales(
         &self,
-        weight: View<Self>,
+        weights: View<Self>,
+        count: usize,
         importance: &[f32],
-        format: Format,
-        rule: ScaleRule,
+        rounding: Rounding,
     ) -> Result<Matrix<Self>>;
 
-    /// Quantizes a weight with GPTQ, and gives the dequantized values. They are off their grid by f32's rounding.
+    /// Quantizes a stack of weights with GPTQ, and gives the dequantized values. They are off their grid by f32's rounding.
     fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>>;
 
     /// The nearest codes of a weight that is `[out, in]`, under scales that are `[out, group]`.
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>>;
+
+    /// A block whose content is undefined.
+    fn allocate_block(&self, bytes: usize, place: BlockPlace) -> Result<Self::Block>;
+
+    /// A block on the device with this content.
+    fn upload_block(&self, bytes: &[u8]) -> Result<Self::Block>;
+
+    /// The content of a block on the device, which may be padded.
+    fn download_block(&self, block: &Self::Block) -> Result<Vec<u8>>;
+
+    /// Copies runs of rows out of their blocks, one below another.
+    fn read_rows(&self, runs: &[(&Self::Block, Range<usize>)], format: RowFormat) -> Result<Matrix<Self>>;
+
+    /// Copies the rows of `from` over runs of rows in blocks.
+    fn write_rows(
+        &self,
+        runs: &mut [(&mut Self::Block, Range<usize>)],
+        format: RowFormat,
+        from: View<Self>,
+    ) -> Result<()>;
+
+    /// [`Self::gather`], from rows of f32 in blocks.
+    fn gather_rows(&self, blocks: &[&Self::Block], rows: &[RowPlace], columns: usize) -> Result<Matrix<Self>>;
+
+    /// [`Self::scatter_add`], to rows of f32 in blocks.
+    fn add_to_rows(
+        &self,
+        blocks: &mut [&mut Self::Block],
+        from: View<Self>,
+        rows: &[RowPlace],
+        factors: &[f32],
+    ) -> Result<()>;
 }

@@ -50,9 +50,10 @@ impl<B: BackendTypes> View<'_, B> {
         Self { offset: self.offset + rows.start * self.stride, rows: rows.len(), ..self }
     }
 
-    /// The diagonal, as one column.
-    pub fn diagonal(self) -> Self {
-        Self { stride: self.stride + 1, columns: 1, ..self }
+    /// One of the `count` matrices of a stack.
+    pub fn member(self, index: usize, count: usize) -> Self {
+        let height = self.rows / count;
+        self.rows(index * height..(index + 1) * height)
     }
 
     /// `count` of its columns, from `first` on.

@@ -22,8 +22,8 @@ pub struct Product<'a, B: BackendTypes> {
 pub enum WeightOperand<'a, B: BackendTypes> {
     /// On the host.
     Stored(Stored<'a>),
-    /// These rows of one that is on the device.
-    Staged(&'a B::Staged, Range<usize>),
+    /// On the device.
+    Staged(&'a B::Staged),
 }
 
 /// Whether an operation has one number for each row or for each column.
@@ -35,20 +35,20 @@ pub enum Axis {
     Columns,
 }
 
-/// Rounds a weight so that its error `E` keeps `trace(E^T H E)` small. Inputs are taken from the last to the first,
+/// Rounds each of a stack of weights so that its error `E` keeps `trace(E^T H E)` small. Inputs are taken from the last to the first,
 /// each to the best value given those before it: GPTQ (Frantar et al., 2022) in the form of Chee et al., 2023.
 pub struct GptqProblem<'a, B: BackendTypes> {
-    /// The weight, `[in, out]`.
+    /// The weights, each `[in, out]`.
     pub target: View<'a, B>,
-    /// The damped Hessian `H`.
+    /// The damped Hessian `H` of each.
     pub hessian: View<'a, B>,
-    /// Its upper Cholesky factor.
+    /// Their upper Cholesky factors.
     pub factor: View<'a, B>,
     /// The format whose grid the values are rounded to.
     pub format: Format,
     /// From [`Backend::choose_scales`](crate::Backend::choose_scales).
     pub scales: View<'a, B>,
-    /// For each input, its row of the scales.
+    /// For each row of the weights, its row of the scales.
     pub groups: &'a [usize],
     /// How often each input is then rounded again, given all the others.
     pub sweeps: usize,
@@ -158,15 +158,4 @@ pub struct RouterOperands<'a, B: BackendTypes> {
     pub renormalize: bool,
     /// Multiplies the weights.
     pub scale: f32,
-}
-
-/// For each token in turn, its experts in ascending order, and their weights.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Routes {
-    /// Experts for each token.
-    pub chosen: usize,
-    /// The experts.
-    pub experts: Vec<u32>,
-    /// Their weights.
-    pub weights: Vec<f32>,
 }

@@ -5,6 +5,8 @@
 pub trait BackendTypes {
     /// Values in the device's memory.
     type Buffer: Send + Sync;
-    /// A weight in the device's memory, still encoded as the checkpoint stores it.
+    /// A weight in the device's memory, ready for many products.
     type Staged: Send + Sync;
+    /// Memory in which rows of activations wait between their uses.
+    type Block: Send + Sync;
 }

@@ -1,7 +1,7 @@
 //! The operations of calibration, against their definitions in f64.
 
-use narrowcast_codec::{E2M1, E4M3, Format, Kernels, MX_GROUP, ScaleRule};
-use narrowcast_compute::{Backend, Cpu, GptqProblem, Matrix};
+use narrowcast_codec::{E2M1, E4M3, Element, Encoding, Format, Kernels, MX_GROUP, Rounding, ScaleRule, Stored};
+use narrowcast_compute::{Backend, Cpu, GptqProblem, Matrix, Precision, Product, WeightOperand};
 
 fn noise(cpu: &Cpu, rows: usize, columns: usize) -> Matrix<Cpu> {
     let mut state = (rows * columns) as u64;
@@ -16,14 +16,18 @@ fn at(matrix: &Matrix<Cpu>, row: usize, column: usize) -> f64 {
     matrix.buffer[row * matrix.columns + column].into()
 }
 
+fn plus_diagonal(cpu: &Cpu, square: &Matrix<Cpu>, value: f32) -> Matrix<Cpu> {
+    cpu.reorder(square.view(), &Vec::from_iter(0..square.rows), &vec![value; square.rows]).unwrap()
+}
+
 /// A damped Hessian of few tokens, which is far from diagonal, and its factor.
 fn hessian_and_factor(cpu: &Cpu, size: usize) -> (Matrix<Cpu>, Matrix<Cpu>) {
     let mut hessian = cpu.zeros(size, size).unwrap();
-    cpu.gram(&mut hessian, noise(cpu, 90, size).view()).unwrap();
+    cpu.gram(&mut hessian, noise(cpu, 90, size).view(), 1).unwrap();
     cpu.mirror(&mut hessian).unwrap();
-    cpu.add_diagonal(&mut hessian, &vec![5.0; size]).unwrap();
+    let hessian = plus_diagonal(cpu, &hessian, 5.0);
     let mut factor = cpu.splice(&[hessian.view()]).unwrap();
-    assert!(cpu.factor(&mut factor).unwrap());
+    cpu.factor(&mut factor).unwrap();
     (hessian, factor)
 }
 
@@ -36,8 +40,8 @@ fn gram_factor_and_solve_hold_across_tiles() {
     let mut solved = noise(&cpu, size, 401);
     cpu.solve(factor.view(), &mut solved).unwrap();
     let mut residual = noise(&cpu, size, 401);
-    cpu.cross(&mut residual, hessian.view(), solved.view(), -1.0).unwrap();
-    assert!(cpu.peak(residual.view()).unwrap() < 1e-3);
+    cpu.cross(&mut residual, [hessian.view(), solved.view()], 1, -1.0).unwrap();
+    assert!(residual.buffer.iter().all(|value| value.abs() < 1e-3));
     for (row, column) in (0..size).flat_map(|row| (row % 7..size).step_by(7).map(move |column| (row, column))) {
         let product =
             |of: &Matrix<Cpu>| (0..of.rows).map(|inner| at(of, inner, row) * at(of, inner, column)).sum::<f64>();
@@ -45,9 +49,9 @@ fn gram_factor_and_solve_hold_across_tiles() {
         assert!((product(&inputs) + damping - at(&hessian, row, column)).abs() < 1e-3);
         assert!((product(&factor) - at(&hessian, row, column)).abs() < 1e-3);
     }
-    let mut indefinite = hessian;
-    cpu.add_diagonal(&mut indefinite, &vec![-6.0; size]).unwrap();
-    assert!(!cpu.factor(&mut indefinite).unwrap());
+    let mut indefinite = plus_diagonal(&cpu, &hessian, -6.0);
+    cpu.factor(&mut indefinite).unwrap();
+    assert!(at(&indefinite, 0, 0).is_nan());
 }
 
 #[test]
@@ -57,7 +61,8 @@ fn gptq_matches_the_paper_and_sweeps_lower_its_loss() {
     let outputs = 150;
     let (hessian, factor) = hessian_and_factor(&cpu, size);
     let target = noise(&cpu, size, outputs);
-    let scales = cpu.choose_scales(target.view(), &vec![1.0; size], Format::Mxfp4, ScaleRule::PowerOfTwo).unwrap();
+    let rounding = Rounding { format: Format::Mxfp4, rule: ScaleRule::PowerOfTwo };
+    let scales = cpu.choose_scales(target.view(), 1, &vec![1.0; size], rounding).unwrap();
     let groups = Vec::from_iter((0..size).map(|input| input / MX_GROUP));
     let quantize = |sweeps| {
         let problem = GptqProblem {
@@ -75,8 +80,7 @@ fn gptq_matches_the_paper_and_sweeps_lower_its_loss() {
     let swept = quantize(2);
 
     // The paper's own form: round an input, spread its error by the inverse Hessian, and eliminate it from that.
-    let mut inverse = cpu.zeros(size, size).unwrap();
-    cpu.add_diagonal(&mut inverse, &vec![1.0; size]).unwrap();
+    let mut inverse = plus_diagonal(&cpu, &cpu.zeros(size, size).unwrap(), 1.0);
     cpu.solve(factor.view(), &mut inverse).unwrap();
     let widen = |matrix: &Matrix<Cpu>| Vec::from_iter(matrix.buffer.iter().copied().map(f64::from));
     let mut inverse = widen(&inverse);
@@ -117,6 +121,52 @@ fn the_branchless_rounding_is_the_codecs() {
         for format in [E2M1, E4M3] {
             let nearest = format.nearest(value);
             assert_eq!([nearest, format.value(format.exact_code(nearest))], [format.value(format.code(value)); 2]);
+        }
+    }
+}
+
+/// Values that BF16 holds exactly leave only the rounding of f32 sums, so any misplaced one shows.
+#[test]
+fn products_of_either_precision_hold_at_every_edge() {
+    for precision in [Precision::Mixed, Precision::F32] {
+        let cpu = Cpu::new(Kernels::best()).with_precision(precision);
+        let narrow = |rows, columns| {
+            let values =
+                noise(&cpu, rows, columns).buffer.iter().map(|&value| half::bf16::from_f32(value).to_f32()).collect();
+            cpu.upload(values, columns).unwrap()
+        };
+        for [rows, depth, columns] in [[1, 1, 1], [7, 33, 17], [9, 1027, 49], [400, 30, 197], [1030, 16, 32]] {
+            let left = narrow(rows, depth);
+            let right = narrow(columns, depth);
+            let assert_is = |found: &Matrix<Cpu>, right: &Matrix<Cpu>, factor: f64| {
+                for (row, column) in (0..rows).flat_map(|row| (0..right.rows).map(move |column| (row, column))) {
+                    let expected: f64 = (0..depth).map(|inner| at(&left, row, inner) * at(right, column, inner)).sum();
+                    assert!(
+                        (at(found, row, column) - factor * expected).abs() < 1e-5 * depth as f64,
+                        "{rows} x {depth} x {columns}"
+                    );
+                }
+            };
+            let bytes = bytemuck::cast_slice(&right.buffer);
+            let stored = Stored { encoding: Encoding::Plain(Element::F32), rows: 0..columns, columns: depth, bytes };
+            let staged = cpu.stage(&stored).unwrap();
+            for weight in [WeightOperand::Staged(&staged), WeightOperand::Stored(stored)] {
+                let mut output = noise(&cpu, rows, columns);
+                cpu.linear(left.view(), &[Product { tokens: 0..rows, weight, column: 0, bias: None }], &mut output)
+                    .unwrap();
+                assert_is(&output, &right, 1.0);
+            }
+
+            let [left_columns, right_columns] = [&left, &right].map(|matrix| cpu.transpose(matrix.view(), 1).unwrap());
+            let mut sums = cpu.zeros(rows, columns).unwrap();
+            let mut gram = cpu.zeros(rows, rows).unwrap();
+            for _ in 0..2 {
+                cpu.cross(&mut sums, [left_columns.view(), right_columns.view()], 1, -0.25).unwrap();
+                cpu.gram(&mut gram, left_columns.view(), 1).unwrap();
+            }
+            cpu.mirror(&mut gram).unwrap();
+            assert_is(&sums, &right, -0.5);
+            assert_is(&gram, &left, 2.0);
         }
     }
 }

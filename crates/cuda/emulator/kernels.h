@@ -1,8 +1,6 @@
 // Runs the kernels' own source on the host. The lanes of a warp are fibers, which take turns at each shuffle.
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 typedef void Body(const void *args, long long index);
@@ -25,35 +23,53 @@ static int kernel_count;
 
 enum { WARP = 32, STACK = 1 << 15 };
 
-typedef struct {
-    ucontext_t caller, lanes[WARP];
+// Work runs under the emulator's one lock, so one warp serves every thread of the host.
+static struct {
+    // Switching by `longjmp` needs no system call. The entry after the lanes' is their caller's.
+    jmp_buf resumes[WARP + 1];
     // Two sets, since a lane reaches its next shuffle before the later ones have read this one.
     unsigned offered[2][WARP], shuffles[WARP];
-    int lane;
+    int lane, has_lanes;
     Body *body;
     const void *args;
     long long first;
     char stacks[WARP][STACK];
-} Warp;
-
-static _Thread_local Warp *warp;
+} warp;
 
 static float __uint_as_float(unsigned bits) { return (union { unsigned bits; float value; }){.bits = bits}.value; }
 static unsigned __float_as_uint(float value) { return (union { unsigned bits; float value; }){.value = value}.bits; }
 
+__attribute__((noinline)) static void switch_to(int next) {
+    if (_setjmp(warp.resumes[warp.lane])) return;
+    warp.lane = next;
+    _longjmp(warp.resumes[next], 1);
+}
+
 static unsigned __shfl_xor_sync(unsigned mask, unsigned value, int gap) {
-    int lane = warp->lane, set = warp->shuffles[lane]++ % 2;
-    warp->offered[set][lane] = value;
-    warp->lane = (lane + 1) % WARP;
-    swapcontext(&warp->lanes[lane], &warp->lanes[warp->lane]);
+    int lane = warp.lane, set = warp.shuffles[lane]++ % 2;
+    warp.offered[set][lane] = value;
+    switch_to((lane + 1) % WARP);
     // On a GPU, lanes that disagree on their shuffles hang.
-    if (mask != ~0u || warp->shuffles[lane ^ gap] < warp->shuffles[lane]) abort();
-    return warp->offered[set][lane ^ gap];
+    if (mask != ~0u || warp.shuffles[lane ^ gap] < warp.shuffles[lane]) abort();
+    return warp.offered[set][lane ^ gap];
 }
 
 static void run_lane(void) {
-    warp->body(warp->args, warp->first + warp->lane);
-    warp->lane++;
+    switch_to(WARP);
+    for (;;) {
+        warp.body(warp.args, warp.first + warp.lane);
+        switch_to(warp.lane + 1);
+    }
+}
+
+// Starts a lane on its own stack. It comes back at once.
+static void start_lane(int lane) {
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = (stack_t){.ss_sp = warp.stacks[lane], .ss_size = STACK};
+    makecontext(&start, run_lane, 0);
+    warp.lane = lane;
+    if (!_setjmp(warp.resumes[WARP])) setcontext(&start);
 }
 
 // The threads run backwards, so that a kernel that relies on their order fails.
@@ -62,21 +78,13 @@ static void run_kernel(const Kernel *kernel, const void *args, long long count) 
         while (count--) kernel->body(args, count);
         return;
     }
-    warp = calloc(1, sizeof(Warp));
-    warp->body = kernel->body;
-    warp->args = args;
-    for (int lane = 0; lane < WARP; lane++) getcontext(&warp->lanes[lane]);
-    for (warp->first = count - WARP; warp->first >= 0; warp->first -= WARP) {
-        for (int lane = 0; lane < WARP; lane++) {
-            warp->lanes[lane].uc_stack = (stack_t){.ss_sp = warp->stacks[lane], .ss_size = STACK};
-            warp->lanes[lane].uc_link = lane + 1 < WARP ? &warp->lanes[lane + 1] : &warp->caller;
-            makecontext(&warp->lanes[lane], run_lane, 0);
-        }
-        warp->lane = 0;
-        swapcontext(&warp->caller, &warp->lanes[0]);
+    for (; warp.has_lanes < WARP; warp.has_lanes++) start_lane(warp.has_lanes);
+    warp.body = kernel->body;
+    warp.args = args;
+    for (warp.first = count - WARP; warp.first >= 0; warp.first -= WARP) {
+        memset(warp.shuffles, 0, sizeof warp.shuffles);
+        switch_to(0);
     }
-    free(warp);
-    warp = NULL;
 }
 
 #include "../kernels/all.cu"

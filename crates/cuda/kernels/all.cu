@@ -3,4 +3,5 @@
 #include "descent.cuh"
 #include "matrix.cuh"
 #include "mixers.cuh"
+#include "rows.cuh"
 #include "tokens.cuh"

@@ -1,7 +1,8 @@
 """Compiles the kernels to all.ptx, and checks that it assembles for sm_80, sm_90 and sm_100. Needs no GPU.
 
-    pip install nvidia-cuda-nvrtc-cu12==12.1.105 nvidia-cuda-nvcc-cu12==12.8.93
+    pip install -r crates/cuda/kernels/requirements.txt
 
+With --check, it changes nothing, and fails if all.ptx is not what the sources compile to.
 The compiler is an old one on purpose: a driver refuses PTX that is newer than itself.
 """
 
@@ -41,9 +42,11 @@ def compile_to_ptx() -> str:
 def main() -> None:
     sources = b"".join(file.read_bytes() for file in sorted(HERE.glob("*.cu*")))
     ptx = HERE / "all.ptx"
-    ptx.write_text(
-        f"// Made by build.py from sources with the SHA-256 {hashlib.sha256(sources).hexdigest()}\n{compile_to_ptx()}"
-    )
+    text = f"// Made by build.py from sources with the SHA-256 {hashlib.sha256(sources).hexdigest()}\n{compile_to_ptx()}"
+    if sys.argv[1:] != ["--check"]:
+        ptx.write_text(text)
+    elif ptx.read_text() != text:
+        sys.exit(f"{ptx} is not what its sources compile to. Run {__file__}")
     for target in ("sm_80", "sm_90", "sm_100"):
         subprocess.run([installed("cuda_nvcc/bin/ptxas"), f"--gpu-name={target}", ptx, "-o", os.devnull], check=True)
         print(f"{ptx.name} assembles for {target}")

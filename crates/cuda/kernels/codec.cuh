@@ -44,19 +44,22 @@ DEVICE float widen_f16(u32 bits) {
 
 enum { BF16, F16, F32, FP8, FP4 };
 
-// Rows from `first` on. `skipped` rows of the first block of scales lie before the stored ones.
-KERNEL(decode, View to; i64 first; const u8 *bytes; const float *scales;
-       i64 kind, row_step, column_step, skipped, block_rows, block_columns;) {
+typedef struct { const u8 *bytes; const float *scales; } Stored;
+
+// Of each weight, `height` rows from `first` on. `skipped` rows of the first block of scales lie before the stored ones.
+KERNEL(decode, View to; const Stored *weights; i64 first, height,
+       kind, row_step, column_step, skipped, block_rows, block_columns;) {
     ELEMENT_OF(p->to);
-    i64 at = (p->first + row) * p->row_step + column * p->column_step;
+    const Stored weight = p->weights[row / p->height];
+    const i64 stored_row = p->first + row % p->height, at = stored_row * p->row_step + column * p->column_step;
     float value;
-    if (p->kind == BF16) value = __uint_as_float((u32)((const u16 *)p->bytes)[at] << 16);
-    else if (p->kind == F16) value = widen_f16(((const u16 *)p->bytes)[at]);
-    else if (p->kind == F32) value = ((const float *)p->bytes)[at];
+    if (p->kind == BF16) value = __uint_as_float((u32)((const u16 *)weight.bytes)[at] << 16);
+    else if (p->kind == F16) value = widen_f16(((const u16 *)weight.bytes)[at]);
+    else if (p->kind == F32) value = ((const float *)weight.bytes)[at];
     else {
         i64 across = (p->to.columns + p->block_columns - 1) / p->block_columns;
-        float scale = p->scales[(p->skipped + p->first + row) / p->block_rows * across + column / p->block_columns];
-        value = (p->kind == FP8 ? value_of(p->bytes[at], 0) : value_of(p->bytes[at / 2] >> at % 2 * 4 & 15, 1)) * scale;
+        float scale = weight.scales[(p->skipped + stored_row) / p->block_rows * across + column / p->block_columns];
+        value = (p->kind == FP8 ? value_of(weight.bytes[at], 0) : value_of(weight.bytes[at / 2] >> at % 2 * 4 & 15, 1)) * scale;
     }
     AT(p->to, row, column) = value;
 }

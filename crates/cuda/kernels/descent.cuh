@@ -1,9 +1,11 @@
-// Scales and codes for a weight that is held [in, out]. Neighbouring threads take neighbouring outputs.
+// Scales and codes for a stack of weights that are held [in, out]. Neighbouring threads take neighbouring outputs.
 
-KERNEL(group_peaks, View to, weight; i64 group;) {
+KERNEL(group_peaks, View to, weight; i64 inputs, group;) {
     ELEMENT_OF(p->to);
+    const i64 groups = (p->inputs + p->group - 1) / p->group, first = row % groups * p->group;
     float peak = 0.0f;
-    for (i64 at = row * p->group; at < (row + 1) * p->group && at < p->weight.rows; at++) peak = fmaxf(peak, fabsf(AT(p->weight, at, column)));
+    for (i64 at = first; at < first + p->group && at < p->inputs; at++)
+        peak = fmaxf(peak, fabsf(AT(p->weight, row / groups * p->inputs + at, column)));
     AT(p->to, row, column) = peak;
 }
 
@@ -33,15 +35,20 @@ KERNEL(mxfp4_scales, View to, peaks, weight; const float *importance;) {
     }
 }
 
-// A thread for each output rounds a block of inputs, from the last to the first. All views but `scales` are the
-// block's. Each input's pull is replaced by the change in its error.
-KERNEL(round_block, View errors, pulls, target, coupling, scales; const u32 *groups; i64 is_fp4;) {
+// A thread for each output of each weight rounds a block of inputs, from the last to the first. All views but `scales`
+// are the first weight's block. The next weight's is `inputs` rows further down, and its pulls `block` rows. Each
+// input's pull is replaced by the change in its error.
+KERNEL(round_block, View errors, pulls, target, coupling, scales; const u32 *groups; i64 inputs, block, is_fp4;) {
+    const i64 member = index / p->errors.columns, column = index % p->errors.columns;
+    const i64 first = member * p->inputs, first_pull = member * p->block;
     for (i64 input = p->errors.rows - 1; input >= 0; input--) {
-        float pull = AT(p->pulls, input, index), error = AT(p->errors, input, index), target = AT(p->target, input, index);
-        for (i64 later = input + 1; later < p->errors.rows; later++) pull += AT(p->coupling, input, later) * AT(p->pulls, later, index);
-        float scale = AT(p->scales, (i64)p->groups[input], index);
-        float moved = nearest((target + error - pull * (1.0f / AT(p->coupling, input, input))) / scale, p->is_fp4) * scale - target;
-        AT(p->pulls, input, index) = moved - error;
-        AT(p->errors, input, index) = moved;
+        const float *coupling = &AT(p->coupling, first + input, 0);
+        const float error = AT(p->errors, first + input, column), target = AT(p->target, first + input, column);
+        float pull = AT(p->pulls, first_pull + input, column);
+        for (i64 later = input + 1; later < p->errors.rows; later++) pull += coupling[later] * AT(p->pulls, first_pull + later, column);
+        float scale = AT(p->scales, (i64)p->groups[first + input], column);
+        float moved = nearest((target + error - pull * (1.0f / coupling[input])) / scale, p->is_fp4) * scale - target;
+        AT(p->pulls, first_pull + input, column) = moved - error;
+        AT(p->errors, first + input, column) = moved;
     }
 }

@@ -1,56 +1,74 @@
-// Moving, scaling and summing the values of a matrix.
+// Scaling, reordering and summing the values of a matrix, or of a stack of them.
 
-KERNEL(copy, View to, from;) {
-    ELEMENT_OF(p->from);
-    AT(p->to, row, column) = AT(p->from, row, column);
-}
-
-KERNEL(add, View to, from;) {
-    ELEMENT_OF(p->from);
-    AT(p->to, row, column) += AT(p->from, row, column);
-}
-
-KERNEL(gather, View to, from; const u32 *rows;) {
+// The rows of `from` repeat.
+KERNEL(add_scaled, View to, from; double factor;) {
     ELEMENT_OF(p->to);
-    AT(p->to, row, column) = AT(p->from, (i64)p->rows[row], column);
+    AT(p->to, row, column) += (float)p->factor * AT(p->from, row % p->from.rows, column);
 }
 
-// Target `t` takes the rows `sources[starts[t]..starts[t + 1]]`, in that order.
-KERNEL(scatter_add, View to, from; const u32 *targets, *starts, *sources; const float *factors;) {
+// Each 256 threads write 8 rows of 32, so that they use the whole of each line that they read. The members of `to` have
+// `height` rows.
+KERNEL(transpose, View to, from; i64 height, lower_only;) {
+    const i64 across = (p->to.columns + 31) / 32;
+    const i64 row = index / 256 / across * 8 + index % 256 / 32, column = index / 256 % across * 32 + index % 32;
+    if (row < p->to.rows && column < (p->lower_only ? row % p->height : p->to.columns))
+        AT(p->to, row, column) = AT(p->from, row / p->height * p->to.columns + column, row % p->height);
+}
+
+KERNEL(diagonals, float *to; View squares;) {
+    p->to[index] = AT(p->squares, index, index % p->squares.columns);
+}
+
+KERNEL(reorder, View to, from; const u32 *order; const float *added;) {
     ELEMENT_OF(p->to);
-    float *sum = &AT(p->to, (i64)p->targets[row], column);
-    for (u32 at = p->starts[row]; at < p->starts[row + 1]; at++)
-        *sum += p->factors[p->sources[at]] * AT(p->from, (i64)p->sources[at], column);
+    const i64 first = row - row % p->to.columns;
+    const float value = AT(p->from, first + p->order[row], (i64)p->order[first + column]);
+    AT(p->to, row, column) = first + column == row ? value + p->added[row] : value;
 }
 
-// Each 256 threads write 8 rows of 32, so that they use the whole of each line that they read.
-KERNEL(transpose, View to, from; i64 lower_only;) {
-    i64 across = (p->to.columns + 31) / 32;
-    i64 row = index / 256 / across * 8 + index % 256 / 32, column = index / 256 % across * 32 + index % 32;
-    if (row < p->to.rows && column < (p->lower_only ? row : p->to.columns)) AT(p->to, row, column) = AT(p->from, column, row);
-}
-
-KERNEL(clear_lower, View to;) {
+// Clears the lower triangles, and marks each square whose factorization failed.
+KERNEL(finish_factors, View to; const int *verdicts;) {
     ELEMENT_OF(p->to);
-    if (column < row) AT(p->to, row, column) = 0.0f;
+    if (column < row % p->to.columns) AT(p->to, row, column) = 0.0f;
+    else if (p->verdicts[row / p->to.columns]) AT(p->to, row, column) = NOT_A_NUMBER;
 }
 
 KERNEL(scale, View to; double factor, cap;) {
     p->to.at[index] = soft_cap(p->to.at[index] * (float)p->factor, (float)p->cap);
 }
 
-KERNEL(rescale, View to; const float *factors; i64 by_row;) {
+// Each `height` rows have a factor for each column. With a height of 0, each row has one factor.
+KERNEL(rescale, View to; const float *factors; i64 height;) {
     ELEMENT_OF(p->to);
-    AT(p->to, row, column) *= p->factors[p->by_row ? row : column];
+    AT(p->to, row, column) *= p->factors[p->height ? row / p->height * p->to.columns + column : row];
 }
 
-// Each row of `to` sums `run` rows of `from`, or their squares.
-KERNEL(column_sums, View to, from; i64 run, squared;) {
+// Each row of `to` sums the squares of `run` rows of `from`. A run ends with its member, which has `height` rows.
+KERNEL(column_squares, View to, from; i64 height, run;) {
+    ELEMENT_OF(p->to);
+    const i64 runs = (p->height + p->run - 1) / p->run, first = row % runs * p->run;
+    float sum = 0.0f;
+    for (i64 at = first; at < first + p->run && at < p->height; at++) {
+        const float value = AT(p->from, row / runs * p->height + at, column);
+        sum += value * value;
+    }
+    AT(p->to, row, column) = sum;
+}
+
+// Each row of `to` takes `runs` rows of `from`.
+KERNEL(add_runs, View to, from; i64 runs;) {
     ELEMENT_OF(p->to);
     float sum = 0.0f;
-    for (i64 at = row * p->run; at < (row + 1) * p->run && at < p->from.rows; at++)
-        sum += p->squared ? AT(p->from, at, column) * AT(p->from, at, column) : AT(p->from, at, column);
-    AT(p->to, row, column) = sum;
+    for (i64 at = row * p->runs; at < (row + 1) * p->runs; at++) sum += AT(p->from, at, column);
+    AT(p->to, row, column) += sum;
+}
+
+// One warp, on a column of magnitudes.
+WARP_KERNEL(raise_peak, float *peak; View from;) {
+    u32 peak = index ? 0 : magnitude_bits(*p->peak);
+    FOR_LANE(row, p->from.rows) peak = larger(peak, magnitude_bits(AT(p->from, row, 0)));
+    peak = warp_largest(peak);
+    if (index == 0) *p->peak = __uint_as_float(peak);
 }
 
 // For each row: its sum of squares, that of its difference from `other`, and its largest magnitude.

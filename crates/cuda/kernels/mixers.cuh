@@ -1,12 +1,14 @@
 // Attention between its two products, and Gated DeltaNet. In a tile of scores, query `q` is the key `q + lead`.
 
-// A warp for each query of each head: a row of `scores` becomes its weights. `hidden` marks the indexer's choice.
-WARP_KERNEL(softmax, View scores; i64 queries, lead, window; const float *sinks; const u32 *hidden; double cap;) {
+// A warp for each query of each head of each sequence: a row of `scores` becomes its weights.
+// `hidden` marks the indexer's choice.
+WARP_KERNEL(softmax, View scores; i64 heads, queries, lead, window; const float *sinks; const u32 *hidden; double cap;) {
     const i64 row = index / LANES, own = row % p->queries + p->lead;
-    float *scores = &AT(p->scores, row, 0), sink = p->sinks ? p->sinks[row / p->queries] : -INFINITE, mass = 0.0f;
+    const i64 mask_row = row / p->queries / p->heads * p->queries + row % p->queries;
+    float *scores = &AT(p->scores, row, 0), sink = p->sinks ? p->sinks[row / p->queries % p->heads] : -INFINITE, mass = 0.0f;
     u32 highest = ordered(sink);
     FOR_LANE(key, p->scores.columns) {
-        int is_seen = key <= own && own - key < p->window && !(p->hidden && p->hidden[row % p->queries * p->scores.columns + key]);
+        int is_seen = key <= own && own - key < p->window && !(p->hidden && p->hidden[mask_row * p->scores.columns + key]);
         scores[key] = is_seen ? soft_cap(scores[key], (float)p->cap) : -INFINITE;
         highest = larger(highest, ordered(scores[key]));
     }
@@ -16,19 +18,22 @@ WARP_KERNEL(softmax, View scores; i64 queries, lead, window; const float *sinks;
     FOR_LANE(key, p->scores.columns) scores[key] = expf(scores[key] - peak) / mass;
 }
 
-// `scores` has each indexer head's queries in turn.
-KERNEL(rank_keys, u32 *ranks; View scores, weights;) {
+// `scores` has each indexer head's queries of each sequence in turn. A sequence's are the `weights` from its `firsts` on.
+KERNEL(rank_keys, u32 *ranks; View scores, weights; const u32 *firsts; i64 queries;) {
     ELEMENT_OF(p->scores);
+    const i64 sequence = row / p->queries, query = row % p->queries, heads = p->weights.columns;
     float rank = 0.0f;
-    for (i64 head = 0; head < p->weights.columns; head++)
-        rank += AT(p->weights, row, head) * fmaxf(AT(p->scores, head * p->weights.rows + row, column), 0.0f);
+    for (i64 head = 0; head < heads; head++) {
+        const float score = AT(p->scores, (sequence * heads + head) * p->queries + query, column);
+        rank += AT(p->weights, p->firsts[sequence] + query, head) * fmaxf(score, 0.0f);
+    }
     p->ranks[index] = ordered(rank);
 }
 
 // A warp for each query. Ranks become 1 where the key is not among the best `kept`, and 0 elsewhere.
-WARP_KERNEL(hide_keys, u32 *ranks; i64 keys, lead, kept;) {
+WARP_KERNEL(hide_keys, u32 *ranks; i64 keys, queries, lead, kept;) {
     u32 *ranks = p->ranks + index / LANES * p->keys;
-    const i64 seen = index / LANES + p->lead + 1;
+    const i64 seen = index / LANES % p->queries + p->lead + 1;
     // A key's merit is its rank and then how early it is, so no two are equal. This finds that of the last one kept.
 #define MERIT(key) ((unsigned long long)ranks[key] << 24 | (0xFFFFFF - (key)))
     unsigned long long least = 0;

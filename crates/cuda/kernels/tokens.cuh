@@ -53,10 +53,12 @@ DEVICE i64 take_best(u32 *keys, i64 count) {
     return best;
 }
 
-// A thread for each token. Its row of `room` has a key for each expert and for each group.
-KERNEL(route, u32 *experts; float *weights; u32 *room; View logits; const float *bias;
-       i64 chosen, is_sigmoid, groups, kept, renormalize; double scale;) {
-    const i64 count = p->logits.columns, size = count / p->groups;
+// A thread for each token. Its row of `room` has a key for each expert and for each group. Its row of `to` gets its
+// experts, and then their weights.
+KERNEL(route, View to; u32 *room; View logits; const float *bias;
+       i64 is_sigmoid, groups, kept, renormalize; double scale;) {
+    const i64 count = p->logits.columns, size = count / p->groups, chosen = p->to.columns / 2;
+    float *experts = &AT(p->to, index, 0), *weights = experts + chosen;
     const float *logits = &AT(p->logits, index, 0);
     u32 *keys = p->room + index * (count + p->groups), *group_keys = keys + count;
     float peak = -INFINITE, total = 0.0f, divisor = 0.0f;
@@ -76,17 +78,17 @@ KERNEL(route, u32 *experts; float *weights; u32 *room; View logits; const float 
         for (i64 turn = 0; turn < p->kept; turn++) take_best(group_keys, p->groups);
         for (i64 at = 0; at < count; at++) keys[at] = group_keys[at / size] ? ordered(-INFINITE) : keys[at];
     }
-    for (i64 turn = 0; turn < p->chosen; turn++) take_best(keys, count);
-    for (i64 at = 0, slot = index * p->chosen; at < count; at++) {
+    for (i64 turn = 0; turn < chosen; turn++) take_best(keys, count);
+    for (i64 at = 0, slot = 0; at < count; at++) {
         float score = p->is_sigmoid ? sigmoid(logits[at]) : expf(logits[at] - peak);
         total += score;
         if (keys[at]) continue;
-        p->experts[slot] = (u32)at;
-        p->weights[slot++] = score;
+        experts[slot] = (float)at;
+        weights[slot++] = score;
         divisor += score;
     }
     divisor = p->renormalize ? divisor + 1e-20f : p->is_sigmoid ? 1.0f : total;
-    for (i64 slot = index * p->chosen; slot < (index + 1) * p->chosen; slot++) p->weights[slot] = p->weights[slot] / divisor * (float)p->scale;
+    for (i64 slot = 0; slot < chosen; slot++) weights[slot] = weights[slot] / divisor * (float)p->scale;
 }
 
 // A row of `to` is each side's peak, its column, mass and target's logit, and then the gap.

@@ -29,6 +29,20 @@ impl DeviceView {
         Self { address: self.address + (F32_BYTES * first) as u64, columns: count, ..self }
     }
 
+    /// One of the `count` matrices of a stack.
+    pub fn member(self, index: usize, count: usize) -> Self {
+        let height = self.rows / count;
+        self.rows(index * height..(index + 1) * height)
+    }
+
+    pub fn member_addresses(self, count: usize) -> impl Iterator<Item = u64> {
+        (0..count).map(move |index| self.member(index, count).address)
+    }
+
+    pub fn row_address(self, row: usize) -> u64 {
+        self.rows(row..row + 1).address
+    }
+
     pub fn values(self) -> usize {
         self.rows * self.columns
     }
@@ -57,13 +71,18 @@ impl Operand {
         Self { batch_stride, ..self }
     }
 
+    /// The same, where the next matrix is so many rows further down.
+    pub fn every_rows(self, rows: usize) -> Self {
+        self.every(rows * self.view.stride)
+    }
+
     fn shape(self) -> [usize; 2] {
         if self.transposed { [self.view.columns, self.view.rows] } else { [self.view.rows, self.view.columns] }
     }
 }
 
 /// `C = alpha op(A) op(B) + beta C` in cuBLAS's terms. An operand's stride is its leading dimension.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gemm {
     pub m: usize,
     pub n: usize,

@@ -1,6 +1,7 @@
 //! The memory that a model's shapes take in the forward pass.
 
 use narrowcast_arch::{Architecture, Block, Layer, Mixer};
+use narrowcast_compute::Cpu;
 
 pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const F32_BYTES: usize = size_of::<f32>();
@@ -87,14 +88,16 @@ impl LayerCosts {
         let ranked_keys = if self.has_indexer { RANKED_QUERIES * RANKED_KEY_BYTES * longest } else { 0 };
         let head_band = F32_BYTES * HEAD_TILE[1] * self.hidden;
         let mapped = MAPPED_BYTES.max(head_band).max(self.expert_matrix);
-        BASE_BYTES + threads * (THREAD_BYTES + decoded_rows + ranked_keys) + mapped
+        BASE_BYTES + Cpu::RECYCLED_BYTES + threads * (THREAD_BYTES + decoded_rows + ranked_keys) + mapped
     }
 
     /// What a tile of logits takes, where the final states of `models` models are compared on so many tokens.
     pub fn head_bytes(&self, tokens: usize, models: usize) -> usize {
         // Each side's logits, and one more while the next tile is made. A file stands in for a side that does not run.
         let tiles_of_logits = models.max(2) + 1;
-        F32_BYTES * tokens.min(HEAD_TILE[0]) * (tiles_of_logits * HEAD_TILE[1] + models * self.hidden)
+        let tiles_of_heads = models.max(2) * HEAD_TILE[1] * self.hidden;
+        F32_BYTES
+            * (tokens.min(HEAD_TILE[0]) * (tiles_of_logits * HEAD_TILE[1] + models * self.hidden) + tiles_of_heads)
     }
 }
 

@@ -1,42 +1,39 @@
-//! A model on a backend, and the ends of its forward pass: the embedding and the head.
+//! A model on a backend, and the start of its forward pass.
 
-use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{Arc, RwLock};
 
-use narrowcast_arch::{ForwardSettings, Role};
+use narrowcast_arch::Role;
 use narrowcast_codec::Kernels;
-use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
-use narrowcast_weights::{Band, Overrides, Scratch, Weight};
+use narrowcast_compute::{Backend, Matrix};
+use narrowcast_weights::{Band, Overrides, Weight};
 use rayon::prelude::*;
 
+use crate::costs::MAPPED_BYTES;
+use crate::staging::StagedWeights;
 use crate::tensors::Tensors;
 use crate::{Error, RunnableModel, StageLimits};
-
-/// A layer's matrices on the device, by name.
-pub(crate) type StagedLayer<B> = HashMap<String, Arc<<B as narrowcast_compute::BackendTypes>::Staged>>;
 
 /// Runs one checkpoint on one backend.
 pub struct Decoder<'a, B: Backend> {
     /// What it runs.
     pub runnable: &'a RunnableModel<'a>,
-    pub(crate) backend: &'a B,
+    pub(crate) backend: B,
     pub(crate) limits: StageLimits,
-    overrides: Option<&'a dyn Overrides>,
+    pub(crate) overrides: Option<&'a dyn Overrides>,
     pub(crate) tensors: Tensors<'a>,
-    pub(crate) staged_layers: RwLock<HashMap<usize, StagedLayer<B>>>,
+    pub(crate) staged: StagedWeights<B>,
     pub(crate) rounds_inputs: bool,
 }
 
 impl<'a, B: Backend> Decoder<'a, B> {
     /// With `rounds_inputs`, the input of each quantized matrix is rounded as [`RunnableModel::round_inputs_by`] has set.
-    pub fn new(runnable: &'a RunnableModel<'a>, backend: &'a B, limits: StageLimits, rounds_inputs: bool) -> Self {
+    pub fn new(runnable: &'a RunnableModel<'a>, backend: &B, limits: StageLimits, rounds_inputs: bool) -> Self {
         Self {
             runnable,
-            backend,
+            backend: backend.clone(),
             limits,
             overrides: None,
-            staged_layers: RwLock::default(),
+            staged: StagedWeights::new(),
             tensors: Tensors::new(runnable.model),
             rounds_inputs,
         }
@@ -57,37 +54,28 @@ impl<'a, B: Backend> Decoder<'a, B> {
         let RunnableModel { architecture, settings, .. } = self.runnable;
         let table = self.tensors.outside(Role::Embedding);
         let kernels = Kernels::best();
-        let mut values = vec![0.0; ids.len() * architecture.hidden];
-        values.par_chunks_mut(architecture.hidden).zip(ids).try_for_each_init(
-            Scratch::default,
-            |scratch, (row, &id)| {
-                let rows = id as usize..id as usize + 1;
-                row.copy_from_slice(self.band(table, rows.clone())?.decode(rows, kernels, scratch));
-                Ok::<_, Error>(())
-            },
-        )?;
-        let mut stream = self.backend.upload(values, architecture.hidden)?;
-        self.backend.scale(&mut stream, settings.embedding_scale, None)?;
-        Ok(stream)
-    }
+        let hidden = architecture.hidden;
+        let mut distinct = ids.to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
 
-    /// The logits of part of the vocabulary.
-    pub fn logits(&self, hidden: View<B>, vocabulary: Range<usize>) -> Result<Matrix<B>, Error> {
-        let mut logits = self.unscaled_logits(hidden, vocabulary)?;
-        let ForwardSettings { logit_scale, logit_cap, .. } = self.runnable.settings;
-        self.backend.scale(&mut logits, logit_scale, logit_cap)?;
-        Ok(logits)
-    }
-
-    /// [`Self::logits`], before any multiplier or cap.
-    pub fn unscaled_logits(&self, hidden: View<B>, vocabulary: Range<usize>) -> Result<Matrix<B>, Error> {
-        let head = self.tensors.outside(self.runnable.head().spec.role);
-        let mut logits = self.backend.zeros(hidden.rows, vocabulary.len())?;
-        let band = self.band(head, vocabulary)?;
-        let product =
-            Product { tokens: 0..hidden.rows, weight: WeightOperand::Stored(band.stored()), column: 0, bias: None };
-        self.backend.linear(hidden, &[product], &mut logits)?;
-        Ok(logits)
+        // Each band of the table is mapped once, and each row that the text has crosses to the device once.
+        let mut values = vec![0.0; distinct.len() * hidden];
+        let index_of = |id: usize| distinct.partition_point(|&other| (other as usize) < id);
+        for rows in table.bands(MAPPED_BYTES) {
+            let wanted = index_of(rows.start)..index_of(rows.end);
+            if wanted.is_empty() {
+                continue;
+            }
+            let band = self.band(table, rows)?;
+            let stored = band.stored();
+            let wanted_rows = values[wanted.start * hidden..].par_chunks_mut(hidden).zip(&distinct[wanted]);
+            wanted_rows.for_each(|(row, &id)| stored.decode(kernels, id as usize..id as usize + 1, row));
+        }
+        let mut embeddings = self.backend.upload(values, hidden)?;
+        self.backend.scale(&mut embeddings, settings.embedding_scale, None)?;
+        let indices = Vec::from_iter(ids.iter().map(|&id| index_of(id as usize)));
+        Ok(self.backend.gather(embeddings.view(), &indices)?)
     }
 
     /// The tensors that no token has needed so far.

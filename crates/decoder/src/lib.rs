@@ -3,7 +3,8 @@
 //! A [`RunnableModel`] is a checkpoint whose every setting can be honoured. A [`Decoder`] takes a batch of sequences
 //! through it one layer at a time, reading each weight in bands as it is needed and keeping none. A [`LayerRunner`] walks
 //! the branches of one layer, and can also run their steps apart, as calibration needs. A [`Schedule`] cuts the tokens
-//! into batches that fit a memory budget, and an [`ActivationStore`] holds them between layers, in memory or in a file.
+//! into batches that fit a memory budget, and an [`ActivationStore`] holds them between layers, on the device,
+//! on the host or in a file.
 //!
 //! ```no_run
 //! # use narrowcast_compute::{Cpu, Matrix};
@@ -13,7 +14,7 @@
 //! for layer in 0..architecture.layers.len() {
 //!     decoder.layer(layer).advance(&mut stream, &[ids.len()])?;
 //! }
-//! decoder.logits(decoder.finish(stream.view())?.view(), 0..architecture.vocab)
+//! decoder.head_tile(0..architecture.vocab)?.logits(decoder.finish(stream.view())?.view())
 //! # }
 //! ```
 
@@ -21,16 +22,20 @@ mod activations;
 mod costs;
 mod decoder;
 mod error;
+mod head;
 mod layer;
 mod runnable;
 mod schedule;
 mod staging;
 mod tensors;
 
-pub use activations::ActivationStore;
+pub use activations::{ActivationPool, ActivationStore, BlockSize, Tiers};
 pub use costs::{HEAD_TILE, LayerCosts};
 pub use decoder::Decoder;
 pub use error::Error;
-pub use layer::runner::{CachePeaks, LayerRunner};
+pub use head::HeadTile;
+pub use layer::peaks::CachePeaks;
+pub use layer::project::TokenGroup;
+pub use layer::runner::LayerRunner;
 pub use runnable::RunnableModel;
-pub use schedule::{Batch, STAGED_BYTES, Schedule, StageLimits, Workload, pack};
+pub use schedule::{Batch, DEVICE_MAPPED_BYTES, Schedule, StageLimits, Workload, pack};

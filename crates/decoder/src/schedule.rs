@@ -4,14 +4,17 @@ use std::ops::Range;
 
 use narrowcast_arch::Architecture;
 
-use narrowcast_compute::{MemoryBudget, MinimumMemory};
+use narrowcast_compute::{DeviceProfile, MemoryBudget, MinimumMemory, RowFormat, SpareMemory};
 
-use crate::Error;
 use crate::costs::{F32_BYTES, LayerCosts, MAPPED_BYTES, MIB};
+use crate::{BlockSize, Error, Tiers};
 
 const DEFAULT_MEMORY: usize = 1024 * MIB;
-/// The largest matrix that is sent to a device ahead of its use.
-pub const STAGED_BYTES: usize = 256 * MIB;
+/// How much of the weights one product maps, for a device with memory of its own.
+pub const DEVICE_MAPPED_BYTES: usize = 256 * MIB;
+/// Such a device gives this fraction of its spare memory to the weights of the current layer and of the next.
+const STAGING_DIVISOR: usize = 4;
+const STAGED_LAYERS: usize = 2;
 /// Beyond so many times a backend's batch, larger ones read the experts less often but gain nothing that shows.
 const MAX_BATCH_MULTIPLE: usize = 8;
 /// A feed-forward takes at least this many tokens at once, however tight the budget.
@@ -45,8 +48,8 @@ pub struct Batch {
 pub struct Schedule {
     /// What passes a layer together, and is routed at once.
     pub batches: Vec<Batch>,
-    /// Whether activations wait on disk between layers.
-    pub spills: bool,
+    /// Where activations wait between layers. Those of a single batch stay as they are, and take none of it.
+    pub tiers: Tiers,
     /// The most of the host's memory that the run needs.
     pub peak_bytes: usize,
     /// How a decoder cuts a batch further.
@@ -60,24 +63,36 @@ pub struct StageLimits {
     pub(crate) dense_tokens: usize,
     pub(crate) expert_tokens: usize,
     pub(crate) experts: usize,
+    pub(crate) mapped_bytes: usize,
+    /// For the weights that a model sends ahead for one layer.
+    pub(crate) staged_bytes: usize,
 }
 
 impl StageLimits {
-    /// The same number of tokens for every stage.
-    pub fn of(tokens: usize, costs: &LayerCosts) -> Self {
-        let experts = (MAPPED_BYTES / costs.expert_matrix.max(1)).max(1);
-        Self { mixer_tokens: tokens, dense_tokens: tokens, expert_tokens: tokens, experts }
+    /// Each stage takes as many tokens as have room in `work_bytes`.
+    pub fn within(work_bytes: usize, costs: &LayerCosts, profile: DeviceProfile) -> Self {
+        let mapped_bytes = if profile.memory.is_some() { DEVICE_MAPPED_BYTES } else { MAPPED_BYTES };
+        Self {
+            mixer_tokens: work_bytes / costs.mixer,
+            dense_tokens: work_bytes / costs.dense,
+            expert_tokens: work_bytes / costs.expert,
+            experts: (mapped_bytes / costs.expert_matrix.max(1)).max(1),
+            mapped_bytes,
+            staged_bytes: 0,
+        }
     }
 }
 
 impl Schedule {
-    /// Without a limit on the host, it takes 1 GiB, or more if the longest sequence needs that.
+    /// Without a limit on the host, it takes 1 GiB, or more if the longest sequence needs that. A device with memory of
+    /// its own may take a share of the machine's for activations.
     pub fn new(workload: &Workload, budget: MemoryBudget) -> Result<Self, Error> {
+        let profile = budget.profile;
         let Workload { architecture, models, lengths, threads, held_bytes } = *workload;
         let costs = architecture.map_or(LayerCosts::NO_MODEL, LayerCosts::of);
         let longest = lengths.iter().copied().max().unwrap_or(1);
         let tokens: usize = lengths.iter().sum();
-        let largest_batch = longest.max(MAX_BATCH_MULTIPLE * budget.batch_tokens).min(tokens);
+        let largest_batch = longest.max(MAX_BATCH_MULTIPLE * profile.batch_tokens).min(tokens);
 
         // For each token of a batch: the models' streams, the norm of one, and the router's logits and scores.
         let batch_token_bytes = F32_BYTES * ((models + 1) * costs.hidden + 2 * costs.experts);
@@ -86,32 +101,43 @@ impl Schedule {
         let minimum = MinimumMemory {
             fixed: held_bytes + costs.fixed_bytes(threads, longest),
             matrices: longest * batch_token_bytes + least_work,
-            transfers: models * STAGED_BYTES + F32_BYTES * costs.hidden * largest_batch,
+            transfers: (models + 1) * DEVICE_MAPPED_BYTES + F32_BYTES * costs.hidden * largest_batch,
             longest,
         };
-        let mut spare = budget.spare(&minimum, |needed| DEFAULT_MEMORY.max(needed + needed / 4))?;
+        let usual_limit = if profile.memory.is_some() { MemoryBudget::share_of_machine() } else { DEFAULT_MEMORY };
+        let SpareMemory { device: mut spare, host } =
+            budget.spare(&minimum, |needed| usual_limit.max(needed + needed / 4))?;
+        let staging = if profile.memory.is_some() { spare / STAGING_DIVISOR } else { 0 };
+        spare -= staging;
 
-        // Up to half of the spare memory goes to the stages, and up to half of the rest to keeping every stream.
-        let wanted_work = budget.batch_tokens * costs.mixer.max(costs.dense).max(2 * costs.expert);
+        // Up to half of the spare memory goes to the stages, and up to half of the rest to keeping the streams.
+        let wanted_work = profile.batch_tokens * costs.mixer.max(costs.dense).max(2 * costs.expert);
         let work = least_work + wanted_work.saturating_sub(least_work).min(spare / 2);
         spare -= work - least_work;
-        let stream_bytes = F32_BYTES * models * costs.hidden * tokens;
-        let is_one_batch = lengths.len() == 1;
-        let spills = !is_one_batch && stream_bytes > spare / 2;
-        let resident = if spills || is_one_batch { 0 } else { stream_bytes };
-        let batch_tokens = (longest + (spare - resident) / batch_token_bytes).min(largest_batch);
+        let batch_tokens_in = |bytes: usize| (longest + bytes / batch_token_bytes).min(largest_batch);
+        let mut tiers = Tiers::default();
+        if batch_tokens_in(spare) < tokens {
+            let format = RowFormat::f32(costs.hidden);
+            let block_size = BlockSize::suiting(tokens * format.bytes(), costs.hidden);
+            let blocks = models * block_size.blocks_for(tokens, format);
+            tiers = Tiers::divide(blocks, block_size, SpareMemory { device: spare / 2, host });
+        }
+        let batch_tokens = batch_tokens_in(spare - tiers.in_memory.device);
 
-        let matrices = work + resident + batch_tokens * batch_token_bytes;
+        let matrices = work + tiers.in_memory.device + batch_tokens * batch_token_bytes;
+        let used = SpareMemory { device: matrices - minimum.matrices, host: tiers.in_memory.host };
+        let staged_bytes = staging / (STAGED_LAYERS * models.max(1));
         Ok(Self {
             batches: pack(lengths, batch_tokens),
-            spills,
-            peak_bytes: budget.resident(&minimum, matrices - minimum.matrices),
-            limits: StageLimits {
-                dense_tokens: work / costs.dense,
-                expert_tokens: work / costs.expert,
-                ..StageLimits::of(work / costs.mixer, &costs)
-            },
+            tiers,
+            peak_bytes: budget.resident(&minimum, used),
+            limits: StageLimits { staged_bytes, ..StageLimits::within(work, &costs, profile) },
         })
+    }
+
+    /// Whether some activations wait on disk.
+    pub fn spills(&self) -> bool {
+        self.tiers.scratch_bytes > 0
     }
 }
 

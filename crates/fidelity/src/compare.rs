@@ -143,7 +143,7 @@ pub fn compare<B: Backend>(comparison: &Comparison, backend: &B, session: &Sessi
         warnings: [session.warnings.clone(), findings.warnings].concat(),
         device: session.device.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,
-        spilled: session.schedule.spills,
+        spilled: session.schedule.spills(),
         seconds: 0.0,
     })
 }

@@ -70,22 +70,24 @@ impl Export<'_> {
         }
 
         let width = self.width(runnable);
-        let [_, tile_columns] = HEAD_TILE;
+        let [tile_tokens, tile_columns] = HEAD_TILE;
         run.finish(|tokens, states| {
-            let hidden_states = &states[0];
             for columns in tiles(0..width, tile_columns) {
-                let values = match self.content {
-                    Content::Logits { .. } => {
-                        backend.download(decoder.logits(hidden_states.view(), columns.clone())?.view())?
-                    }
-                    Content::Reference { .. } => {
-                        backend.download(hidden_states.view().columns(columns.start, columns.len()))?
-                    }
+                let head = match self.content {
+                    Content::Logits { .. } => Some(decoder.head_tile(columns.clone())?),
+                    Content::Reference { .. } => None,
                 };
-                if !values.iter().all(|value| value.is_finite()) {
-                    return Err(tensors::not_finite(runnable, session.kernels));
+                for rows in tiles(0..tokens.len(), tile_tokens) {
+                    let hidden_states = states[0].view().rows(rows.clone());
+                    let values = match &head {
+                        Some(head) => backend.download(head.logits(hidden_states)?.view())?,
+                        None => backend.download(hidden_states.columns(columns.start, columns.len()))?,
+                    };
+                    if !values.iter().all(|value| value.is_finite()) {
+                        return Err(tensors::not_finite(runnable, session.kernels));
+                    }
+                    write_tile(&output, &session.places[tokens.clone()][rows], columns.clone(), width, &values)?;
                 }
-                write_tile(&output, &session.places[tokens.clone()], columns, width, &values)?;
             }
             Ok(())
         })?;

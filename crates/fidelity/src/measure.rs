@@ -110,9 +110,9 @@ impl<'a, B: Backend> Measuring<'a, '_, B> {
         // A layer's weights are compared just before it runs, while they are in the page cache for the decoder anyway.
         for layer in 0..self.run.layers {
             self.compare_tensors(Turn::Layer(layer))?;
-            let peaks = CachePeaks::default();
-            layers.extend(self.run.layer(layer, watched.map(|place| (place, &peaks)))?);
-            cache_peaks.push(peaks.get());
+            let peaks = watched.map(|_| CachePeaks::new(self.sides.backend)).transpose()?;
+            layers.extend(self.run.layer(layer, watched.zip(peaks.as_ref()))?);
+            cache_peaks.push(peaks.map_or(Ok([0.0; 2]), |peaks| peaks.get())?);
         }
         self.compare_tensors(Turn::Last)?;
 

@@ -1,9 +1,10 @@
 //! Takes all tokens through one layer before the next, with several models side by side.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use narrowcast_compute::{Backend, Matrix, Routes, tiles};
-use narrowcast_decoder::{ActivationStore, CachePeaks, Decoder, HEAD_TILE};
+use narrowcast_compute::{Backend, Matrix, Routes, RowFormat};
+use narrowcast_decoder::{ActivationPool, ActivationStore, CachePeaks, Decoder};
 
 use crate::session::Session;
 use crate::{Error, LayerReport, Stage};
@@ -11,12 +12,45 @@ use crate::{Error, LayerReport, Stage};
 /// A model, and its residual stream for every token.
 struct RunningModel<'a, B: Backend> {
     decoder: &'a Decoder<'a, B>,
-    stream: ActivationStore<'a, B>,
+    stream: Stream<B>,
+}
+
+enum Stream<B: Backend> {
+    /// That of a run with one batch, which needs no copy. It is `None` while the batch is at work.
+    Whole(Option<Matrix<B>>),
+    Stored(ActivationStore<B>),
+}
+
+impl<B: Backend> Stream<B> {
+    const PRESENT: &'static str = "a batch that was taken is put back before its next use";
+
+    fn copy(&self, backend: &B, tokens: Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error> {
+        match self {
+            Self::Whole(values) => Ok(backend.splice(&[values.as_ref().expect(Self::PRESENT).view()])?),
+            Self::Stored(store) => store.read(tokens),
+        }
+    }
+
+    fn take(&mut self, tokens: Range<usize>) -> Result<Matrix<B>, Error> {
+        match self {
+            Self::Whole(values) => Ok(values.take().expect(Self::PRESENT)),
+            Self::Stored(store) => Ok(store.read(tokens)?),
+        }
+    }
+
+    fn put(&mut self, first: usize, batch: Matrix<B>) -> Result<(), Error> {
+        match self {
+            Self::Whole(values) => *values = Some(batch),
+            Self::Stored(store) => store.write(first, batch.view())?,
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct Run<'a, B: Backend> {
     backend: &'a B,
     session: &'a Session<'a>,
+    pool: Arc<ActivationPool<B>>,
     /// How many there are to pass.
     pub layers: usize,
     /// Each is known by its place here.
@@ -27,11 +61,12 @@ pub(crate) struct Run<'a, B: Backend> {
 }
 
 /// A model, and where to note the largest keys and values that it caches.
-pub(crate) type Watched<'a> = Option<(usize, &'a CachePeaks)>;
+pub(crate) type Watched<'a, B> = Option<(usize, &'a CachePeaks<B>)>;
 
 impl<'a, B: Backend> Run<'a, B> {
     pub fn new(backend: &'a B, session: &'a Session, layers: usize) -> Self {
-        Self { backend, session, layers, models: Vec::new(), compared: None, steps_done: 0 }
+        let pool = ActivationPool::new(backend, session.schedule.tiers, &session.scratch);
+        Self { backend, session, pool, layers, models: Vec::new(), compared: None, steps_done: 0 }
     }
 
     /// Adds a model before the first layer, and gives its place.
@@ -41,7 +76,7 @@ impl<'a, B: Backend> Run<'a, B> {
 
     /// Adds a model that has had the same weights as another so far, and gives its place.
     pub fn fork(&mut self, decoder: &'a Decoder<'a, B>, other: usize) -> Result<usize, Error> {
-        self.add(decoder, |run, tokens| run.models[other].stream.read(tokens))
+        self.add(decoder, |run, tokens| run.models[other].stream.copy(run.backend, tokens))
     }
 
     fn add(
@@ -49,9 +84,11 @@ impl<'a, B: Backend> Run<'a, B> {
         decoder: &'a Decoder<'a, B>,
         values_of: impl Fn(&Self, Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error>,
     ) -> Result<usize, Error> {
-        let scratch = self.session.schedule.spills.then_some(self.session.scratch.as_path());
-        let shape = [self.session.ids.len(), decoder.runnable.architecture.hidden];
-        let mut stream = ActivationStore::new(self.backend, shape, scratch)?;
+        let format = RowFormat::f32(decoder.runnable.architecture.hidden);
+        let mut stream = match self.session.schedule.batches.len() {
+            1 => Stream::Whole(None),
+            _ => Stream::Stored(ActivationStore::new(&self.pool, self.session.ids.len(), format)?),
+        };
         for batch in &self.session.schedule.batches {
             stream.put(batch.tokens.start, values_of(self, batch.tokens.clone())?)?;
         }
@@ -60,19 +97,24 @@ impl<'a, B: Backend> Run<'a, B> {
     }
 
     /// Takes every token through a layer. Gives how far apart the compared models are afterwards.
-    pub fn layer(&mut self, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
+    pub fn layer(&mut self, layer: usize, watched: Watched<B>) -> Result<Option<LayerReport>, Error> {
         self.stage_and_pass(0, layer, watched)
     }
 
     /// Passes a layer while the models from `first` on send their next one to the device.
-    fn stage_and_pass(&mut self, first: usize, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
+    fn stage_and_pass(
+        &mut self,
+        first: usize,
+        layer: usize,
+        watched: Watched<B>,
+    ) -> Result<Option<LayerReport>, Error> {
         match self.models.get(first).map(|model| model.decoder) {
             Some(decoder) => decoder.ahead(layer, || self.stage_and_pass(first + 1, layer, watched)),
             None => self.pass(layer, watched),
         }
     }
 
-    fn pass(&mut self, layer: usize, watched: Watched) -> Result<Option<LayerReport>, Error> {
+    fn pass(&mut self, layer: usize, watched: Watched<B>) -> Result<Option<LayerReport>, Error> {
         let mut total_distance = 0.0;
         let mut rerouted = None;
         for batch in &self.session.schedule.batches {
@@ -80,10 +122,8 @@ impl<'a, B: Backend> Run<'a, B> {
             let mut outputs = Vec::new();
             let mut routes = Vec::new();
             for (place, model) in self.models.iter_mut().enumerate() {
-                let runner = match watched {
-                    Some((watched_place, peaks)) if watched_place == place => model.decoder.layer(layer).watched(peaks),
-                    _ => model.decoder.layer(layer),
-                };
+                let peaks = watched.and_then(|(watched_place, peaks)| (watched_place == place).then_some(peaks));
+                let runner = model.decoder.layer(layer).watched(peaks);
                 let mut values = model.stream.take(batch.tokens.clone())?;
                 routes.push(runner.advance(&mut values, &batch.lengths)?);
                 outputs.push(values);
@@ -104,26 +144,18 @@ impl<'a, B: Backend> Run<'a, B> {
         Ok(self.compared.map(|_| LayerReport { layer: layer as u64, error: total_distance / tokens, routing_changed }))
     }
 
-    /// Gives `read` a few tokens at a time, in order, with each model's final hidden states.
+    /// Gives `read` the tokens of each batch, in order, with each model's final hidden states.
     pub fn finish(
         mut self,
         mut read: impl FnMut(Range<usize>, Vec<Matrix<B>>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let [tile_tokens, _] = HEAD_TILE;
         for batch in &self.session.schedule.batches {
             self.report_step("logits".into());
-            let mut outputs = Vec::new();
+            let mut states = Vec::new();
             for model in &mut self.models {
-                outputs.push(model.stream.take(batch.tokens.clone())?);
+                states.push(model.decoder.finish(model.stream.take(batch.tokens.clone())?.view())?);
             }
-            let first = batch.tokens.start;
-            for rows in tiles(0..batch.tokens.len(), tile_tokens) {
-                let mut states = Vec::new();
-                for (model, values) in self.models.iter().zip(&outputs) {
-                    states.push(model.decoder.finish(values.view().rows(rows.clone()))?);
-                }
-                read(first + rows.start..first + rows.end, states)?;
-            }
+            read(batch.tokens.clone(), states)?;
         }
         Ok(())
     }

@@ -2,15 +2,23 @@
 
 use std::ops::Range;
 
-use narrowcast_compute::{Backend, LogitSums, Matrix, tiles};
-use narrowcast_decoder::{Decoder, HEAD_TILE};
+use narrowcast_compute::{Backend, LogitSums, Matrix, View, tiles};
+use narrowcast_decoder::{Decoder, HEAD_TILE, HeadTile};
 
+use crate::files::LogitsFile;
 use crate::{Error, Saved, Session};
 
 pub(crate) enum Side<'a, B: Backend> {
     /// With its place in the run.
     Model(&'a Decoder<'a, B>, usize),
     File(&'a Saved),
+}
+
+/// What gives a side's logits for one tile of the vocabulary.
+enum TileSource<'a, B: Backend> {
+    /// With the final hidden states that it reads.
+    Head(HeadTile<'a, B>, View<'a, B>),
+    File(&'a LogitsFile),
 }
 
 /// The sides of a comparison. The source is the first, and the candidate the second.
@@ -28,8 +36,8 @@ impl<'a, B: Backend> Sides<'a, B> {
         self.sides.len() - 1
     }
 
-    /// For each pair of sides, some tokens' sums over the whole vocabulary, which passes a tile at a time.
-    /// `states` has the final hidden states of each model of the run.
+    /// For each pair of sides, some tokens' sums over the whole vocabulary, which passes a tile at a time, so that
+    /// each head is read once. `states` has the final hidden states of each model of the run.
     pub fn compare(
         &self,
         pairs: &[[usize; 2]],
@@ -37,19 +45,25 @@ impl<'a, B: Backend> Sides<'a, B> {
         states: &[Matrix<B>],
     ) -> Result<Vec<Vec<LogitSums>>, Error> {
         let saved_states = self.saved_states(tokens.clone())?;
-        let [_, tile_columns] = HEAD_TILE;
-        let mut sums = vec![Vec::new(); pairs.len()];
-        for tile in tiles(0..self.vocab, tile_columns) {
-            let logits_of = |side| self.logits(side, tokens.clone(), tile.clone(), states, saved_states.as_ref());
-            let logits = self.sides.iter().map(logits_of).collect::<Result<Vec<_>, _>>()?;
-            let column_of_next_id = |token| (self.session.next_id(token)? as usize).checked_sub(tile.start);
-            let targets: Vec<_> = tokens.clone().map(column_of_next_id).collect();
-            for (pair, pair_sums) in pairs.iter().zip(&mut sums) {
-                let tile_sums = self.backend.compare_logits(pair.map(|side| logits[side].view()), &targets)?;
-                LogitSums::extend(pair_sums, tile_sums, tile.start);
+        let [tile_tokens, tile_columns] = HEAD_TILE;
+        let row_tiles = Vec::from_iter(tiles(0..tokens.len(), tile_tokens));
+        let mut sums = vec![vec![Vec::new(); row_tiles.len()]; pairs.len()];
+        for vocabulary in tiles(0..self.vocab, tile_columns) {
+            let source_of = |side| self.tile_source(side, vocabulary.clone(), states, saved_states.as_ref());
+            let sources = self.sides.iter().map(source_of).collect::<Result<Vec<_>, _>>()?;
+            for (index, rows) in row_tiles.iter().enumerate() {
+                let tile = tokens.start + rows.start..tokens.start + rows.end;
+                let logits_of = |source| self.logits(source, rows.clone(), tile.clone(), vocabulary.clone());
+                let logits = sources.iter().map(logits_of).collect::<Result<Vec<_>, _>>()?;
+                let column_of_next_id = |token| (self.session.next_id(token)? as usize).checked_sub(vocabulary.start);
+                let targets: Vec<_> = tile.map(column_of_next_id).collect();
+                for (pair, pair_sums) in pairs.iter().zip(&mut sums) {
+                    let tile_sums = self.backend.compare_logits(pair.map(|side| logits[side].view()), &targets)?;
+                    LogitSums::extend(&mut pair_sums[index], tile_sums, vocabulary.start);
+                }
             }
         }
-        Ok(sums)
+        Ok(sums.into_iter().map(|pair_sums| pair_sums.concat()).collect())
     }
 
     /// The source's final hidden states, if it is a reference.
@@ -59,32 +73,43 @@ impl<'a, B: Backend> Sides<'a, B> {
         Ok(Some(self.backend.upload(values, reference.hidden)?))
     }
 
-    /// One tile of logits. A reference without a head borrows the candidate's.
-    fn logits(
-        &self,
-        side: &Side<B>,
-        tokens: Range<usize>,
+    /// A reference without a head borrows the candidate's.
+    fn tile_source<'b>(
+        &'b self,
+        side: &'b Side<B>,
         vocabulary: Range<usize>,
-        states: &[Matrix<B>],
-        saved_states: Option<&Matrix<B>>,
-    ) -> Result<Matrix<B>, Error> {
-        let Self { backend, session, .. } = *self;
+        states: &'b [Matrix<B>],
+        saved_states: Option<&'b Matrix<B>>,
+    ) -> Result<TileSource<'b, B>, Error> {
         match side {
-            Side::Model(decoder, place) => Ok(decoder.logits(states[*place].view(), vocabulary)?),
-            Side::File(Saved::Logits(file)) => {
-                let values = file.tile(&session.places[tokens], vocabulary.clone(), session.kernels)?;
-                Ok(backend.upload(values, vocabulary.len())?)
-            }
+            Side::Model(decoder, place) => Ok(TileSource::Head(decoder.head_tile(vocabulary)?, states[*place].view())),
+            Side::File(Saved::Logits(file)) => Ok(TileSource::File(file)),
             Side::File(Saved::Reference(reference)) => {
-                let hidden = saved_states.expect("only the source can be a reference").view();
-                let mut logits = match (reference.unscaled_logits(backend, hidden, vocabulary.clone())?, &self.sides[1])
-                {
-                    (Some(logits), _) => logits,
-                    (None, Side::Model(candidate, _)) => candidate.unscaled_logits(hidden, vocabulary)?,
+                let mut head = match (reference.head_tile(self.backend, vocabulary.clone())?, &self.sides[1]) {
+                    (Some(head), _) => head,
+                    (None, Side::Model(candidate, _)) => candidate.head_tile(vocabulary)?,
                     (None, Side::File(_)) => unreachable!("the head was checked"),
                 };
-                backend.scale(&mut logits, reference.logit_scale, reference.logit_cap)?;
-                Ok(logits)
+                head.scale = reference.logit_scale;
+                head.cap = reference.logit_cap;
+                Ok(TileSource::Head(head, saved_states.expect("only the source can be a reference").view()))
+            }
+        }
+    }
+
+    /// The logits of some tokens, which are those `rows` of the hidden states.
+    fn logits(
+        &self,
+        source: &TileSource<B>,
+        rows: Range<usize>,
+        tokens: Range<usize>,
+        vocabulary: Range<usize>,
+    ) -> Result<Matrix<B>, Error> {
+        match source {
+            TileSource::Head(head, states) => Ok(head.logits(states.rows(rows))?),
+            TileSource::File(file) => {
+                let values = file.tile(&self.session.places[tokens], vocabulary.clone(), self.session.kernels)?;
+                Ok(self.backend.upload(values, vocabulary.len())?)
             }
         }
     }

@@ -38,10 +38,10 @@ pub use capacity::{CacheSize, CapacityOptions, CapacityReport, DecodeBounds, Gro
 pub use check::{CheckOptions, CheckReport, Problem, ProblemKind};
 pub use commands::*;
 pub use convert::{
-    ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, PartReport, PlaceOptions,
-    PlaceReport, Progress, RepackOptions, RoleSummary, SkippedFile,
+    CalibrationMemory, ConvertOptions, ConvertReport, DtypeSummary, EngineReport, InspectReport, Outcome, PartReport,
+    PlaceOptions, PlaceReport, Progress, RepackOptions, RoleSummary, SkippedFile,
 };
-pub use doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport};
+pub use doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport, PhaseReport};
 pub use error::{Error, ErrorKind};
 pub use narrowcast_compute::DeviceReport;
 pub use narrowcast_engines::memory::KvDtype;

@@ -23,7 +23,7 @@ const READ_BYTES: usize = 1 << 20;
 
 /// Other values for some of a model's weights.
 pub trait Overrides: Sync {
-    /// Rows from the start of a strip on, or any row of an embedding. `None` if the weight is as the checkpoint has it.
+    /// Rows from the start of a strip on. `None` if the weight is as the checkpoint has it.
     fn band(&self, weight: &Weight, rows: Range<usize>) -> Result<Option<Band>, Error>;
 }
 

@@ -51,6 +51,10 @@ pub trait Visitor {
     fn mlp(&mut self, branch: &Branch, mlp: &Mlp, input: &Self::Input) -> Result<(), Self::Error>;
     /// Visits routed experts.
     fn experts(&mut self, experts: &Experts, input: &Self::Input) -> Result<(), Self::Error>;
+    /// Ends a branch, after all its blocks.
+    fn finish(&mut self, _input: Self::Input) -> Result<(), Self::Error> {
+        Ok(())
+    }
 }
 
 impl Branch {
@@ -98,8 +102,14 @@ impl Layer {
                     Block::Experts(experts) => visitor.experts(experts, &input)?,
                 }
             }
+            visitor.finish(input)?;
         }
         Ok(())
+    }
+
+    /// Its branches, in the order that they run.
+    pub fn branches(&self) -> &[Branch] {
+        &self.branches
     }
 
     /// The blocks of all its branches.

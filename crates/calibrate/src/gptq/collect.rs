@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use narrowcast_codec::{Element, Format, Loss, Rows, ScaleRule};
-use narrowcast_compute::Backend;
+use narrowcast_codec::{Format, Loss, Rounding, ScaleRule};
 use narrowcast_weights::{Band, Error, Scratch, StashedWeight, Weight};
 use rayon::prelude::*;
 
 use super::limits;
-use super::task::GptqTask;
+use super::task::SmoothedWeight;
 use crate::CalibrationSetup;
 use crate::smoothing::{Rescaling, reciprocals};
 
@@ -30,8 +29,9 @@ pub(super) struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub fn new<B: Backend>(setup: &'a CalibrationSetup<'a>, task: &GptqTask<'a, B>) -> Self {
-        let GptqTask { weight, format, rule, rescaling, .. } = *task;
+    pub fn new(setup: &'a CalibrationSetup<'a>, matrix: SmoothedWeight<'a>, rounding: Rounding) -> Self {
+        let SmoothedWeight { weight, rescaling } = matrix;
+        let Rounding { format, rule } = rounding;
         let [rows, columns] = weight.matrix();
         let codes = Vec::with_capacity(format.code_bytes(rows, columns));
         Self { setup, weight, format, rule, rescaling, codes, scales: Vec::new(), row_losses: Vec::new() }
@@ -55,20 +55,15 @@ impl<'a> Collector<'a> {
         let model = self.setup.runnable.model;
         let kernels = self.setup.kernels;
         let [_, columns] = self.weight.matrix();
-        let mut scratch = Scratch::default();
         for rows in self.weight.bands(BAND_BYTES) {
             let source = model.band(self.weight, rows.clone())?;
-            let mut values = source.decode(rows.clone(), kernels, &mut scratch).to_vec();
+            let mut values = source.values(kernels);
             for (row, row_values) in rows.clone().zip(values.chunks_mut(columns)) {
                 self.rescaling.apply(row, row_values);
             }
-            let smoothed = Rows { element: Element::F32, columns, bytes: bytemuck::cast_slice(&values) };
-            let mut codes = vec![0; self.format.code_bytes(rows.len(), columns)];
-            let mut scales = vec![0; self.format.scale_bytes(rows.len(), columns)];
-            kernels
-                .encode(self.format, self.rule, smoothed, &mut codes, &mut scales)
-                .map_err(|_| model.not_finite(self.weight))?;
-            self.add_band(&source, &Band::encoded(self.weight, self.format, rows, [codes, scales]));
+            let rounded =
+                Band::of_values(self.weight, rows, values).rounded(self.weight, (self.format, self.rule), kernels);
+            self.add_band(&source, &rounded.map_err(|_| model.not_finite(self.weight))?);
         }
         Ok(self.finish())
     }

@@ -1,4 +1,4 @@
-//! Rounds one matrix against the Hessian of its input, and falls back step by step to plain rounding.
+//! Rounds a stack of matrices, each against the Hessian of its input, and falls back step by step to plain rounding.
 
 mod collect;
 mod hessian;
@@ -6,6 +6,6 @@ mod limits;
 mod solver;
 mod task;
 
-pub(crate) use hessian::{BASE_DAMPING, FactoredHessian, Hessian};
+pub(crate) use hessian::{BASE_DAMPING, FactoredHessians, Hessians};
 pub(crate) use solver::Solver;
-pub(crate) use task::{ErrorPropagation, GptqTask};
+pub(crate) use task::{ErrorPropagation, GptqTask, SmoothedWeight};

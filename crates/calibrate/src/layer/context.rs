@@ -1,24 +1,27 @@
 //! What every step of a layer's calibration shares.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use narrowcast_arch::{Parameter, Role, SmoothingSite};
+use narrowcast_codec::Rounding;
 use narrowcast_compute::Backend;
-use narrowcast_decoder::{ActivationStore, Batch, LayerRunner};
+use narrowcast_decoder::{ActivationPool, ActivationStore, Batch, Decoder, LayerRunner};
 
-use crate::gptq::{ErrorPropagation, GptqTask, Solver};
+use crate::gptq::{ErrorPropagation, GptqTask, SmoothedWeight, Solver};
 use crate::smoothing::Rescaling;
 use crate::survey::LayerWeight;
-use crate::{CalibrationSetup, Error, Findings, Treatment};
+use crate::{CalibrationSetup, Error, Findings, Phase, Treatment};
 
 /// The source's activations, then the quantized model's.
-pub(crate) type BothModels<'a, B> = [ActivationStore<'a, B>; 2];
+pub(crate) type BothModels<B> = [ActivationStore<B>; 2];
 
 pub(super) const SOURCE: usize = 0;
 pub(super) const QUANTIZED: usize = 1;
 
 pub(crate) struct LayerCalibration<'a, 'b, B: Backend> {
-    pub backend: &'a B,
+    /// At the setup's precision.
+    pub backend: &'b B,
+    pub pool: &'b Arc<ActivationPool<B>>,
     pub setup: &'a CalibrationSetup<'a>,
     /// The layer's number.
     pub index: usize,
@@ -26,9 +29,10 @@ pub(crate) struct LayerCalibration<'a, 'b, B: Backend> {
     pub sites: Vec<SmoothingSite>,
     /// The runs of tokens that pass together.
     pub chunks: &'b [Batch],
-    pub source: LayerRunner<'b, B>,
-    /// The layer as far as it has been quantized.
-    pub quantized: LayerRunner<'b, B>,
+    /// The source, and the model as far as it has been quantized.
+    pub decoders: [&'b Decoder<'a, B>; 2],
+    /// Those two at this layer.
+    pub layers: [LayerRunner<'b, B>; 2],
     pub findings: Mutex<&'b mut Findings>,
 }
 
@@ -45,21 +49,31 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
         })
     }
 
-    /// Quantizes a matrix into the stash, and records any fallback.
+    /// Quantizes a stack of matrices that are treated alike into the stash, and records any fallback.
     pub(super) fn quantize(
         &self,
         solver: &mut Solver<B>,
-        matrix: &LayerWeight,
-        rescaling: Rescaling,
+        matrices: &[(&LayerWeight, Rescaling)],
         propagation: ErrorPropagation<B>,
     ) -> Result<(), Error> {
-        let Treatment::Quantize(format, rule) = matrix.treatment else { return Ok(()) };
-        let weight = matrix.weight;
-        if let Some(reason) = solver.quantize(&GptqTask { weight, format, rule, rescaling, propagation })? {
-            self.findings().record_fallback(reason, weight);
+        let Treatment::Quantize(format, rule) = matrices[0].0.treatment else { return Ok(()) };
+        self.begin(Phase::Gptq);
+        let matrices = Vec::from_iter(
+            matrices.iter().map(|&(matrix, rescaling)| SmoothedWeight { weight: matrix.weight, rescaling }),
+        );
+        let fallbacks =
+            solver.quantize(&GptqTask { matrices: &matrices, rounding: Rounding { format, rule }, propagation })?;
+        for (SmoothedWeight { weight, .. }, fallback) in matrices.into_iter().zip(fallbacks) {
+            if let Some(reason) = fallback {
+                self.findings().record_fallback(reason, weight);
+            }
+            (self.setup.progress)(weight.bytes());
         }
-        (self.setup.progress)(weight.bytes());
         Ok(())
+    }
+
+    pub(super) fn begin(&self, phase: Phase) {
+        (self.setup.begin_phase)(phase);
     }
 
     pub(super) fn findings(&self) -> MutexGuard<'_, &'b mut Findings> {

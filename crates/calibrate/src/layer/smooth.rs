@@ -43,7 +43,8 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
             return Ok(Vec::new());
         }
         // This is the variance of each channel that the other channels do not explain.
-        let variances = smoothing::reciprocals(&self.backend.download(inverse_hessian.view().diagonal())?);
+        let variances =
+            smoothing::reciprocals(&self.backend.download(self.backend.diagonals(inverse_hessian.view())?.view())?);
         let column_squares = total_column_squares(consumers);
         let mut scales = smoothing::choose_scales(&variances, &column_squares, &site.channels, inverse_hessian.rows);
         self.merge_into_norm(norm, producer, &mut scales)?;

@@ -53,6 +53,9 @@ pub struct ConvertArgs {
     /// Do not rescale channels: norms and routers stay as they are, and the source's LoRA adapters still fit
     #[arg(long, help_heading = "Calibration")]
     no_fold: bool,
+    /// Calibrate in true f32, without tensor cores or BF16. It is slower
+    #[arg(long, help_heading = "Calibration")]
+    full_precision: bool,
     /// Measure scales for an FP8 KV cache
     #[arg(long, help_heading = "Calibration")]
     kv_scales: bool,
@@ -122,6 +125,9 @@ impl ConvertArgs {
         recipe.length = self.length.or(recipe.length);
         if self.no_fold {
             recipe.fold = Some(false);
+        }
+        if self.full_precision {
+            recipe.full_precision = Some(true);
         }
         if self.kv_scales {
             recipe.kv_scales = Some(true);

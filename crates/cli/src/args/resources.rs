@@ -15,7 +15,7 @@ pub struct ResourceArgs {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// A limit on resident memory [default: 384MiB to round, 1GiB to verify, 1.5GiB to calibrate, or what it needs]
+    /// A limit on resident memory [default: 384MiB to round, 1GiB to verify, half of what is free to calibrate, or what it needs]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// A limit on GPU memory [default: what is free]

@@ -5,7 +5,7 @@ use narrowcast_jobs::{
 };
 
 use super::table::{Column, Table};
-use super::text::{count, device, paragraphs, section, size};
+use super::text::{activations, count, device, paragraphs, section, size};
 use super::{engines, files};
 
 /// No other engine follows a map of experts.
@@ -103,8 +103,12 @@ fn heading(report: &ConvertReport) -> String {
     }
     if report.outcome == Outcome::Planned {
         text += &format!("; at most {} of memory", size(report.memory_bytes));
-        if report.calibration.is_some() {
+        if let Some(memory) = &report.calibration_memory {
+            if memory.device_bytes > 0 {
+                text += &format!(", {} of the GPU's", size(memory.device_bytes));
+            }
             text += &format!(" and {} of scratch space", size(report.scratch_bytes));
+            text += &format!("\n  {}", activations(memory, report.scratch_bytes));
         }
     } else if report.changed_values == Some(0) {
         text += "; every value is the source's, exactly";

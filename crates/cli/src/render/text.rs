@@ -44,3 +44,14 @@ pub fn section(title: &str, lines: impl IntoIterator<Item = String>) -> Option<S
 pub fn paragraphs(parts: impl IntoIterator<Item = Option<String>>) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }
+
+/// Where a calibration's activations wait.
+pub fn activations(memory: &narrowcast_jobs::CalibrationMemory, scratch_bytes: u64) -> String {
+    let on_gpu = (memory.device_bytes > 0).then(|| format!("{} on the GPU, ", size(memory.activations_on_device)));
+    let on_host = size(memory.activations_on_host);
+    format!(
+        "activations: {}{on_host} in the host's memory, {} on disk",
+        on_gpu.unwrap_or_default(),
+        size(scratch_bytes)
+    )
+}

@@ -10,11 +10,14 @@ use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::{Cpu, multiply, zeros};
+use super::bf16::{Depth, KERNEL_COLUMNS};
+use super::{Cpu, multiply};
 use crate::{Matrix, View, tiles};
 
 /// The most rows or columns in one task of a product or a solve.
 const TILE: usize = 384;
+/// A task in BF16 takes so many of its columns at a time, which leaves little below the diagonal.
+const BF16_TILE_COLUMNS: usize = 2 * KERNEL_COLUMNS;
 /// The rows that one step of the Cholesky factorization finishes.
 const PANEL_ROWS: usize = 128;
 /// The columns of a panel in one task.
@@ -49,22 +52,39 @@ pub(super) fn stripes(mut rest: MatMut<'_, f32>, width: usize) -> Vec<(Range<usi
     stripes
 }
 
-/// Adds `factor * left^T * right` to a region of `into`.
-pub(super) fn cross(into: &mut Matrix<Cpu>, left: View<Cpu>, right: View<Cpu>, factor: f32, region: Region) {
-    assert_eq!(into.rows, left.columns);
-    assert_eq!(into.columns, right.columns);
-    assert_eq!(left.rows, right.rows);
-    let height = even_tile(into.rows, TILE);
-    let width = even_tile(into.columns, TILE);
+/// Adds `factor * left^T * right` to a region of `into`. For the upper triangle, the two operands are the same.
+pub(super) fn cross(cpu: &Cpu, into: MatMut<f32>, [left, right]: [View<Cpu>; 2], factor: f32, region: Region) {
+    assert_eq!([into.nrows(), into.ncols(), left.rows], [left.columns, right.columns, right.rows]);
+    let pack = |operand| cpu.bf16.map(|bf16| bf16.pack(cpu, operand, Depth::DownColumns));
+    let left_panels = pack(left);
+    let right_panels = if region == Region::Whole { pack(right) } else { None };
+    let height = even_tile(into.nrows(), TILE);
+    let width = even_tile(into.ncols(), TILE);
     let mut tasks = Vec::new();
-    for (columns, stripe) in stripes(into.faer(), width) {
+    for (columns, stripe) in stripes(into, width) {
         for (rows, transposed_tile) in stripes(stripe.transpose_mut(), height) {
             if region == Region::Whole || rows.start <= columns.start {
                 tasks.push((rows, columns.clone(), transposed_tile.transpose_mut()));
             }
         }
     }
-    tasks.into_par_iter().with_max_len(1).for_each(|(rows, columns, tile)| {
+    tasks.into_par_iter().with_max_len(1).for_each(|(rows, columns, mut tile)| {
+        if let Some((bf16, left_panels)) = cpu.bf16.zip(left_panels.as_ref()) {
+            let right_panels = right_panels.as_ref().unwrap_or(left_panels);
+            for part in tiles(0..columns.len(), BF16_TILE_COLUMNS) {
+                let part_columns = columns.start + part.start..columns.start + part.end;
+                let last_row = if region == Region::Whole { rows.end } else { rows.end.min(part_columns.end) };
+                let into = tile.rb_mut().submatrix_mut(0, part.start, last_row - rows.start, part.len());
+                bf16.multiply(
+                    into,
+                    Accum::Add,
+                    left_panels.lines(rows.start..last_row),
+                    right_panels.lines(part_columns),
+                    factor,
+                );
+            }
+            return;
+        }
         let left_part = left.columns(rows.start, rows.len()).faer().transpose();
         let right_part = right.columns(columns.start, columns.len()).faer();
         if region == Region::UpperTriangle && rows == columns {
@@ -77,9 +97,8 @@ pub(super) fn cross(into: &mut Matrix<Cpu>, left: View<Cpu>, right: View<Cpu>, f
     });
 }
 
-pub(super) fn transpose(from: View<Cpu>) -> Matrix<Cpu> {
-    let mut transposed = zeros(from.columns, from.rows);
-    transposed.buffer.par_chunks_mut(TRANSPOSE_TILE * from.rows).enumerate().for_each(|(stripe, output)| {
+pub(super) fn transpose(from: View<Cpu>, transposed: &mut [f32]) {
+    transposed.par_chunks_mut(TRANSPOSE_TILE * from.rows).enumerate().for_each(|(stripe, output)| {
         let first_column = stripe * TRANSPOSE_TILE;
         for rows in tiles(0..from.rows, TRANSPOSE_TILE) {
             let mut square = [[0.0; TRANSPOSE_TILE]; TRANSPOSE_TILE];
@@ -95,19 +114,51 @@ pub(super) fn transpose(from: View<Cpu>) -> Matrix<Cpu> {
             }
         }
     });
+}
+
+pub(super) fn mirror(cpu: &Cpu, squares: &mut Matrix<Cpu>) {
+    let size = squares.columns;
+    let transposed = transpose_stack(cpu, squares.view(), squares.rows / size);
+    cpu.each_row(squares, |row, values| {
+        values[..row % size].copy_from_slice(&transposed.view().row(row)[..row % size])
+    });
+}
+
+pub(super) fn transpose_stack(cpu: &Cpu, from: View<Cpu>, count: usize) -> Matrix<Cpu> {
+    let height = from.rows / count;
+    let mut transposed = cpu.matrix(count * from.columns, height);
+    for (index, values) in transposed.buffer.chunks_mut(height * from.columns).enumerate() {
+        transpose(from.member(index, count), values);
+    }
     transposed
 }
 
-pub(super) fn mirror(cpu: &Cpu, matrix: &mut Matrix<Cpu>) {
-    let transposed = transpose(matrix.view());
-    cpu.each_row(matrix, |row, values| values[..row].copy_from_slice(&transposed.view().row(row)[..row]));
+pub(super) fn reorder(cpu: &Cpu, squares: View<Cpu>, order: &[usize], added: &[f32]) -> Matrix<Cpu> {
+    let size = squares.columns;
+    cpu.build(squares.rows, size, |row, values| {
+        let first = row - row % size;
+        let source = squares.row(first + order[row]);
+        for (value, &column) in values.iter_mut().zip(&order[first..]) {
+            *value = source[column];
+        }
+        values[row % size] += added[row];
+    })
+}
+
+pub(super) fn factor_stack(cpu: &Cpu, squares: &mut Matrix<Cpu>) {
+    let size = squares.columns;
+    for mut square in squares.members(size) {
+        if !factor(square.rb_mut()) {
+            square.fill(f32::NAN);
+        }
+    }
+    cpu.each_row(squares, |row, values| values[..row % size].fill(0.0));
 }
 
 /// A blocked Cholesky factorization. For each panel of rows, it subtracts the contribution of the finished rows above,
-/// factors the block on the diagonal, and solves for the rest.
-pub(super) fn factor(cpu: &Cpu, matrix: &mut Matrix<Cpu>) -> bool {
-    let size = matrix.rows;
-    let mut whole = matrix.faer();
+/// factors the block on the diagonal, and solves for the rest. False if the matrix is not positive definite.
+fn factor(mut whole: MatMut<f32>) -> bool {
+    let size = whole.nrows();
     let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(PANEL_ROWS, Par::Seq, Default::default()));
     for rows in tiles(0..size, PANEL_ROWS) {
         let (_, above, _, below) = whole.rb_mut().split_at_mut(rows.start, rows.start);
@@ -130,13 +181,12 @@ pub(super) fn factor(cpu: &Cpu, matrix: &mut Matrix<Cpu>) -> bool {
             solve_lower_triangular_in_place(diagonal_block.rb().transpose(), tile, Par::Seq);
         });
     }
-    cpu.each_row(matrix, |row, values| values[..row].fill(0.0));
-    matrix.buffer.iter().step_by(size + 1).all(|pivot| pivot.is_normal())
+    true
 }
 
-pub(super) fn solve(factor: MatRef<f32>, columns: &mut Matrix<Cpu>) {
-    let width = even_tile(columns.columns, TILE);
-    stripes(columns.faer(), width).into_par_iter().with_max_len(1).for_each(|(_, mut stripe)| {
+pub(super) fn solve(factor: MatRef<f32>, columns: MatMut<f32>) {
+    let width = even_tile(columns.ncols(), TILE);
+    stripes(columns, width).into_par_iter().with_max_len(1).for_each(|(_, mut stripe)| {
         let mut packed = stripe.to_owned();
         solve_lower_triangular_in_place(factor.transpose(), packed.as_mut(), Par::Seq);
         solve_upper_triangular_in_place(factor, packed.as_mut(), Par::Seq);

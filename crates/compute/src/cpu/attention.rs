@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use faer::{Accum, MatMut, MatRef};
+use faer::{Accum, MatMut};
 use rayon::prelude::*;
 
-use super::{Cpu, math, multiply, zeros};
-use crate::{AttentionOperands, IndexerOperands, Matrix, tiles};
+use super::bf16::Depth;
+use super::{Cpu, math, multiply};
+use crate::{AttentionOperands, IndexerOperands, Matrix, View, tiles};
 
 /// The queries of a task.
 const TILE_QUERIES: usize = 128;
@@ -15,9 +16,9 @@ const TILE_KEYS: usize = 512;
 
 pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperands<Cpu>) -> Matrix<Cpu> {
     let width = attention.values.columns / attention.kv_heads * attention.heads;
-    let mut output = zeros(attention.queries.rows, width);
+    let mut output = cpu.matrix(attention.queries.rows, width);
     let mut tasks = Vec::new();
-    let mut rest = output.buffer.as_mut_slice();
+    let mut rest = &mut output.buffer[..];
     let mut origin = 0;
     for &length in sequences {
         for queries in tiles(origin..origin + length, TILE_QUERIES) {
@@ -32,7 +33,7 @@ pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperan
             _ => None,
         };
         let tile = QueryTile { cpu, attention, origin, queries, masked };
-        let mut scratch = vec![0.0; tile.queries.len() * TILE_KEYS];
+        let mut scratch = cpu.matrix(TILE_QUERIES, TILE_KEYS);
         for head in 0..attention.heads {
             tile.attend_head(head, &mut scratch, rows);
         }
@@ -69,13 +70,13 @@ impl QueryTile<'_> {
     }
 
     /// Writes one head's columns of the tile's rows of the output.
-    fn attend_head(&self, head: usize, scratch: &mut [f32], output: &mut [f32]) {
+    fn attend_head(&self, head: usize, scratch: &mut Matrix<Cpu>, output: &mut [f32]) {
         let AttentionOperands { queries, keys, values, heads, kv_heads, scale, sinks, .. } = *self.attention;
         let key_size = keys.columns / kv_heads;
         let value_size = values.columns / kv_heads;
         let height = self.queries.len();
         let kv_head = head * kv_heads / heads;
-        let head_queries = queries.rows(self.queries.clone()).columns(head * key_size, key_size).faer();
+        let head_queries = queries.rows(self.queries.clone()).columns(head * key_size, key_size);
 
         let initial = match sinks {
             Some(sinks) => RunningSoftmax { peak: sinks.row(0)[head], mass: 1.0 },
@@ -86,11 +87,11 @@ impl QueryTile<'_> {
         let first_key = self.visible(self.queries.start).start;
         for key_tile in tiles(first_key..self.queries.end, TILE_KEYS) {
             let width = key_tile.len();
-            let scores = &mut scratch[..height * width];
-            let head_keys = keys.rows(key_tile.clone()).columns(kv_head * key_size, key_size).faer();
+            let scores = &mut scratch.buffer[..height * width];
+            let head_keys = keys.rows(key_tile.clone()).columns(kv_head * key_size, key_size);
             let score_matrix = MatMut::from_row_major_slice_mut(scores, height, width);
-            multiply(score_matrix, Accum::Replace, head_queries, head_keys.transpose(), scale);
-            self.cpu.simd.dispatch(
+            self.multiply(score_matrix, Accum::Replace, head_queries, (head_keys, Depth::AlongRows), scale);
+            self.cpu.vectorized(
                 #[inline(always)]
                 || {
                     let rows = scores.chunks_mut(width).zip(weighted_sums.chunks_mut(value_size)).zip(&mut softmaxes);
@@ -102,16 +103,36 @@ impl QueryTile<'_> {
                     }
                 },
             );
-            let weights = MatRef::from_row_major_slice(scores, height, width);
-            let head_values = values.rows(key_tile).columns(kv_head * value_size, value_size).faer();
+            let weights = View { rows: height, columns: width, stride: width, ..scratch.view() };
+            let head_values = values.rows(key_tile).columns(kv_head * value_size, value_size);
             let sums = MatMut::from_row_major_slice_mut(&mut weighted_sums, height, value_size);
-            multiply(sums, Accum::Add, weights, head_values, 1.0);
+            self.multiply(sums, Accum::Add, weights, (head_values, Depth::DownColumns), 1.0);
         }
 
         let rows = output.chunks_mut(heads * value_size).zip(weighted_sums.chunks(value_size));
         for ((row, sums), softmax) in rows.zip(softmaxes) {
-            math::add_scaled(&mut row[head * value_size..], sums, softmax.mass.recip());
+            let inverse_mass = softmax.mass.recip();
+            for (value, sum) in row[head * value_size..].iter_mut().zip(sums) {
+                *value = sum * inverse_mass;
+            }
         }
+    }
+
+    /// Multiplies each row of `left` by each row or each column of `right`, at the backend's precision.
+    fn multiply(
+        &self,
+        into: MatMut<f32>,
+        mode: Accum,
+        left: View<Cpu>,
+        (right, depth): (View<Cpu>, Depth),
+        factor: f32,
+    ) {
+        if let Some(bf16) = self.cpu.bf16 {
+            let left_panels = bf16.pack(self.cpu, left, Depth::AlongRows);
+            return bf16.multiply(into, mode, left_panels.all(), bf16.pack(self.cpu, right, depth).all(), factor);
+        }
+        let upright = if depth == Depth::AlongRows { right.faer().transpose() } else { right.faer() };
+        multiply(into, mode, left.faer(), upright, factor);
     }
 
     /// Sets the scores of the keys that a query does not see to minus infinity.
@@ -179,7 +200,7 @@ fn rank_keys(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: 
         for head in 0..indexer.weights.columns {
             let head_queries = indexer.queries.rows(queries.clone()).columns(head * head_size, head_size).faer();
             multiply(MatMut::from_row_major_slice_mut(scores, height, width), Accum::Replace, head_queries, keys, 1.0);
-            cpu.simd.dispatch(
+            cpu.vectorized(
                 #[inline(always)]
                 || {
                     let rows = ranks.chunks_mut(length).zip(scores.chunks(width));

@@ -1,50 +1,64 @@
 //! The CPU's operations. Short ones are written here, and the others have modules of their own.
 
-use std::convert::Infallible;
+use std::ops::Range;
 
-use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
+use narrowcast_codec::{Format, Rounding, Stored};
 use rayon::prelude::*;
 
 use super::algebra::{self, Region};
-use super::{Cpu, TASK_VALUES, attention, delta, encode, gptq, linear, logits, math, pointwise, route, scales, zeros};
+use super::bf16::Bf16Products;
+use super::{Cpu, TASK_VALUES, attention, blocks, delta, encode, gptq, linear, logits, math, pointwise, route, scales};
 use crate::{
-    AttentionOperands, Axis, Backend, DeltaRuleOperands, DeviceMemory, Error, Gate, GptqProblem, LogitSums, Matrix,
-    Normalization, Product, Rotation, RouterOperands, Routes, View,
+    AttentionOperands, Axis, Backend, BlockPlace, DeltaRuleOperands, DeviceProfile, Error, Gate, GptqProblem,
+    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
 };
 
 /// A task decodes a multiple of this many rows.
 const DECODE_ROW_MULTIPLE: usize = 32;
 
 impl Backend for Cpu {
-    const BATCH_TOKENS: usize = 2048;
-
-    fn device_memory(&self) -> Option<DeviceMemory> {
-        None
+    fn profile(&self) -> DeviceProfile {
+        // Threads take experts one each, so stacking them would only push their matrices out of the cache.
+        DeviceProfile { batch_tokens: 2048, step_bytes: 32 << 20, stacked_experts: 1, group_multiple: 1, memory: None }
     }
 
-    fn stage(&self, _: &Stored) -> Result<Option<Infallible>, Error> {
-        Ok(None)
+    fn with_precision(&self, precision: Precision) -> Self {
+        Self { bf16: Bf16Products::detect().filter(|_| precision == Precision::Mixed), ..self.clone() }
+    }
+
+    fn stage(&self, stored: &Stored) -> Result<linear::Staged, Error> {
+        Ok(linear::stage(self, stored))
     }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>, Error> {
-        Ok(zeros(rows, columns))
+        Ok(self.build(rows, columns, |_, row| row.fill(0.0)))
+    }
+
+    fn allocate(&self, rows: usize, columns: usize) -> Result<Matrix<Self>, Error> {
+        Ok(self.matrix(rows, columns))
     }
 
     fn upload(&self, values: Vec<f32>, columns: usize) -> Result<Matrix<Self>, Error> {
-        Ok(Matrix { rows: values.len() / columns, buffer: values, columns })
+        Ok(Matrix { rows: values.len() / columns, buffer: self.recycler.adopt(values), columns })
     }
 
     fn download(&self, from: View<Self>) -> Result<Vec<f32>, Error> {
-        Ok(self.splice(&[from])?.buffer)
+        Ok(self.splice(&[from])?.buffer.into_values())
     }
 
-    fn decode(&self, stored: &Stored) -> Result<Matrix<Self>, Error> {
-        let mut matrix = zeros(stored.rows.len(), stored.columns);
-        let task_rows = TASK_VALUES.div_ceil(stored.columns).next_multiple_of(DECODE_ROW_MULTIPLE);
-        matrix.buffer.par_chunks_mut(task_rows * stored.columns).enumerate().for_each(|(task, values)| {
-            let first = stored.rows.start + task * task_rows;
-            stored.decode(self.kernels, first..first + values.len() / stored.columns, values);
-        });
+    fn decode(&self, parts: &[Stored]) -> Result<Matrix<Self>, Error> {
+        let columns = parts[0].columns;
+        let mut matrix = self.matrix(parts.iter().map(|part| part.rows.len()).sum(), columns);
+        let task_rows = TASK_VALUES.div_ceil(columns).next_multiple_of(DECODE_ROW_MULTIPLE);
+        let mut rest = &mut matrix.buffer[..];
+        for part in parts {
+            let part_values =
+                rest.split_off_mut(..part.rows.len() * columns).expect("the matrix is as tall as its parts");
+            part_values.par_chunks_mut(task_rows * columns).enumerate().for_each(|(task, values)| {
+                let first = part.rows.start + task * task_rows;
+                part.decode(self.kernels, first..first + values.len() / columns, values);
+            });
+        }
         Ok(matrix)
     }
 
@@ -108,10 +122,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes, Error> {
-        let routes = self.map_rows(logits.rows, |row| route::route(logits.row(row), router));
-        let (experts, weights) = routes.into_iter().flatten().unzip();
-        Ok(Routes { chosen: router.chosen, experts, weights })
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(self.build(logits.rows, 2 * router.chosen, |token, row| {
+            for (slot, (expert, weight)) in route::route(logits.row(token), router).into_iter().enumerate() {
+                row[slot] = expert as f32;
+                row[router.chosen + slot] = weight;
+            }
+        }))
     }
 
     fn gather(&self, from: View<Self>, rows: &[usize]) -> Result<Matrix<Self>, Error> {
@@ -161,8 +178,18 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn transpose(&self, from: View<Self>) -> Result<Matrix<Self>, Error> {
-        Ok(algebra::transpose(from))
+    fn add_scaled(&self, to: &mut Matrix<Self>, from: View<Self>, factor: f32) -> Result<(), Error> {
+        assert_eq!(to.columns, from.columns);
+        self.each_row(
+            to,
+            #[inline(always)]
+            |row, sums| math::add_scaled(sums, from.row(row % from.rows), factor),
+        );
+        Ok(())
+    }
+
+    fn transpose(&self, from: View<Self>, count: usize) -> Result<Matrix<Self>, Error> {
+        Ok(algebra::transpose_stack(self, from, count))
     }
 
     fn rescale(&self, matrix: &mut Matrix<Self>, axis: Axis, factors: &[f32]) -> Result<(), Error> {
@@ -170,57 +197,86 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn squares(&self, from: View<Self>, axis: Axis) -> Result<Vec<f32>, Error> {
-        Ok(pointwise::squares(self, from, axis))
+    fn row_squares(&self, from: View<Self>) -> Result<Matrix<Self>, Error> {
+        let squares = self.map_rows(
+            from.rows,
+            #[inline(always)]
+            |row| math::dot(from.row(row), from.row(row)),
+        );
+        self.upload(squares, 1)
     }
 
-    fn peak(&self, from: View<Self>) -> Result<f32, Error> {
-        // The bits of magnitudes sort as the magnitudes do, with NaN above them all.
-        let row_peak = |row| from.row(row).iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
-        let peak_bits = self.map_rows(from.rows, row_peak).into_iter().max().unwrap_or(0);
-        Ok(f32::from_bits(peak_bits))
-    }
-
-    fn cross(&self, to: &mut Matrix<Self>, left: View<Self>, right: View<Self>, factor: f32) -> Result<(), Error> {
-        algebra::cross(to, left, right, factor, Region::Whole);
-        Ok(())
-    }
-
-    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>) -> Result<(), Error> {
-        algebra::cross(to, rows, rows, 1.0, Region::UpperTriangle);
-        Ok(())
-    }
-
-    fn mirror(&self, square: &mut Matrix<Self>) -> Result<(), Error> {
-        algebra::mirror(self, square);
-        Ok(())
-    }
-
-    fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<(), Error> {
-        let diagonal = square.buffer.iter_mut().step_by(square.columns + 1);
-        for (entry, value) in diagonal.zip(values) {
-            *entry += value;
+    fn add_column_squares(&self, to: &mut Matrix<Self>, from: View<Self>, count: usize) -> Result<(), Error> {
+        for (index, totals) in to.buffer.chunks_mut(from.columns).take(count).enumerate() {
+            pointwise::add_column_squares(self, totals, from.member(index, count));
         }
         Ok(())
     }
 
-    fn factor(&self, square: &mut Matrix<Self>) -> Result<bool, Error> {
-        Ok(algebra::factor(self, square))
+    fn raise_peak(&self, peak: &mut Matrix<Self>, from: View<Self>) -> Result<(), Error> {
+        // The bits of magnitudes sort as the magnitudes do, with NaN above them all.
+        let row_peak = |row| from.row(row).iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
+        let peak_bits = self.map_rows(from.rows, row_peak).into_iter().fold(peak.buffer[0].to_bits(), u32::max);
+        peak.buffer[0] = f32::from_bits(peak_bits);
+        Ok(())
     }
 
-    fn solve(&self, factor: View<Self>, columns: &mut Matrix<Self>) -> Result<(), Error> {
-        algebra::solve(factor.faer(), columns);
+    fn cross(
+        &self,
+        to: &mut Matrix<Self>,
+        [left, right]: [View<Self>; 2],
+        count: usize,
+        factor: f32,
+    ) -> Result<(), Error> {
+        for (index, sums) in to.members(left.columns).take(count).enumerate() {
+            let own_left = if left.rows == right.rows { left.member(index, count) } else { left };
+            algebra::cross(self, sums, [own_left, right.member(index, count)], factor, Region::Whole);
+        }
+        Ok(())
+    }
+
+    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>, count: usize) -> Result<(), Error> {
+        for (index, sums) in to.members(rows.columns).take(count).enumerate() {
+            algebra::cross(self, sums, [rows.member(index, count); 2], 1.0, Region::UpperTriangle);
+        }
+        Ok(())
+    }
+
+    fn mirror(&self, squares: &mut Matrix<Self>) -> Result<(), Error> {
+        algebra::mirror(self, squares);
+        Ok(())
+    }
+
+    fn diagonals(&self, squares: View<Self>) -> Result<Matrix<Self>, Error> {
+        let size = squares.columns;
+        self.upload((0..squares.rows).map(|row| squares.row(row)[row % size]).collect(), size)
+    }
+
+    fn reorder(&self, squares: View<Self>, order: &[usize], added: &[f32]) -> Result<Matrix<Self>, Error> {
+        Ok(algebra::reorder(self, squares, order, added))
+    }
+
+    fn factor(&self, squares: &mut Matrix<Self>) -> Result<(), Error> {
+        algebra::factor_stack(self, squares);
+        Ok(())
+    }
+
+    fn solve(&self, factors: View<Self>, columns: &mut Matrix<Self>) -> Result<(), Error> {
+        let count = factors.rows / factors.columns;
+        for (index, member) in columns.members(factors.columns).enumerate() {
+            algebra::solve(factors.member(index, count).faer(), member);
+        }
         Ok(())
     }
 
     fn choose_scales(
         &self,
-        weight: View<Self>,
+        weights: View<Self>,
+        count: usize,
         importance: &[f32],
-        format: Format,
-        rule: ScaleRule,
+        rounding: Rounding,
     ) -> Result<Matrix<Self>, Error> {
-        Ok(scales::choose_scales(self, weight, importance, format, rule))
+        Ok(scales::choose_scales(self, weights, count, importance, rounding))
     }
 
     fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>, Error> {
@@ -229,5 +285,48 @@ impl Backend for Cpu {
 
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>, Error> {
         Ok(encode::encode(self, values, scales, format))
+    }
+
+    fn allocate_block(&self, bytes: usize, _: BlockPlace) -> Result<Vec<f32>, Error> {
+        Ok(vec![0.0; bytes.div_ceil(size_of::<f32>())])
+    }
+
+    fn upload_block(&self, bytes: &[u8]) -> Result<Vec<f32>, Error> {
+        let mut block = self.allocate_block(bytes.len(), BlockPlace::Device)?;
+        bytemuck::cast_slice_mut(&mut block)[..bytes.len()].copy_from_slice(bytes);
+        Ok(block)
+    }
+
+    fn download_block(&self, block: &Vec<f32>) -> Result<Vec<u8>, Error> {
+        Ok(bytemuck::cast_slice(block).to_vec())
+    }
+
+    fn read_rows(&self, runs: &[(&Vec<f32>, Range<usize>)], format: RowFormat) -> Result<Matrix<Self>, Error> {
+        Ok(blocks::read_rows(self, runs, format))
+    }
+
+    fn write_rows(
+        &self,
+        runs: &mut [(&mut Vec<f32>, Range<usize>)],
+        format: RowFormat,
+        from: View<Self>,
+    ) -> Result<(), Error> {
+        blocks::write_rows(self, runs, format, from);
+        Ok(())
+    }
+
+    fn gather_rows(&self, blocks: &[&Vec<f32>], rows: &[RowPlace], columns: usize) -> Result<Matrix<Self>, Error> {
+        Ok(blocks::gather_rows(self, blocks, rows, columns))
+    }
+
+    fn add_to_rows(
+        &self,
+        blocks: &mut [&mut Vec<f32>],
+        from: View<Self>,
+        rows: &[RowPlace],
+        factors: &[f32],
+    ) -> Result<(), Error> {
+        blocks::add_to_rows(self, blocks, from, rows, factors);
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{Cpu, math, zeros};
+use super::{Cpu, math};
 use crate::{DeltaRuleOperands, Matrix, View, positions};
 
 /// Added under the root when a query or a key is brought to unit length.
@@ -19,6 +19,7 @@ pub(super) fn convolve(cpu: &Cpu, input: View<Cpu>, sequences: &[usize], taps: V
         input.columns,
         #[inline(always)]
         |token, sums| {
+            sums.fill(0.0);
             for (delay, delay_taps) in taps_by_delay.iter().enumerate().take(positions[token] + 1) {
                 for ((sum, value), tap) in sums.iter_mut().zip(input.row(token - delay)).zip(delay_taps) {
                     *sum += value * tap;
@@ -43,7 +44,7 @@ pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRuleOperand
     let heads = rule.decay.columns;
     let query_and_key_columns = 2 * rule.key_heads * rule.key_size;
     let value_size = (rule.channels.columns - query_and_key_columns) / heads;
-    let mut output = zeros(rule.channels.rows, heads * value_size);
+    let mut output = cpu.build(rule.channels.rows, heads * value_size, |_, row| row.fill(0.0));
     let mut tasks = Vec::new();
     let mut rows = output.buffer.chunks_mut(heads * value_size);
     let mut first_token = 0;
@@ -59,7 +60,7 @@ pub(super) fn delta_rule(cpu: &Cpu, sequences: &[usize], rule: &DeltaRuleOperand
         first_token += length;
     }
     tasks.into_par_iter().for_each(|task| {
-        cpu.simd.dispatch(
+        cpu.vectorized(
             #[inline(always)]
             || run_recurrence(rule, value_size, task),
         );

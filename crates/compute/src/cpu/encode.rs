@@ -11,7 +11,7 @@ pub(super) fn encode(cpu: &Cpu, values: View<Cpu>, scales: View<Cpu>, format: Fo
     let mut codes = vec![0; format.code_bytes(values.rows, values.columns)];
     let spec = format.spec();
     codes.par_chunks_mut(format.code_bytes(1, values.columns)).enumerate().for_each(|(row, row_codes)| {
-        cpu.simd.dispatch(
+        cpu.vectorized(
             #[inline(always)]
             || {
                 let groups =

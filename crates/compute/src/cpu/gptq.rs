@@ -11,7 +11,7 @@ use narrowcast_codec::Grid;
 use rayon::prelude::*;
 
 use super::algebra::{even_tile, stripes};
-use super::{Cpu, math, multiply, zeros};
+use super::{Cpu, math, multiply};
 use crate::{GptqProblem, Matrix, View, tiles};
 
 /// The most outputs in a task.
@@ -23,17 +23,28 @@ const BLOCK_SIZE: usize = 64;
 type Row = [f32; TASK_OUTPUTS];
 
 pub(super) fn gptq(cpu: &Cpu, problem: &GptqProblem<Cpu>) -> Matrix<Cpu> {
-    let mut rounded = zeros(problem.target.rows, problem.target.columns);
-    let tasks = stripes(rounded.faer(), even_tile(problem.target.columns, TASK_OUTPUTS));
-    tasks.into_par_iter().with_max_len(1).for_each(|(outputs, stripe)| {
-        let target = problem.target.columns(outputs.start, outputs.len());
-        let scales = problem.scales.columns(outputs.start, outputs.len());
-        round_stripe(cpu, &GptqProblem { target, scales, ..*problem }, stripe);
-    });
+    let inputs = problem.hessian.columns;
+    let count = problem.target.rows / inputs;
+    let mut rounded = cpu.matrix(problem.target.rows, problem.target.columns);
+    let mut tasks = Vec::new();
+    for (index, member) in rounded.members(inputs).enumerate() {
+        for (outputs, stripe) in stripes(member, even_tile(problem.target.columns, TASK_OUTPUTS)) {
+            let part = GptqProblem {
+                target: problem.target.member(index, count).columns(outputs.start, outputs.len()),
+                hessian: problem.hessian.member(index, count),
+                factor: problem.factor.member(index, count),
+                scales: problem.scales.columns(outputs.start, outputs.len()),
+                groups: &problem.groups[index * inputs..][..inputs],
+                ..*problem
+            };
+            tasks.push((part, stripe));
+        }
+    }
+    tasks.into_par_iter().with_max_len(1).for_each(|(part, stripe)| round_stripe(cpu, &part, stripe));
     rounded
 }
 
-/// Solves a problem of at most [`TASK_OUTPUTS`] outputs.
+/// Solves the problem of one weight of at most [`TASK_OUTPUTS`] outputs.
 fn round_stripe(cpu: &Cpu, problem: &GptqProblem<Cpu>, mut rounded: MatMut<f32>) {
     let inputs = problem.target.rows;
     let outputs = problem.target.columns;
@@ -46,7 +57,7 @@ fn round_stripe(cpu: &Cpu, problem: &GptqProblem<Cpu>, mut rounded: MatMut<f32>)
         for block in blocks.iter().rev() {
             let rounded_inputs = if pass == 0 { block.end..inputs } else { 0..inputs };
             propagate(coupling, block, rounded_inputs, &errors, outputs, &mut propagated);
-            cpu.simd.dispatch(
+            cpu.vectorized(
                 #[inline(always)]
                 || {
                     let grid = problem.format.spec().grid;

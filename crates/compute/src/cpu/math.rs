@@ -85,7 +85,8 @@ pub(super) fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -
     for (&a, &b) in left_rest.iter().zip(right_rest) {
         rest += term(a, b);
     }
-    // The lanes are added pairwise, as a tree.
+    // The lanes are added pairwise, as a tree. If the compiler sees through to that, it keeps each lane in a scalar.
+    let mut lanes = std::hint::black_box(lanes);
     for half in [LANES / 2, LANES / 4, LANES / 8, LANES / 16, LANES / 32] {
         for lane in 0..half {
             lanes[lane] += lanes[lane + half];
@@ -116,6 +117,16 @@ pub(super) fn peak(values: &[f32]) -> f32 {
     f32::from_bits(ordered(peak) as u32)
 }
 
+/// The bits of the nearest BF16, with ties to even.
+#[inline(always)]
+pub(super) fn nearest_bf16(value: f32) -> u16 {
+    const NAN: u16 = 0x7FC0;
+    const BELOW_HALF: u32 = 0x7FFF;
+    let bits = value.to_bits();
+    let is_odd = bits >> u16::BITS & 1;
+    if value.is_nan() { NAN } else { ((bits + BELOW_HALF + is_odd) >> u16::BITS) as u16 }
+}
+
 /// `to += factor * from`.
 #[inline(always)]
 pub(super) fn add_scaled(to: &mut [f32], from: &[f32], factor: f32) {
@@ -127,6 +138,16 @@ pub(super) fn add_scaled(to: &mut [f32], from: &[f32], factor: f32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bf16_is_the_half_crates() {
+        for high in 0..=u32::from(u16::MAX) {
+            for value in [0, 0x7FFF, 0x8000, 0x8001, 0xFFFF].map(|low| f32::from_bits(high << 16 | low)) {
+                let found = half::bf16::from_bits(nearest_bf16(value));
+                assert!(found == half::bf16::from_f32(value) || (found.is_nan() && value.is_nan()), "{value}");
+            }
+        }
+    }
 
     #[test]
     fn exp_and_tanh_agree_with_the_standard_library() {

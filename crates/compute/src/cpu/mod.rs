@@ -4,6 +4,9 @@
 mod algebra;
 mod attention;
 mod backend;
+mod bf16;
+mod blocks;
+mod buffer;
 mod delta;
 mod encode;
 mod gptq;
@@ -14,34 +17,50 @@ mod pointwise;
 mod route;
 mod scales;
 
-use std::convert::Infallible;
+use std::sync::Arc;
 
 use faer::{MatMut, MatRef};
 use narrowcast_codec::Kernels;
 use rayon::prelude::*;
 
+use self::bf16::Bf16Products;
+use self::buffer::{Buffer, Recycler};
 use crate::{BackendTypes, Matrix, View};
 
 /// Values that are worth a task of their own.
 const TASK_VALUES: usize = 1 << 15;
 
 /// The backend that runs on the host's cores.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Cpu {
     kernels: Kernels,
     simd: pulp::Arch,
+    /// Set if products round their operands to BF16.
+    bf16: Option<Bf16Products>,
+    recycler: Arc<Recycler>,
 }
 
 impl BackendTypes for Cpu {
-    type Buffer = Vec<f32>;
-    /// Weights are already in the host's memory, so none is ever staged.
-    type Staged = Infallible;
+    type Buffer = Buffer;
+    type Staged = linear::Staged;
+    /// Its words hold two values each where rows are BF16.
+    type Block = Vec<f32>;
 }
 
 impl Cpu {
+    /// The most that the memory of freed matrices takes, which it keeps for the next ones.
+    pub const RECYCLED_BYTES: usize = buffer::RECYCLED_BYTES;
+
     /// Decodes weights with `kernels`.
     pub fn new(kernels: Kernels) -> Self {
-        Self { kernels, simd: pulp::Arch::new() }
+        Self { kernels, simd: pulp::Arch::new(), bf16: None, recycler: Arc::default() }
+    }
+
+    /// Runs `work` compiled for this CPU's vectors. It must be `#[inline(always)]`. The bound matters: a closure that is
+    /// not declared `FnOnce` is called through a shim, which stays out of line and so gets no vector instructions.
+    #[inline(always)]
+    fn vectorized<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.simd.dispatch(work)
     }
 
     /// Runs `work` on each row, compiled for this CPU's vectors. It must be `#[inline(always)]`.
@@ -49,7 +68,7 @@ impl Cpu {
         let columns = matrix.columns;
         let task_rows = TASK_VALUES.div_ceil(columns);
         matrix.buffer.par_chunks_mut(task_rows * columns).enumerate().for_each(|(task, rows)| {
-            self.simd.dispatch(
+            self.vectorized(
                 #[inline(always)]
                 || {
                     for (index, row) in rows.chunks_mut(columns).enumerate() {
@@ -60,9 +79,14 @@ impl Cpu {
         });
     }
 
-    /// A new matrix, which `work` fills as in [`Self::each_row`].
+    /// A matrix with the values that some earlier one left.
+    fn matrix(&self, rows: usize, columns: usize) -> Matrix<Self> {
+        Matrix { buffer: self.recycler.take(rows * columns), rows, columns }
+    }
+
+    /// A new matrix, all of which `work` writes as in [`Self::each_row`].
     fn build(&self, rows: usize, columns: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Matrix<Self> {
-        let mut matrix = zeros(rows, columns);
+        let mut matrix = self.matrix(rows, columns);
         self.each_row(&mut matrix, work);
         matrix
     }
@@ -70,7 +94,7 @@ impl Cpu {
     /// One result for each row, as in [`Self::each_row`].
     fn map_rows<T: Send>(&self, rows: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let vectorized = |row| {
-            self.simd.dispatch(
+            self.vectorized(
                 #[inline(always)]
                 || work(row),
             )
@@ -79,16 +103,20 @@ impl Cpu {
     }
 }
 
-fn zeros(rows: usize, columns: usize) -> Matrix<Cpu> {
-    Matrix { buffer: vec![0.0; rows * columns], rows, columns }
-}
-
 /// Sets `into` to `factor * left * right`, or adds that to it, on this thread alone.
 fn multiply(into: MatMut<f32>, mode: faer::Accum, left: MatRef<f32>, right: MatRef<f32>, factor: f32) {
     faer::linalg::matmul::matmul(into, mode, left, right, factor, faer::Par::Seq);
 }
 
 impl Matrix<Cpu> {
+    /// The matrices of a stack in which each has so many rows.
+    fn members(&mut self, height: usize) -> impl Iterator<Item = MatMut<'_, f32>> {
+        let columns = self.columns;
+        self.buffer
+            .chunks_mut(height * columns)
+            .map(move |values| MatMut::from_row_major_slice_mut(values, height, columns))
+    }
+
     fn faer(&mut self) -> MatMut<'_, f32> {
         MatMut::from_row_major_slice_mut(&mut self.buffer, self.rows, self.columns)
     }

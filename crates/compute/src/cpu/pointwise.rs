@@ -83,20 +83,27 @@ pub(super) fn gate(cpu: &Cpu, kind: Gate, gates: View<Cpu>, values: View<Cpu>) -
         values.columns,
         #[inline(always)]
         |row, gated| {
-            match gates.row(row) {
-                [shared] => gated.fill(*shared),
-                each => gated.copy_from_slice(each),
-            }
-            for (slot, value) in gated.iter_mut().zip(values.row(row)) {
-                let activation = match kind {
-                    Gate::Silu => math::silu(*slot),
-                    Gate::GeluTanh => math::gelu_tanh(*slot),
-                    Gate::Sigmoid => math::sigmoid(*slot),
-                };
-                *slot = value * activation;
+            let gates = gates.row(row);
+            let values = values.row(row);
+            // With the choice inside it, the loop would not be vectorized.
+            match kind {
+                Gate::Silu => gate_row(gates, values, gated, math::silu),
+                Gate::GeluTanh => gate_row(gates, values, gated, math::gelu_tanh),
+                Gate::Sigmoid => gate_row(gates, values, gated, math::sigmoid),
             }
         },
     )
+}
+
+#[inline(always)]
+fn gate_row(gates: &[f32], values: &[f32], gated: &mut [f32], activation: impl Fn(f32) -> f32) {
+    if let [shared] = gates {
+        let factor = activation(*shared);
+        return gated.iter_mut().zip(values).for_each(|(slot, value)| *slot = value * factor);
+    }
+    for ((slot, value), gate) in gated.iter_mut().zip(values).zip(gates) {
+        *slot = value * activation(*gate);
+    }
 }
 
 pub(super) fn clamped_gate(cpu: &Cpu, pairs: View<Cpu>, alpha: f32, limit: f32) -> Matrix<Cpu> {
@@ -153,35 +160,33 @@ pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<C
 }
 
 pub(super) fn rescale(cpu: &Cpu, matrix: &mut Matrix<Cpu>, axis: Axis, factors: &[f32]) {
-    assert_eq!(factors.len(), if axis == Axis::Rows { matrix.rows } else { matrix.columns });
+    let columns = matrix.columns;
+    let member_rows = match axis {
+        Axis::Rows => 1,
+        Axis::Columns => matrix.rows / (factors.len() / columns),
+    };
     cpu.each_row(
         matrix,
         #[inline(always)]
         |row, values| match axis {
             Axis::Rows => values.iter_mut().for_each(|value| *value *= factors[row]),
-            Axis::Columns => values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor),
+            Axis::Columns => {
+                for (value, factor) in values.iter_mut().zip(&factors[row / member_rows * columns..][..columns]) {
+                    *value *= factor;
+                }
+            }
         },
     );
 }
 
-pub(super) fn squares(cpu: &Cpu, from: View<Cpu>, axis: Axis) -> Vec<f32> {
-    match axis {
-        Axis::Rows => cpu.map_rows(
-            from.rows,
-            #[inline(always)]
-            |row| math::dot(from.row(row), from.row(row)),
-        ),
-        Axis::Columns => column_squares(cpu, from),
-    }
-}
-
-fn column_squares(cpu: &Cpu, from: View<Cpu>) -> Vec<f32> {
+pub(super) fn add_column_squares(cpu: &Cpu, total: &mut [f32], from: View<Cpu>) {
     let runs = Vec::from_iter(tiles(0..from.rows, COLUMN_SUM_ROWS));
     let run_sums = cpu.build(
         runs.len(),
         from.columns,
         #[inline(always)]
         |run, sums| {
+            sums.fill(0.0);
             for row in runs[run].clone() {
                 for (sum, value) in sums.iter_mut().zip(from.row(row)) {
                     *sum += value * value;
@@ -189,9 +194,7 @@ fn column_squares(cpu: &Cpu, from: View<Cpu>) -> Vec<f32> {
             }
         },
     );
-    let mut total = vec![0.0; from.columns];
     for sums in run_sums.buffer.chunks(from.columns) {
-        math::add_scaled(&mut total, sums, 1.0);
+        math::add_scaled(total, sums, 1.0);
     }
-    total
 }

@@ -1,10 +1,10 @@
 //! Chooses the scales of a weight that is held `[in, out]`, so that vectors run across independent outputs.
 
-use narrowcast_codec::{Codec, E2M1, Format, MX_GROUP, ScaleRule, fp8_scale};
+use narrowcast_codec::{Codec, E2M1, MX_GROUP, Rounding, fp8_scale};
 
 use super::Cpu;
 use super::math::MANTISSA_BITS;
-use crate::{Matrix, View};
+use crate::{Matrix, View, tiles};
 
 /// Far below any trained weight, and high enough that no product with an error is subnormal.
 const MIN_PEAK: f32 = 1.0 / (1u64 << 50) as f32;
@@ -15,18 +15,23 @@ const SCALE_FRACTIONS: [f32; 3] = [0.25, 0.5, 0.125];
 pub(super) fn choose_scales(
     cpu: &Cpu,
     weight: View<Cpu>,
+    count: usize,
     importance: &[f32],
-    format: Format,
-    rule: ScaleRule,
+    rounding: Rounding,
 ) -> Matrix<Cpu> {
-    let [group_outputs, group_inputs] = format.group_shape(weight.rows);
+    let Rounding { format, rule } = rounding;
+    let inputs = weight.rows / count;
+    let [group_outputs, group_inputs] = format.group_shape(inputs);
+    let members = tiles(0..weight.rows, inputs);
+    let groups = Vec::from_iter(members.flat_map(|member| tiles(member, group_inputs)));
     cpu.build(
-        weight.rows.div_ceil(group_inputs),
+        groups.len(),
         weight.columns,
         #[inline(always)]
         |group, scales| {
             // The row holds each output's largest magnitude first, and then the scale that follows from it.
-            let rows = group * group_inputs..weight.rows.min((group + 1) * group_inputs);
+            let rows = groups[group].clone();
+            scales.fill(0.0);
             for row in rows.clone() {
                 for (peak, value) in scales.iter_mut().zip(weight.row(row)) {
                     *peak = if value.abs() > *peak { value.abs() } else { *peak };

@@ -1,18 +1,23 @@
-//! The installed driver, libraries and GPUs. cudarc panics on a missing library, so each is looked for first.
+//! The installed driver, libraries and GPUs. cudarc panics on a missing library, so the driver is loaded here first.
 
-use std::ffi::CStr;
+use std::path::Path;
 
-use cudarc::cublas::sys as blas;
-use cudarc::cusolver::sys as solver;
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::result::device;
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 use narrowcast_compute::Error;
 
-use super::{Result, ReturnCode, output};
+use super::Result;
+use super::loading::{self, Cublas, Cusolver};
+use super::status::{DriverResult, driver_error};
 
+/// NVIDIA's kernel module makes this file, and a container may have it without the driver's library.
+const CONTROL_DEVICE: &str = "/dev/nvidiactl";
+/// The statuses by which the driver says that there is no GPU, or that it is itself only a stub.
+const NO_GPU_CODES: [CUresult; 2] = [CUresult::CUDA_ERROR_NO_DEVICE, CUresult::CUDA_ERROR_STUB_LIBRARY];
 /// The embedded PTX needs this driver. CUDA writes a version as `1000 * major + 10 * minor`.
 const OLDEST_DRIVER: i32 = 12_010;
 /// The embedded PTX targets `sm_80`.
-const OLDEST_CAPABILITY: u32 = 8;
+pub const OLDEST_CAPABILITY: u32 = 8;
 
 /// A GPU.
 #[derive(Clone, Debug)]
@@ -38,6 +43,9 @@ pub struct Installation {
     pub cards: Vec<InstalledGpu>,
     /// Why none of them can be used, and the remedy.
     pub problem: Option<Error>,
+    /// Whether the machine shows signs of a GPU, usable or not.
+    pub has_gpu: bool,
+    driver_major: i32,
 }
 
 impl Installation {
@@ -50,48 +58,60 @@ impl Installation {
 
     /// Fills in the driver's version and the GPUs.
     fn find_gpus(&mut self) -> Result<()> {
-        // SAFETY: loading NVIDIA's library runs only its own initializers.
-        if !unsafe { sys::is_culib_present() } {
+        let Some(driver) = loading::driver() else {
+            self.has_gpu = Path::new(CONTROL_DEVICE).exists();
             return Err(Error::new(
                 "there is no NVIDIA driver (libcuda.so.1)",
                 "Install one; in a container, pass --gpus all",
             ));
-        }
-        // SAFETY: the library was found, and the pointer is to a live integer.
-        let version = output(0, "cuDriverGetVersion", |to| unsafe { sys::cuDriverGetVersion(to) })?;
-        let major = version / 1000;
-        let minor = version % 1000 / 10;
-        let driver = self.driver.insert(format!("{major}.{minor}"));
-        if version < OLDEST_DRIVER {
-            return Err(Error::new(format!("the driver is for CUDA {driver}"), "Install one for CUDA 12.1 or later"));
-        }
-        // SAFETY: the library was found.
-        let status = unsafe { sys::cuInit(0) };
-        if status != sys::CUresult::CUDA_ERROR_NO_DEVICE {
-            status.check("cuInit")?;
-            // SAFETY: the driver is initialized, and the pointer is to a live integer.
-            let count = output(0, "cuDeviceGetCount", |to| unsafe { sys::cuDeviceGetCount(to) })?;
-            self.cards = (0..count).map(describe_gpu).collect::<Result<_>>()?;
-        }
-        if self.cards.is_empty() {
+        };
+        let mut version = 0;
+        // SAFETY: the pointer is to a live integer, which stays 0 if the call fails.
+        let status = unsafe {
+            (driver.cuDriverGetVersion)(&mut version);
+            (driver.cuInit)(0)
+        };
+        self.driver_major = version / 1000;
+        let version_name = format!("{}.{}", self.driver_major, version % 1000 / 10);
+        self.driver = (version > 0).then(|| version_name.clone());
+        self.has_gpu = !NO_GPU_CODES.map(|code| code as i32).contains(&status);
+        if !self.has_gpu {
             return Err(Error::new("the driver shows no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"));
         }
+        if status != 0 {
+            return Err(driver_error(status, "starting the driver"));
+        }
+        if version < OLDEST_DRIVER {
+            return Err(Error::new(
+                format!("the driver is for CUDA {version_name}"),
+                "Install one for CUDA 12.1 or later",
+            ));
+        }
+        let count = device::get_count().during("counting the GPUs")?;
+        self.cards = (0..count).map(describe_gpu).collect::<std::result::Result<_, _>>().during("listing the GPUs")?;
         Ok(())
     }
 
     /// Fills in the versions of cuBLAS and cuSOLVER.
     fn find_libraries(&mut self) -> Result<()> {
-        self.cublas = cublas_version();
-        self.cusolver = cusolver_version();
-        for (library, version) in [("cuBLAS", &self.cublas), ("cuSOLVER", &self.cusolver)] {
-            if version.is_none() {
-                return Err(Error::new(
-                    format!("{library} does not load"),
-                    "Put CUDA 12 or 13's libraries on LD_LIBRARY_PATH; PyTorch's are in site-packages/nvidia/*/lib",
-                ));
-            }
-        }
-        Ok(())
+        let found = loading::algebra_libraries(self.driver_major);
+        let name = |[major, minor]: [i32; 2]| format!("{major}.{minor}");
+        self.cublas = found.cublas.as_ref().map(|cublas| name(loading::version(cublas.cublasGetProperty)));
+        self.cusolver = found.cusolver.as_ref().map(|cusolver| name(loading::version(cusolver.cusolverGetProperty)));
+        self.libraries().map(drop)
+    }
+
+    pub(super) fn libraries(&self) -> Result<(&'static Cublas, &'static Cusolver)> {
+        let found = loading::algebra_libraries(self.driver_major);
+        let missing = |library: &str| {
+            let versions = if self.driver_major < 13 { "CUDA 12 (13 needs driver 580)" } else { "CUDA 12 or 13" };
+            Error::new(
+                format!("no {library} of {versions} loads"),
+                "Put its folder on LD_LIBRARY_PATH; PyTorch's libraries are in site-packages/nvidia/*/lib",
+            )
+        };
+        let cublas = found.cublas.as_ref().ok_or_else(|| missing("cuBLAS"))?;
+        Ok((cublas, found.cusolver.as_ref().ok_or_else(|| missing("cuSOLVER"))?))
     }
 
     /// A GPU that the backend can run on, or why not.
@@ -112,50 +132,13 @@ impl Installation {
     }
 }
 
-/// `None` if the library does not load.
-fn cublas_version() -> Option<String> {
-    use blas::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION};
-
-    // SAFETY: loading NVIDIA's library runs only its own initializers.
-    if !unsafe { blas::is_culib_present() } {
-        return None;
-    }
-    // SAFETY: the library was found, and the pointer is to a live integer.
-    let number = |part| output(0, "cublasGetProperty", |to| unsafe { blas::cublasGetProperty(part, to) }).unwrap_or(0);
-    Some(format!("{}.{}", number(MAJOR_VERSION), number(MINOR_VERSION)))
-}
-
-/// `None` if the library does not load.
-fn cusolver_version() -> Option<String> {
-    use solver::libraryPropertyType::{MAJOR_VERSION, MINOR_VERSION};
-
-    // SAFETY: loading NVIDIA's library runs only its own initializers.
-    if !unsafe { solver::is_culib_present() } {
-        return None;
-    }
-    let number = |part| {
-        // SAFETY: the library was found, and the pointer is to a live integer.
-        output(0, "cusolverGetProperty", |to| unsafe { solver::cusolverGetProperty(part, to) }).unwrap_or(0)
-    };
-    Some(format!("{}.{}", number(MAJOR_VERSION), number(MINOR_VERSION)))
-}
-
-fn describe_gpu(ordinal: i32) -> Result<InstalledGpu> {
-    // The buffer has one more byte, so that the name always ends in a zero.
-    const NAME_BYTES: usize = 255;
-    // SAFETY: the driver is initialized, every pointer is to a live value, and the name's buffer is as long as stated.
+fn describe_gpu(ordinal: i32) -> std::result::Result<InstalledGpu, cudarc::driver::DriverError> {
+    let gpu = device::get(ordinal)?;
+    // SAFETY: the device is one that the driver gave.
     unsafe {
-        let device = output(0, "cuDeviceGet", |to| sys::cuDeviceGet(to, ordinal))?;
-        let name = output([0u8; NAME_BYTES + 1], "cuDeviceGetName", |to| {
-            sys::cuDeviceGetName(to.cast(), NAME_BYTES as i32, device)
-        })?;
-        let attribute = |which| output(0, "cuDeviceGetAttribute", |to| sys::cuDeviceGetAttribute(to, which, device));
-        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        Ok(InstalledGpu {
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            memory_bytes: output(0, "cuDeviceTotalMem", |to| sys::cuDeviceTotalMem_v2(to, device))? as u64,
-            capability: [major as u32, minor as u32],
-        })
+        let major = device::get_attribute(gpu, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = device::get_attribute(gpu, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let memory_bytes = device::total_mem(gpu)? as u64;
+        Ok(InstalledGpu { name: device::get_name(gpu)?, memory_bytes, capability: [major as u32, minor as u32] })
     }
 }

@@ -10,6 +10,8 @@ pub(super) enum Match {
     Exact,
     /// Up to the rounding of f32 sums that are taken in another order.
     Near,
+    /// Up to the rounding of a product's operands to TF32.
+    Rounded,
     /// Near in almost all values. In GPTQ, a near tie changes the rest of its output's codes.
     Mostly,
 }
@@ -24,6 +26,8 @@ pub(super) struct ExerciseResult {
 /// One backend at one size.
 pub(super) struct Bench<'a, B: Backend> {
     pub backend: &'a B,
+    /// The same at the precision that is on trial. The CPU's is f32 all the same.
+    pub mixed: &'a B,
     pub sequences: &'a [usize],
     pub tokens: usize,
     /// The widths of the matrices grow with it.

@@ -3,7 +3,7 @@
 use narrowcast_codec::{Element, Encoding, Format, Rounding, ScaleRule, Stored};
 use narrowcast_compute::{
     AttentionOperands, Backend, DeltaRuleOperands, Gate, IndexerOperands, Normalization, Product, Rotation,
-    RouterOperands, WeightOperand,
+    RouterOperands, Routes, WeightOperand,
 };
 
 use super::bench::{Bench, Match, noise};
@@ -33,16 +33,15 @@ impl<B: Backend> Bench<'_, B> {
             (Encoding::Quantized { format: Format::Mxfp4, scales: &scales }, &codes[..codes.len() / 2]),
         ] {
             let stored = Stored { encoding, rows: rows.clone(), columns, bytes };
-            self.record("decode", Match::Exact, &backend.decode(&stored)?)?;
+            self.record("decode", Match::Exact, &backend.decode(&[stored.clone(), stored.clone()])?)?;
             let staged = backend.stage(&stored)?;
             let mut output = backend.zeros(tokens, rows.len() + 2)?;
-            let second = match &staged {
-                Some(staged) => WeightOperand::Staged(staged, rows.clone()),
-                None => WeightOperand::Stored(stored.clone()),
-            };
+            let product = |tokens, weight, column, bias| Product { tokens, weight, column, bias };
+            // The first two are alike, and so are one batch.
             let mut products = vec![
-                Product { tokens: 0..tokens / 2, weight: WeightOperand::Stored(stored), column: 0, bias: None },
-                Product { tokens: tokens / 2..tokens, weight: second, column: 2, bias: Some(bias.view()) },
+                product(0..tokens / 5, WeightOperand::Staged(&staged), 2, Some(bias.view())),
+                product(tokens / 5..tokens / 2, WeightOperand::Stored(stored.clone()), 2, Some(bias.view())),
+                product(tokens / 2..tokens, WeightOperand::Stored(stored), 0, None),
             ];
             products.retain(|product| !product.tokens.is_empty());
             backend.linear(input.view().columns(3, columns), &products, &mut output)?;
@@ -62,7 +61,7 @@ impl<B: Backend> Bench<'_, B> {
             (Encoding::Quantized { format: Format::fp8_in_blocks([1, 128]), scales: &ones }, 1 << 17),
             (Encoding::Quantized { format: Format::Mxfp4, scales: &ones }, 1 << 18),
         ] {
-            self.record("decode", Match::Exact, &backend.decode(&Stored { encoding, rows: 0..1, columns, bytes })?)?;
+            self.record("decode", Match::Exact, &backend.decode(&[Stored { encoding, rows: 0..1, columns, bytes }])?)?;
         }
         Ok(())
     }
@@ -198,7 +197,7 @@ impl<B: Backend> Bench<'_, B> {
                 renormalize,
                 scale: 2.5,
             };
-            let routes = backend.route(source, &router)?;
+            let routes = Routes::download(backend, backend.route(source, &router)?.view())?;
             self.record_values(
                 "route: experts",
                 Match::Exact,

@@ -1,10 +1,11 @@
 //! Runs every operation on a GPU and on the CPU with the same made-up inputs, and compares the results.
 
 mod bench;
+mod blocks;
 mod calibration;
 mod decoder;
 
-use narrowcast_compute::{Backend, Cpu};
+use narrowcast_compute::{Backend, Cpu, Precision};
 
 use self::bench::{Bench, ExerciseResult, Match};
 use crate::Gpu;
@@ -12,6 +13,8 @@ use crate::driver::Result;
 
 /// Tight enough that TF32, with its 10 bits, fails.
 const NEAR_LIMIT: f64 = 3e-5;
+/// Each of two operands that is cut to 10 bits is off by up to a thousandth.
+const ROUNDED_LIMIT: f64 = 4e-3;
 /// The share of GPTQ's values that may differ.
 const MOSTLY_LIMIT: f64 = 0.03;
 
@@ -45,15 +48,16 @@ struct ExerciseShapes {
 }
 
 /// [`Depth::Quick`] runs the first alone.
-const CASES: [ExerciseShapes; 3] = [
-    ExerciseShapes { sequences: &[9, 1, 4], size: 1, tile_values: None },
+const CASES: [ExerciseShapes; 4] = [
+    ExerciseShapes { sequences: &[9, 1, 4, 7, 4], size: 1, tile_values: None },
     ExerciseShapes { sequences: &[1], size: 2, tile_values: None },
     ExerciseShapes { sequences: &[3, 150, 2], size: 5, tile_values: Some(9000) },
+    ExerciseShapes { sequences: &[300, 20, 280, 20], size: 2, tile_values: None },
 ];
 
-fn exercise<B: Backend>(backend: &B, case: &ExerciseShapes) -> Result<Vec<ExerciseResult>> {
+fn exercise<B: Backend>([backend, mixed]: [&B; 2], case: &ExerciseShapes) -> Result<Vec<ExerciseResult>> {
     let ExerciseShapes { sequences, size, .. } = *case;
-    let mut bench = Bench { backend, sequences, tokens: sequences.iter().sum(), size, results: Vec::new() };
+    let mut bench = Bench { backend, mixed, sequences, tokens: sequences.iter().sum(), size, results: Vec::new() };
     bench.products()?;
     bench.every_code()?;
     bench.rounding()?;
@@ -63,23 +67,24 @@ fn exercise<B: Backend>(backend: &B, case: &ExerciseShapes) -> Result<Vec<Exerci
     bench.routing_and_logits()?;
     bench.matrices()?;
     bench.gptq()?;
+    bench.tensor_cores()?;
+    bench.blocks()?;
     Ok(bench.results)
 }
 
 /// Gives each operation's worst result, in the order in which the operations first ran.
-pub fn compare(gpu: &mut Gpu, cpu: &Cpu, depth: Depth) -> Result<Vec<OperationCheck>> {
+pub fn compare(gpu: &Gpu, cpu: &Cpu, depth: Depth) -> Result<Vec<OperationCheck>> {
     let cases = match depth {
         Depth::Quick => &CASES[..1],
         Depth::Full => &CASES[..],
     };
-    let usual_tile_values = gpu.tile_values;
     let mut checks = Vec::<OperationCheck>::new();
     for case in cases {
-        gpu.tile_values = case.tile_values.unwrap_or(usual_tile_values);
-        let on_gpu = exercise(gpu, case);
-        gpu.tile_values = usual_tile_values;
-        let on_cpu = exercise(cpu, case)?;
-        for (expected, found) in on_cpu.iter().zip(on_gpu?) {
+        let mut gpu = gpu.clone();
+        gpu.tile_values = case.tile_values.unwrap_or(gpu.tile_values);
+        let on_gpu = exercise([&gpu, &gpu.with_precision(Precision::Mixed)], case)?;
+        let on_cpu = exercise([cpu; 2], case)?;
+        for (expected, found) in on_cpu.iter().zip(on_gpu) {
             let check = judge(expected, &found.values);
             match checks.iter_mut().find(|known| known.name == check.name) {
                 Some(known) => known.error = known.error.max(check.error),
@@ -101,6 +106,7 @@ fn judge(expected: &ExerciseResult, found: &[f32]) -> OperationCheck {
         Match::Exact => OperationCheck { name, error: share_over(0.0) + missing, limit: 0.0 },
         Match::Mostly => OperationCheck { name, error: share_over(NEAR_LIMIT) + missing, limit: MOSTLY_LIMIT },
         Match::Near => OperationCheck { name, error: gaps.fold(missing, f64::max), limit: NEAR_LIMIT },
+        Match::Rounded => OperationCheck { name, error: gaps.fold(missing, f64::max), limit: ROUNDED_LIMIT },
     }
 }
 

@@ -3,7 +3,7 @@
 use narrowcast_codec::{Codec, Element, Format};
 
 /// The enum that the kernel `decode` switches on.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum StoredKind {
     Bf16,
     F16,

@@ -1,30 +1,28 @@
 //! Weights cross to the device as they are stored, and are decoded there a tile at a time.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use narrowcast_codec::{Encoding, Stored};
 use narrowcast_compute::{Product, WeightOperand, tiles};
 
 use super::arguments::device_view;
 use super::formats::StoredKind;
+use super::rows::copy_rows;
 use crate::Gpu;
 use crate::blas::{DeviceView, Gemm};
-use crate::driver::{Buffer, Lane, Result};
+use crate::driver::{Buffer, Queue, Result};
 
 /// Stored rows on the device, as the kernel `decode` takes them.
-#[derive(Clone)]
-pub(super) struct Encoded {
-    rows: Range<usize>,
-    bytes_address: u64,
-    scales_address: u64,
+pub struct Staged {
     layout: StoredLayout,
+    bytes: Buffer,
+    scales: Buffer,
 }
 
 /// Where the kernel finds a value and its scale.
-#[derive(Clone, Copy)]
+#[derive(Clone, PartialEq)]
 struct StoredLayout {
+    rows: Range<usize>,
     kind: StoredKind,
     /// The number of values from one row to the next.
     row_step: usize,
@@ -39,6 +37,7 @@ struct StoredLayout {
 impl StoredLayout {
     fn of(stored: &Stored) -> Self {
         let row_major = |kind| Self {
+            rows: stored.rows.clone(),
             kind,
             row_step: stored.columns,
             column_step: 1,
@@ -60,120 +59,120 @@ impl StoredLayout {
     }
 }
 
-/// A weight that stays on the device.
-pub struct Staged {
-    encoded: Encoded,
-    buffers: [Buffer; 2],
-    /// The GPU's count of bytes that may still be staged, which gets these back.
-    staging_budget: Arc<AtomicUsize>,
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        let bytes = self.buffers.iter().map(|buffer| buffer.bytes).sum();
-        self.staging_budget.fetch_add(bytes, Relaxed);
-    }
-}
-
-fn scales_of<'a>(stored: &Stored<'a>) -> &'a [u8] {
-    match stored.encoding {
+pub(super) fn stage(queue: &mut Queue, stored: &Stored) -> Result<Staged> {
+    let scales = match stored.encoding {
         Encoding::Quantized { scales, .. } => bytemuck::cast_slice(scales),
-        Encoding::Plain(_) | Encoding::Transposed(_) => &[],
-    }
+        Encoding::Plain(_) | Encoding::Transposed(_) => &[][..],
+    };
+    Ok(Staged { layout: StoredLayout::of(stored), bytes: queue.upload(stored.bytes)?, scales: queue.upload(scales)? })
 }
 
-impl Encoded {
-    /// Also gives the buffers of the values and of the scales, which must outlive its use.
-    fn upload(lane: &mut Lane, stored: &Stored) -> Result<(Self, [Buffer; 2])> {
-        let bytes = lane.upload(stored.bytes)?;
-        let scales = lane.upload(scales_of(stored))?;
-        let encoded = Self {
-            rows: stored.rows.clone(),
-            bytes_address: bytes.address,
-            scales_address: scales.address,
-            layout: StoredLayout::of(stored),
-        };
-        Ok((encoded, [bytes, scales]))
+/// Fills `to` with the values of the parts, one below another.
+pub(super) fn decode(queue: &mut Queue, parts: &[Stored], mut to: DeviceView) -> Result<()> {
+    let staged = parts.iter().map(|part| stage(queue, part)).collect::<Result<Vec<_>>>()?;
+    for alike in Vec::from_iter(&staged).chunk_by(|left, right| left.layout == right.layout) {
+        let rows = alike[0].layout.rows.clone();
+        let height = alike.len() * rows.len();
+        decode_alike(queue, alike, rows, to.rows(0..height))?;
+        to = to.rows(height..to.rows);
     }
-
-    /// Uploads the rows for this operation alone.
-    pub fn send(lane: &mut Lane, stored: &Stored) -> Result<Self> {
-        let (encoded, buffers) = Self::upload(lane, stored)?;
-        for buffer in buffers {
-            lane.keep(buffer);
-        }
-        Ok(encoded)
-    }
-
-    /// Fills `to` with the rows from `first` on, numbered as in the weight.
-    pub fn decode(&self, lane: &mut Lane, to: DeviceView, first: usize) -> Result<()> {
-        let StoredLayout { kind, row_step, column_step, skipped_rows, block_rows, block_columns } = self.layout;
-        let first_stored = first - self.rows.start;
-        lane.launch(
-            c"decode",
-            to.values(),
-            &[
-                &to,
-                &first_stored,
-                &self.bytes_address,
-                &self.scales_address,
-                &(kind as usize),
-                &row_step,
-                &column_step,
-                &skipped_rows,
-                &block_rows,
-                &block_columns,
-            ],
-        )
-    }
+    Ok(())
 }
 
-pub(super) fn stage(gpu: &Gpu, stored: &Stored) -> Result<Option<Staged>> {
-    let bytes = stored.bytes.len() + scales_of(stored).len();
-    if gpu.staging_budget.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_err() {
-        return Ok(None);
-    }
-    let (encoded, buffers) = gpu.run(|lane| Encoded::upload(lane, stored)).inspect_err(|_| {
-        gpu.staging_budget.fetch_add(bytes, Relaxed);
-    })?;
-    Ok(Some(Staged { encoded, buffers, staging_budget: gpu.staging_budget.clone() }))
+/// Fills a stack with the same `rows` of weights of one layout, numbered as in the weights.
+fn decode_alike(queue: &mut Queue, weights: &[&Staged], rows: Range<usize>, to: DeviceView) -> Result<()> {
+    let layout = &weights[0].layout;
+    let StoredLayout { kind, row_step, column_step, skipped_rows, block_rows, block_columns, .. } = *layout;
+    let sources =
+        queue.send_addresses(weights.iter().flat_map(|weight| [weight.bytes.address, weight.scales.address]))?;
+    let first_stored = rows.start - layout.rows.start;
+    queue.launch(
+        "decode",
+        to.values(),
+        &[
+            &to,
+            &sources,
+            &first_stored,
+            &rows.len(),
+            &(kind as usize),
+            &row_step,
+            &column_step,
+            &skipped_rows,
+            &block_rows,
+            &block_columns,
+        ],
+    )
 }
 
 pub(super) fn linear(
     gpu: &Gpu,
-    lane: &mut Lane,
+    queue: &mut Queue,
     input: DeviceView,
     products: &[Product<Gpu>],
     output: DeviceView,
 ) -> Result<()> {
-    let rows_of = |product: &Product<Gpu>| match &product.weight {
-        WeightOperand::Stored(stored) => stored.rows.clone(),
-        WeightOperand::Staged(_, rows) => rows.clone(),
-    };
-    let tallest = products.iter().map(|product| rows_of(product).len()).max().unwrap_or(0);
-    let tile_rows = tallest.min(gpu.tile_values / input.columns).max(1);
-    let decoded = lane.temporary_matrix(tile_rows, input.columns)?;
+    let mut uploaded = Vec::new();
     for product in products {
-        let encoded = match &product.weight {
-            WeightOperand::Stored(stored) => Encoded::send(lane, stored)?,
-            WeightOperand::Staged(staged, _) => staged.encoded.clone(),
-        };
-        let weight_rows = rows_of(product);
-        for rows in tiles(weight_rows.clone(), tile_rows) {
-            let first_column = product.column + rows.start - weight_rows.start;
-            let to = output.rows(product.tokens.clone()).columns(first_column, rows.len());
-            let weight = decoded.rows(0..rows.len());
-            encoded.decode(lane, weight, rows.start)?;
-            let mut gemm = Gemm::new(to.plain(), input.rows(product.tokens.clone()).plain(), weight.transposed());
-            if let Some(bias) = product.bias {
-                // A stride of zero repeats the bias for each token, and the product is added to that.
-                let repeated =
-                    DeviceView { rows: to.rows, stride: 0, ..device_view(bias).columns(rows.start, rows.len()) };
-                lane.launch(c"copy", to.values(), &[&to, &repeated])?;
-                gemm.beta = 1.0;
-            }
-            lane.multiply(gemm)?;
+        if let WeightOperand::Stored(stored) = &product.weight {
+            uploaded.push(stage(queue, stored)?);
         }
     }
+    let mut uploaded = uploaded.iter();
+    let with_weights = products.iter().map(|product| match product.weight {
+        WeightOperand::Stored(_) => (product, uploaded.next().expect("each stored weight was uploaded")),
+        WeightOperand::Staged(staged) => (product, staged),
+    });
+    let kind_of =
+        |(product, weight): &(&Product<Gpu>, &Staged)| (product.column, product.bias.is_some(), weight.layout.clone());
+    for alike in Vec::from_iter(with_weights).chunk_by(|left, right| kind_of(left) == kind_of(right)) {
+        queue.scope(|queue| multiply_alike(gpu, queue, input, alike, output))?;
+    }
     Ok(())
+}
+
+/// Cutting every product's tokens into pieces of their common divisor makes all of one shape, and so one launch.
+fn multiply_alike(
+    gpu: &Gpu,
+    queue: &mut Queue,
+    input: DeviceView,
+    products: &[(&Product<Gpu>, &Staged)],
+    output: DeviceView,
+) -> Result<()> {
+    let count = products.len();
+    let weights = Vec::from_iter(products.iter().map(|(_, weight)| *weight));
+    let weight_rows = weights[0].layout.rows.clone();
+    let output = output.columns(products[0].0.column, weight_rows.len());
+    let piece_tokens = products.iter().map(|(product, _)| product.tokens.len()).fold(0, greatest_common_divisor);
+
+    // The products are added to the biases, if there are any.
+    let mut biases = Vec::new();
+    for (product, _) in products {
+        if let Some(bias) = product.bias {
+            let bias = device_view(bias).columns(weight_rows.start, weight_rows.len());
+            biases.extend(product.tokens.clone().map(|token| [output.row_address(token), bias.address]));
+        }
+    }
+    copy_rows(queue, &biases, weight_rows.len())?;
+    let beta = if biases.is_empty() { 0.0 } else { 1.0 };
+
+    let tile_rows = (gpu.tile_values / (count * input.columns)).clamp(1, weight_rows.len());
+    let buffer = queue.temporary_matrix(count * tile_rows, input.columns)?;
+    for rows in tiles(weight_rows.clone(), tile_rows) {
+        let decoded = buffer.rows(0..count * rows.len());
+        decode_alike(queue, &weights, rows.clone(), decoded)?;
+        let to = output.columns(rows.start - weight_rows.start, rows.len());
+        let mut gemms = Vec::new();
+        for (index, (product, _)) in products.iter().enumerate() {
+            let weight = decoded.member(index, count).transposed();
+            let gemm_of =
+                |tokens: Range<usize>| Gemm::new(to.rows(tokens.clone()).plain(), input.rows(tokens).plain(), weight);
+            gemms.extend(tiles(product.tokens.clone(), piece_tokens).map(|tokens| Gemm { beta, ..gemm_of(tokens) }));
+        }
+        queue.multiply_all(&gemms, gpu.precision)?;
+    }
+    Ok(())
+}
+
+fn greatest_common_divisor(left: usize, right: usize) -> usize {
+    if right == 0 { left } else { greatest_common_divisor(right, left % right) }
 }

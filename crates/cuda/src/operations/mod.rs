@@ -1,33 +1,31 @@
-//! Each operation of the backend, as launches on one lane. Only index lists and per-row results cross to the host.
+//! Each operation of the backend, as launches in the queue. Short ones are written here, and the others have modules.
 
+mod algebra;
 mod arguments;
+mod attention;
+mod blocks;
+mod delta;
 mod formats;
 mod gptq;
 mod linear;
-mod mixers;
+mod rows;
+
+use std::ops::Range;
 
 use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
 use narrowcast_compute::{
-    AttentionOperands, Axis, Backend, BackendTypes, DeltaRuleOperands, DeviceMemory, Gate, GptqProblem, LogitSums,
-    Matrix, Normalization, Product, Rotation, RouterOperands, Routes, View, positions,
+    AttentionOperands, Axis, Backend, BackendTypes, BlockPlace, DeltaRuleOperands, DeviceProfile, Gate, GptqProblem,
+    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
+    positions,
 };
 
+use self::algebra::{PEAK, ROW_SUMS, SQUARED_ERROR, SQUARES};
 use self::arguments::{WARP, address_or_null, device_view};
-use self::linear::{Encoded, Staged};
+use self::blocks::Block;
+use self::linear::Staged;
 use crate::Gpu;
-use crate::blas::{DeviceView, F32_BYTES, Gemm};
-use crate::driver::{Buffer, INDEX_BYTES, Lane, Result};
-
-/// Columns are summed in runs of this many rows, and then across the runs.
-const COLUMN_SUM_ROWS: usize = 128;
-
-/// What the kernel `row_sums` finds in one row.
-struct RowSums {
-    squares: f32,
-    /// The sum of squares of its difference from another row.
-    squared_error: f32,
-    peak: f32,
-}
+use crate::blas::{DeviceView, F32_BYTES};
+use crate::driver::{Buffer, Queue, Result};
 
 /// A row that the kernel `compare_logits` writes.
 type LogitRow = [f32; LOGIT_ROW_VALUES];
@@ -44,67 +42,56 @@ fn logit_sums(row: LogitRow) -> LogitSums {
     }
 }
 
-fn transpose(lane: &mut Lane, to: DeviceView, from: DeviceView, lower_only: bool) -> Result<()> {
-    // Each block of threads writes a tile of this shape.
-    const TILE_ROWS: usize = 8;
-    const TILE_COLUMNS: usize = 32;
-    let threads = to.rows.next_multiple_of(TILE_ROWS) * to.columns.next_multiple_of(TILE_COLUMNS);
-    lane.launch(c"transpose", threads, &[&to, &from, &lower_only])
-}
-
 impl Gpu {
     /// A new matrix, all of which `fill` writes.
     fn build(
         &self,
         rows: usize,
         columns: usize,
-        fill: impl FnOnce(&mut Lane, DeviceView) -> Result<()>,
+        fill: impl FnOnce(&mut Queue, DeviceView) -> Result<()>,
     ) -> Result<Matrix<Self>> {
-        // It is allocated in an operation of its own, so that it outlives the work on it even if that fails.
-        let buffer = self.run(|lane| lane.allocate(F32_BYTES * rows * columns))?;
-        let matrix = Matrix { buffer, rows, columns };
+        let matrix = self.allocate(rows, columns)?;
         self.change(&matrix, fill)?;
         Ok(matrix)
     }
 
-    /// Runs `work` on a lane, with the matrix as the kernels take it.
-    fn change<T>(&self, matrix: &Matrix<Self>, work: impl FnOnce(&mut Lane, DeviceView) -> Result<T>) -> Result<T> {
-        self.run(|lane| work(lane, device_view(matrix.view())))
-    }
-
-    fn row_sums(&self, from: View<Self>, other: View<Self>) -> Result<impl Iterator<Item = RowSums> + use<>> {
-        const FIELDS: usize = 3;
-        let rows: Vec<[f32; FIELDS]> = self.run(|lane| {
-            let sums = lane.temporary_matrix(from.rows, FIELDS)?;
-            lane.launch(c"row_sums", WARP * from.rows, &[&sums, &device_view(from), &device_view(other)])?;
-            lane.download(sums.address, from.rows)
-        })?;
-        Ok(rows.into_iter().map(|[squares, squared_error, peak]| RowSums { squares, squared_error, peak }))
+    /// Queues `work`, with the matrix as the kernels take it.
+    fn change<T>(&self, matrix: &Matrix<Self>, work: impl FnOnce(&mut Queue, DeviceView) -> Result<T>) -> Result<T> {
+        self.run(|queue| work(queue, device_view(matrix.view())))
     }
 }
 
 impl BackendTypes for Gpu {
     type Buffer = Buffer;
     type Staged = Staged;
+    type Block = Block;
 }
 
 impl Backend for Gpu {
-    const BATCH_TOKENS: usize = 16_384;
-
-    fn device_memory(&self) -> Option<DeviceMemory> {
-        Some(self.memory)
+    fn profile(&self) -> DeviceProfile {
+        self.profile
     }
 
-    fn stage(&self, stored: &Stored) -> Result<Option<Staged>> {
-        linear::stage(self, stored)
+    fn with_precision(&self, precision: Precision) -> Self {
+        let mut gpu = self.clone();
+        gpu.precision = precision;
+        gpu
+    }
+
+    fn stage(&self, stored: &Stored) -> Result<Staged> {
+        self.run(|queue| linear::stage(queue, stored))
+    }
+
+    fn allocate(&self, rows: usize, columns: usize) -> Result<Matrix<Self>> {
+        Ok(Matrix { buffer: self.run(|queue| queue.allocate(F32_BYTES * rows * columns))?, rows, columns })
     }
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix<Self>> {
-        self.build(rows, columns, Lane::clear)
+        self.build(rows, columns, Queue::clear)
     }
 
     fn upload(&self, values: Vec<f32>, columns: usize) -> Result<Matrix<Self>> {
-        let buffer = self.run(|lane| lane.upload(bytemuck::cast_slice(&values)))?;
+        let buffer = self.run(|queue| queue.upload(bytemuck::cast_slice(&values)))?;
         Ok(Matrix { buffer, rows: values.len() / columns, columns })
     }
 
@@ -112,37 +99,31 @@ impl Backend for Gpu {
         // A copy to the host takes values without gaps.
         let packed = if from.stride == from.columns { None } else { Some(self.splice(&[from])?) };
         let dense = device_view(packed.as_ref().map_or(from, Matrix::view));
-        self.run(|lane| lane.download(dense.address, dense.values()))
+        self.run(|queue| queue.download(dense.address, dense.values()))
     }
 
-    fn decode(&self, stored: &Stored) -> Result<Matrix<Self>> {
-        self.build(stored.rows.len(), stored.columns, |lane, to| {
-            Encoded::send(lane, stored)?.decode(lane, to, stored.rows.start)
-        })
+    fn decode(&self, parts: &[Stored]) -> Result<Matrix<Self>> {
+        let rows = parts.iter().map(|part| part.rows.len()).sum();
+        self.build(rows, parts[0].columns, |queue, to| linear::decode(queue, parts, to))
     }
 
     fn splice(&self, parts: &[View<Self>]) -> Result<Matrix<Self>> {
         let columns = parts.iter().map(|part| part.columns).sum();
-        self.build(parts[0].rows, columns, |lane, mut rest| {
-            for from in parts.iter().copied().map(device_view) {
-                lane.launch(c"copy", from.values(), &[&rest, &from])?;
-                rest = rest.columns(from.columns, rest.columns - from.columns);
-            }
-            Ok(())
-        })
+        let parts = Vec::from_iter(parts.iter().copied().map(device_view));
+        self.build(parts[0].rows, columns, |queue, to| rows::splice(queue, to, &parts))
     }
 
     fn linear(&self, input: View<Self>, products: &[Product<Self>], output: &mut Matrix<Self>) -> Result<()> {
-        self.change(output, |lane, to| linear::linear(self, lane, device_view(input), products, to))
+        self.change(output, |queue, to| linear::linear(self, queue, device_view(input), products, to))
     }
 
     fn round(&self, input: View<Self>, rounding: Rounding) -> Result<Matrix<Self>> {
         let group = rounding.group_length(input.columns);
         let is_fp4 = formats::is_fp4(rounding.format);
         let is_power_of_two = rounding.rule == ScaleRule::PowerOfTwo;
-        self.build(input.rows, input.columns, |lane, to| {
+        self.build(input.rows, input.columns, |queue, to| {
             let groups = to.rows * to.columns.div_ceil(group);
-            lane.launch(c"round_groups", WARP * groups, &[&to, &device_view(input), &group, &is_fp4, &is_power_of_two])
+            queue.launch("round_groups", WARP * groups, &[&to, &device_view(input), &group, &is_fp4, &is_power_of_two])
         })
     }
 
@@ -150,9 +131,9 @@ impl Backend for Gpu {
         let weight = device_view(norm.weight).address;
         let bias = address_or_null(norm.bias);
         let size = norm.weight.columns;
-        self.build(input.rows, input.columns, |lane, to| {
-            lane.launch(
-                c"normalize",
+        self.build(input.rows, input.columns, |queue, to| {
+            queue.launch(
+                "normalize",
                 WARP * to.values() / size,
                 &[&to, &device_view(input), &weight, &bias, &size, &norm.offset, &norm.epsilon],
             )
@@ -161,12 +142,12 @@ impl Backend for Gpu {
 
     fn rotate(&self, heads: &mut Matrix<Self>, sequences: &[usize], rotation: &Rotation) -> Result<()> {
         let Rotation { head_size, start, frequencies, magnitude, interleaved } = *rotation;
-        self.change(heads, |lane, to| {
-            let positions = lane.send_indices(positions(sequences))?;
+        self.change(heads, |queue, to| {
+            let positions = queue.send_indices(positions(sequences))?;
             let pairs = frequencies.len();
-            let frequencies = lane.send(frequencies)?;
-            lane.launch(
-                c"rotate",
+            let frequencies = queue.send(frequencies)?;
+            queue.launch(
+                "rotate",
                 to.rows * pairs,
                 &[&to, &positions, &frequencies, &pairs, &head_size, &start, &interleaved, &magnitude],
             )
@@ -175,15 +156,15 @@ impl Backend for Gpu {
 
     fn attend(&self, sequences: &[usize], attention: &AttentionOperands<Self>) -> Result<Matrix<Self>> {
         let width = attention.values.columns / attention.kv_heads * attention.heads;
-        self.build(attention.queries.rows, width, |lane, to| mixers::attend(self, lane, sequences, attention, to))
+        self.build(attention.queries.rows, width, |queue, to| attention::attend(self, queue, sequences, attention, to))
     }
 
     fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>> {
-        self.build(input.rows, input.columns, |lane, to| {
-            let positions = lane.send_indices(positions(sequences))?;
+        self.build(input.rows, input.columns, |queue, to| {
+            let positions = queue.send_indices(positions(sequences))?;
             let tap_count = taps.columns / to.columns;
-            lane.launch(
-                c"convolve",
+            queue.launch(
+                "convolve",
                 to.values(),
                 &[&to, &device_view(input), &positions, &device_view(taps).address, &tap_count],
             )
@@ -192,7 +173,7 @@ impl Backend for Gpu {
 
     fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>> {
         let width = rule.channels.columns - 2 * rule.key_heads * rule.key_size;
-        self.build(rule.channels.rows, width, |lane, to| mixers::delta_rule(self, lane, sequences, rule, to))
+        self.build(rule.channels.rows, width, |queue, to| delta::delta_rule(self, queue, sequences, rule, to))
     }
 
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>> {
@@ -202,84 +183,57 @@ impl Backend for Gpu {
             Gate::GeluTanh => 1,
             Gate::Sigmoid => 2,
         };
-        self.build(values.rows, values.columns, |lane, to| {
-            lane.launch(c"gate", to.values(), &[&to, &device_view(gates), &device_view(values), &kind])
+        self.build(values.rows, values.columns, |queue, to| {
+            queue.launch("gate", to.values(), &[&to, &device_view(gates), &device_view(values), &kind])
         })
     }
 
     fn clamped_gate(&self, pairs: View<Self>, alpha: f32, limit: f32) -> Result<Matrix<Self>> {
-        self.build(pairs.rows, pairs.columns / 2, |lane, to| {
-            lane.launch(c"clamped_gate", to.values(), &[&to, &device_view(pairs), &alpha, &limit])
+        self.build(pairs.rows, pairs.columns / 2, |queue, to| {
+            queue.launch("clamped_gate", to.values(), &[&to, &device_view(pairs), &alpha, &limit])
         })
     }
 
     fn scale(&self, values: &mut Matrix<Self>, factor: f32, cap: Option<f32>) -> Result<()> {
         // To the kernel, a cap of zero is none.
-        self.change(values, |lane, to| lane.launch(c"scale", to.values(), &[&to, &factor, &cap.unwrap_or(0.0)]))
+        self.change(values, |queue, to| queue.launch("scale", to.values(), &[&to, &factor, &cap.unwrap_or(0.0)]))
     }
 
-    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Routes> {
+    fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Matrix<Self>> {
         let RouterOperands { chosen, sigmoid, bias, groups: [groups, kept], renormalize, scale } = *router;
-        self.run(|lane| {
-            let slots = logits.rows * chosen;
-            let experts = lane.temporary(INDEX_BYTES * slots)?;
-            let weights = lane.temporary(F32_BYTES * slots)?;
+        self.build(logits.rows, 2 * chosen, |queue, to| {
             // Each token has a sort key for each expert and for each group.
-            let sort_keys = lane.temporary(size_of::<u32>() * logits.rows * (logits.columns + groups))?;
-            lane.launch(
-                c"route",
-                logits.rows,
-                &[
-                    &experts,
-                    &weights,
-                    &sort_keys,
-                    &device_view(logits),
-                    &address_or_null(bias),
-                    &chosen,
-                    &sigmoid,
-                    &groups,
-                    &kept,
-                    &renormalize,
-                    &scale,
-                ],
-            )?;
-            Ok(Routes { chosen, experts: lane.download(experts, slots)?, weights: lane.download(weights, slots)? })
+            let sort_keys = queue.temporary(size_of::<u32>() * logits.rows * (logits.columns + groups))?;
+            let bias = address_or_null(bias);
+            queue.launch(
+                "route",
+                to.rows,
+                &[&to, &sort_keys, &device_view(logits), &bias, &sigmoid, &groups, &kept, &renormalize, &scale],
+            )
         })
     }
 
     fn gather(&self, from: View<Self>, rows: &[usize]) -> Result<Matrix<Self>> {
-        self.build(rows.len(), from.columns, |lane, to| {
-            let rows = lane.send_indices(rows.iter().copied())?;
-            lane.launch(c"gather", to.values(), &[&to, &device_view(from), &rows])
-        })
+        let addresses = rows.iter().map(|&row| device_view(from).row_address(row));
+        self.build(rows.len(), from.columns, |queue, to| rows::gather(queue, to, addresses))
     }
 
     fn scatter_add(&self, to: &mut Matrix<Self>, from: View<Self>, rows: &[usize], factors: &[f32]) -> Result<()> {
-        // One thread adds all sources of a target in their order, which the stable sort keeps.
-        let mut sources = Vec::from_iter(0..rows.len());
-        sources.sort_by_key(|&source| rows[source]);
-        let mut targets = Vec::new();
-        let mut starts = vec![0];
-        let mut end = 0;
-        for run in sources.chunk_by(|&left, &right| rows[left] == rows[right]) {
-            targets.push(rows[run[0]]);
-            end += run.len();
-            starts.push(end);
-        }
-        self.change(to, |lane, sums| {
-            let threads = targets.len() * sums.columns;
-            let targets = lane.send_indices(targets)?;
-            let starts = lane.send_indices(starts)?;
-            let sources = lane.send_indices(sources)?;
-            let factors = lane.send(factors)?;
-            lane.launch(c"scatter_add", threads, &[&sums, &device_view(from), &targets, &starts, &sources, &factors])
+        self.change(to, |queue, sums| {
+            let targets = Vec::from_iter(rows.iter().map(|&row| sums.row_address(row)));
+            rows::scatter_add(queue, device_view(from), &targets, factors)
         })
     }
 
     fn distances(&self, reference: View<Self>, other: View<Self>) -> Result<Vec<f32>> {
-        let distance =
-            |row: RowSums| if row.squared_error == 0.0 { 0.0 } else { (row.squared_error / row.squares).sqrt() };
-        Ok(self.row_sums(reference, other)?.map(distance).collect())
+        let rows: Vec<[f32; ROW_SUMS]> = self.run(|queue| {
+            let sums = algebra::row_sums(queue, device_view(reference), device_view(other))?;
+            queue.download(sums.address, sums.rows)
+        })?;
+        let distance = |row: [f32; ROW_SUMS]| {
+            if row[SQUARED_ERROR] == 0.0 { 0.0 } else { (row[SQUARED_ERROR] / row[SQUARES]).sqrt() }
+        };
+        Ok(rows.into_iter().map(distance).collect())
     }
 
     fn compare_logits(
@@ -287,126 +241,176 @@ impl Backend for Gpu {
         [source, candidate]: [View<Self>; 2],
         targets: &[Option<usize>],
     ) -> Result<Vec<LogitSums>> {
-        let rows: Vec<LogitRow> = self.run(|lane| {
-            let sums = lane.temporary_matrix(targets.len(), LOGIT_ROW_VALUES)?;
+        let rows: Vec<LogitRow> = self.run(|queue| {
+            let sums = queue.temporary_matrix(targets.len(), LOGIT_ROW_VALUES)?;
             // A token without a target gets a column that lies outside every tile.
-            let columns = lane.send_indices(targets.iter().map(|target| target.unwrap_or(usize::MAX)))?;
-            lane.launch(
-                c"compare_logits",
+            let columns = queue.send_indices(targets.iter().map(|target| target.unwrap_or(usize::MAX)))?;
+            queue.launch(
+                "compare_logits",
                 WARP * sums.rows,
                 &[&sums, &device_view(source), &device_view(candidate), &columns],
             )?;
-            lane.download(sums.address, sums.rows)
+            queue.download(sums.address, sums.rows)
         })?;
         Ok(rows.into_iter().map(logit_sums).collect())
     }
 
     fn place(&self, to: &mut Matrix<Self>, first: usize, from: View<Self>) -> Result<()> {
-        self.change(to, |lane, whole| {
+        self.change(to, |queue, whole| {
             let rows = whole.rows(first..first + from.rows);
-            lane.launch(c"copy", device_view(from).values(), &[&rows, &device_view(from)])
+            queue.launch("copy", device_view(from).values(), &[&rows, &device_view(from)])
         })
     }
 
-    fn transpose(&self, from: View<Self>) -> Result<Matrix<Self>> {
-        self.build(from.columns, from.rows, |lane, to| transpose(lane, to, device_view(from), false))
+    fn add_scaled(&self, to: &mut Matrix<Self>, from: View<Self>, factor: f32) -> Result<()> {
+        self.change(to, |queue, sums| queue.launch("add_scaled", sums.values(), &[&sums, &device_view(from), &factor]))
+    }
+
+    fn transpose(&self, from: View<Self>, count: usize) -> Result<Matrix<Self>> {
+        self.build(count * from.columns, from.rows / count, |queue, to| {
+            algebra::transpose(queue, to, device_view(from), from.columns, false)
+        })
     }
 
     fn rescale(&self, matrix: &mut Matrix<Self>, axis: Axis, factors: &[f32]) -> Result<()> {
-        self.change(matrix, |lane, to| {
-            let factors = lane.send(factors)?;
-            lane.launch(c"rescale", to.values(), &[&to, &factors, &(axis == Axis::Rows)])
+        // To the kernel, a height of zero means a factor for each row.
+        let height = match axis {
+            Axis::Rows => 0,
+            Axis::Columns => matrix.rows / (factors.len() / matrix.columns),
+        };
+        self.change(matrix, |queue, to| {
+            let factors = queue.send(factors)?;
+            queue.launch("rescale", to.values(), &[&to, &factors, &height])
         })
     }
 
-    fn squares(&self, from: View<Self>, axis: Axis) -> Result<Vec<f32>> {
-        if axis == Axis::Rows {
-            return Ok(self.row_sums(from, from)?.map(|row| row.squares).collect());
-        }
-        self.run(|lane| {
-            let runs = lane.temporary_matrix(from.rows.div_ceil(COLUMN_SUM_ROWS), from.columns)?;
-            let total = lane.temporary_matrix(1, from.columns)?;
-            // The last argument says whether the kernel squares the values.
-            lane.launch(c"column_sums", runs.values(), &[&runs, &device_view(from), &COLUMN_SUM_ROWS, &true])?;
-            lane.launch(c"column_sums", total.values(), &[&total, &runs, &runs.rows, &false])?;
-            lane.download(total.address, total.values())
+    fn row_squares(&self, from: View<Self>) -> Result<Matrix<Self>> {
+        self.build(from.rows, 1, |queue, to| {
+            let sums = algebra::row_sums(queue, device_view(from), device_view(from))?;
+            rows::splice(queue, to, &[sums.columns(SQUARES, 1)])
         })
     }
 
-    fn peak(&self, from: View<Self>) -> Result<f32> {
-        // The bits of magnitudes sort as the magnitudes do, with NaN above them all.
-        let peak_bits = self.row_sums(from, from)?.map(|row| row.peak.to_bits()).max().unwrap_or(0);
-        Ok(f32::from_bits(peak_bits))
+    fn add_column_squares(&self, to: &mut Matrix<Self>, from: View<Self>, count: usize) -> Result<()> {
+        self.change(to, |queue, sums| algebra::add_column_squares(queue, sums, device_view(from), count))
     }
 
-    fn cross(&self, to: &mut Matrix<Self>, left: View<Self>, right: View<Self>, factor: f32) -> Result<()> {
-        self.change(to, |lane, sums| {
-            let product = Gemm::new(sums.plain(), device_view(left).transposed(), device_view(right).plain());
-            lane.multiply(Gemm { alpha: factor, beta: 1.0, ..product })
+    fn raise_peak(&self, peak: &mut Matrix<Self>, from: View<Self>) -> Result<()> {
+        self.change(peak, |queue, to| {
+            let sums = algebra::row_sums(queue, device_view(from), device_view(from))?;
+            queue.launch("raise_peak", WARP, &[&to.address, &sums.columns(PEAK, 1)])
         })
     }
 
-    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>) -> Result<()> {
-        self.change(to, |lane, sums| lane.gram(sums, device_view(rows)))
-    }
-
-    fn mirror(&self, square: &mut Matrix<Self>) -> Result<()> {
-        self.change(square, |lane, view| transpose(lane, view, view, true))
-    }
-
-    fn add_diagonal(&self, square: &mut Matrix<Self>, values: &[f32]) -> Result<()> {
-        self.run(|lane| {
-            let column = DeviceView::dense(lane.send(values)?, values.len(), 1);
-            lane.launch(c"add", values.len(), &[&device_view(square.view().diagonal()), &column])
+    fn cross(&self, to: &mut Matrix<Self>, operands: [View<Self>; 2], count: usize, factor: f32) -> Result<()> {
+        self.change(to, |queue, sums| {
+            algebra::cross(queue, sums, operands.map(device_view), count, factor, self.precision)
         })
     }
 
-    fn factor(&self, square: &mut Matrix<Self>) -> Result<bool> {
-        let is_definite = self.change(square, |lane, view| {
-            let succeeded = lane.factor(view)?;
-            lane.launch(c"clear_lower", view.values(), &[&view])?;
-            Ok(succeeded)
-        })?;
-        if !is_definite {
-            return Ok(false);
-        }
-        let pivots = self.download(square.view().diagonal())?;
-        Ok(pivots.iter().all(|pivot| pivot.is_normal()))
+    fn gram(&self, to: &mut Matrix<Self>, rows: View<Self>, count: usize) -> Result<()> {
+        self.change(to, |queue, sums| {
+            algebra::gram(queue, sums, device_view(rows), count, self.tile_values, self.precision)
+        })
     }
 
-    fn solve(&self, factor: View<Self>, columns: &mut Matrix<Self>) -> Result<()> {
-        self.change(columns, |lane, view| lane.solve(device_view(factor), view))
+    fn mirror(&self, squares: &mut Matrix<Self>) -> Result<()> {
+        self.change(squares, |queue, view| algebra::transpose(queue, view, view, view.columns, true))
+    }
+
+    fn diagonals(&self, squares: View<Self>) -> Result<Matrix<Self>> {
+        self.build(squares.rows / squares.columns, squares.columns, |queue, to| {
+            queue.launch("diagonals", to.values(), &[&to.address, &device_view(squares)])
+        })
+    }
+
+    fn reorder(&self, squares: View<Self>, order: &[usize], added: &[f32]) -> Result<Matrix<Self>> {
+        self.build(squares.rows, squares.columns, |queue, to| {
+            let order = queue.send_indices(order.iter().copied())?;
+            let added = queue.send(added)?;
+            queue.launch("reorder", to.values(), &[&to, &device_view(squares), &order, &added])
+        })
+    }
+
+    fn factor(&self, squares: &mut Matrix<Self>) -> Result<()> {
+        self.change(squares, |queue, view| {
+            let verdicts = queue.factor(view)?;
+            queue.launch("finish_factors", view.values(), &[&view, &verdicts])
+        })
+    }
+
+    fn solve(&self, factors: View<Self>, columns: &mut Matrix<Self>) -> Result<()> {
+        self.change(columns, |queue, view| queue.solve(device_view(factors), view))
     }
 
     fn choose_scales(
         &self,
-        weight: View<Self>,
+        weights: View<Self>,
+        count: usize,
         importance: &[f32],
-        format: Format,
-        rule: ScaleRule,
+        rounding: Rounding,
     ) -> Result<Matrix<Self>> {
-        let [_, group_inputs] = format.group_shape(weight.rows);
-        let groups = weight.rows.div_ceil(group_inputs);
-        self.build(groups, weight.columns, |lane, to| {
-            gptq::choose_scales(lane, to, device_view(weight), importance, format, rule)
+        let inputs = weights.rows / count;
+        let [_, group_inputs] = rounding.format.group_shape(inputs);
+        self.build(count * inputs.div_ceil(group_inputs), weights.columns, |queue, to| {
+            gptq::choose_scales(queue, to, device_view(weights), inputs, importance, rounding)
         })
     }
 
     fn gptq(&self, problem: &GptqProblem<Self>) -> Result<Matrix<Self>> {
-        self.build(problem.target.rows, problem.target.columns, |lane, to| gptq::gptq(lane, problem, to))
+        self.build(problem.target.rows, problem.target.columns, |queue, to| gptq::gptq(queue, problem, to))
     }
 
     fn encode(&self, values: View<Self>, scales: View<Self>, format: Format) -> Result<Vec<u8>> {
         let bytes = format.code_bytes(values.rows, values.columns);
         let [_, group] = format.group_shape(values.columns);
-        let codes = self.run(|lane| lane.allocate(bytes))?;
-        self.run(|lane| {
-            lane.launch(
-                c"encode",
+        let codes = self.run(|queue| queue.allocate(bytes))?;
+        self.run(|queue| {
+            queue.launch(
+                "encode",
                 bytes,
                 &[&codes.address, &device_view(values), &device_view(scales), &group, &formats::is_fp4(format)],
             )?;
-            lane.download(codes.address, bytes)
+            queue.download(codes.address, bytes)
         })
+    }
+
+    fn allocate_block(&self, bytes: usize, place: BlockPlace) -> Result<Block> {
+        self.run(|queue| match place {
+            BlockPlace::Device => queue.allocate(bytes).map(Block::Device),
+            BlockPlace::Host => queue.allocate_host_block(bytes).map(Block::Host),
+        })
+    }
+
+    fn upload_block(&self, bytes: &[u8]) -> Result<Block> {
+        self.run(|queue| queue.upload(bytes).map(Block::Device))
+    }
+
+    fn download_block(&self, block: &Block) -> Result<Vec<u8>> {
+        let Block::Device(buffer) = block else { unreachable!("only a block on the device is downloaded") };
+        self.run(|queue| queue.download(buffer.address, buffer.bytes))
+    }
+
+    fn read_rows(&self, runs: &[(&Block, Range<usize>)], format: RowFormat) -> Result<Matrix<Self>> {
+        let rows = runs.iter().map(|(_, run)| run.len()).sum();
+        self.build(rows, format.columns, |queue, to| blocks::read_rows(queue, runs, format, to))
+    }
+
+    fn write_rows(&self, runs: &mut [(&mut Block, Range<usize>)], format: RowFormat, from: View<Self>) -> Result<()> {
+        self.run(|queue| blocks::write_rows(queue, runs, format, device_view(from)))
+    }
+
+    fn gather_rows(&self, blocks: &[&Block], rows: &[RowPlace], columns: usize) -> Result<Matrix<Self>> {
+        self.build(rows.len(), columns, |queue, to| blocks::gather_rows(queue, blocks, rows, to))
+    }
+
+    fn add_to_rows(
+        &self,
+        blocks: &mut [&mut Block],
+        from: View<Self>,
+        rows: &[RowPlace],
+        factors: &[f32],
+    ) -> Result<()> {
+        self.run(|queue| blocks::add_to_rows(queue, blocks, device_view(from), rows, factors))
     }
 }

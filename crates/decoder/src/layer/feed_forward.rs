@@ -17,15 +17,11 @@ pub(super) struct Visits {
 
 impl<B: Backend> LayerRunner<'_, B> {
     pub(super) fn feed_forward(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
-        self.project_groups(mlp.down().role, self.activate_groups(mlp, input, groups)?.view(), groups)
+        self.project_groups(mlp.down().role, self.activate(mlp, input, groups)?.view(), groups)
     }
 
-    /// One feed-forward, from its normalized input up to its down projection.
-    pub fn activate(&self, mlp: &Mlp, expert: Option<usize>, input: View<B>) -> Result<Matrix<B>, Error> {
-        self.activate_groups(mlp, input, &[TokenGroup { tokens: 0..input.rows, expert }])
-    }
-
-    fn activate_groups(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
+    /// A feed-forward for each group, from its normalized input up to its down projection.
+    pub fn activate(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
         let project = |projection: Projection| self.project_groups(projection.role, input, groups);
         let gated = |kind, gate, up| Ok(self.backend.gate(kind, project(gate)?.view(), project(up)?.view())?);
         match (mlp.layout, self.settings.activation) {
@@ -46,8 +42,8 @@ impl<B: Backend> LayerRunner<'_, B> {
         mlp.output_gate.map(|_| self.project(Role::SharedWeight, input)).transpose()
     }
 
-    /// Each token's experts, in a layer that has them.
-    pub fn route(&self, input: View<B>) -> Result<Routes, Error> {
+    /// Each token's experts, in a layer that has them, as [`Routes::download`] takes them.
+    pub fn route(&self, input: View<B>) -> Result<Matrix<B>, Error> {
         let Routing { chosen, sigmoid, groups, renormalize, scale } =
             self.settings.routing.expect("a model with experts has a router");
         let bias = self.optional_vector(Role::Router, Parameter::ChoiceBias)?;
@@ -57,10 +53,12 @@ impl<B: Backend> LayerRunner<'_, B> {
     }
 
     /// The visited experts in order, in batches that fit the schedule. Only an expert that fills a batch is split.
+    /// Each is padded to the device's multiple with visits of no weight.
     pub(super) fn visits(&self, routes: &Routes, experts: usize) -> Vec<Visits> {
         let mut by_expert = vec![Vec::new(); experts];
         routes.experts.iter().enumerate().for_each(|(slot, &expert)| by_expert[expert as usize].push(slot));
-        let most_tokens = self.decoder.limits.expert_tokens;
+        let multiple = self.backend.profile().group_multiple;
+        let most_tokens = (self.decoder.limits.expert_tokens / multiple).max(1) * multiple;
         let most_experts = self.decoder.limits.experts;
         let mut batches: Vec<Visits> = Vec::new();
         for (expert, slots) in by_expert.iter().enumerate() {
@@ -72,9 +70,12 @@ impl<B: Backend> LayerRunner<'_, B> {
                     batches.push(Visits::default());
                 }
                 let Visits { groups, tokens, weights } = batches.last_mut().expect("there is a batch with room");
-                groups.push(TokenGroup { tokens: tokens.len()..tokens.len() + slots.len(), expert: Some(expert) });
+                let end = tokens.len() + slots.len().next_multiple_of(multiple);
+                groups.push(TokenGroup { tokens: tokens.len()..end, expert: Some(expert) });
                 tokens.extend(slots.iter().map(|slot| slot / routes.chosen));
                 weights.extend(slots.iter().map(|&slot| routes.weights[slot] * self.settings.branch_scale));
+                tokens.resize(end, slots[0] / routes.chosen);
+                weights.resize(end, 0.0);
             }
         }
         batches

@@ -5,6 +5,7 @@ mod attention;
 mod delta;
 mod feed_forward;
 mod latent;
-mod project;
+pub(crate) mod peaks;
+pub(crate) mod project;
 pub(crate) mod runner;
 mod walk;

@@ -1,18 +1,22 @@
 //! Linear layers, alone or for a batch of experts.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use narrowcast_arch::{Parameter, Role, Site};
 use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
+use narrowcast_weights::Weight;
 use rayon::prelude::*;
 
 use super::runner::LayerRunner;
 use crate::Error;
-use crate::costs::MAPPED_BYTES;
+use crate::staging::StagedBands;
 
 /// The rows of an input that go to one matrix.
-pub(super) struct TokenGroup {
+pub struct TokenGroup {
+    /// Those rows.
     pub tokens: Range<usize>,
+    /// The routed expert whose matrix it is, if any.
     pub expert: Option<usize>,
 }
 
@@ -25,16 +29,11 @@ impl TokenGroup {
 
 impl<B: Backend> LayerRunner<'_, B> {
     pub(super) fn project(&self, role: Role, input: View<B>) -> Result<Matrix<B>, Error> {
-        self.project_in(None, role, input)
+        self.project_groups(role, input, &TokenGroup::whole(input.rows))
     }
 
-    /// Applies one matrix and its bias: a routed expert's, or the layer's own.
-    pub fn project_in(&self, expert: Option<usize>, role: Role, input: View<B>) -> Result<Matrix<B>, Error> {
-        self.project_groups(role, input, &[TokenGroup { tokens: 0..input.rows, expert }])
-    }
-
-    /// Maps the same band of every group's matrix at once.
-    pub(super) fn project_groups(&self, role: Role, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
+    /// Applies each group's matrix and its bias. The groups cover the input.
+    pub fn project_groups(&self, role: Role, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
         let weight_of = |group: &TokenGroup| {
             self.decoder.tensors.get(Site { expert: group.expert, ..self.site }, role, Parameter::Weight)
         };
@@ -48,7 +47,7 @@ impl<B: Backend> LayerRunner<'_, B> {
             _ => self.optional_vector(role, Parameter::Bias),
         };
         let biases = groups.iter().map(bias_of).collect::<Result<Vec<_>, _>>()?;
-        let mut output = self.backend.zeros(input.rows, weights[0].matrix()[0])?;
+        let mut output = self.backend.allocate(input.rows, weights[0].matrix()[0])?;
         let mut multiply = |column: usize, factors: Vec<WeightOperand<B>>| {
             let products = groups.iter().zip(factors).zip(&biases).map(|((group, weight), bias)| Product {
                 tokens: group.tokens.clone(),
@@ -58,14 +57,14 @@ impl<B: Backend> LayerRunner<'_, B> {
             });
             self.backend.linear(input, &Vec::from_iter(products), &mut output)
         };
-        if let Some(staged) = weights.iter().map(|weight| self.decoder.staged(weight)).collect::<Option<Vec<_>>>() {
-            multiply(
-                0,
-                staged.iter().map(|staged| WeightOperand::Staged(&**staged, 0..weights[0].matrix()[0])).collect(),
-            )?;
+        if let Some(staged) = self.staged_alike(&weights) {
+            for (band, (first_row, _)) in staged[0].iter().enumerate() {
+                multiply(*first_row, staged.iter().map(|bands| WeightOperand::Staged(&bands[band].1)).collect())?;
+            }
             return Ok(output);
         }
-        for rows in weights[0].bands(MAPPED_BYTES / groups.len()) {
+        // The same band of every group's matrix is mapped at once.
+        for rows in weights[0].bands(self.decoder.limits.mapped_bytes / groups.len()) {
             let bands = weights
                 .par_iter()
                 .map(|weight| self.decoder.band(weight, rows.clone()))
@@ -73,5 +72,12 @@ impl<B: Backend> LayerRunner<'_, B> {
             multiply(rows.start, bands.iter().map(|band| WeightOperand::Stored(band.stored())).collect())?;
         }
         Ok(output)
+    }
+
+    /// The staged bands of some weights, if all are staged and are cut at the same rows.
+    fn staged_alike(&self, weights: &[&Weight]) -> Option<Vec<Arc<StagedBands<B>>>> {
+        let staged = weights.iter().map(|weight| self.decoder.staged.get(weight)).collect::<Option<Vec<_>>>()?;
+        let cuts = |bands: &StagedBands<B>| Vec::from_iter(bands.iter().map(|(first_row, _)| *first_row));
+        staged.iter().all(|bands| cuts(bands) == cuts(&staged[0])).then_some(staged)
     }
 }

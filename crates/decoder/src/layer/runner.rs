@@ -1,24 +1,13 @@
 //! A decoder at one layer, with the steps that all its blocks share.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use narrowcast_arch::{AttentionSettings, ForwardSettings, Norm, Parameter, Role, Site};
+use narrowcast_codec::Kernels;
 use narrowcast_compute::{Backend, Matrix, Normalization, View};
 use narrowcast_weights::Weight;
 
-use crate::{Decoder, Error};
-
-/// The largest magnitudes that have entered a layer's KV cache.
-#[derive(Debug, Default)]
-pub struct CachePeaks([AtomicU32; 2]);
-
-impl CachePeaks {
-    /// That of the keys and that of the values.
-    pub fn get(&self) -> [f32; 2] {
-        self.0.each_ref().map(|bits| f32::from_bits(bits.load(Ordering::Relaxed)))
-    }
-}
+use crate::{CachePeaks, Decoder, Error};
 
 /// A decoder at one layer, or outside the layers.
 pub struct LayerRunner<'a, B: Backend> {
@@ -26,7 +15,7 @@ pub struct LayerRunner<'a, B: Backend> {
     pub(super) backend: &'a B,
     pub(super) settings: &'a ForwardSettings,
     pub(super) site: Site,
-    peaks: Option<&'a CachePeaks>,
+    peaks: Option<&'a CachePeaks<B>>,
 }
 
 impl<B: Backend> Decoder<'_, B> {
@@ -41,14 +30,14 @@ impl<B: Backend> Decoder<'_, B> {
     }
 
     fn at(&self, site: Site) -> LayerRunner<'_, B> {
-        LayerRunner { decoder: self, backend: self.backend, settings: &self.runnable.settings, site, peaks: None }
+        LayerRunner { decoder: self, backend: &self.backend, settings: &self.runnable.settings, site, peaks: None }
     }
 }
 
 impl<'a, B: Backend> LayerRunner<'a, B> {
-    /// Notes what attention would cache.
-    pub fn watched(self, peaks: &'a CachePeaks) -> Self {
-        Self { peaks: Some(peaks), ..self }
+    /// Notes what attention would cache, if there is a place for that.
+    pub fn watched(self, peaks: Option<&'a CachePeaks<B>>) -> Self {
+        Self { peaks, ..self }
     }
 
     pub(super) fn attention_settings(&self) -> &'a AttentionSettings {
@@ -56,10 +45,7 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
     }
 
     pub(super) fn note_cached(&self, keys_and_values: [View<B>; 2]) -> Result<(), Error> {
-        for (peak, cached) in self.peaks.iter().flat_map(|peaks| &peaks.0).zip(keys_and_values) {
-            peak.fetch_max(self.backend.peak(cached)?.to_bits(), Ordering::Relaxed);
-        }
-        Ok(())
+        self.peaks.map_or(Ok(()), |peaks| peaks.note(keys_and_values))
     }
 
     /// Applies one of its norms.
@@ -109,7 +95,8 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
     }
 
     pub(super) fn flat(&self, weight: &Weight, rows: Range<usize>) -> Result<Matrix<B>, Error> {
-        let values = self.backend.decode(&self.decoder.band(weight, rows)?.stored())?;
-        Ok(Matrix { rows: 1, columns: values.rows * values.columns, buffer: values.buffer })
+        let values = self.decoder.band(weight, rows)?.values(Kernels::best());
+        let columns = values.len();
+        Ok(self.backend.upload(values, columns)?)
     }
 }

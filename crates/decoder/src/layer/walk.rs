@@ -70,7 +70,7 @@ impl<B: Backend> Visitor for ForwardPass<'_, B> {
 
     fn experts(&mut self, experts: &Experts, input: &Matrix<B>) -> Result<(), Error> {
         let runner = self.runner;
-        let routes = runner.route(input.view())?;
+        let routes = Routes::download(runner.backend, runner.route(input.view())?.view())?;
         for visits in runner.visits(&routes, experts.count) {
             let gathered = runner.backend.gather(input.view(), &visits.tokens)?;
             let output = runner.feed_forward(&experts.mlp, gathered.view(), &visits.groups)?;

@@ -97,6 +97,11 @@ impl GpuModel {
         self.memory.unwrap_or(0)
     }
 
+    /// Whether NVIDIA makes it, with at least this compute capability.
+    pub fn has_cuda_capability(&self, least: f64) -> bool {
+        !self.amd && self.capability() >= least
+    }
+
     /// How many a node has.
     pub fn per_node(&self) -> usize {
         self.per_node.unwrap_or(USUAL_PER_NODE).max(1)

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use narrowcast_checkpoint::{Tensor, TensorFile, element_of};
 use narrowcast_codec::{Encoding, Kernels, Stored};
-use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
-use narrowcast_decoder::RunnableModel;
+use narrowcast_compute::Backend;
+use narrowcast_decoder::{HeadTile, RunnableModel};
 use narrowcast_weights::Scratch;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
@@ -86,23 +86,19 @@ impl Reference {
         Ok(values)
     }
 
-    /// Applies part of its own head, if it has that.
-    pub fn unscaled_logits<B: Backend>(
+    /// Part of its own head, if it has that.
+    pub fn head_tile<'a, B: Backend>(
         &self,
-        backend: &B,
-        states: View<B>,
+        backend: &'a B,
         vocabulary: Range<usize>,
-    ) -> Result<Option<Matrix<B>>, Error> {
+    ) -> Result<Option<HeadTile<'a, B>>, Error> {
         let Some(head) = &self.head else { return Ok(None) };
         let element = element_of(head.dtype).expect("checked when the file was opened");
         let row_bytes = self.hidden * element.size();
         let bytes = self.file.read(head, vocabulary.start * row_bytes, vocabulary.len() * row_bytes)?;
-        let mut logits = backend.zeros(states.rows, vocabulary.len())?;
         let weight =
             Stored { encoding: Encoding::Plain(element), rows: vocabulary, columns: self.hidden, bytes: &bytes };
-        let product = Product { tokens: 0..states.rows, weight: WeightOperand::Stored(weight), column: 0, bias: None };
-        backend.linear(states, &[product], &mut logits)?;
-        Ok(Some(logits))
+        Ok(Some(HeadTile::new(backend, &weight)?))
     }
 }
 

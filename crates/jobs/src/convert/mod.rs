@@ -17,6 +17,7 @@ mod tally;
 mod watcher;
 mod writing;
 
+pub(crate) use calibrated::PhaseClock;
 pub(crate) use inspect::inspect;
 pub use inspect::{DtypeSummary, InspectReport};
 pub use options::ConvertOptions;
@@ -24,7 +25,7 @@ pub(crate) use place::place;
 pub use place::{PlaceOptions, PlaceReport};
 pub use repack::RepackOptions;
 pub(crate) use repack::repack;
-pub use report::{ConvertReport, EngineReport, Outcome, PartReport, SkippedFile};
+pub use report::{CalibrationMemory, ConvertReport, EngineReport, Outcome, PartReport, SkippedFile};
 pub(crate) use run::{convert, convert_candidate};
 pub use tally::RoleSummary;
 pub use watcher::Progress;

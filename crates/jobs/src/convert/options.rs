@@ -1,10 +1,12 @@
 //! What a conversion is asked to do.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use narrowcast_plan::Recipe;
 use narrowcast_writer::Part;
 
+use super::PhaseClock;
 use crate::{Error, Resources, refuse_url};
 
 /// What to convert, where to, and how.
@@ -28,6 +30,10 @@ pub struct ConvertOptions {
     pub part: Option<Part>,
     /// Limits on what the job uses.
     pub resources: Resources,
+    /// For `doctor`: the GPU that a dry run plans for, whatever the device.
+    pub(crate) planned_gpu: Option<String>,
+    /// For `doctor`: times the phases of a calibration on a GPU.
+    pub(crate) clock: Option<Arc<PhaseClock>>,
 }
 
 impl ConvertOptions {
@@ -42,6 +48,8 @@ impl ConvertOptions {
             drop_downloads: false,
             part: None,
             resources: Resources::default(),
+            planned_gpu: None,
+            clock: None,
         }
     }
 

@@ -97,8 +97,22 @@ pub struct ConvertReport {
     pub memory_bytes: u64,
     /// The most that activations take in the scratch folder.
     pub scratch_bytes: u64,
+    /// The GPU's memory and the activations' places, if the model is run.
+    pub calibration_memory: Option<CalibrationMemory>,
     /// Wall-clock time.
     pub seconds: f64,
+}
+
+/// What a calibration takes of a GPU, and where its activations wait unless they are in the scratch folder.
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct CalibrationMemory {
+    /// The most that the run takes of the GPU's memory. It is 0 on a CPU.
+    pub device_bytes: u64,
+    /// The most of that which activations take.
+    pub activations_on_device: u64,
+    /// The most that they take of the host's memory.
+    pub activations_on_host: u64,
 }
 
 /// One run's share of a conversion.

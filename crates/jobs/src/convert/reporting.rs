@@ -11,7 +11,7 @@ use super::calibrated::{Prepared, held_out_warning};
 use super::near_grid::lost_update_warning;
 use super::serving::engine_reports;
 use super::tally::RoleTally;
-use super::{ConvertReport, Outcome, PartReport, RoleSummary, SkippedFile};
+use super::{CalibrationMemory, ConvertReport, Outcome, PartReport, RoleSummary, SkippedFile};
 
 /// How many of the tensors with the largest error a report names.
 const WORST_TENSORS: usize = 5;
@@ -49,6 +49,7 @@ impl ConvertReport {
             device: None,
             balance: plan.placement.as_ref().and_then(|placement| placement.balance.clone()),
             scratch_bytes: 0,
+            calibration_memory: None,
             roles: output_roles(plan),
             worst_tensors: Vec::new(),
             changed_values: None,
@@ -70,7 +71,14 @@ impl ConvertReport {
 
     pub(super) fn add_calibration(&mut self, prepared: &Prepared) {
         self.memory_bytes = prepared.memory.peak_bytes as u64;
-        self.scratch_bytes = prepared.memory.scratch_bytes as u64;
+        self.scratch_bytes = prepared.memory.tiers.scratch_bytes as u64;
+        let in_memory = prepared.memory.tiers.in_memory;
+        let on_device = if prepared.memory.device_bytes > 0 { in_memory.device } else { 0 };
+        self.calibration_memory = Some(CalibrationMemory {
+            device_bytes: prepared.memory.device_bytes as u64,
+            activations_on_device: on_device as u64,
+            activations_on_host: (in_memory.device + in_memory.host - on_device) as u64,
+        });
         self.calibration = Some(prepared.record().clone());
         self.device = Some(prepared.compute.report.clone());
         self.warnings.extend(prepared.warnings());

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use narrowcast_codec::Kernels;
+use narrowcast_cuda::Installation;
 use narrowcast_plan::{Plan, adapt};
 use narrowcast_weights::Model;
 use narrowcast_writer::{
@@ -168,9 +169,19 @@ impl Conversion<'_> {
             }
             return Ok(None);
         }
-        let compute = choose_device()?;
-        let prepared = self.workers.install(|| Prepared::new(plan, settings.budget.peak, compute))?;
+        let compute = match self.planned_gpu() {
+            Some(name) => Compute::planned(name, resources, self.kernels)?,
+            None => choose_device()?,
+        };
+        let prepared = self.workers.install(|| Prepared::new(plan, self.options, settings.budget.peak, compute))?;
         Ok(Some(prepared))
+    }
+
+    /// A dry run that asks for CUDA on a machine without a GPU plans for the one that is to serve the result.
+    fn planned_gpu(&self) -> Option<&str> {
+        let ConvertOptions { recipe, resources, dry_run, planned_gpu, .. } = self.options;
+        let lacks_gpu = || *dry_run && matches!(resources.device, Device::Cuda(_)) && !Installation::survey().has_gpu;
+        planned_gpu.as_deref().or_else(|| recipe.gpu.as_deref().filter(|_| lacks_gpu()))
     }
 
     /// Reports a shortage of disk space, and the files that a real run would replace.

@@ -4,6 +4,8 @@ use narrowcast_compute::DeviceReport;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::CalibrationMemory;
+
 /// What this machine has, and how its device did.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 #[non_exhaustive]
@@ -30,8 +32,14 @@ pub struct DoctorReport {
     pub device: Option<DeviceReport>,
     /// The comparisons with the CPU, if a GPU was asked for.
     pub checks: Vec<DeviceCheck>,
-    /// The timing, if one was asked for.
+    /// The benchmark, if one was asked for.
     pub bench: Option<BenchReport>,
+    /// For a benchmark or its dry run, the most that it takes of the GPU's memory.
+    pub device_bytes: Option<u64>,
+    /// The same of the host's memory.
+    pub host_bytes: Option<u64>,
+    /// The same of the scratch folder, for activations.
+    pub scratch_bytes: Option<u64>,
     /// What the user should know.
     pub warnings: Vec<String>,
 }
@@ -77,6 +85,30 @@ pub struct BenchReport {
     pub shape: String,
     /// The tokens that it was calibrated on.
     pub tokens: u64,
-    /// From the start of the layer until its shard is on the disk.
+    /// From the start of the layer until its shard is on the disk. It is 0 in a dry run.
     pub seconds: f64,
+    /// Whether it was only planned.
+    pub dry_run: bool,
+    /// Where its activations wait.
+    pub memory: CalibrationMemory,
+    /// What a GPU did in each phase. Empty on a CPU and in a dry run.
+    pub phases: Vec<PhaseReport>,
+}
+
+/// One phase of a calibration on a GPU.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct PhaseReport {
+    /// What is done in it.
+    pub name: String,
+    /// Wall-clock time, until the GPU has finished its work.
+    pub seconds: f64,
+    /// Kernels, and calls of cuBLAS and cuSOLVER.
+    pub launches: u64,
+    /// How often the host waited for the GPU.
+    pub waits: u64,
+    /// The bytes that crossed from the host to the GPU.
+    pub bytes_to_device: u64,
+    /// The bytes that crossed back.
+    pub bytes_to_host: u64,
 }

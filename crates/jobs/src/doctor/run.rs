@@ -1,19 +1,14 @@
 //! The examination from end to end.
 
-use narrowcast_arch::samples;
 use narrowcast_codec::Kernels;
 use narrowcast_compute::Cpu;
 use narrowcast_cuda::{Depth, Gpu, Installation, InstalledGpu, compare};
 
-use super::synthetic::TextShape;
-use super::trials::{Benchmark, Trials};
+use super::bench::Benchmark;
+use super::trials::Trials;
 use super::{DeviceCheck, DoctorReport, GpuReport};
 use crate::device::Compute;
 use crate::{Device, Error, Resources};
-
-const DEFAULT_BENCH_SEQUENCES: usize = 128;
-const DEFAULT_BENCH_LENGTH: usize = 2048;
-const MAX_BENCH_TOKENS: usize = 1 << 21;
 
 /// What to examine.
 #[derive(Clone, Debug, Default)]
@@ -21,10 +16,16 @@ const MAX_BENCH_TOKENS: usize = 1 << 21;
 pub struct DoctorOptions {
     /// Time the calibration of one layer of this model, such as `qwen3-30b-a3b`.
     pub bench: Option<String>,
-    /// On so many sequences. Defaults to 128.
+    /// On so many sequences. Defaults to 512.
     pub sequences: Option<usize>,
     /// Of so many tokens. Defaults to 2,048.
     pub length: Option<usize>,
+    /// In true f32, without tensor cores or BF16.
+    pub full_precision: bool,
+    /// Only plan that calibration, and compare nothing.
+    pub dry_run: bool,
+    /// The GPU that a dry run plans for: a name from `capacity`'s list, or a TOML file. It need not be present.
+    pub gpu: Option<String>,
     /// A GPU that is named here is compared with the CPU.
     pub resources: Resources,
 }
@@ -33,11 +34,13 @@ pub struct DoctorOptions {
 pub(crate) fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
     let resources = &options.resources;
     let (workers, kernels) = resources.resolve()?;
-    let benchmark = requested_benchmark(options)?;
+    let benchmark = Benchmark::requested(options)?;
     let installation = Installation::survey();
 
     let mut checks = Vec::new();
-    if let Device::Cuda(index) = resources.device {
+    if let Device::Cuda(index) = resources.device
+        && !options.dry_run
+    {
         checks = check_operations(&installation, index, resources, &workers, kernels)?;
         if all_pass(&checks) {
             checks.extend(Trials::new(resources)?.against_the_cpu()?);
@@ -57,33 +60,21 @@ pub(crate) fn doctor(options: &DoctorOptions) -> Result<DoctorReport, Error> {
         device: None,
         checks,
         bench: None,
+        device_bytes: None,
+        host_bytes: None,
+        scratch_bytes: None,
         warnings: Vec::new(),
     };
     if !report.passed {
         return Ok(report);
     }
-    add_chosen_device(&mut report, resources, kernels)?;
+    if options.gpu.is_none() {
+        add_chosen_device(&mut report, resources, kernels)?;
+    }
     if let Some(benchmark) = benchmark {
-        report.bench = Some(Trials::new(resources)?.bench(&benchmark)?);
+        benchmark.add_to(&mut report, options)?;
     }
     Ok(report)
-}
-
-fn requested_benchmark(options: &DoctorOptions) -> Result<Option<Benchmark>, Error> {
-    let Some(wanted) = &options.bench else { return Ok(None) };
-    let text = TextShape {
-        sequences: options.sequences.unwrap_or(DEFAULT_BENCH_SEQUENCES),
-        length: options.length.unwrap_or(DEFAULT_BENCH_LENGTH),
-    };
-    if !(1..=MAX_BENCH_TOKENS).contains(&text.sequences.saturating_mul(text.length)) {
-        return Err(Error::options(format!("--sequences times --length is not from 1 to {MAX_BENCH_TOKENS}")));
-    }
-    let known = samples::benchmarks();
-    let names = known.each_ref().map(|(name, _)| *name).join(", ");
-    match known.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted)) {
-        Some((name, config)) => Ok(Some(Benchmark { name, config, text })),
-        None => Err(Error::options(format!("--bench {wanted:?} is not one of {names}"))),
-    }
 }
 
 /// Compares each of a GPU's operations with the CPU's.
@@ -95,8 +86,8 @@ fn check_operations(
     kernels: Kernels,
 ) -> Result<Vec<DeviceCheck>, Error> {
     let memory_limit = resources.device_memory.map(|bytes| bytes as usize);
-    let mut gpu = Gpu::open(installation, index, memory_limit).map_err(Error::device)?;
-    let comparisons = workers.install(|| compare(&mut gpu, &Cpu::new(kernels), Depth::Full)).map_err(Error::device)?;
+    let gpu = Gpu::open(installation, index, memory_limit).map_err(Error::device)?;
+    let comparisons = workers.install(|| compare(&gpu, &Cpu::new(kernels), Depth::Full)).map_err(Error::device)?;
     Ok(comparisons.into_iter().map(|found| DeviceCheck::new(found.name, found.error, found.limit)).collect())
 }
 

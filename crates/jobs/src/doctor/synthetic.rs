@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use narrowcast_arch::samples::VOCABULARY;
-use narrowcast_arch::{Architecture, Config, Family, Role, TensorSpec};
+use narrowcast_arch::samples::{self, VOCABULARY};
+use narrowcast_arch::{Role, TensorSpec};
 use narrowcast_checkpoint::{CONFIG, Dtype, encode_header};
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -23,13 +23,25 @@ pub(super) struct TextShape {
     pub length: usize,
 }
 
-pub(super) fn write_model(folder: &Path, config: &Value) -> io::Result<()> {
-    let tensors = architecture_of(config).expect("our own configs are valid").tensors();
+/// What a checkpoint's tensors hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Weights {
+    Noise,
+    /// Nothing, so that the file takes no space. A dry run reads only its header.
+    Holes,
+}
+
+pub(super) fn write_model(folder: &Path, config: &Value, weights: Weights) -> io::Result<()> {
+    let tensors = samples::architecture(config).tensors();
     fs::create_dir_all(folder)?;
     fs::write(folder.join(CONFIG), config.to_string())?;
     let header = encode_header(tensors.iter().map(|spec| (spec.name.as_str(), Dtype::BF16, spec.shape.as_slice())));
     let mut file = File::create(folder.join("model.safetensors"))?;
     file.write_all(&header)?;
+    if weights == Weights::Holes {
+        let values: usize = tensors.iter().map(|spec| spec.shape.iter().product::<usize>()).sum();
+        return file.set_len((header.len() + values * size_of::<u16>()) as u64);
+    }
     for (seed, spec) in tensors.iter().enumerate() {
         file.write_all(random_tensor(spec, seed).as_flattened())?;
     }
@@ -45,12 +57,6 @@ pub(super) fn write_tokens(file: &Path, seed: usize, shape: TextShape) -> io::Re
         records += &format!("{}\n", json!({"input_ids": ids}));
     }
     fs::write(file, records)
-}
-
-fn architecture_of(config: &Value) -> Option<Architecture> {
-    let settings = config.as_object()?;
-    let family = Family::named(settings["model_type"].as_str()?)?;
-    family.architecture(Config(settings)).ok()
 }
 
 /// Its values, in little-endian BF16.

@@ -1,9 +1,7 @@
-//! Whole jobs on made-up models: on both devices, or against the clock.
+//! Whole jobs on made-up models: on both devices.
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
-use std::time::Instant;
 
 use narrowcast_arch::samples;
 use narrowcast_checkpoint::TensorFile;
@@ -11,14 +9,17 @@ use narrowcast_plan::{Recipe, Scheme};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::synthetic::{TextShape, write_model, write_tokens};
-use super::{BenchReport, DeviceCheck};
-use crate::convert::{ConvertOptions, Progress, convert};
+use super::DeviceCheck;
+use super::synthetic::{TextShape, Weights, write_model, write_tokens};
+use crate::convert::{ConvertOptions, convert};
 use crate::verify::{LogitsOptions, VerifyOptions, logits, verify_reusing};
 use crate::{Device, Error, Resources};
 
 const LOGITS_TEXT: TextShape = TextShape { sequences: 2, length: 40 };
 const CALIBRATION_TEXT: TextShape = TextShape { sequences: 8, length: 128 };
+
+/// As many sequences as a calibration holds out.
+const HELD_OUT_SEQUENCES: usize = 8;
 
 /// The largest difference between the devices in any logit.
 const MAX_LOGIT_GAP: f64 = 1e-3;
@@ -26,13 +27,6 @@ const MAX_LOGIT_GAP: f64 = 1e-3;
 const MAX_VERIFIED_KL_GAP: f64 = 1e-3;
 /// The same when each device calibrates a checkpoint of its own.
 const MAX_CALIBRATED_KL_GAP: f64 = 0.05;
-
-/// One layer of a published model, and the text to calibrate it on.
-pub(super) struct Benchmark {
-    pub name: &'static str,
-    pub config: Value,
-    pub text: TextShape,
-}
 
 /// A temporary folder for the trials' files, and the device that is on trial.
 pub(super) struct Trials<'a> {
@@ -55,26 +49,13 @@ impl<'a> Trials<'a> {
         Ok(checks)
     }
 
-    pub fn bench(&self, benchmark: &Benchmark) -> Result<BenchReport, Error> {
-        let Benchmark { name, config, text } = benchmark;
-        let model = self.model(name, config)?;
-        // The clock starts at the first report of progress, which comes after the planning.
-        let started = OnceLock::new();
-        let start_clock = |_| {
-            started.get_or_init(Instant::now);
-        };
-        self.calibrate(&model, "timed", *text, self.resources, &start_clock)?;
-        let seconds = started.get().map_or(0.0, |start| start.elapsed().as_secs_f64());
-        Ok(BenchReport { shape: (*name).to_owned(), tokens: (text.sequences * text.length) as u64, seconds })
-    }
-
     /// Runs a small model of each family on both devices.
     fn compare_logits(&self, on_cpu: &Resources) -> Result<Vec<DeviceCheck>, Error> {
         let text = self.tokens("text.jsonl", LOGITS_TEXT)?;
         let mut checks = Vec::new();
         for config in samples::small_families() {
             let family = config["model_type"].as_str().unwrap_or_default();
-            let model = self.model(family, &config)?;
+            let model = self.model(family, &config, Weights::Noise)?;
             let cpu_logits = self.logits(&model, &text, on_cpu)?;
             let gpu_logits = self.logits(&model, &text, self.resources)?;
             let gaps = cpu_logits.into_iter().zip(gpu_logits).map(|(cpu, gpu)| f64::from(cpu - gpu).abs());
@@ -88,10 +69,10 @@ impl<'a> Trials<'a> {
     /// Calibrates and verifies on the CPU, and then moves each of the two jobs to the GPU in turn.
     fn compare_calibrations(&self, on_cpu: &Resources) -> Result<[DeviceCheck; 2], Error> {
         let on_gpu = self.resources;
-        let model = self.model("mixture", &samples::small_mixture())?;
+        let model = self.model("mixture", &samples::small_mixture(), Weights::Noise)?;
         let text = self.tokens("other.jsonl", CALIBRATION_TEXT)?;
-        let cpu_output = self.calibrate(&model, "out0", CALIBRATION_TEXT, on_cpu, &|_| {})?;
-        let gpu_output = self.calibrate(&model, "out1", CALIBRATION_TEXT, on_gpu, &|_| {})?;
+        let cpu_output = self.calibrate(&model, "out0", on_cpu)?;
+        let gpu_output = self.calibrate(&model, "out1", on_gpu)?;
 
         let expected = mean_kl(&model, &cpu_output, &text, on_cpu)?;
         let verified_on_gpu = mean_kl(&model, &cpu_output, &text, on_gpu)?;
@@ -107,9 +88,9 @@ impl<'a> Trials<'a> {
         self.folder.path().join(name)
     }
 
-    fn model(&self, name: &str, config: &Value) -> Result<PathBuf, Error> {
+    pub fn model(&self, name: &str, config: &Value, weights: Weights) -> Result<PathBuf, Error> {
         let folder = self.path(name);
-        write_model(&folder, config).map_err(unwritable)?;
+        write_model(&folder, config, weights).map_err(unwritable)?;
         Ok(folder)
     }
 
@@ -137,24 +118,29 @@ impl<'a> Trials<'a> {
         Ok(values)
     }
 
-    /// Converts a model to MXFP4 with GPTQ, and gives the output's folder.
-    fn calibrate(
+    /// Gives the output's folder.
+    fn calibrate(&self, model: &Path, output: &str, resources: &Resources) -> Result<PathBuf, Error> {
+        let options = self.calibration(model, output, CALIBRATION_TEXT, resources)?;
+        convert(&options, &|_| {})?;
+        Ok(options.output)
+    }
+
+    /// A conversion to MXFP4 with GPTQ.
+    pub fn calibration(
         &self,
         model: &Path,
         output: &str,
         text: TextShape,
         resources: &Resources,
-        progress: &(dyn Fn(Progress) + Sync),
-    ) -> Result<PathBuf, Error> {
-        let with_one_held_out = TextShape { sequences: text.sequences + 1, ..text };
+    ) -> Result<ConvertOptions, Error> {
+        let with_held_out = TextShape { sequences: text.sequences + HELD_OUT_SEQUENCES.min(text.sequences), ..text };
         let mut recipe = Recipe::default();
         recipe.scheme = Some(Scheme::Mxfp4);
         recipe.sequences = Some(text.sequences);
-        recipe.calibration = Some(self.tokens("calibration.jsonl", with_one_held_out)?);
+        recipe.calibration = Some(self.tokens("calibration.jsonl", with_held_out)?);
         let mut options = ConvertOptions::new(model, self.path(output), recipe);
         options.resources = resources.clone();
-        convert(&options, progress)?;
-        Ok(options.output)
+        Ok(options)
     }
 }
 

@@ -105,7 +105,7 @@ impl ExportJob<'_> {
                 warnings: session.warnings.iter().cloned().chain(untied).chain(source.warnings()).collect(),
                 device: session.device.clone(),
                 memory_bytes: session.schedule.peak_bytes as u64,
-                spilled: session.schedule.spills,
+                spilled: session.schedule.spills(),
                 seconds: started.elapsed().as_secs_f64(),
             })
         })

@@ -47,7 +47,7 @@ impl<'a> RunOptions<'a> {
             running,
             vocab,
             tokenizer_bytes: reader.resident_bytes(),
-            budget: compute.budget(),
+            budget: compute.budget,
             device: compute.report.clone(),
             kernels: self.kernels,
             scratch: self.resources.scratch.clone().unwrap_or_else(std::env::temp_dir),

@@ -47,6 +47,9 @@ pub struct Recipe {
     /// Whether calibration may rescale channels, which rewrites norms and routers. Defaults to true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fold: Option<bool>,
+    /// Whether calibration keeps to f32, without tensor cores or BF16. Defaults to false.
+    #[serde(alias = "full-precision", skip_serializing_if = "Option::is_none")]
+    pub full_precision: Option<bool>,
     /// Whether to measure scales for an FP8 KV cache. Defaults to false.
     #[serde(alias = "kv-scales", skip_serializing_if = "Option::is_none")]
     pub kv_scales: Option<bool>,
@@ -200,6 +203,7 @@ impl Recipe {
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
             calibration: self.calibration.as_ref().map(name),
             fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
+            full_precision: self.full_precision.filter(|&wanted| wanted && self.needs_data()),
             kv_scales: self.kv_scales.filter(|&wanted| wanted),
             drop_extra_tensors: self.drop_extra_tensors.filter(|&wanted| wanted),
             ..self.clone()

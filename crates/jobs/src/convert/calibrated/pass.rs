@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use narrowcast_calibrate::{Calibration, CalibrationSetup, Findings};
+use narrowcast_calibrate::{Calibration, CalibrationSetup, Findings, Phase};
 use narrowcast_compute::{Backend, Cpu};
 use narrowcast_weights::{Stash, Weight};
 use narrowcast_writer::{Calibrated, Job, Settings};
@@ -13,7 +13,7 @@ use super::savepoint::Savepoint;
 use super::{Prepared, outcome};
 use crate::Error;
 use crate::convert::watcher::Watcher;
-use crate::device::on_backend;
+use crate::device::{Chosen, on_backend};
 
 /// The most work that a kill loses, apart from the layer in progress.
 const SAVE_INTERVAL: Duration = Duration::from_secs(300);
@@ -65,7 +65,7 @@ impl Prepared<'_> {
             let mut unwritten = job.pending().into_iter().flat_map(|shard| self.plan.weights_of(shard));
             let stash_is_whole = !unwritten.any(|weight| stash.has_lost(weight));
             let is_same_pass = saved.was_rejected == rejected.is_some();
-            let setup = self.setup(&stash, Path::new(""), settings, rejected.is_some(), &|_| {});
+            let setup = self.setup(&stash, Path::new(""), settings, rejected.is_some());
             if stash_is_whole && is_same_pass && self.source_is_unchanged(&setup, &saved.findings, settings)? {
                 return Ok(Resumed { stash, savepoint: Some(savepoint), rejected });
             }
@@ -112,7 +112,9 @@ impl Prepared<'_> {
         if runs_model {
             let own_scratch = job.state("scratch");
             let progress = |bytes| watcher.add(bytes);
-            let setup = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, rejected.is_some(), &progress);
+            let begin_phase = |phase| self.switch_phase(Some(phase));
+            let silent = self.setup(&stash, scratch.unwrap_or(&own_scratch), settings, rejected.is_some());
+            let setup = CalibrationSetup { progress: &progress, begin_phase: &begin_phase, ..silent };
             findings = on_backend!(self.compute, |backend| self
                 .calibrate_and_write(backend, &setup, job, savepoint, settings, watcher))?;
         } else {
@@ -131,13 +133,13 @@ impl Prepared<'_> {
         Ok(Pass::Again(Resumed::fresh(job, Some(findings))))
     }
 
+    /// One that reports no progress.
     fn setup<'b>(
         &'b self,
         stash: &'b Stash,
         scratch: &'b Path,
         settings: Settings,
         is_rejected: bool,
-        progress: &'b (dyn Fn(u64) + Sync),
     ) -> CalibrationSetup<'b> {
         let recipe = self.plan.recipe;
         CalibrationSetup {
@@ -148,11 +150,19 @@ impl Prepared<'_> {
             counted_held_out: &self.data.counted_held_out,
             gptq: recipe.uses_gptq() && !is_rejected,
             smooth: recipe.fold != Some(false),
+            precision: self.precision,
             memory: self.memory,
             scratch,
             stash,
             kernels: settings.kernels,
-            progress,
+            progress: &|_| {},
+            begin_phase: &|_| {},
+        }
+    }
+
+    fn switch_phase(&self, next: Option<Phase>) {
+        if let (Some(clock), Chosen::Gpu(gpu)) = (&self.clock, &self.compute.chosen) {
+            clock.switch(gpu, next);
         }
     }
 
@@ -172,22 +182,26 @@ impl Prepared<'_> {
         if let Some(saved) = savepoint {
             settings.workers.install(|| saved.restore(&mut calibration))?;
         }
-        loop {
+        self.write_ready_shards(job, calibration.findings.layers(), setup.stash, watcher)?;
+        while !calibration.is_finished() {
             let layer = calibration.findings.layers();
-            self.write_ready_shards(job, layer, setup.stash, watcher)?;
-            if calibration.is_finished() {
-                return Ok(calibration.findings);
-            }
             watcher.begin_layer(layer, self.bytes_to_quantize_from(layer));
             settings.workers.install(|| calibration.step())?;
+            self.switch_phase(None);
+
             // A shard is written only once the state after it is safe.
-            if self.ready_shards(job, layer + 1) > 0 || last_saved.elapsed() >= SAVE_INTERVAL {
+            let ready = &job.pending()[..self.ready_shards(job, layer + 1)];
+            let ready_bytes: u64 = ready.iter().map(|shard| shard.data_bytes()).sum();
+            let shards_are_due = !ready.is_empty() && ready_bytes >= self.deferred_shard_bytes;
+            if shards_are_due || calibration.is_finished() || last_saved.elapsed() >= SAVE_INTERVAL {
                 self.plan.model.checkpoint.store.check_unchanged()?;
                 let was_rejected = self.plan.recipe.uses_gptq() && !setup.gptq;
                 settings.workers.install(|| Savepoint::write(job, &calibration, setup.stash, was_rejected))?;
                 last_saved = Instant::now();
+                self.write_ready_shards(job, layer + 1, setup.stash, watcher)?;
             }
         }
+        Ok(calibration.findings)
     }
 
     /// Writes the shards that the finished layers complete, and drops their tensors from the stash.
