@@ -8,11 +8,11 @@ use std::time::Duration;
 use crate::support::hub::{Answer, COMMIT, Hub, Seen};
 use crate::support::{Model, Work, count, files_of, flip_a_bit, read_json};
 
-const FLAGS: &str = "--scheme fp8-block --shard-size 100kB";
+pub const FLAGS: &str = "--scheme fp8-block --shard-size 100kB";
 const SHARDS: usize = 11;
 
 /// Serves a Llama, and converts it from a folder into `local` for comparison.
-fn serve(work: &mut Work, answer: impl Fn(&Seen, usize) -> Answer + Send + Sync + 'static) -> Hub {
+pub fn serve(work: &mut Work, answer: impl Fn(&Seen, usize) -> Answer + Send + Sync + 'static) -> Hub {
     Model::of("llama").save_with(&work.path("source"), |index| index / 2);
     for name in ["tokenizer.json", "figures/a b.png", "original/consolidated.pth"] {
         work.write(&format!("source/{name}"), name);
@@ -23,7 +23,7 @@ fn serve(work: &mut Work, answer: impl Fn(&Seen, usize) -> Answer + Send + Sync 
     hub
 }
 
-fn assert_same_as_local(work: &Work) {
+pub fn assert_same_as_local(work: &Work) {
     let [mut local, mut out] = ["local", "out"].map(|name| files_of(work.path(name)));
     // These name the source.
     assert!(
@@ -34,7 +34,7 @@ fn assert_same_as_local(work: &Work) {
     assert!(local == out);
 }
 
-fn is_shard_download(seen: &Seen) -> bool {
+pub fn is_shard_download(seen: &Seen) -> bool {
     seen.file.ends_with(".safetensors") && !seen.is_peek
 }
 

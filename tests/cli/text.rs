@@ -6,16 +6,21 @@ use crate::support::{Model, Work, count, edit_json};
 
 const WORDS: [&str; 8] = ["one", "two", "drei", "四", "user", "assistant", "system", "<s>"];
 
-fn prepared() -> Work {
+pub fn prepared() -> Work {
     let work = Work::with(&Model::lively("qwen3"));
     work.add_tokenizer("source", &WORDS);
     work
 }
 
 /// The sequences of a file. The first of [`WORDS`] is 1.
-fn tokens(work: &Work, name: &str, content: impl AsRef<[u8]>, flags: &str) -> Vec<Vec<i64>> {
+pub fn tokens(work: &Work, name: &str, content: impl AsRef<[u8]>, flags: &str) -> Vec<Vec<i64>> {
     work.write(name, content);
-    let found = work.logits(&format!("source --text {name} {flags}"));
+    tokens_of(work, &format!("{name} {flags}"))
+}
+
+/// `arguments` follow `--text`.
+pub fn tokens_of(work: &Work, arguments: &str) -> Vec<Vec<i64>> {
+    let found = work.logits(&format!("source --text {arguments}"));
     (0..found.len() / 2).map(|number| found[&format!("input_ids.{number}")].ids()).collect()
 }
 
@@ -89,13 +94,22 @@ fn the_built_in_text_needs_no_argument() {
 #[test]
 fn bad_data_is_named_with_its_cause() {
     let work = prepared();
-    let cases: [(&str, &[u8], &str); 8] = [
+    let cases: [(&str, &[u8], &str); 17] = [
         ("a.txt", b"", "empty"),
         ("a.txt", b"one\ncaf\xe9 two", "line 2"),
-        ("a.parquet", b"PAR1", ".jsonl"),
+        ("a.parquet", b"PAR1", "Parquet"),
+        ("a.xlsx", b"PK", ".jsonl"),
+        ("a.jsonl.gz", b"{}", "decompressed"),
+        ("a.csv", b"text\none\n\"two\nthree\n", "never closed at line 3"),
+        ("a.csv", b"id,text\n1,one,two\n", "line 2"),
+        ("a.csv", b"text\ncaf\xe9\n", "UTF-8"),
+        ("a.csv", b"one two one two\ntwo\n", "header"),
+        ("a.csv", b"Export\n\ntext\none\n", "Remove the rows above"),
+        ("a.csv", b"Export,\nq,a\n", "without a name"),
+        ("a.json", b"[{\"text\": \"one\"}", "not closed"),
         ("a.jsonl", b"{\"text\": \"one\"}\n{\"text\": ", "line 2"),
-        ("a.jsonl", b"{\"text\": \"one\"}\n{\"prompt\": \"two\"}", "record 2"),
-        ("a.jsonl", b"{\"text\": \"\"}", "no tokens"),
+        ("a.jsonl", b"{\"text\": \"one\"}\n{\"q\": \"two\", \"a\": \"one\"}", "--column"),
+        ("a.jsonl", b"{\"text\": \"\"}", "only empty records"),
         ("a.jsonl", b"{\"input_ids\": [1, -100]}", "whole numbers"),
         ("a.jsonl", b"{\"input_ids\": [1, 128]}", "vocabulary"),
     ];
@@ -120,4 +134,62 @@ fn a_llama_with_gpt2s_class_splits_text_as_that_does() {
         work.write("source/tokenizer_config.json", json!({"tokenizer_class": class}).to_string());
         assert_eq!(work.logits("source --text text.txt")["input_ids.0"].shape, [ids], "{class}");
     }
+}
+
+/// transformers 5.21 gives these for a Llama 2 tokenizer.
+#[test]
+fn only_a_legacy_llama_tokenizer_puts_a_space_after_a_special_token() {
+    let work = Work::with(&Model::lively("llama"));
+    let pieces = json!({"type": "BPE", "vocab": {"<s>": 0, "▁": 1, "a": 2, "▁a": 3}, "merges": ["▁ a"]});
+    let file = json!({"normalizer": {"type": "Prepend", "prepend": "▁"}, "model": pieces});
+    work.write("source/tokenizer.json", file.to_string());
+    for (legacy, ids) in [(false, [3, 0, 2]), (true, [3, 0, 3])] {
+        let settings = json!({"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "bos_token": "<s>"});
+        work.write("source/tokenizer_config.json", settings.to_string());
+        assert_eq!(tokens(&work, "a.txt", "a<s>a", ""), [ids]);
+    }
+    work.write("source/tokenizer_config.json", r#"{"tokenizer_class": "OwnTokenizer"}"#);
+    assert!(work.verify("source source --text a.txt")["warnings"].to_string().contains("OwnTokenizer"));
+}
+
+#[test]
+fn a_template_sees_what_vllm_gives_it() {
+    let work = prepared();
+    let call = json!({"function": {"name": "f", "arguments": "{\"word\": \"drei\"}"}});
+    let parts = json!([{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]);
+    let messages = json!([{"role": "developer", "content": parts}, {"role": "assistant", "tool_calls": [call]}]);
+    let tools = json!([{"function": {"name": "f", "parameters": {"two": 1, "one": 1}}}]);
+    let render = |class: &str, template: &str, record: serde_json::Value| {
+        let settings = json!({"chat_template": template, "tokenizer_class": class});
+        work.write("source/tokenizer_config.json", settings.to_string());
+        tokens(&work, "a.json", record.to_string(), "").remove(0)
+    };
+    let plain = |template: &str| render("TokenizersBackend", template, json!({"messages": messages}));
+    assert_eq!(plain("{{ 'one' if tools is iterable else 'two' }}"), [2]);
+    assert_eq!(plain("{{ messages[1].tool_calls[0].function.arguments.word }}"), [3]);
+    assert_eq!(plain("{{ messages[0].role }} {{ messages[0].content }}"), [7, 1, 2]);
+    assert_eq!(
+        plain("{% for m in messages %}{% for p in m['content'] %}{{ p.text }} 四 {% endfor %}{% endfor %}"),
+        [1, 4, 2, 4]
+    );
+    let keys = "{{ tools[0].function.parameters | join(' ') }}";
+    for (class, ids) in [("TokenizersBackend", [2, 1]), ("TikTokenTokenizer", [1, 2])] {
+        assert_eq!(render(class, keys, json!({"messages": messages, "tools": tools})), ids);
+    }
+}
+
+#[test]
+fn what_is_too_large_is_cut_or_refused() {
+    let work = prepared();
+    let long = json!({"text": "one two ".repeat(5 << 20)}).to_string();
+    assert_eq!(tokens(&work, "a.jsonl", &long, "--length 3"), [[1, 2, 1]]);
+    let refuses = |name: &str, content: &str, words: &[&str]| {
+        work.write(name, content);
+        work.run("logits source --out l.safetensors --text a.jsonl").fails_with(words);
+    };
+    refuses("a.jsonl", &long, &["record 1", "--length"]);
+    refuses("a.jsonl", &format!("{{\"input_ids\": [{}1]}}", "1,".repeat(3 << 20)), &["line 1", "limit"]);
+    work.write("a.jsonl", r#"{"messages": [{"role": "user", "content": "one"}]}"#);
+    refuses("source/chat_template.jinja", "{{ 'ab ' * 10000000 }}", &["template", "limit"]);
+    refuses("source/config.json", &format!("{{\"a\": [{}1]}}", "1,".repeat(1 << 20)), &["config.json", "limit"]);
 }

@@ -7,9 +7,11 @@ import json
 import tempfile
 from pathlib import Path
 
+import chats
 import forward
 import layout_vectors
 import oracle
+import pandas
 import tiny
 import torch
 from safetensors.torch import save_file
@@ -56,6 +58,18 @@ def vectors() -> oracle.Tensors:
     return found
 
 
+def save_data_fixtures(folder: Path) -> None:
+    """Chats in the forms that Rust's tests cannot write, and rows that each hold their own number."""
+    folder.mkdir(exist_ok=True)
+    (folder / "chats.json").write_text(json.dumps(chats.TABLE))
+    with tempfile.TemporaryDirectory() as temporary:
+        for form in chats.save_forms(chats.TABLE, Path(temporary)):
+            if form.name in ("datasets.parquet", "datasets.csv", "pandas-zstd.parquet", "spreadsheet.csv"):
+                (folder / form.name).write_bytes(form.read_bytes())
+    numbers = pandas.DataFrame({"input_ids": [[row // 100, row % 100] for row in range(3000)]})
+    numbers.to_parquet(folder / "numbers.parquet", row_group_size=2000, data_page_size=256, write_batch_size=100)
+
+
 def main() -> None:
     for family in tiny.FAMILIES:
         (ROOT / "tests/fixtures/families" / f"{family}.json").write_text(family_fixture(family))
@@ -65,6 +79,7 @@ def main() -> None:
             file = ROOT / "tests/fixtures/forward" / f"{case}.safetensors"
             save_file(forward.logits(case, Path(temporary)), file, {"model": model})
     save_file(vectors(), ROOT / "formats/vectors/codecs.safetensors")
+    save_data_fixtures(ROOT / "tests/fixtures/data")
     layout_vectors.main()
 
 

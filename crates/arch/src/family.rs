@@ -36,8 +36,8 @@ pub struct Family {
     pub declares_draft_layers: bool,
     /// Whether its tokenizer exists only as code in the model's repository.
     pub needs_remote_code: bool,
-    /// Whether transformers splits text as GPT-2 does, whatever `tokenizer.json` says, if the tokenizer names that class.
-    pub follows_gpt2_tokenizer_class: bool,
+    /// The class that transformers builds its tokenizer with.
+    pub tokenizer: TokenizerChoice,
     /// The tensors of its vision tower, for sizing a model from its config alone.
     pub tower_tensors: fn(&Architecture, Config) -> Result<Vec<TensorSpec>, Error>,
 }
@@ -53,8 +53,21 @@ pub enum ExpertStorage {
     StackedAndTransposed,
 }
 
+/// How `AutoTokenizer` chooses a class for a family. A class may replace parts of `tokenizer.json`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenizerChoice {
+    /// The one that the checkpoint names, or else this one.
+    Named(Option<&'static str>),
+    /// This one, whatever the checkpoint names.
+    Always(&'static str),
+    /// None: the file is taken as it is.
+    FileAlone,
+}
+
 /// What a `tiktoken.model` file leaves to the model's Python code, which is never run here.
 pub struct TiktokenRules {
+    /// That code's class, which also sorts the keys of a chat's tools.
+    pub class: &'static str,
     /// Gives the regular expression that splits text.
     pub split_pattern: fn() -> String,
     /// How many characters are encoded at a time.
@@ -85,7 +98,7 @@ impl Family {
             has_f32_norms: false,
             declares_draft_layers: true,
             needs_remote_code: false,
-            follows_gpt2_tokenizer_class: false,
+            tokenizer: TokenizerChoice::Named(None),
             tower_tensors: |_, _| Ok(Vec::new()),
         }
     }

@@ -39,7 +39,7 @@ mod tensor;
 pub use architecture::{Architecture, VisionTower};
 pub use config::{Config, Error, STOP_MARK};
 pub use families::kimi_k2::TIKTOKEN;
-pub use family::{ExpertStorage, Family, TiktokenRules, renamed};
+pub use family::{ExpertStorage, Family, TiktokenRules, TokenizerChoice, renamed};
 pub use forward::rotary::Rotary;
 pub use forward::routing::Routing;
 pub use forward::rules::{DEFAULT_INDEXED_KEYS, Sparsity};

@@ -4,11 +4,16 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use tempfile::NamedTempFile;
 
 /// Starts the name of a temporary file beside its target.
 const HIDDEN_PREFIX: &str = ".narrowcast-";
+/// So much of the target's name follows. With four bytes for each, the whole stays within a file system's limit.
+const NAME_CHARACTERS: usize = 56;
+/// A new file may not have been locked yet.
+const TIME_TO_LOCK: Duration = Duration::from_secs(60);
 /// As `File::create` has them, before the umask. A temporary file would otherwise be its owner's alone.
 const USUAL_PERMISSIONS: u32 = 0o666;
 
@@ -22,10 +27,17 @@ impl AtomicFile {
         tempfile::Builder::new().prefix(prefix).suffix(suffix).permissions(permissions).tempfile_in(folder).map(Self)
     }
 
-    /// Creates a hidden file in the folder of `target`, which is made if need be.
+    /// Creates a hidden file in the folder of `target`, which is made if need be. Those that killed runs left for the
+    /// same target are removed.
     pub fn create_beside(target: &Path) -> io::Result<Self> {
         fs::create_dir_all(folder_of(target))?;
-        Self::create_in(folder_of(target), HIDDEN_PREFIX, "")
+        let name = target.file_name().unwrap_or_default().to_string_lossy();
+        let prefix = format!("{HIDDEN_PREFIX}{}.", String::from_iter(name.chars().take(NAME_CHARACTERS)));
+        remove_abandoned(folder_of(target), &prefix);
+        let file = Self::create_in(folder_of(target), &prefix, "")?;
+        // The lock tells other runs that the file is alive.
+        file.file().try_lock().ok();
+        Ok(file)
     }
 
     /// Replaces `target` with these bytes, whole or not at all.
@@ -70,6 +82,25 @@ impl AtomicFile {
             persisted => Ok(persisted?),
         }
     }
+}
+
+fn remove_abandoned(folder: &Path, prefix: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let is_ours = entry.file_name().to_string_lossy().strip_prefix(prefix).is_some_and(|rest| !rest.contains('.'));
+        let Some(found) = is_ours.then(|| entry.metadata().ok()).flatten().filter(fs::Metadata::is_file) else {
+            continue;
+        };
+        let is_old = found.modified().ok().and_then(|time| time.elapsed().ok()).is_some_and(|age| age > TIME_TO_LOCK);
+        if (found.len() > 0 || is_old) && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+}
+
+/// The free space of the file system that holds a path. `None` if it reports no size, as object stores do.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(path).ok()?;
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 /// The folder that holds a file, which is `.` for a bare name.

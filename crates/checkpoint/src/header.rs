@@ -5,13 +5,13 @@ use std::fmt;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde::de::{Deserializer, MapAccess, Visitor};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::store::refuse_lfs_pointer;
 use crate::{Error, Span, Store, Tensor};
 
 /// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_AXES: usize = 8;
 /// The size of the length that starts a file.
 const LENGTH_BYTES: usize = size_of::<u64>();
@@ -146,15 +146,19 @@ pub fn encode_header_with<'a>(
 ) -> Vec<u8> {
     let entries = metadata.iter().map(|(key, value)| (*key, value.as_str()));
     let metadata = Value::from_iter([("format", "pt")].into_iter().chain(entries));
-    let mut header = Map::from_iter([("__metadata__".to_owned(), metadata)]);
+    // A shard may have 100,000 tensors, so their entries are written one by one and never held as values.
+    let mut header = vec![0; LENGTH_BYTES];
+    header.extend(format!(r#"{{"__metadata__":{metadata}"#).bytes());
     let mut offset = 0;
     for (name, dtype, shape) in tensors {
         let end = offset + shape.iter().product::<usize>() * dtype.bitsize() / 8;
         let info = TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (offset, end) };
-        header.insert(name.to_owned(), json!(info));
+        header.extend(format!(",{}:{}", json!(name), json!(info)).bytes());
         offset = end;
     }
-    let mut text = Value::Object(header).to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(DATA_ALIGNMENT), b' ');
-    [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
+    header.push(b'}');
+    header.resize(header.len().next_multiple_of(DATA_ALIGNMENT), b' ');
+    let length = (header.len() - LENGTH_BYTES) as u64;
+    header[..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
+    header
 }

@@ -31,6 +31,30 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
     serde_json::from_str(&mark(&text, &STRING_OR_CONSTANT))
 }
 
+/// [`parse`], for a record of data, in which those constants stand for missing values.
+pub fn parse_record(bytes: &[u8]) -> serde_json::Result<Value> {
+    serde_json::from_slice(bytes).or_else(|error| {
+        let text = str::from_utf8(bytes).map_err(|_| error)?;
+        let as_null = |found: &Captures| if found.get(1).is_some() { "null".to_owned() } else { found[0].to_owned() };
+        serde_json::from_str(&STRING_OR_CONSTANT.replace_all(text, as_null))
+    })
+}
+
+/// Counts without parsing, since a parsed value takes many times the bytes of its text.
+pub fn has_more_values_than(bytes: &[u8], limit: usize) -> bool {
+    if bytes.len() <= limit {
+        return false;
+    }
+    let mut is_in_string = false;
+    let mut is_escaped = false;
+    let mut starts_value = |&&byte: &&u8| {
+        is_in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        !is_in_string && matches!(byte, b',' | b'[' | b'{')
+    };
+    bytes.iter().filter(&mut starts_value).nth(limit).is_some()
+}
+
 /// [`parse`], for a document that [`render`] will write back. Integers beyond 64 bits, such as a tokenizer's
 /// `model_max_length`, are marked too, since they would come back as floats.
 pub(crate) fn parse_for_editing(bytes: &[u8]) -> Option<Value> {

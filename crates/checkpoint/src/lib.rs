@@ -49,7 +49,7 @@ mod tiled;
 pub mod toml_file;
 
 pub use assembly::{Assembly, RowDecoder, Tile};
-pub use atomic_file::{AtomicFile, folder_of, sync_folder};
+pub use atomic_file::{AtomicFile, folder_of, free_bytes, sync_folder};
 pub use checkpoint::Checkpoint;
 pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_loaders, is_tokenizer, is_weights};
 pub use dtype::{dtype_of_scales, element_of, scale_type_of};
@@ -60,11 +60,11 @@ pub use listing::Listing;
 pub use map::Mapped;
 pub use safetensors::Dtype;
 pub use sharded::{Axis, EXPERT_MARK, Placed, RankSplit, RankTensor, Sharded, Slicing, TensorPart};
-pub use shards::Shard;
+pub use shards::{Shard, estimate_tensors};
 pub use skipped::Skipped;
 pub use stamp::Stamp;
-pub use store::{AdapterFolder, Store, read_json, read_range, read_whole};
-pub use tensor::{Span, Tensor, as_matrix};
+pub use store::{AdapterFolder, Store, read_json, read_large_json, read_range, read_whole};
+pub use tensor::{Span, Tensor, as_matrix, nearest_name};
 pub use tensor_file::TensorFile;
 
 /// The model's settings.

@@ -2,16 +2,22 @@
 //! vendor's own format, so weights are never globbed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufReader, Read};
 use std::path::{Component, Path};
 
 use serde::Deserialize;
 
-use crate::store::read_json;
-use crate::tensor::find_by_name;
+use crate::header::MAX_HEADER_BYTES;
+use crate::store::read_large_json;
+use crate::tensor::{find_by_name, nearest_name};
 use crate::{CONFIG, Error, GROUPED, INDEX, Mapped, Span, Store, Tensor};
 
 /// The weights of a model that has one shard and no index.
 const SINGLE_SHARD: &str = "model.safetensors";
+
+const LENGTH_BYTES: u64 = size_of::<u64>() as u64;
+/// How much of a header is in memory while its tensors are counted.
+const COUNTED_BYTES: u64 = 4 << 20;
 
 /// A file of tensors.
 #[derive(Clone, Debug)]
@@ -39,8 +45,11 @@ impl Index {
     pub fn check_against(&self, store: &dyn Store, sorted: &[Tensor]) -> Result<(), Error> {
         for (name, file) in &self.weight_map {
             if find_by_name(sorted, name).is_none() {
-                let problem =
-                    format!("lacks tensor {name}, which {INDEX} places there. Download both from one revision");
+                let unindexed = sorted.iter().map(|tensor| tensor.name.as_str());
+                let nearest = nearest_name(name, unindexed.filter(|&name| !self.weight_map.contains_key(name)));
+                let problem = format!(
+                    "lacks tensor {name}{nearest}, which {INDEX} places there. Download both from one revision"
+                );
                 return Err(Error::invalid(store.describe(file), problem));
             }
         }
@@ -76,7 +85,7 @@ pub(crate) fn sort_and_refuse_repeats(
 pub(crate) fn find(store: &dyn Store) -> Result<(Vec<String>, Index), Error> {
     let has = |file: &str| store.files().contains_key(file);
     if has(INDEX) {
-        let mut index: Index = read_json(store, INDEX)?;
+        let mut index: Index = read_large_json(store, INDEX)?;
         for file in index.weight_map.values_mut().filter(|file| file.starts_with("./")) {
             file.drain(.."./".len());
         }
@@ -96,6 +105,29 @@ pub(crate) fn find(store: &dyn Store) -> Result<(Vec<String>, Index), Error> {
     }
     let shards = if has(SINGLE_SHARD) { vec![SINGLE_SHARD.to_owned()] } else { find_numbered(store)? };
     Ok((shards, Index::default()))
+}
+
+/// About how many tensors a checkpoint has, in little time and memory. It is 0 where that cannot be told.
+pub fn estimate_tensors(store: &dyn Store) -> Result<u64, Error> {
+    /// What a header and an index have beside their tensors adds fewer than this to the count.
+    const OTHER_ENTRIES: u64 = 100;
+    let count = |file: &str, text: &mut dyn Read, mark: u8| {
+        let mut marks = BufReader::new(text).bytes().map(|byte| byte.map(|byte| u64::from(byte == mark)));
+        marks.try_fold(0, |sum, found| found.map(|found| sum + found)).map_err(store.reading(file))
+    };
+    let mut entries = 0;
+    if store.files().contains_key(INDEX) && !store.files().contains_key(SINGLE_SHARD) {
+        entries = count(INDEX, &mut store.open(INDEX)?, b',')?;
+    } else {
+        for file in store.files().keys().filter(|file| *file == SINGLE_SHARD || shard_count_in(file).is_some()) {
+            let length = store.peek(file, 0..LENGTH_BYTES)?.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+            let end = if length <= MAX_HEADER_BYTES { LENGTH_BYTES + length } else { 0 };
+            for start in (LENGTH_BYTES..end).step_by(COUNTED_BYTES as usize) {
+                entries += count(file, &mut &store.peek(file, start..end.min(start + COUNTED_BYTES))?[..], b'{')?;
+            }
+        }
+    }
+    Ok(entries.saturating_sub(OTHER_ENTRIES))
 }
 
 fn is_inside(file: &str) -> bool {

@@ -11,6 +11,10 @@ use crate::{Error, Skipped, json};
 
 /// The largest file that [`read_whole`] brings into memory.
 const MAX_WHOLE_BYTES: u64 = 256 << 20;
+/// The largest config or other file of settings. One that lists each of Kimi K2's experts has 4 MiB.
+const MAX_SETTINGS_BYTES: u64 = 16 << 20;
+/// The most values in one. That config has 70,000.
+const MAX_SETTINGS_VALUES: usize = 500_000;
 
 /// A PEFT adapter that a store holds beside its model, to be merged into that.
 #[derive(Clone, Debug)]
@@ -96,18 +100,43 @@ pub trait Store: Sync {
 
 /// One of a model's small files, which the store must have.
 pub fn read_whole(store: &dyn Store, file: &str) -> Result<Vec<u8>, Error> {
-    if store.files()[file] > MAX_WHOLE_BYTES {
-        let problem = format!("is over the limit of {MAX_WHOLE_BYTES} bytes. Restore the original");
-        return Err(Error::invalid(store.describe(file), problem));
+    read_up_to(store, file, MAX_WHOLE_BYTES)
+}
+
+fn read_up_to(store: &dyn Store, file: &str, limit: u64) -> Result<Vec<u8>, Error> {
+    if store.files()[file] > limit {
+        return Err(Error::invalid(
+            store.describe(file),
+            format!("is over the limit of {limit} bytes. Restore the original"),
+        ));
     }
     let bytes = read_range(&store.open(file)?, 0..store.files()[file]).map_err(store.reading(file))?;
     refuse_lfs_pointer(store, file, &bytes)?;
     Ok(bytes)
 }
 
-/// [`read_whole`], parsed.
+/// A config or another file of settings, parsed.
 pub fn read_json<T: DeserializeOwned>(store: &dyn Store, file: &str) -> Result<T, Error> {
-    json::parse(&read_whole(store, file)?).map_err(|error| {
+    parse_file(store, file, &read_settings(store, file)?)
+}
+
+/// The text of such a file, if it is small enough to be parsed.
+pub(crate) fn read_settings(store: &dyn Store, file: &str) -> Result<Vec<u8>, Error> {
+    let bytes = read_up_to(store, file, MAX_SETTINGS_BYTES)?;
+    if json::has_more_values_than(&bytes, MAX_SETTINGS_VALUES) {
+        let problem = format!("is over the limit of {MAX_SETTINGS_VALUES} values. Restore the original");
+        return Err(Error::invalid(store.describe(file), problem));
+    }
+    Ok(bytes)
+}
+
+/// [`read_json`], for a file that has an entry for each tensor or token.
+pub fn read_large_json<T: DeserializeOwned>(store: &dyn Store, file: &str) -> Result<T, Error> {
+    parse_file(store, file, &read_whole(store, file)?)
+}
+
+fn parse_file<T: DeserializeOwned>(store: &dyn Store, file: &str, bytes: &[u8]) -> Result<T, Error> {
+    json::parse(bytes).map_err(|error| {
         Error::invalid(store.describe(file), format!("is not valid: {error}. Correct it, or restore the original"))
     })
 }
@@ -134,7 +163,7 @@ pub fn read_range(mut file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
 /// A descriptor of narrowcast's own. Its version is checked first, since another version may have other fields.
 pub(crate) fn read_versioned<T: DeserializeOwned>(store: &dyn Store, file: &str, known: u32) -> Result<T, Error> {
     let invalid = |problem: String| Error::invalid(store.describe(file), problem);
-    let document: serde_json::Value = read_json(store, file)?;
+    let document: serde_json::Value = read_large_json(store, file)?;
     let version = &document["version"];
     if *version != known {
         return Err(invalid(format!("is of version {version}, and this release reads {known}. Upgrade narrowcast")));

@@ -52,3 +52,9 @@ pub(crate) fn find_by_name<'a>(sorted: &'a [Tensor], name: &str) -> Option<&'a T
 pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
     [shape.first().copied().unwrap_or(1), shape.iter().skip(1).product()]
 }
+
+/// A remark that names the one among `names` that is most like a name that is missing.
+pub fn nearest_name<'a>(missing: &str, names: impl Iterator<Item = &'a str>) -> String {
+    let nearest = names.min_by_key(|name| strsim::levenshtein(missing, name));
+    nearest.map(|name| format!(" (the nearest name is {name})")).unwrap_or_default()
+}

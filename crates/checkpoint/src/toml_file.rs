@@ -103,6 +103,16 @@ pub fn resolve_model(file: &Path, model: &Path) -> PathBuf {
     if could_be_hub_id && local.symlink_metadata().is_err() { model.to_owned() } else { local }
 }
 
+/// [`resolve_model`] for data, which may also be a pattern. That and a missing file start at a folder that exists.
+pub fn resolve_data(file: &Path, data: &Path) -> PathBuf {
+    let first_folder = data.iter().next().map(|folder| resolve_path(file, Path::new(folder)));
+    if first_folder.is_some_and(|folder| folder.is_dir()) {
+        resolve_path(file, data)
+    } else {
+        resolve_model(file, data)
+    }
+}
+
 /// A number of bytes, with or without a unit.
 pub fn byte_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
     let text = TextOrNumber::deserialize(deserializer)?.into_text();

@@ -11,6 +11,7 @@
 mod args;
 mod bus_error;
 mod commands;
+mod forecast;
 mod html;
 mod output;
 mod progress;

@@ -7,16 +7,18 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use narrowcast_jobs::{BatchStage, Progress, Stage};
 
+use crate::forecast::Forecast;
 use crate::render::{printable, size};
 
 const BYTES_TEMPLATE: &str =
-    "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {eta} left";
-const STEPS_TEMPLATE: &str = "{spinner} {msg:9} {wide_bar} {percent}%  {eta} left";
+    "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}  {decimal_bytes_per_sec}  {prefix}";
+const STEPS_TEMPLATE: &str = "{spinner} {msg:9} {wide_bar} {percent}%  {prefix}";
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Bar {
     bar: ProgressBar,
+    forecast: Mutex<Forecast>,
     /// When the last line was logged. It is `None` on a terminal and with `--quiet`, where none is.
     last_log: Option<Mutex<Instant>>,
 }
@@ -29,7 +31,7 @@ impl Bar {
         bar.set_style(ProgressStyle::with_template("{spinner} {msg}").expect("a valid template"));
         bar.enable_steady_tick(REDRAW_INTERVAL);
         let logs_lines = !quiet && !io::stderr().is_terminal();
-        let shown = Self { bar, last_log: logs_lines.then(|| Mutex::new(Instant::now())) };
+        let shown = Self { bar, forecast: Mutex::default(), last_log: logs_lines.then(|| Mutex::new(Instant::now())) };
         let result = work(&shown);
         shown.bar.finish_and_clear();
         result
@@ -38,7 +40,7 @@ impl Bar {
     pub fn show_bytes(&self, progress: Progress) {
         if progress.layers > 0 {
             let name = format!("layer {} of {}", progress.layers.min(progress.layer + 1), progress.layers);
-            return self.show_steps(name, progress.done_bytes, progress.total_bytes);
+            return self.show_steps(name, progress.done_bytes, progress.total_bytes, Some(progress.layer));
         }
         if self.begin(progress.total_bytes, BYTES_TEMPLATE) {
             self.bar.set_message(match progress.download_bytes {
@@ -46,14 +48,14 @@ impl Bar {
                 bytes => format!("converting while {} download", size(bytes)),
             });
         }
-        self.advance(progress.done_bytes, || {
+        self.advance(progress.done_bytes, None, || {
             let rate = size(self.bar.per_sec() as u64);
             format!("converted {} of {}, {rate}/s", size(progress.done_bytes), size(progress.total_bytes))
         });
     }
 
     pub fn show_stage(&self, stage: Stage) {
-        self.show_steps(stage.name, stage.done, stage.total);
+        self.show_steps(stage.name, stage.done, stage.total, None);
     }
 
     pub fn show_job(&self, stage: BatchStage) {
@@ -61,13 +63,13 @@ impl Bar {
         if self.bar.message() != name {
             self.bar.unset_length();
         }
-        self.show_steps(name, stage.done, stage.total);
+        self.show_steps(name, stage.done, stage.total, None);
     }
 
-    fn show_steps(&self, name: String, done: u64, total: u64) {
+    fn show_steps(&self, name: String, done: u64, total: u64, layer: Option<u64>) {
         self.begin(total, STEPS_TEMPLATE);
         self.bar.set_message(name.clone());
-        self.advance(done, || format!("{name}, {}% done", 100 * done / total.max(1)));
+        self.advance(done, layer, || format!("{name}, {}% done", 100 * done / total.max(1)));
     }
 
     /// Turns the spinner into a bar at the first report, and says whether this is the first.
@@ -77,18 +79,27 @@ impl Bar {
             self.bar.set_length(total);
             self.bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
             self.bar.reset();
+            *self.forecast.lock().expect("nothing panics under this lock") = Forecast::default();
         }
         is_first
     }
 
-    fn advance(&self, done: u64, line: impl FnOnce() -> String) {
+    fn advance(&self, done: u64, layer: Option<u64>, line: impl FnOnce() -> String) {
         self.bar.set_position(done.max(self.bar.position()));
+        let left = {
+            let mut forecast = self.forecast.lock().expect("nothing panics under this lock");
+            forecast.observe(self.bar.elapsed(), self.bar.position(), self.bar.length().unwrap_or(0), layer);
+            forecast.left(self.bar.elapsed()).map(|left| format!("{} left", HumanDuration(left)))
+        };
+        if self.bar.prefix() != left.as_deref().unwrap_or_default() {
+            self.bar.set_prefix(left.clone().unwrap_or_default());
+        }
         let Some(last_log) = &self.last_log else { return };
         if let Ok(mut last_log) = last_log.lock()
             && last_log.elapsed() >= LOG_INTERVAL
         {
             *last_log = Instant::now();
-            writeln!(io::stderr(), "{}, {} left", line(), HumanDuration(self.bar.eta())).ok();
+            writeln!(io::stderr(), "{}{}", line(), left.map(|left| format!(", {left}")).unwrap_or_default()).ok();
         }
     }
 }

@@ -42,7 +42,9 @@ def compile_to_ptx() -> str:
 def main() -> None:
     sources = b"".join(file.read_bytes() for file in sorted(HERE.glob("*.cu*")))
     ptx = HERE / "all.ptx"
-    text = f"// Made by build.py from sources with the SHA-256 {hashlib.sha256(sources).hexdigest()}\n{compile_to_ptx()}"
+    text = (
+        f"// Made by build.py from sources with the SHA-256 {hashlib.sha256(sources).hexdigest()}\n{compile_to_ptx()}"
+    )
     if sys.argv[1:] != ["--check"]:
         ptx.write_text(text)
     elif ptx.read_text() != text:

@@ -38,6 +38,9 @@ impl<'a> RunnableModel<'a> {
                 format!("model_type {kind} with architectures {class} is of no family that can be run here. {advice}");
             return Err(fault(problem).into());
         };
+        if model.head().is_none() {
+            return Err(fault(format!("describes a backbone without a head, so it gives no logits. {advice}")).into());
+        }
         let (settings, unknown_keys) =
             family.forward_settings(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
         Ok(Self { model, family, architecture, settings, unknown_keys, input_roundings: HashMap::new() })
@@ -67,7 +70,7 @@ impl<'a> RunnableModel<'a> {
 
     /// The matrix that gives the logits.
     pub fn head(&self) -> &'a Weight {
-        self.model.head().expect("every known family has a head")
+        self.model.head().expect("a model without a head was refused")
     }
 
     /// Sets how the inputs of its quantized matrices are rounded, in a run that rounds them.

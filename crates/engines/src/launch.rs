@@ -92,10 +92,20 @@ impl Outline<'_> {
     }
 }
 
-/// A path as one word of a shell command, which no program takes for a flag.
+/// A path as one word of a shell command, which no program takes for a flag. `None` if no printable word names it.
 pub fn quoted_path(path: &str) -> Option<String> {
+    // The first stands for bytes that were not UTF-8, and the shell would drop the second.
+    if path.contains(char::REPLACEMENT_CHARACTER) || path.ends_with('\n') {
+        return None;
+    }
     let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
-    shlex::try_quote(&path).ok().map(String::from)
+    if !path.contains(char::is_control) {
+        return shlex::try_quote(&path).ok().map(String::from);
+    }
+    // A terminal would act on control characters, so the shell is left to make them.
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-".contains(byte);
+    let spell = |byte: u8| if is_plain(&byte) { char::from(byte).to_string() } else { format!("\\{byte:03o}") };
+    Some(format!("\"$(printf '{}')\"", String::from_iter(path.bytes().map(spell))))
 }
 
 /// A flag with its size, unless that is the default of 1.

@@ -176,6 +176,7 @@ impl<'a> Session<'a> {
             sequences: self.sequences.len() as u64,
             tokens: self.ids.len() as u64,
             cut_records: reports().map(|report| report.cut_records).sum(),
+            empty_records: reports().map(|report| report.empty_records).sum(),
             plain_chats: reports().map(|report| report.plain_chats).sum(),
         }
     }
@@ -199,6 +200,7 @@ impl Text {
             sequences: sample.sequences.len() as u64,
             tokens: (end - first_token) as u64,
             cut_records: sample.cut_records as u64,
+            empty_records: sample.empty_records as u64,
             plain_chats: sample.plain_chats as u64,
         };
         Self { report, tokens: first_token..end, turns: turns.collect() }

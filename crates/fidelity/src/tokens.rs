@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use narrowcast_text::{Reader, Sample, Selection};
+use narrowcast_text::{Data, Reader, Sample, Selection};
 
 use crate::{Error, Saved};
 
@@ -10,13 +10,13 @@ use crate::{Error, Saved};
 /// Every file must cover them.
 pub fn choose_tokens(
     files: &[&Saved],
-    texts: &[&Path],
-    selection: Selection,
+    texts: &[Data],
+    selection: &Selection,
     reader: &Reader,
 ) -> Result<Vec<Sample>, Error> {
     let with_ids = files.iter().map(|saved| saved.content()).find(|(_, ids)| !ids.is_empty());
     let samples = if !texts.is_empty() {
-        texts.iter().map(|text| reader.file(text, selection)).collect::<Result<_, _>>()?
+        texts.iter().map(|text| reader.read(text, selection)).collect::<Result<_, _>>()?
     } else if let Some((file, sequences)) = with_ids {
         vec![select(&file.path, sequences, selection)]
     } else if let Some(saved) = files.first() {
@@ -25,6 +25,7 @@ pub fn choose_tokens(
     } else {
         vec![reader.evaluation(selection)?]
     };
+    selection.check_columns(&samples)?;
     for saved in files {
         check_covers(saved, &samples, selection)?;
     }
@@ -32,7 +33,7 @@ pub fn choose_tokens(
 }
 
 /// Applies `--sequences` and `--length` to the sequences that a file holds.
-fn select(path: &Path, sequences: &[Vec<u32>], selection: Selection) -> Sample {
+fn select(path: &Path, sequences: &[Vec<u32>], selection: &Selection) -> Sample {
     let count = sequences.len().min(selection.sequences.unwrap_or(usize::MAX));
     let taken = &sequences[..count];
     let length = selection.length.unwrap_or(usize::MAX);
@@ -44,7 +45,7 @@ fn select(path: &Path, sequences: &[Vec<u32>], selection: Selection) -> Sample {
     }
 }
 
-fn check_covers(saved: &Saved, samples: &[Sample], selection: Selection) -> Result<(), Error> {
+fn check_covers(saved: &Saved, samples: &[Sample], selection: &Selection) -> Result<(), Error> {
     let (file, saved_sequences) = saved.content();
     let sequences = samples.iter().flat_map(|sample| sample.sequences.iter().enumerate().map(move |own| (sample, own)));
     for (number, (sample, (own_number, ids))) in sequences.enumerate() {
@@ -58,7 +59,7 @@ fn check_covers(saved: &Saved, samples: &[Sample], selection: Selection) -> Resu
         };
         if !is_covered {
             let problem = format!(
-                "does not have the tokens of sequence {own_number} of {}. Give the --text, --sequences and --length that \
+                "does not have the tokens of sequence {own_number} of {}. Give the --text, --sequences, --length and --seed that \
                  it was made with",
                 sample.name
             );

@@ -23,7 +23,7 @@ pub(crate) struct HubCache {
 
 impl HubCache {
     pub fn new(root: &Path, id: &RepoId) -> Self {
-        Self { root: root.to_owned(), folder: format!("models--{}", id.name.replace('/', "--")) }
+        Self { root: root.to_owned(), folder: format!("{}--{}", id.kind.plural(), id.name.replace('/', "--")) }
     }
 
     pub fn blob(&self, hash: &str) -> PathBuf {
@@ -37,6 +37,16 @@ impl HubCache {
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.root.join(&self.folder).join("snapshots").join(commit)
+    }
+
+    pub fn tree(&self, commit: &str) -> PathBuf {
+        self.root.join(&self.folder).join("trees").join(format!("{commit}.json"))
+    }
+
+    /// The commit that a revision named when it was last downloaded.
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        let commit = fs::read_to_string(self.reference(revision)).unwrap_or_else(|_| revision.to_owned());
+        Some(commit.trim().to_owned()).filter(|commit| is_commit_hash(commit))
     }
 
     fn reference(&self, revision: &str) -> PathBuf {
@@ -80,9 +90,8 @@ pub(crate) fn create_parent(path: &Path) -> Result<(), Error> {
 /// The cached folder of a revision, for use without a network.
 pub fn cached_snapshot(root: &Path, id: &RepoId) -> Result<PathBuf, Error> {
     let cache = HubCache::new(root, id);
-    let commit = fs::read_to_string(cache.reference(&id.revision)).unwrap_or_else(|_| id.revision.clone());
-    let snapshot = cache.snapshot(commit.trim());
-    if is_commit_hash(commit.trim()) && snapshot.is_dir() {
+    let snapshot = cache.commit_of(&id.revision).map(|commit| cache.snapshot(&commit));
+    if let Some(snapshot) = snapshot.filter(|snapshot| snapshot.is_dir()) {
         return Ok(snapshot);
     }
     let problem = format!(
@@ -105,7 +114,8 @@ impl Blob {
         for _ in 0..MAX_LINKS {
             let folder = path.parent()?.canonicalize().ok()?;
             let repository = folder.parent().and_then(Path::file_name).unwrap_or_default();
-            if folder.ends_with("blobs") && repository.as_encoded_bytes().starts_with(b"models--") {
+            let is_repository = |prefix: &str| repository.as_encoded_bytes().starts_with(prefix.as_bytes());
+            if folder.ends_with("blobs") && ["models--", "datasets--"].into_iter().any(is_repository) {
                 let name = path.file_name()?.to_str();
                 return Some(Self { hash: name.filter(|name| is_file_hash(name)).map(str::to_owned) });
             }

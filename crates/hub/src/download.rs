@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -16,11 +17,13 @@ use crate::cache::create_parent;
 use crate::client::{Client, with_retries};
 use crate::hash::Hasher;
 use crate::remote_file::CHUNK_BYTES;
-use crate::{Error, RemoteFile, Verified};
+use crate::{Error, RemoteFile, Verified, lock};
 
 const INCOMPLETE: &str = ".incomplete";
 /// Longer than a live download pauses, even when the Hub asks it to.
 const ABANDONED_AFTER: Duration = Duration::from_secs(600);
+/// The Hub's storage refuses to send over 50 GB in one answer.
+const MAX_REQUEST_BYTES: u64 = 20_000_000_000;
 
 pub(crate) struct Download<'a> {
     pub client: &'a Client,
@@ -102,9 +105,8 @@ impl Download<'_> {
     /// Keeps a file that is already there if it has the right hash, and otherwise replaces it.
     pub fn to(&self, path: &Path, lock_path: &Path) -> Result<Verified, Error> {
         create_parent(path)?;
-        create_parent(lock_path)?;
-        let lock = File::create(lock_path).map_err(Error::disk(lock_path))?;
-        lock.lock().ok();
+        create_parent(lock_path).ok();
+        let _lock = lock::take(lock_path);
         match self.listed.verify(path) {
             Ok(Some(verified)) => return Ok(verified),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -130,9 +132,11 @@ impl Download<'_> {
     /// Receives the rest of the file. A break that follows progress costs no attempt, since large files see many.
     fn attempt(&self, partial: &mut Partial) -> Result<(), Error> {
         let mut furthest = partial.len;
-        while let Err(error) = self.receive(partial) {
-            if partial.len <= furthest || !matches!(error, Error::Transfer { .. }) {
-                return Err(error);
+        while partial.len < self.listed.size {
+            match self.receive(partial) {
+                Ok(()) => {}
+                Err(Error::Transfer { .. }) if partial.len > furthest => {}
+                Err(error) => return Err(error),
             }
             furthest = partial.len;
         }
@@ -147,14 +151,13 @@ impl Download<'_> {
     /// Makes one request, and appends what it brings.
     fn receive(&self, partial: &mut Partial) -> Result<(), Error> {
         let size = self.listed.size;
-        if partial.len >= size {
-            return Ok(());
-        }
-        let remainder = (partial.len > 0).then_some(partial.len..size);
-        let response = self.client.get(&self.what, &self.url, remainder)?;
+        let range = next_range(partial.len, size);
+        let mut end = range.as_ref().map_or(size, |range| range.end);
+        let response = self.client.get(&self.what, &self.url, range)?;
         // A server that ignores the range sends the whole file.
         if response.status() == StatusCode::OK {
             partial.restart()?;
+            end = size;
         }
         let mut body = response.into_body().into_reader();
         let mut chunk = vec![0; CHUNK_BYTES];
@@ -163,7 +166,7 @@ impl Download<'_> {
                 return Err(Error::Stopped);
             }
             match body.read(&mut chunk).map_err(|error| Error::transfer(&self.what, error))? {
-                0 if partial.len < size => {
+                0 if partial.len < end => {
                     return Err(Error::transfer(&self.what, format!("only {} of {size} bytes arrived", partial.len)));
                 }
                 0 => break,
@@ -171,5 +174,23 @@ impl Download<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// What to ask for after so many bytes. `None` is the whole file.
+fn next_range(received: u64, size: u64) -> Option<Range<u64>> {
+    Some(received..size.min(received + MAX_REQUEST_BYTES)).filter(|range| *range != (0..size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_over_50_gb_is_asked_for_in_ranges() {
+        const GB: u64 = 1_000_000_000;
+        assert_eq!(next_range(0, 5 * GB), None);
+        assert_eq!(next_range(0, 51 * GB), Some(0..20 * GB));
+        assert_eq!(next_range(40 * GB, 51 * GB), Some(40 * GB..51 * GB));
     }
 }

@@ -2,9 +2,38 @@
 
 use std::fmt;
 
+/// What a repository holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RepoKind {
+    /// A model or an adapter.
+    Model,
+    /// A dataset.
+    Dataset,
+}
+
+impl RepoKind {
+    /// Its name in the API's paths and in the cache's folders.
+    pub(crate) fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::Dataset => "datasets",
+        }
+    }
+
+    /// What stands before a repository's name in the URL of a file.
+    pub(crate) fn url_prefix(self) -> &'static str {
+        match self {
+            Self::Model => "",
+            Self::Dataset => "datasets/",
+        }
+    }
+}
+
 /// `org/name[@revision]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoId {
+    /// What it holds.
+    pub kind: RepoKind,
     /// `org/name`.
     pub name: String,
     /// A branch, tag or commit.
@@ -12,12 +41,12 @@ pub struct RepoId {
 }
 
 impl RepoId {
-    /// `None` if the text cannot name a repository.
+    /// A model's id. `None` if the text cannot name a repository.
     pub fn parse(text: &str) -> Option<Self> {
         let (name, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, model) = name.split_once('/')?;
         let is_valid = is_valid_name(owner) && is_valid_name(model) && is_relative(revision);
-        is_valid.then(|| Self { name: name.to_owned(), revision: revision.to_owned() })
+        is_valid.then(|| Self { kind: RepoKind::Model, name: name.to_owned(), revision: revision.to_owned() })
     }
 }
 

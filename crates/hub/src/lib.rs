@@ -1,4 +1,4 @@
-//! Models on the Hugging Face Hub: listings pinned to one commit, and checked downloads.
+//! Models and datasets on the Hugging Face Hub: listings pinned to one commit, and checked downloads.
 //!
 //! [`Repo::open`] resolves a [`RepoId`] to a commit, under the [`HubSettings`] of the `HF_*` variables, and lists each
 //! file as a [`RemoteFile`]. A [`Prefetcher`] downloads the files ahead of a reader, and hands each over as
@@ -22,15 +22,20 @@ mod error;
 mod hash;
 mod id;
 mod listing;
+mod lock;
 mod prefetch;
+mod proxy;
 mod remote_file;
 mod repo;
+mod response;
 mod settings;
+mod token;
+mod tree;
 
 pub use cache::{Blob, cached_snapshot};
 pub use error::Error;
 pub use hash::SHA256_DIGITS;
-pub use id::RepoId;
+pub use id::{RepoId, RepoKind};
 pub use prefetch::{LOOKAHEAD, Prefetcher};
 pub use remote_file::{RemoteFile, Verified};
 pub use repo::Repo;

@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use ureq::http::HeaderMap;
 
 use crate::client::{Client, ESCAPED_IN_SEGMENT, with_retries};
-use crate::hash::{is_commit_hash, is_file_hash};
-use crate::id::is_relative;
-use crate::{Error, RemoteFile, RepoId};
+use crate::hash::is_commit_hash;
+use crate::tree::{Tree, TreeEntry};
+use crate::{Error, RepoId, RepoKind};
 
 // These two limits keep a faulty server from sending without end.
 const MAX_PAGE_BYTES: u64 = 64 << 20;
@@ -19,7 +19,7 @@ const MAX_PAGES: usize = 1000;
 /// A commit and its files. Every name and hash has been checked, since they become paths in the cache.
 pub(crate) struct RepoListing {
     pub commit: String,
-    pub files: BTreeMap<String, RemoteFile>,
+    pub tree: Tree,
 }
 
 /// One answer of the API.
@@ -41,6 +41,8 @@ struct Entry {
     size: u64,
     oid: String,
     lfs: Option<Lfs>,
+    #[serde(rename = "xetHash")]
+    xet_hash: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -50,37 +52,47 @@ struct Lfs {
 
 impl RepoListing {
     pub fn fetch(client: &Client, id: &RepoId) -> Result<Self, Error> {
-        let what = format!("{id} (no such folder here, so taken as a Hub id)");
-        let api = format!("{}/api/models/{}", client.endpoint, id.name);
+        let what = match id.kind {
+            RepoKind::Model => format!("{id} (no such folder here, so taken as a Hub id)"),
+            RepoKind::Dataset => format!("{id} (no such file here, so taken as a dataset on the Hub)"),
+        };
+        let api = format!("{}/api/{}/{}", client.endpoint, id.kind.plural(), id.name);
         let revision = utf8_percent_encode(&id.revision, ESCAPED_IN_SEGMENT);
         let page: Page<Revision> = get_page(client, &what, &format!("{api}/revision/{revision}"))?;
         let commit = page.document.sha;
         if !is_commit_hash(&commit) {
             return Err(not_the_hub(&what, &commit));
         }
-        let files = list_files(client, &what, format!("{api}/tree/{commit}?recursive=true&expand=false"))?;
-        Ok(Self { commit, files })
+        let tree = list_files(client, &what, format!("{api}/tree/{commit}?recursive=true&expand=false"))?;
+        Ok(Self { commit, tree })
     }
 }
 
-fn list_files(client: &Client, what: &str, first_url: String) -> Result<BTreeMap<String, RemoteFile>, Error> {
+fn list_files(client: &Client, what: &str, first_url: String) -> Result<Tree, Error> {
     let mut files = BTreeMap::new();
     let mut next_url = Some(first_url);
     for _ in 0..MAX_PAGES {
-        let Some(url) = next_url else { return Ok(files) };
+        let Some(url) = next_url else { return Ok(Tree::new(files)) };
         // A mirror passes on the Hub's own links. The token goes to the endpoint alone.
-        let path_start = url.find("/api/models/").ok_or_else(|| not_the_hub(what, &url))?;
+        let path_start = ["/api/models/", "/api/datasets/"].into_iter().find_map(|start| url.find(start));
+        let path_start = path_start.ok_or_else(|| not_the_hub(what, &url))?;
         let page: Page<Vec<Entry>> = get_page(client, what, &format!("{}{}", client.endpoint, &url[path_start..]))?;
         next_url = page.next_url;
         for entry in page.document.into_iter().filter(|entry| entry.r#type == "file") {
-            let hash = entry.lfs.map_or(entry.oid, |lfs| lfs.oid);
-            if hash.starts_with('*') {
+            let file = TreeEntry {
+                size: entry.size,
+                blob_id: entry.oid,
+                lfs_size: entry.lfs.as_ref().map(|_| entry.size),
+                lfs_sha256: entry.lfs.map(|lfs| lfs.oid),
+                xet_hash: entry.xet_hash,
+            };
+            if file.hash().starts_with('*') {
                 return Err(Error::refused(what, "is gated. Accept its terms on the Hub and set HF_TOKEN"));
             }
-            if !is_relative(&entry.path) || !is_file_hash(&hash) {
+            if !file.is_safe(&entry.path) {
                 return Err(not_the_hub(what, &entry.path));
             }
-            files.insert(entry.path, RemoteFile { size: entry.size, hash });
+            files.insert(entry.path, file);
         }
     }
     Err(Error::refused(what, format!("the listing is over the limit of {MAX_PAGES} pages")))

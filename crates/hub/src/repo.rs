@@ -14,6 +14,7 @@ use crate::cache::HubCache;
 use crate::client::{Client, ESCAPED_IN_SEGMENT, with_retries};
 use crate::download::Download;
 use crate::listing::RepoListing;
+use crate::tree::Tree;
 use crate::{Error, HubSettings, RemoteFile, RepoId, UNPOISONED, Verified};
 
 const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED_IN_SEGMENT.remove(b'/');
@@ -34,9 +35,18 @@ impl Repo {
     /// Resolves the revision and lists the files.
     pub fn open(settings: &HubSettings, id: RepoId) -> Result<Self, Error> {
         let client = Client::new(settings);
-        let RepoListing { commit, files } = RepoListing::fetch(&client, &id)?;
+        let RepoListing { commit, tree } = RepoListing::fetch(&client, &id)?;
         let cache = HubCache::new(&settings.cache, &id);
-        Ok(Self { id, client, cache, damaged: Mutex::default(), commit, files })
+        tree.save(&cache.tree(&commit));
+        Ok(Self { id, client, cache, damaged: Mutex::default(), commit, files: tree.files() })
+    }
+
+    /// The repository as the cache last saw it, if that kept its listing. A file that the cache lacks is still asked for.
+    pub fn last_seen(settings: &HubSettings, id: RepoId) -> Option<Self> {
+        let cache = HubCache::new(&settings.cache, &id);
+        let commit = cache.commit_of(&id.revision)?;
+        let files = Tree::load(&cache.tree(&commit))?.files();
+        Some(Self { id, client: Client::new(settings), cache, damaged: Mutex::default(), commit, files })
     }
 
     /// `org/name@commit`.
@@ -126,6 +136,7 @@ impl Repo {
 
     fn url(&self, file: &str) -> String {
         let path = utf8_percent_encode(file, ESCAPED_IN_PATH);
-        format!("{}/{}/resolve/{}/{path}", self.client.endpoint, self.id.name, self.commit)
+        let prefix = self.id.kind.url_prefix();
+        format!("{}/{prefix}{}/resolve/{}/{path}", self.client.endpoint, self.id.name, self.commit)
     }
 }

@@ -1,8 +1,10 @@
 //! The environment variables that `huggingface_hub` reads.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs};
+
+use crate::token::Token;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
@@ -11,7 +13,7 @@ const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
 #[derive(Clone)]
 pub struct HubSettings {
     pub(crate) endpoint: String,
-    pub(crate) token: Option<String>,
+    pub(crate) token: Token,
     pub(crate) timeout: Duration,
     /// The standard cache.
     pub cache: PathBuf,
@@ -39,14 +41,15 @@ fn default_home() -> PathBuf {
     user_cache.join("huggingface")
 }
 
-fn token(home: &Path) -> Option<String> {
-    let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok();
-    let found = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token)?;
-    let token = found.trim();
-    if token.is_empty() || flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
-        return None;
+fn token(home: &Path) -> Token {
+    if flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return Token::None;
     }
-    Some(token.to_owned())
+    let given = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+    match given.filter(|token| !token.trim().is_empty()) {
+        Some(token) => Token::Given(token.trim().to_owned()),
+        None => Token::saved_in(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))),
+    }
 }
 
 fn timeout() -> Duration {
@@ -55,7 +58,7 @@ fn timeout() -> Duration {
     Duration::from_secs(seconds.into())
 }
 
-fn text(name: &str) -> Option<String> {
+pub(crate) fn text(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 

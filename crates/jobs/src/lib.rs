@@ -25,6 +25,7 @@ mod card;
 mod check;
 mod commands;
 mod convert;
+mod data;
 mod device;
 mod doctor;
 mod error;
@@ -51,7 +52,7 @@ pub use narrowcast_fidelity::{
     LossLevel, LossReport, Percentiles, RoundedInputs, Stage, TensorReport, TensorsReport, TextFigures, TextReport,
     TokenReport, UnusedTensors, VerifyReport,
 };
-pub use narrowcast_plan::{Balance, Fallback, Layout, Method, Recipe, Rule, Scales, Scheme};
+pub use narrowcast_plan::{Balance, Fallback, Layout, Method, MixedData, Recipe, Rule, Scales, Scheme};
 pub use narrowcast_writer::{
     CalibrationRecord, FileRecord, FinishReport, HeldOut, Manifest, Part, SourceRecord, TensorRecord, Verification,
 };

@@ -54,9 +54,13 @@ fn decide<'a>(
 }
 
 fn check_method(recipe: &Recipe, actions: &[Action], convention: Convention) -> Result<(), Error> {
-    let names_data = recipe.calibration.is_some() || recipe.sequences.is_some() || recipe.length.is_some();
-    let problem = if names_data && !recipe.needs_data() {
-        "--method rtn reads no data. Pass --method gptq or --kv-scales, or leave --calibration, --sequences and --length out"
+    let selects_data =
+        recipe.sequences.or(recipe.length).is_some() || recipe.seed.is_some() || !recipe.columns.is_empty();
+    let names_data = selects_data || !recipe.data().is_empty();
+    let problem = if recipe.mix.iter().any(|source| !(source.weight.is_normal() && source.weight > 0.0)) {
+        "a weight in the mix of data is not a positive number. Correct it, or leave that data out"
+    } else if names_data && !recipe.needs_data() {
+        "--method rtn reads no data. Pass --method gptq or --kv-scales, or leave --calibration, --sequences, --length, --seed and --column out"
     } else if recipe.uses_gptq() && !actions.iter().any(|action| matches!(action, Action::Encode(..))) {
         "no tensor is rounded, so there is nothing to calibrate. Use --method rtn, or another scheme"
     } else if recipe.kv_scales == Some(true) && !convention.holds_kv_scales() {

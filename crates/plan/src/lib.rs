@@ -38,4 +38,5 @@ pub use notes::{Fallback, Notes};
 pub use placement::{Balance, Placement};
 pub use plan::Plan;
 pub use recipe::choices::{Layout, Method, Scales, Scheme};
+pub use recipe::mix::MixedData;
 pub use recipe::{Recipe, Rule, anchor_recipe, read_recipe};

@@ -2,11 +2,14 @@
 
 use std::collections::HashSet;
 
+use std::collections::BTreeMap;
+
 use narrowcast_arch::ExpertStorage;
 use narrowcast_checkpoint::{CONFIG, Companions, FAILED, Grouped, STATISTICS, Sharded, local_paths};
 use narrowcast_codec::Format;
 use narrowcast_engines::{Cluster, Engine, Launch, Outline, ServeCommand, Stacks, Verdict, stop};
 use narrowcast_weights::{Convention, Model, Weight};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::assign::kept;
@@ -188,17 +191,22 @@ impl<'a> Plan<'a> {
     }
 
     /// The output's `model.safetensors.index.json`.
-    pub fn index(&self) -> Value {
-        if self.sharded.is_some() {
-            return Sharded::index();
+    pub fn index(&self) -> impl Serialize {
+        #[derive(Serialize)]
+        #[serde(untagged)]
+        enum Index<'a> {
+            OfRanks(Value),
+            Ordinary { metadata: Value, weight_map: BTreeMap<&'a str, &'a str> },
         }
-        let mut weight_map = Map::new();
+        if self.sharded.is_some() {
+            return Index::OfRanks(Sharded::index());
+        }
+        let mut weight_map = BTreeMap::new();
         for shard in &self.shards {
             let tensors = shard.items.iter().flat_map(|item| item.tensors());
-            weight_map.extend(tensors.map(|tensor| (tensor.name.clone(), shard.file.as_str().into())));
+            weight_map.extend(tensors.map(|tensor| (tensor.name.as_str(), shard.file.as_str())));
         }
-        weight_map.sort_keys();
-        json!({"metadata": {"total_size": self.weight_bytes()}, "weight_map": weight_map})
+        Index::Ordinary { metadata: json!({"total_size": self.weight_bytes()}), weight_map }
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{Action, Notes, Recipe, Scheme};
 
 pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mut Notes) {
     let planned = || model.weights.iter().zip(actions.iter().copied());
+    add_for_saving(model, notes);
     for dropped in &model.dropped {
         notes.fall_back(&format!("not written: {}", dropped.reason), &dropped.name);
     }
@@ -52,5 +53,22 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
                 "the engine fuses only q/k/v, gate/up and a layer's experts, and finds kept modules under their names here".into(),
             ]);
         }
+    }
+}
+
+/// What a trainer left in the source, and the output does not have.
+pub(crate) fn add_for_saving(model: &Model, notes: &mut Notes) {
+    for tensor in model.as_saved.wrapped(&model.checkpoint) {
+        notes.fall_back("renamed without the wrapper that a trainer left in the name", &tensor.name);
+    }
+    if model.as_saved.had_stale_quantization {
+        let warning =
+            "config.json has a left-over quantization_config that does not describe its tensors, so it is ignored";
+        notes.warnings.push(warning.into());
+    }
+    if model.as_saved.is_bare_backbone {
+        let warning = "the source is a backbone without a head, so its tensors gain the prefix `model.`. Serve it for \
+                       embeddings: add --runner pooling in vLLM, or --is-embedding in SGLang";
+        notes.warnings.push(warning.into());
     }
 }

@@ -8,7 +8,7 @@ use crate::choose::stacks_of;
 use crate::declare::add_needed_keys;
 use crate::layout::sharded::RankFiles;
 use crate::plan::Decisions;
-use crate::{Action, Error, Layout, Notes, Plan, Recipe};
+use crate::{Action, Error, Layout, Notes, Plan, Recipe, remarks};
 
 impl<'a> Plan<'a> {
     /// Takes the layout, the ranks and the placement from the recipe.
@@ -27,6 +27,7 @@ impl<'a> Plan<'a> {
             return Err(Error::refused_by(&outline.verdict(engine, cluster)));
         }
         let mut notes = Notes::default();
+        remarks::add_for_saving(model, &mut notes);
         let mut config = model.checkpoint.config.clone();
         add_needed_keys(model, &mut config, &mut notes);
         let decisions = Decisions::new(&mut outline, config, recipe)?;

@@ -4,8 +4,8 @@
 use narrowcast_checkpoint::{Store, read_whole};
 use serde_json::{Map, Value, json};
 
-use crate::chat::Chat;
 use crate::files::{is_template_file, is_tokenizer_file, is_vocabulary_file};
+use crate::record::chat::Chat;
 use crate::template::{Prompt, Template};
 use crate::tokenizer::{SpecialTokens, Tokenizer, read_settings, token_setting};
 use crate::{Error, builtin};
@@ -171,7 +171,7 @@ fn trial_chats() -> Vec<Chat> {
     let chat = |messages: &[&Value], tools: &Value| Chat {
         messages: messages.iter().map(|&message| message.clone()).collect(),
         tools: tools.clone(),
-        documents: Value::Null,
+        ..Chat::default()
     };
     vec![
         chat(&[&question], &Value::Null),

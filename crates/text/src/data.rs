@@ -1,132 +1,137 @@
-//! Reads as much of a data file as is needed, in UTF-8, or in UTF-16 with a byte-order mark.
+//! The files that one name for data stands for: a file, a folder, a pattern, or some files of a repository.
 
-use std::fmt;
-use std::io::{BufReader, Read};
-use std::ops::ControlFlow;
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde::Deserialize;
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
-use serde_json::Value;
+use globset::GlobBuilder;
+use narrowcast_checkpoint::Store;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::Error;
+use crate::formats::has_data_extension;
 
-/// The most bytes that are read of a file of records.
-const MAX_BYTES: u64 = 1 << 30;
-/// A character has up to four bytes in UTF-8, so a cut through one leaves up to three.
-const MAX_CUT_CHARACTER_BYTES: usize = 3;
+const PATTERN_SYMBOLS: [char; 4] = ['*', '?', '[', '{'];
+/// The most entries that are looked at under a folder.
+const MAX_ENTRIES: usize = 1_000_000;
+/// What lies beside data without being any, by its name up to the first dot.
+const SIDE_FILES: [&str; 6] = ["readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state"];
 
-pub(crate) enum DataFormat {
-    Plain,
-    Records,
+/// Files that are read one after another, as if they were one.
+pub struct Data {
+    /// As messages name it.
+    pub name: String,
+    /// What the user should know about the choice of files.
+    pub warnings: Vec<String>,
+    pub(crate) files: Vec<PathBuf>,
+    /// Where the files are, unless they are paths on this machine.
+    pub(crate) store: Option<Box<dyn Store>>,
 }
 
-impl DataFormat {
-    /// Goes by the file's extension.
-    pub fn of(path: &Path) -> Result<Self, Error> {
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        match extension.as_str() {
-            "jsonl" | "json" | "ndjson" | "jsonlines" => Ok(Self::Records),
-            "csv" | "tsv" | "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" | "pt" | "npy" | "pdf"
-            | "docx" | "xlsx" => {
-                let problem = format!("is a .{extension} file, which is not read. Save it as plain text or as .jsonl");
-                Err(Error::invalid(path.display().to_string(), problem))
-            }
-            _ => Ok(Self::Plain),
+impl Data {
+    /// A file, the data files under a folder, or the files that match a pattern. An existing path is never a pattern.
+    pub fn local(path: &Path) -> Result<Self, Error> {
+        let mut data = Self { name: path.display().to_string(), warnings: Vec::new(), files: Vec::new(), store: None };
+        if path.is_dir() {
+            data.add_folder(path)?;
+        } else if path.symlink_metadata().is_err() && data.name.contains(PATTERN_SYMBOLS) {
+            data.add_matches(path)?;
+        } else {
+            data.files.push(path.to_owned());
+        }
+        Ok(data)
+    }
+
+    /// Some files of a repository.
+    pub fn in_store(name: String, store: Box<dyn Store>, files: Vec<PathBuf>) -> Self {
+        Self { name, warnings: Vec::new(), files, store: Some(store) }
+    }
+
+    /// Its files, unless they are a repository's.
+    pub fn local_files(&self) -> &[PathBuf] {
+        if self.store.is_some() { &[] } else { &self.files }
+    }
+
+    /// The hashes of a repository's files.
+    pub fn known_hashes(&self) -> Vec<Option<&str>> {
+        let Some(store) = &self.store else { return Vec::new() };
+        self.files.iter().map(|file| store.known_hash(&file.to_string_lossy())).collect()
+    }
+
+    pub(crate) fn open(&self, file: &Path) -> Result<File, Error> {
+        match &self.store {
+            Some(store) => store.open(&file.to_string_lossy()),
+            None => File::open(file).map_err(Error::reading(file)),
         }
     }
-}
 
-pub(crate) struct DecodedText {
-    /// Every line ends in `\n`.
-    pub text: String,
-    /// Whether the input ended before the limit.
-    pub is_whole: bool,
-}
-
-fn utf8(bytes: impl Read) -> impl Read {
-    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
-}
-
-/// Reads up to `limit` bytes of text.
-pub(crate) fn decode(from: impl Read, limit: u64, name: &str) -> Result<DecodedText, Error> {
-    let mut bytes = Vec::new();
-    utf8(from).take(limit).read_to_end(&mut bytes).map_err(Error::reading(Path::new(name)))?;
-    let is_whole = (bytes.len() as u64) < limit;
-    let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let undecoded_bytes = bytes.len() - text.len();
-    let tolerated_bytes = if is_whole { 0 } else { MAX_CUT_CHARACTER_BYTES };
-    let first_invalid = (undecoded_bytes > tolerated_bytes).then_some(text.len());
-    if let Some(at) = text.find('\0').or(first_invalid) {
-        let line = text[..at].matches('\n').count() + 1;
-        let problem = format!("is not UTF-8 text at line {line}. Save it as UTF-8");
-        return Err(Error::invalid(name, problem));
-    }
-    Ok(DecodedText { text: text.replace("\r\n", "\n").replace('\r', "\n"), is_whole })
-}
-
-/// Gives `take` each record of JSON Lines, of a JSON list, or of any run of such values, until it breaks.
-pub(crate) fn each_record(
-    from: impl Read,
-    name: &str,
-    take: &mut dyn FnMut(Value) -> ControlFlow<()>,
-) -> Result<(), Error> {
-    let mut limited = utf8(from).take(MAX_BYTES);
-    let mut parser = serde_json::Deserializer::from_reader(BufReader::new(&mut limited));
-    let mut stopped = false;
-    let mut outcome = Ok(());
-    while outcome.is_ok() && parser.end().is_err() {
-        outcome = parser.deserialize_any(RecordVisitor { take, stopped: &mut stopped });
-    }
-    drop(parser);
-    if stopped {
-        return Ok(());
-    }
-    if limited.limit() == 0 {
-        return Err(Error::invalid(name, format!("is over the limit of {MAX_BYTES} bytes. Pass --sequences")));
-    }
-    match outcome {
-        Err(error) if error.is_io() => Err(Error::reading(Path::new(name))(error.into())),
-        Err(error) => Err(Error::invalid(name, format!("is not JSON in UTF-8: {error}. Correct it there"))),
-        Ok(()) => Ok(()),
-    }
-}
-
-/// Hands records over as they are parsed, so that a long list is never in memory whole.
-struct RecordVisitor<'a, 'b> {
-    take: &'a mut (dyn FnMut(Value) -> ControlFlow<()> + 'b),
-    stopped: &'a mut bool,
-}
-
-impl RecordVisitor<'_, '_> {
-    fn give<E: de::Error>(&mut self, record: Value) -> Result<(), E> {
-        *self.stopped = (self.take)(record).is_break();
-        // An error is the only way to make the parser stop within a list.
-        if *self.stopped { Err(E::custom("the reader has enough")) } else { Ok(()) }
-    }
-}
-
-impl<'de> Visitor<'de> for RecordVisitor<'_, '_> {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a record or a list of records")
+    /// One of its files, as messages name it.
+    pub(crate) fn describe(&self, file: &Path) -> String {
+        let name = file.display().to_string();
+        self.store.as_ref().map_or(name.clone(), |store| store.describe(&name))
     }
 
-    fn visit_str<E: de::Error>(mut self, text: &str) -> Result<(), E> {
-        self.give(text.into())
+    fn add_folder(&mut self, folder: &Path) -> Result<(), Error> {
+        let mut files = files_under(folder, usize::MAX)?;
+        files.retain(|file| !is_side_file(file));
+        let (data, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| has_data_extension(file));
+        if data.is_empty() {
+            let advice = if others.iter().any(|file| file.extension().is_some_and(|ending| ending == "arrow")) {
+                "Save the dataset with to_parquet"
+            } else {
+                "Name other files with a pattern, such as 'FOLDER/**/*.md'"
+            };
+            return Err(Error::invalid(&self.name, format!("holds no Parquet, JSON, CSV or .txt file. {advice}")));
+        }
+        if let Some(first) = others.first() {
+            let count = others.len();
+            self.warnings.push(format!("files that are not data are left out: {count}, such as {}", first.display()));
+        }
+        self.files = data;
+        Ok(())
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, map: A) -> Result<(), A::Error> {
-        self.give(Value::deserialize(MapAccessDeserializer::new(map))?)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
-        while let Some(record) = list.next_element()? {
-            self.give(record)?;
+    fn add_matches(&mut self, pattern: &Path) -> Result<(), Error> {
+        let is_fixed = |folder: &&Path| folder.is_dir() || *folder == "";
+        let root = pattern.ancestors().find(is_fixed).unwrap_or(Path::new(""));
+        let rest = pattern.strip_prefix(root).expect("an ancestor is a prefix");
+        let text = rest.to_string_lossy();
+        let glob = GlobBuilder::new(&text).literal_separator(true).build();
+        let glob = glob.map_err(|error| Error::invalid(&self.name, format!("is no file, and no pattern: {error}")))?;
+        let matcher = glob.compile_matcher();
+        let depth = if text.contains("**") { usize::MAX } else { rest.components().count() };
+        let folder = if root == "" { Path::new(".") } else { root };
+        for file in files_under(folder, depth)? {
+            let relative = file.strip_prefix(folder).expect("it was found there");
+            if matcher.is_match(relative) {
+                self.files.push(root.join(relative));
+            }
+        }
+        if self.files.is_empty() {
+            return Err(Error::invalid(&self.name, "matches no file. Check the path"));
         }
         Ok(())
     }
+}
+
+/// In the order of their names, without hidden ones.
+fn files_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>, Error> {
+    let is_shown = |entry: &DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
+    let entries = WalkDir::new(folder).max_depth(depth).follow_links(true).sort_by_file_name();
+    let mut files = Vec::new();
+    for (number, entry) in entries.into_iter().filter_entry(is_shown).enumerate() {
+        if number == MAX_ENTRIES {
+            let problem = format!("is over the limit of {MAX_ENTRIES} entries. Name a smaller folder");
+            return Err(Error::invalid(folder.display().to_string(), problem));
+        }
+        let entry = entry.map_err(|error| Error::reading(folder)(error.into()))?;
+        if entry.file_type().is_file() {
+            files.push(entry.into_path());
+        }
+    }
+    Ok(files)
+}
+
+fn is_side_file(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.split('.').next().is_some_and(|stem| SIDE_FILES.contains(&stem))
 }

@@ -1,6 +1,6 @@
 //! The files of a model that decide how text becomes tokens.
 
-use narrowcast_checkpoint::{Store, is_tokenizer, read_json};
+use narrowcast_checkpoint::{Store, is_tokenizer, read_json, read_large_json};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -10,7 +10,7 @@ pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TIKTOKEN: &str = "tiktoken.model";
 pub(crate) const SETTINGS: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
@@ -52,6 +52,6 @@ pub fn last_added_token(store: &dyn Store) -> Result<Option<u32>, Error> {
     if !store.files().contains_key(TOKENIZER) {
         return Ok(None);
     }
-    let AddedTokens { added_tokens } = read_json(store, TOKENIZER)?;
+    let AddedTokens { added_tokens } = read_large_json(store, TOKENIZER)?;
     Ok(added_tokens.iter().map(|token| token.id).max())
 }

@@ -1,8 +1,10 @@
 //! Sequences of tokens, and the limits on how many a run takes.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::Error;
+use crate::record::LISTED_KEYS;
+use crate::{Columns, Error};
 
 /// The most tokens in a run.
 pub const MAX_TOKENS: usize = 1 << 22;
@@ -10,23 +12,41 @@ pub const MAX_TOKENS: usize = 1 << 22;
 pub const MAX_SEQUENCES: usize = 1 << 16;
 
 /// How much of the data to take.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Selection {
-    /// The first so many sequences, or all.
+    /// So many sequences, or all.
     pub sequences: Option<usize>,
     /// The most tokens in one. Otherwise plain text is cut every 512, and records stay whole.
     pub length: Option<usize>,
+    /// Draws the sequences at random. Otherwise they are the first.
+    pub seed: Option<u64>,
+    /// The columns that hold the records, where they have other names than the usual ones.
+    pub columns: Columns,
 }
 
 impl Selection {
-    /// Refuses numbers past the limits, in the words of the flags.
-    pub fn checked(sequences: Option<usize>, length: Option<usize>) -> Result<Self, String> {
+    /// Refuses numbers past the limits and malformed columns, in the words of the flags.
+    pub fn checked(
+        sequences: Option<usize>,
+        length: Option<usize>,
+        seed: Option<u64>,
+        columns: &[String],
+    ) -> Result<Self, String> {
         for (flag, value, limit) in [("--sequences", sequences, MAX_SEQUENCES), ("--length", length, MAX_TOKENS)] {
             if let Some(value) = value.filter(|value| !(1..=limit).contains(value)) {
                 return Err(format!("{flag} {value} is not from 1 to {limit}"));
             }
         }
-        Ok(Self { sequences, length })
+        Ok(Self { sequences, length, seed, columns: Columns::parse(columns)? })
+    }
+
+    /// Refuses a column that none of the samples has, since their records were then read from some other.
+    pub fn check_columns(&self, samples: &[Sample]) -> Result<(), Error> {
+        let found: BTreeSet<_> = samples.iter().flat_map(|sample| &sample.columns).collect();
+        let Some(missing) = self.columns.missing(&found) else { return Ok(()) };
+        let names = Vec::from_iter(samples.iter().map(|sample| sample.name.as_str())).join(" and ");
+        let listed = Vec::from_iter(found.iter().take(LISTED_KEYS));
+        Err(Error::invalid(names, format!("has no column {missing:?}, but {listed:?}. Correct --column")))
     }
 }
 
@@ -54,6 +74,10 @@ pub struct Sample {
     pub lost_turns: usize,
     /// How many records were longer than the length.
     pub cut_records: usize,
+    /// How many records were empty, and were skipped.
+    pub empty_records: usize,
+    /// The names of the first record's columns, and those of the user's that any record has.
+    pub columns: BTreeSet<String>,
     /// How many built-in chats went in as plain text, for want of a template that takes them.
     pub plain_chats: usize,
     /// What the user should know about the data.

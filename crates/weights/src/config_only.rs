@@ -3,7 +3,7 @@
 use narrowcast_arch::{Config, ExpertStorage, Family, Parameter, Role, TensorSpec};
 use narrowcast_checkpoint::{CONFIG, Checkpoint, Dtype, Span, Store, Tensor, read_json};
 
-use crate::{Error, Model, Weight};
+use crate::{AsSaved, Error, Model, Weight};
 
 /// Far beyond any model, and low enough that no sum of sizes overflows.
 const MAX_VALUES: u128 = 1 << 50;
@@ -54,6 +54,7 @@ impl<'a> Model<'a> {
             dropped: Vec::new(),
             quantization: None,
             stacked_experts: false,
+            as_saved: AsSaved::default(),
         })
     }
 }

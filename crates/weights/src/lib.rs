@@ -18,9 +18,11 @@
 //! ```
 
 mod adapter;
+mod as_saved;
 mod band;
 mod config_only;
 pub mod conventions;
+mod drafts;
 mod error;
 mod form;
 mod kv_scales;
@@ -34,6 +36,7 @@ mod verbatim;
 mod weight;
 
 pub use adapter::Merge;
+pub use as_saved::AsSaved;
 pub use band::{Band, Scratch};
 pub use conventions::{Convention, QuantizationConfig};
 pub use error::Error;

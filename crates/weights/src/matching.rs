@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use narrowcast_arch::{Architecture, Config, Family, Role, Site, TensorSpec, guess_role};
-use narrowcast_checkpoint::{Checkpoint, element_of};
+use narrowcast_checkpoint::{Checkpoint, element_of, nearest_name};
 
 use crate::conventions::QuantizationConfig;
 use crate::pairing::{self, Paired};
-use crate::{Error, Weight, stacks};
+use crate::{AsSaved, Error, Weight, as_saved, stacks};
 
 /// What other quantizers store beside the scales of keys and values.
 const ATTENTION_STATISTICS: [&str; 7] =
@@ -26,6 +26,7 @@ pub struct Dropped {
 pub(crate) fn match_tensors(
     checkpoint: &Checkpoint,
     known: Option<(&Family, &Architecture)>,
+    as_saved: &AsSaved,
     quantization: Option<&QuantizationConfig>,
 ) -> Result<(Vec<Weight>, Vec<Dropped>), Error> {
     let architecture = known.map(|(_, architecture)| architecture);
@@ -40,10 +41,10 @@ pub(crate) fn match_tensors(
         } else if let Some(reason) = reason_to_drop(&paired.name, known.is_some()) {
             dropped.push(Dropped { name: paired.name, reason });
         } else if let Some((family, _)) = known {
-            let renamed = Paired { name: (family.published_name)(&paired.name), ..paired };
+            let renamed = Paired { name: as_saved.published_name(Some(family), &paired.name), ..paired };
             stacks::unstack(family, experts, renamed, &mut found).map_err(fault)?;
         } else {
-            found.push(paired);
+            found.push(Paired { name: as_saved.published_name(None, &paired.name), ..paired });
         }
     }
     let mut unmatched = Unmatched::new(checkpoint, found)?;
@@ -100,16 +101,20 @@ impl<'a> Unmatched<'a> {
         // transformers drops the draft layers when it saves, and leaves the config as it was.
         let has_drafts = specs.iter().any(|spec| spec.site.draft && self.by_name.contains_key(&spec.name));
         let mut weights = Vec::with_capacity(specs.len());
-        for spec in specs {
+        let mut specs = specs.into_iter();
+        while let Some(spec) = specs.next() {
             let Some(paired) = self.by_name.remove(&spec.name) else {
-                if spec.optional || (spec.site.draft && !has_drafts) {
+                let is_absent_head = spec.role == Role::Head && as_saved::is_headless(self.checkpoint);
+                if spec.optional || is_absent_head || (spec.site.draft && !has_drafts) {
                     continue;
                 }
                 let advice = match spec.role {
                     Role::Head => "If the head is the embedding, set tie_word_embeddings to true",
                     _ => "Use the config and shards of one model",
                 };
-                let problem = format!("describes a model with tensor {}, which no shard holds. {advice}", spec.name);
+                let nearest = self.nearest_to(&spec.name, specs);
+                let problem =
+                    format!("describes a model with tensor {}, which no shard holds{nearest}. {advice}", spec.name);
                 return Err(Error::config(self.checkpoint, problem));
             };
             let stored = &self.checkpoint.tensors[paired.source];
@@ -127,6 +132,18 @@ impl<'a> Unmatched<'a> {
             weights.push(self.weight(spec, paired));
         }
         Ok(weights)
+    }
+
+    /// Names the stored tensor that is most like a missing one. Those that have no other place come first.
+    fn nearest_to(&mut self, missing: &str, further_specs: impl Iterator<Item = TensorSpec>) -> String {
+        for spec in further_specs {
+            self.by_name.remove(&spec.name);
+        }
+        let stored = &self.checkpoint.tensors;
+        if self.by_name.is_empty() {
+            return nearest_name(missing, stored.iter().map(|tensor| tensor.name.as_str()));
+        }
+        nearest_name(missing, self.by_name.values().map(|paired| stored[paired.source].name.as_str()))
     }
 
     /// safetensors' `save_model` keeps one name of a shared tensor, and that can be the head's.

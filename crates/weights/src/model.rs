@@ -6,7 +6,7 @@ use narrowcast_codec::Component;
 
 use crate::conventions::QuantizationConfig;
 use crate::matching::{Dropped, match_tensors};
-use crate::{Error, Weight, pairing};
+use crate::{AsSaved, Error, Weight, as_saved, drafts, pairing};
 
 /// A module has at most this many tensors after its codes.
 const NEIGHBOURS: usize = 8;
@@ -27,6 +27,8 @@ pub struct Model<'a> {
     pub quantization: Option<QuantizationConfig>,
     /// Whether routed experts are stored in 3-D stacks.
     pub stacked_experts: bool,
+    /// What its trainer left in it.
+    pub as_saved: AsSaved,
 }
 
 impl<'a> Model<'a> {
@@ -42,22 +44,30 @@ impl<'a> Model<'a> {
 
     /// Refuses a checkpoint that may be sound, but is quantized in a way that cannot be read.
     pub fn check_format(checkpoint: &Checkpoint) -> Result<(), Error> {
-        read_quantization(checkpoint)?;
+        if !as_saved::has_stale_quantization(checkpoint) {
+            read_quantization(checkpoint)?;
+        }
         pairing::refuse_foreign(checkpoint)
     }
 
     /// The model of files that are already open, without any adapter.
-    pub fn of(checkpoint: Checkpoint<'a>) -> Result<Self, Error> {
+    pub fn of(mut checkpoint: Checkpoint<'a>) -> Result<Self, Error> {
+        drafts::refuse(&checkpoint)?;
         let config = Config(&checkpoint.config);
         let fault = |error| Error::config(&checkpoint, error);
         let family = Family::of(config).map_err(fault)?;
         let architecture = family.map(|family| family.architecture(config)).transpose().map_err(fault)?;
+        let as_saved = AsSaved::read(&mut checkpoint, family);
+        if as_saved.is_bare_backbone && architecture.as_ref().is_some_and(|known| !known.tied) {
+            as_saved::declare_headless(&mut checkpoint);
+        }
         let quantization = read_quantization(&checkpoint)?;
-        let (weights, dropped) = match_tensors(&checkpoint, family.zip(architecture.as_ref()), quantization.as_ref())?;
+        let known = family.zip(architecture.as_ref());
+        let (weights, dropped) = match_tensors(&checkpoint, known, &as_saved, quantization.as_ref())?;
         let is_stacked =
             |weight: &Weight| weight.spec.site.expert.is_some() && checkpoint.tensors[weight.source].shape.len() > 2;
         let stacked_experts = weights.iter().any(is_stacked);
-        Ok(Self { checkpoint, family, architecture, weights, dropped, quantization, stacked_experts })
+        Ok(Self { checkpoint, family, architecture, weights, dropped, quantization, stacked_experts, as_saved })
     }
 
     /// The group of matrices that engines fuse one of this role with.
@@ -87,6 +97,11 @@ impl<'a> Model<'a> {
     pub fn head(&self) -> Option<&Weight> {
         let role = if self.architecture.as_ref()?.tied { Role::Embedding } else { Role::Head };
         self.outside_layers(role)
+    }
+
+    /// Whether it is a backbone that has no head at all, and so gives embeddings but no logits.
+    pub fn is_headless(&self) -> bool {
+        as_saved::is_headless(&self.checkpoint)
     }
 
     /// Leaves some weights out, with the reason.

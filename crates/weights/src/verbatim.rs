@@ -17,7 +17,7 @@ impl Model<'_> {
             .collect();
         let verbatim = |source: usize, like: &TensorSpec| {
             let tensor = &stored[source];
-            let name = self.family.map_or(tensor.name.clone(), |family| (family.published_name)(&tensor.name));
+            let name = self.as_saved.published_name(self.family, &tensor.name);
             let spec = TensorSpec { name, shape: tensor.shape.clone(), ..like.clone() };
             Weight::unquantized(spec, source, tensor.dtype, tensor.span)
         };

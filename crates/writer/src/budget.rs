@@ -3,6 +3,7 @@
 use bytesize::ByteSize;
 use narrowcast_checkpoint::Tile;
 use narrowcast_plan::Plan;
+use serde_json::Value;
 
 use crate::Error;
 use crate::piece::pieces;
@@ -11,8 +12,16 @@ const MIB: u64 = 1 << 20;
 const DEFAULT_LIMIT: u64 = 384 * MIB;
 /// The program, its threads' stacks, and the buffers of downloads and copies.
 const BASE_BYTES: u64 = 24 * MIB;
-/// The names and records that are kept for each stored tensor, as measured on a model with 70,000 of them.
-const BYTES_PER_TENSOR: u64 = 1200;
+/// The names and records that are kept for each weight, and for each tensor that is read or written. They were measured
+/// on models with 140,000 weights, while a checkpoint is replaced, which takes the most.
+const BYTES_PER_WEIGHT: u64 = 2400;
+const BYTES_PER_TENSOR: u64 = 450;
+/// A weight is stored as at most its codes, its scales and the scale of its input.
+const MAX_TENSORS_PER_WEIGHT: u64 = 3;
+/// A parsed value of the config, in each of the copies that a conversion holds.
+const BYTES_PER_CONFIG_VALUE: u64 = 600;
+/// So few take little to plan, and the plan then gives the exact need.
+const TENSORS_PLANNED_ANYWAY: u64 = 10_000;
 /// A shard is written at about a gigabyte a second, so this many saturate any disk.
 const MAX_CONCURRENT_SHARDS: usize = 16;
 /// One shard is in progress for every so many worker threads.
@@ -36,6 +45,17 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// Refuses a limit that the tables of so many stored tensors would pass, before they are built. Without the number
+    /// of `weights`, it assumes the fewest.
+    pub fn check_tables(tensors: u64, weights: Option<u64>, limit: u64) -> Result<(), Error> {
+        let weights = weights.unwrap_or(tensors / MAX_TENSORS_PER_WEIGHT);
+        let needed = BASE_BYTES + table_bytes(weights, tensors + weights);
+        if tensors.max(weights) > TENSORS_PLANNED_ANYWAY && needed > limit {
+            return Err(Error::Memory { allowed: ByteSize(limit), needed: ByteSize(needed.next_multiple_of(MIB)) });
+        }
+        Ok(())
+    }
+
     /// Without a `limit`, stays under 384 MiB unless the model's own tables and one piece need more.
     pub fn new(plan: &Plan, threads: usize, limit: Option<u64>) -> Result<Self, Error> {
         let costs = Costs::of(plan, threads);
@@ -85,14 +105,16 @@ impl Costs {
             }
             output_tensors += item.tensors().count();
         }
-        let tensors = plan.model.checkpoint.tensors.len().max(plan.model.weights.len()).max(output_tensors);
+        let tensors = plan.model.checkpoint.tensors.len() + output_tensors;
+        let config_values: u64 = plan.model.checkpoint.config.values().map(count_values).sum();
         let assemblies = &plan.model.checkpoint.assemblies;
         let tiles: usize = assemblies.iter().map(|assembly| assembly.tiles.capacity()).sum();
         let mapped = assemblies.iter().map(|assembly| assembly.mapped_bytes(largest_piece as usize)).max().unwrap_or(0);
         Self {
             fixed: BASE_BYTES
                 + (tiles * size_of::<Tile>()) as u64
-                + BYTES_PER_TENSOR * tensors as u64
+                + table_bytes(plan.model.weights.len() as u64, tensors as u64)
+                + BYTES_PER_CONFIG_VALUE * config_values
                 + (largest_scratch + mapped as u64) * threads as u64,
             per_shard: ITEMS_WITH_HELD_SCALES * largest_scales,
             per_piece: largest_piece,
@@ -102,5 +124,17 @@ impl Costs {
     /// One shard with so many pieces in flight.
     fn of_shard(&self, pieces: u64) -> u64 {
         self.per_shard + pieces * self.per_piece
+    }
+}
+
+fn table_bytes(weights: u64, tensors: u64) -> u64 {
+    BYTES_PER_WEIGHT * weights + BYTES_PER_TENSOR * tensors
+}
+
+fn count_values(value: &Value) -> u64 {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(fields) => fields.values().map(count_values).sum(),
+        _ => 0,
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CalibrationRecord {
-    /// The data file's name without its path, or `the built-in text`.
+    /// The names of the data without their paths, or `the built-in text`.
     pub data: String,
     /// A SHA-256 over the token ids, those held out included.
     pub fingerprint: String,
@@ -17,6 +17,9 @@ pub struct CalibrationRecord {
     pub tokens: u64,
     /// How many records were cut at the length.
     pub cut_records: u64,
+    /// How many records were empty, and were skipped.
+    #[serde(default)]
+    pub empty_records: u64,
     /// How many built-in chats went in as plain text, for want of a template that takes them.
     pub plain_chats: u64,
     /// How many sets of channels were rescaled.

@@ -34,8 +34,15 @@ impl Identity {
     }
 
     pub fn of(manifest: &Manifest) -> Self {
-        let Manifest { version, program, source, recipe, calibration, balance, .. } = manifest.clone();
-        Self { version, program, source, recipe, calibration, balance }
+        let Manifest { version, program, source, recipe, calibration, balance, .. } = manifest;
+        Self {
+            version: *version,
+            program: program.clone(),
+            source: source.clone(),
+            recipe: recipe.clone(),
+            calibration: calibration.clone(),
+            balance: balance.clone(),
+        }
     }
 
     /// Tells one conversion from another.

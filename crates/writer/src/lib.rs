@@ -55,7 +55,7 @@ pub use calibration::{CalibrationRecord, HeldOut};
 pub use closing::{Calibrated, Extras};
 pub use destination::{Destination, Replacement, Submission};
 pub use error::Error;
-pub use folder::{Space, check_apart, foreign_entry, read_document};
+pub use folder::{Sources, Space, check_apart, foreign_entry, read_document};
 pub use job::{Ended, Job};
 pub use manifest::{FileRecord, Manifest, PROGRAM, SourceRecord, TensorRecord, VERSION as MANIFEST_VERSION};
 pub use observer::Observer;

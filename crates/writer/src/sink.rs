@@ -1,10 +1,11 @@
 //! Writes a file of the output, and hashes it on the way.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{AtomicFile, Stamp};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, FileRecord};
@@ -70,6 +71,16 @@ impl Sink {
         self.writer.write(bytes)
     }
 
+    /// Writes indented JSON as it is made, since a manifest's text would take as much memory as the plan.
+    pub fn write_json(&mut self, document: &impl Serialize) -> Result<(), Error> {
+        let mut text = BufWriter::with_capacity(CHUNK_BYTES, SinkStream(self));
+        let written = serde_json::to_writer_pretty(&mut text, document).map_err(io::Error::from);
+        let written = written.and_then(|()| text.write_all(b"\n")).and_then(|()| text.flush());
+        // Dropping the buffer would try a failed write again.
+        let (SinkStream(sink), _) = text.into_parts();
+        written.map_err(|error| error.downcast().unwrap_or_else(Error::writing(&sink.writer.target)))
+    }
+
     /// For hashing on one thread and writing on another. Both halves must be given the same bytes.
     pub fn halves(&mut self) -> (&mut Sha256, &mut Writer) {
         (&mut self.hasher, &mut self.writer)
@@ -89,6 +100,18 @@ impl Sink {
         let sha256 = hex::encode(self.hasher.finalize());
         let record = FileRecord { name: self.name, bytes: written, sha256, source_digest: None };
         Ok((record, Stamp::of(&metadata)))
+    }
+}
+
+struct SinkStream<'a>(&'a mut Sink);
+
+impl Write for SinkStream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).map(|()| bytes.len()).map_err(io::Error::other)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

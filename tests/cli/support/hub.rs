@@ -1,6 +1,9 @@
 //! A Hub on the loopback interface, which serves one repository and fails on request.
 
 use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -29,6 +32,8 @@ pub enum Answer {
     Half,
     Corrupt,
     IgnoringRange,
+    /// A status with headers.
+    With(u16, Vec<(&'static str, String)>),
 }
 
 pub struct Hub {
@@ -37,7 +42,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    /// Serves `files` as `org/model`. `answer` also gets the number of earlier downloads of the same file.
+    /// Serves `files` as the model `org/model` and as the dataset `org/data`. `answer` also gets the number of earlier downloads of the same file.
     pub fn serve(
         files: BTreeMap<String, Vec<u8>>,
         answer: impl Fn(&Seen, usize) -> Answer + Send + Sync + 'static,
@@ -81,9 +86,18 @@ struct State<'a> {
 type Reply = Response<std::io::Cursor<Vec<u8>>>;
 
 impl State<'_> {
-    fn respond(&self, request: Request) {
+    fn respond(&self, mut request: Request) {
         let url = request.url().replace("%20", " ");
-        let reply = if ["main", "refs%2Fpr%2F1", COMMIT]
+        let url =
+            url.replace("/api/datasets/org/data", "/api/models/org/model").replace("/datasets/org/data", "/org/model");
+        let reply = if url == "/oauth/token" {
+            let mut form = String::new();
+            request.as_reader().read_to_string(&mut form).unwrap();
+            assert!(form.contains("grant_type=refresh_token&refresh_token=first"), "{form}");
+            Response::from_string(
+                json!({"access_token": "fresh", "refresh_token": "second", "expires_in": 999_999}).to_string(),
+            )
+        } else if ["main", "refs%2Fpr%2F1", COMMIT]
             .iter()
             .any(|name| url == format!("/api/models/org/model/revision/{name}"))
         {
@@ -140,10 +154,54 @@ impl State<'_> {
         match (self.answer)(&seen, earlier) {
             Answer::Normal => {}
             Answer::Status(status) => return Response::from_string("an error page").with_status_code(status),
+            Answer::With(status, headers) => {
+                let reply = Response::from_string("").with_status_code(status);
+                let add = |reply: Reply, (name, value)| {
+                    reply.with_header(Header::from_bytes::<&str, String>(name, value).unwrap())
+                };
+                return headers.into_iter().fold(reply, add);
+            }
             Answer::Half => body.truncate(body.len() / 2),
             Answer::Corrupt => *body.last_mut().unwrap() ^= 1,
             Answer::IgnoringRange => return Response::from_data(data.clone()),
         }
         Response::from_data(body).with_status_code(status)
     }
+}
+
+/// Speaks SOCKS 5 and HTTP's `CONNECT`, and leads every connection to `hub`. Gives its address and a count of them.
+pub fn proxy_to(hub: &Hub) -> (String, Arc<AtomicUsize>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let connections = Arc::new(AtomicUsize::new(0));
+    let counter = connections.clone();
+    let target = hub.server.server_addr().to_string();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            counter.fetch_add(1, Ordering::SeqCst);
+            let server = TcpStream::connect(&target).unwrap();
+            thread::spawn(move || tunnel(&client, &server));
+        }
+    });
+    (address, connections)
+}
+
+fn tunnel(mut client: &TcpStream, mut server: &TcpStream) -> io::Result<()> {
+    let mut greeting = [0; 1024];
+    let mut length = client.read(&mut greeting)?;
+    if greeting[0] == 5 {
+        client.write_all(&[5, 0])?;
+        assert!(client.read(&mut greeting)? > 0);
+        client.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+    } else {
+        while !greeting[..length].ends_with(b"\r\n\r\n") {
+            length += client.read(&mut greeting[length..])?;
+        }
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+    }
+    thread::scope(|scope| {
+        scope.spawn(move || io::copy(&mut server, &mut client));
+        io::copy(&mut client, &mut server).ok();
+        server.shutdown(Shutdown::Both)
+    })
 }

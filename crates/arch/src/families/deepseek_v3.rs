@@ -3,7 +3,7 @@
 use super::common;
 use crate::architecture::{Architecture, DraftLayer};
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
 use crate::forward::routing::Routing;
@@ -24,6 +24,7 @@ pub(super) const FAMILY: Family = Family {
     default_positions: 4096,
     // Latent attention has no key or value projection that its query could be fused with.
     fusion_groups: &[FusionGroup::LATENTS, FusionGroup::GATE_UP, FusionGroup::SHARED_GATE_UP, FusionGroup::EXPERTS],
+    tokenizer: TokenizerChoice::FileAlone,
     ..Family::new("deepseek_v3", "DeepseekV3ForCausalLM", |config| architecture(config, None))
 };
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::common;
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rules::{ForwardRules, read_activation};
 use crate::forward::settings::{Activation, ForwardSettings};
@@ -22,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
         ..ForwardRules::USUAL
     },
     default_positions: 8192,
+    tokenizer: TokenizerChoice::Named(Some("GemmaTokenizer")),
     ..Family::new("gemma2", "Gemma2ForCausalLM", |config| architecture(config, GENERATION))
 };
 

@@ -6,7 +6,7 @@
 use super::gemma2::{self, Generation};
 use crate::architecture::{Architecture, OuterModules, VisionTower};
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
 use crate::forward::rules::ForwardRules;
@@ -22,6 +22,7 @@ pub(super) const TEXT_ONLY: Family = Family {
         ..gemma2::FAMILY.forward
     },
     default_positions: 131_072,
+    tokenizer: TokenizerChoice::Named(Some("GemmaTokenizer")),
     ..Family::new("gemma3_text", "Gemma3ForCausalLM", |config| gemma2::architecture(config, GENERATION))
 };
 

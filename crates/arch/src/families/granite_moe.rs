@@ -3,7 +3,7 @@
 use super::{common, mixtral};
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::{ExpertStorage, Family, renamed};
+use crate::family::{ExpertStorage, Family, TokenizerChoice, renamed};
 use crate::forward::fields::Fields;
 use crate::forward::routing;
 use crate::forward::rules::ForwardRules;
@@ -19,6 +19,7 @@ pub(super) const FAMILY: Family = Family {
     },
     published_name,
     expert_storage: ExpertStorage::StackedUnlessQuantized(["input_linear.weight", "output_linear.weight"]),
+    tokenizer: TokenizerChoice::FileAlone,
     ..Family::new("granitemoe", "GraniteMoeForCausalLM", architecture)
 };
 

@@ -6,8 +6,13 @@ use crate::family::{Family, TiktokenRules};
 pub(super) const FAMILY: Family = Family { model_type: "kimi_k2", needs_remote_code: true, ..deepseek_v3::FAMILY };
 
 /// The rules of Kimi's tokenizer, which is the one that is published as `tiktoken.model`.
-pub const TIKTOKEN: TiktokenRules =
-    TiktokenRules { split_pattern, chunk_chars: 400_000, longest_run: 25_000, special_ids: 256 };
+pub const TIKTOKEN: TiktokenRules = TiktokenRules {
+    class: "TikTokenTokenizer",
+    split_pattern,
+    chunk_chars: 400_000,
+    longest_run: 25_000,
+    special_ids: 256,
+};
 
 fn split_pattern() -> String {
     let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";

@@ -7,8 +7,7 @@ use crate::family::Family;
 use crate::layer::Block;
 use crate::layer::feed_forward::Mlp;
 
-pub(super) const FAMILY: Family =
-    Family { follows_gpt2_tokenizer_class: true, ..Family::new("llama", "LlamaForCausalLM", architecture) };
+pub(super) const FAMILY: Family = Family::new("llama", "LlamaForCausalLM", architecture);
 
 fn architecture(config: Config) -> Result<Architecture, Error> {
     let attention = common::attention(config, None)?;

@@ -3,7 +3,7 @@
 use super::common;
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::{Family, renamed};
+use crate::family::{Family, TokenizerChoice, renamed};
 use crate::forward::rotary::RotaryRules;
 use crate::forward::rules::ForwardRules;
 use crate::forward::{routing, windows};
@@ -20,6 +20,7 @@ pub(super) const FAMILY: Family = Family {
     },
     default_positions: 131_072,
     published_name,
+    tokenizer: TokenizerChoice::FileAlone,
     ..Family::new("mixtral", "MixtralForCausalLM", architecture)
 };
 

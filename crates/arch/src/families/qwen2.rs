@@ -3,7 +3,7 @@
 use super::common;
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rules::ForwardRules;
 use crate::forward::windows::{self, Windows};
@@ -13,6 +13,7 @@ use crate::layer::mixer::Attention;
 pub(super) const FAMILY: Family = Family {
     forward: ForwardRules { windows, ..ForwardRules::USUAL },
     default_positions: 32_768,
+    tokenizer: TokenizerChoice::Always("Qwen2Tokenizer"),
     ..Family::new("qwen2", "Qwen2ForCausalLM", architecture)
 };
 

@@ -3,12 +3,17 @@
 use super::{common, qwen2};
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::layer::Block;
 use crate::layer::mixer::Attention;
 
-pub(super) const FAMILY: Family =
-    Family { model_type: "qwen3", class: "Qwen3ForCausalLM", read_architecture: architecture, ..qwen2::FAMILY };
+pub(super) const FAMILY: Family = Family {
+    model_type: "qwen3",
+    class: "Qwen3ForCausalLM",
+    read_architecture: architecture,
+    tokenizer: TokenizerChoice::Named(Some("Qwen2Tokenizer")),
+    ..qwen2::FAMILY
+};
 
 fn architecture(config: Config) -> Result<Architecture, Error> {
     let attention = Attention { qk_norm: true, ..common::attention(config, Some(128))? };

@@ -3,7 +3,7 @@
 use super::{common, qwen2};
 use crate::architecture::Architecture;
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::routing::Routing;
 use crate::forward::rules::ForwardRules;
 use crate::forward::windows;
@@ -18,6 +18,7 @@ pub(super) const FAMILY: Family = Family {
         ..ForwardRules::USUAL
     },
     default_positions: 32_768,
+    tokenizer: TokenizerChoice::Named(Some("Qwen2Tokenizer")),
     ..Family::new("qwen3_moe", "Qwen3MoeForCausalLM", architecture)
 };
 

@@ -3,7 +3,7 @@
 use super::{common, qwen2, qwen3_moe};
 use crate::architecture::{Architecture, DraftLayer};
 use crate::config::{Config, Error};
-use crate::family::Family;
+use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
 use crate::forward::routing::{self, Routing};
@@ -27,6 +27,7 @@ pub(super) const FAMILY: Family = Family {
     default_positions: 32_768,
     // The config never mentions the draft layer that the release holds.
     declares_draft_layers: false,
+    tokenizer: TokenizerChoice::Named(Some("Qwen2Tokenizer")),
     ..Family::new("qwen3_next", "Qwen3NextForCausalLM", architecture)
 };
 

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 use self::include::Include;
 pub use self::names::{is_legal, is_read_by_loaders, is_tokenizer, is_weights};
+use crate::store::read_settings;
 use crate::store::refuse_lfs_pointer;
 use crate::{
     CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, SHARDED, Skipped, Store, json, local_paths, read_whole,
@@ -228,7 +229,7 @@ fn scan(store: &dyn Store, file: &str) -> Result<Scan, Error> {
         return Ok(Scan { rewritten, referenced: Vec::new() });
     }
     if names::is_settings(file) || file.ends_with("/config.json") {
-        return Ok(scan_settings(store, &read_whole(store, file)?));
+        return Ok(scan_settings(store, &read_settings(store, file)?));
     }
     if LFS_POINTER_SIZES.contains(&store.files()[file]) {
         refuse_lfs_pointer(store, file, &store.peek(file, 0..LFS_POINTER_SIZES.end)?)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use narrowcast_jobs::{ConvertOptions, Engine, Layout, Method, Part, Recipe, Scales, Scheme, read_recipe};
+use narrowcast_jobs::{ConvertOptions, Engine, Layout, Method, MixedData, Part, Recipe, Scales, Scheme, read_recipe};
 
 use super::choice::choice;
 use super::repack::PlacementArgs;
@@ -41,10 +41,19 @@ pub struct ConvertArgs {
     /// How values are rounded. gptq calibrates on text, and loses far less [default: rtn, or gptq with --calibration]
     #[arg(long, help_heading = "Calibration", value_parser = choice::<Method>())]
     method: Option<Method>,
-    /// Plain text, or .jsonl or .json records with text, input_ids or messages [default: the built-in text]
-    #[arg(long, value_name = "FILE", help_heading = "Calibration")]
-    calibration: Option<PathBuf>,
-    /// Calibrate on the first N sequences, and hold a few more out [default: 128, or all]
+    /// A file of Parquet, JSON lines, CSV or plain text; a folder or a quoted pattern; or a Hub dataset: org/name[:split]. Repeat it to mix several [default: the built-in text]
+    #[arg(long, value_name = "DATA", help_heading = "Calibration")]
+    calibration: Vec<PathBuf>,
+    /// Each --calibration's share of the sequences, in order, such as 3,1 [default: equal]
+    #[arg(long, value_name = "W,...", value_delimiter = ',', requires = "calibration", help_heading = "Calibration")]
+    weights: Vec<f64>,
+    /// Draw the sequences at random, with this seed [default: take the first]
+    #[arg(long, value_name = "N", help_heading = "Calibration")]
+    seed: Option<u64>,
+    /// The column that holds the text or the chats, or FIELD=COLUMN, such as user=question or assistant=answer. Repeatable
+    #[arg(long, value_name = "COLUMN", help_heading = "Calibration")]
+    column: Vec<String>,
+    /// Calibrate on N sequences, and hold a few more out [default: 128, or all]
     #[arg(long, value_name = "N", help_heading = "Calibration")]
     sequences: Option<usize>,
     /// The most tokens in a sequence [default: 512 for plain text; records stay whole]
@@ -118,9 +127,15 @@ impl ConvertArgs {
         recipe.ep = self.ep.or(recipe.ep);
         recipe.shard_size = self.shard_size.map(|size| size.as_u64()).or(recipe.shard_size);
         // --calibration implies GPTQ, unless the text may be there only to measure the KV cache's scales.
-        let implied_method = (self.calibration.is_some() && !self.kv_scales).then_some(Method::Gptq);
+        let implied_method = (!self.calibration.is_empty() && !self.kv_scales).then_some(Method::Gptq);
         recipe.method = self.method.or(implied_method).or(recipe.method);
-        recipe.calibration = self.calibration.or(recipe.calibration);
+        if !self.calibration.is_empty() {
+            set_data(&mut recipe, self.calibration, &self.weights)?;
+        }
+        recipe.seed = self.seed.or(recipe.seed);
+        if !self.column.is_empty() {
+            recipe.columns = self.column;
+        }
         recipe.sequences = self.sequences.or(recipe.sequences);
         recipe.length = self.length.or(recipe.length);
         if self.no_fold {
@@ -155,4 +170,20 @@ impl ConvertArgs {
         options.resources = self.resources.into();
         Ok(options)
     }
+}
+
+/// Replaces whatever data the recipe names.
+fn set_data(recipe: &mut Recipe, mut data: Vec<PathBuf>, weights: &[f64]) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        weights.is_empty() || weights.len() == data.len(),
+        "--weights has {} numbers for {} of --calibration. Give one for each",
+        weights.len(),
+        data.len()
+    );
+    recipe.calibration = if data.len() == 1 { data.pop() } else { None };
+    recipe.mix = data.into_iter().map(MixedData::new).collect();
+    for (source, &weight) in recipe.mix.iter_mut().zip(weights) {
+        source.weight = weight;
+    }
+    Ok(())
 }

@@ -106,10 +106,16 @@ struct ExportArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Text")]
 struct TextArgs {
-    /// Plain text, or .jsonl or .json records with text, input_ids or messages. Repeatable [default: the built-in text]
-    #[arg(long, value_name = "FILE")]
+    /// A file of Parquet, JSON lines, CSV or plain text; a folder or a quoted pattern; or a Hub dataset: org/name[:split]. Repeatable [default: the built-in text]
+    #[arg(long, value_name = "DATA")]
     text: Vec<PathBuf>,
-    /// Take only the first N sequences of each [default: all]
+    /// Draw the sequences at random, with this seed [default: take the first]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The column that holds the text or the chats, or FIELD=COLUMN, such as user=question or assistant=answer. Repeatable
+    #[arg(long, value_name = "COLUMN")]
+    column: Vec<String>,
+    /// Take only N sequences of each [default: all]
     #[arg(long, value_name = "N")]
     sequences: Option<usize>,
     /// The most tokens in a sequence [default: 512 for plain text; records stay whole]
@@ -123,6 +129,8 @@ impl From<TextArgs> for TextOptions {
         text.set_files(args.text);
         text.sequences = args.sequences;
         text.length = args.length;
+        text.seed = args.seed;
+        text.columns = args.column;
         text
     }
 }

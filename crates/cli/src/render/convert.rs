@@ -130,6 +130,7 @@ fn calibration(record: &CalibrationRecord) -> Vec<String> {
         format!("{} in {}, from {}", count(record.tokens, "token"), count(record.sequences, "sequence"), record.data);
     for (number, noun, treatment) in [
         (record.cut_records, "record", "cut"),
+        (record.empty_records, "empty record", "skipped"),
         (record.plain_chats, "chat", "read as plain text"),
         (record.folds, "site", "smoothed"),
     ] {

@@ -76,6 +76,9 @@ pub fn describe_text(text: &TextReport) -> String {
     if text.cut_records > 0 {
         line += &format!("; {} cut at --length", count(text.cut_records, "record"));
     }
+    if text.empty_records > 0 {
+        line += &format!("; {} skipped", count(text.empty_records, "empty record"));
+    }
     if text.plain_chats > 0 {
         line += &format!("; {} without a chat template", count(text.plain_chats, "chat"));
     }

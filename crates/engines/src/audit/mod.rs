@@ -42,11 +42,28 @@ fn findings(model: &Model, engine: Engine) -> Vec<Finding> {
     faults.extend(layers::contradictions(model, engine, &declaration));
     faults.extend(misnamed_embedding(model).filter(|_| engine.is_server()));
 
+    faults.extend(left_by_trainer(model));
+
     let missing = settings::needed_keys(model, engine).into_iter().filter(|needed| needed.without_it != Status::Loads);
     let missing = missing.map(|NeededKey { key, value, without_it }| {
         Finding::new(without_it, format!("config.json needs `{key}: {value}`. Add it"))
     });
     summarize(faults).into_iter().chain(missing).collect()
+}
+
+/// narrowcast reads past these, and engines do not.
+fn left_by_trainer(model: &Model) -> Vec<Fault> {
+    let fault = |subject: &str, problem: &str| Fault {
+        status: Status::Misreads,
+        subject: subject.to_owned(),
+        problem: format!("{problem}. `narrowcast convert` removes it"),
+    };
+    let wrapped = model.as_saved.wrapped(&model.checkpoint);
+    let mut faults = Vec::from_iter(wrapped.map(|tensor| fault(&tensor.name, "has a trainer's wrapper in its name")));
+    if model.as_saved.had_stale_quantization {
+        faults.push(fault("quantization_config", "is left over, and does not describe the tensors"));
+    }
+    faults
 }
 
 fn misnamed_embedding(model: &Model) -> Option<Fault> {

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use narrowcast_checkpoint::free_bytes;
 use narrowcast_checkpoint::{AtomicFile, Dtype, TensorFile, encode_header_with};
 
 use super::format::{KIND_KEY, VERSION, VERSION_KEY};
@@ -91,9 +92,7 @@ impl Output {
 /// Creates the file with its first bytes, if the disk has space for all of it.
 fn start_file(path: &Path, first_bytes: &[u8], total_bytes: u64) -> io::Result<AtomicFile> {
     let file = AtomicFile::create_beside(path)?;
-    let disk = rustix::fs::fstatvfs(file.file())?;
-    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-    if free < total_bytes {
+    if let Some(free) = free_bytes(file.path()).filter(|&free| free < total_bytes) {
         return Err(io::Error::other(format!("it takes {total_bytes} bytes and {free} are free")));
     }
     file.file().write_all_at(first_bytes, 0)?;

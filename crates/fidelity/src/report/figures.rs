@@ -15,6 +15,8 @@ pub struct TextReport {
     pub tokens: u64,
     /// How many records were cut at the length.
     pub cut_records: u64,
+    /// How many records were empty, and were skipped.
+    pub empty_records: u64,
     /// How many built-in chats went in as plain text, for want of a template that takes them.
     pub plain_chats: u64,
 }

@@ -27,12 +27,18 @@ impl Fingerprints {
         let gate = &job.gate;
         let hash =
             |file: &PathBuf| File::open(file).and_then(hash_file).map_err(narrowcast_checkpoint::Error::reading(file));
-        let text_hashes = gate.text.iter().map(hash).collect::<Result<Vec<_>, _>>()?;
+        let mut text_hashes = Vec::new();
+        for name in &gate.text {
+            let data = crate::data::open(name)?;
+            let local_hashes = data.local_files().iter().map(hash).collect::<Result<Vec<_>, _>>()?;
+            text_hashes.push(json!([local_hashes, data.known_hashes()]));
+        }
         // Recipes with other adapters share their source's folder of references.
         let adapter_versions =
             job.recipe.adapters.iter().map(|adapter| Source::open(adapter).map(|files| files_version(&files, &[])));
         let adapter_versions = adapter_versions.collect::<Result<Vec<_>, _>>()?;
-        let text = json!([PROGRAM, text_hashes, gate.sequences, gate.length, adapter_versions]);
+        let text =
+            json!([PROGRAM, text_hashes, gate.sequences, gate.length, gate.seed, gate.columns, adapter_versions]);
         let previous = gate.previous.as_ref().map(hash).transpose()?;
         let base = job.base.as_deref().map(source_version).transpose()?;
         Ok(Self { text: digest(&text), gate: digest(&json!([text, gate, previous, base])) })

@@ -14,7 +14,7 @@ const MAX_JOBS: usize = 10_000;
 /// The keys of [`RecipeExtras`].
 const EXTRA_KEYS: [&str; 3] = ["file", "sources", "verify"];
 /// The keys that a gate has and a recipe does not.
-const GATE_KEYS: [&str; 9] = [
+pub(super) const GATE_KEYS: [&str; 9] = [
     "max_kl",
     "min_top1",
     "max_tensor_error",
@@ -63,6 +63,15 @@ pub(super) struct JobGate {
     pub previous: Option<PathBuf>,
     pub sequences: Option<usize>,
     pub length: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    #[serde(
+        default,
+        alias = "column",
+        deserialize_with = "toml_file::one_or_many",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub columns: Vec<String>,
     pub activations: Option<bool>,
     #[serde(alias = "max-kl")]
     pub max_kl: Option<f64>,
@@ -250,8 +259,11 @@ impl JobGate {
     /// With what it leaves unset taken from `common`, and its paths starting beside `file`.
     fn over(&self, common: &Self, file: &Path) -> Self {
         let resolve = |path: &PathBuf| toml_file::resolve_path(file, path);
+        let texts = if self.text.is_empty() { &common.text } else { &self.text };
         Self {
-            text: if self.text.is_empty() { &common.text } else { &self.text }.iter().map(resolve).collect(),
+            text: texts.iter().map(|data| toml_file::resolve_data(file, data)).collect(),
+            seed: self.seed.or(common.seed),
+            columns: if self.columns.is_empty() { &common.columns } else { &self.columns }.clone(),
             previous: self.previous.as_ref().or(common.previous.as_ref()).map(resolve),
             sequences: self.sequences.or(common.sequences),
             length: self.length.or(common.length),

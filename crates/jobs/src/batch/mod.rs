@@ -5,6 +5,7 @@
 
 mod fingerprints;
 mod job_file;
+mod keys;
 mod options;
 mod references;
 mod report;

@@ -98,6 +98,8 @@ fn junit(report: &BatchReport) -> String {
     environment.add_template(JUNIT_FILE, include_str!("results.xml")).expect("a valid template");
     let template = environment.get_template(JUNIT_FILE).expect("it has been added");
     let xml = template.render(Serde(report)).expect("the template fits the report");
-    // XML cannot hold control characters at all.
-    xml.replace(|symbol: char| symbol.is_control() && symbol != '\n', " ") + "\n"
+    // XML cannot hold control characters at all, nor these two.
+    let is_forbidden =
+        |symbol: char| (symbol.is_control() && symbol != '\n') || matches!(symbol, '\u{fffe}' | '\u{ffff}');
+    xml.replace(is_forbidden, " ") + "\n"
 }

@@ -1,8 +1,10 @@
 //! The batch from end to end.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
+
+use narrowcast_writer::Sources;
 
 use super::job_file::{self, BatchJob};
 use super::steps::Steps;
@@ -50,8 +52,8 @@ fn validate(
     let mut pinned = HashMap::new();
     let mut planned = Vec::new();
     let mut problems = String::new();
-    let folders: Vec<_> =
-        jobs.iter_mut().flat_map(BatchJob::models).map(|model| model.clone()).filter(|model| model.exists()).collect();
+    let models: BTreeSet<_> = jobs.iter_mut().flat_map(BatchJob::models).map(|model| model.clone()).collect();
+    let folders = Sources::new(models.into_iter().filter(|model| model.exists()))?;
     for job in jobs.iter_mut() {
         let pin_once = |model: &mut PathBuf| {
             let outcome = pinned.entry(model.clone()).or_insert_with(|| pin(model).map_err(|error| error.to_string()));

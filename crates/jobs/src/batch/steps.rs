@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use narrowcast_checkpoint::local_paths;
 use narrowcast_engines::Status;
 use narrowcast_fidelity::{Stage, VerifyReport};
-use narrowcast_writer::{Destination, Manifest, Verification, check_apart, foreign_entry, read_document};
+use narrowcast_writer::{Destination, Manifest, Sources, Verification, foreign_entry, read_document};
 use serde_json::{Value, json};
 
 use super::fingerprints::{Fingerprints, source_version};
 use super::job_file::BatchJob;
-use super::{BatchOptions, BatchStage, JobReport, JobStatus, references, results};
+use super::{BatchOptions, BatchStage, JobReport, JobStatus, keys, references, results};
 use crate::Error;
 use crate::card::with_fidelity;
 use crate::convert::{ConvertOptions, ConvertReport, Progress, convert, convert_candidate};
@@ -26,16 +26,16 @@ pub(super) struct Steps<'a> {
 
 impl Steps<'_> {
     /// Fails on every problem that can be foreseen. `sources` are the folders that the batch reads.
-    pub fn validate(&self, sources: &[PathBuf]) -> Result<JobReport, Error> {
+    pub fn validate(&self, sources: &Sources) -> Result<JobReport, Error> {
         let job = self.job;
         let folder = self.folder();
         self.show("validating", 0, 1);
-        check_apart(&folder, sources.iter().cloned())?;
+        sources.check_apart(&folder)?;
         let mut conversion = self.convert_options();
         conversion.dry_run = true;
         // A real run hashes the folder when the job's turn comes.
         conversion.overwrite &= self.options.dry_run;
-        let planned = convert(&conversion, &|_| {})?;
+        let planned = convert(&conversion, &|_| {}).map_err(keys::of_recipe)?;
         if !self.options.overwrite
             && let Some(entry) = foreign_entry(&folder)
         {
@@ -45,7 +45,7 @@ impl Steps<'_> {
             );
             return Err(Error::output(problem));
         }
-        check_verifiable(&self.verify_options(&folder))?;
+        check_verifiable(&self.verify_options(&folder)).map_err(keys::of_gate)?;
         Ok(JobReport {
             name: job.name.clone(),
             source: job.source.display().to_string(),
@@ -69,7 +69,8 @@ impl Steps<'_> {
         let version = source_version(&self.job.source)?;
         let mut destination = Destination::gated(&self.folder());
         let show = |progress: Progress| self.show("converting", progress.done_bytes, progress.total_bytes);
-        let (converted, manifest) = convert_candidate(&self.convert_options(), &mut destination, &show)?;
+        let (converted, manifest) =
+            convert_candidate(&self.convert_options(), &mut destination, &show).map_err(keys::of_recipe)?;
         report.warnings = warnings(&converted);
 
         let fingerprints = Fingerprints::of(self.job)?;
@@ -111,7 +112,7 @@ impl Steps<'_> {
             let (workers, _) = self.options.resources.resolve()?;
             workers.install(|| destination.submit(manifest))?
         };
-        let mut measured = self.verify(destination.working_path(), version, fingerprints)?;
+        let mut measured = self.verify(destination.working_path(), version, fingerprints).map_err(keys::of_gate)?;
         let mut verdict = self.summarize(&measured, fingerprints);
         let replacement = destination.conclude(submitted, &mut verdict, with_fidelity)?;
         report.removed_files = replacement.removed;
@@ -214,6 +215,8 @@ impl Steps<'_> {
         options.text.set_files(gate.text.clone());
         options.text.sequences = gate.sequences;
         options.text.length = gate.length;
+        options.text.seed = gate.seed;
+        options.text.columns = gate.columns.clone();
         options.max_kl = gate.max_kl;
         options.min_top1 = gate.min_top1;
         options.max_tensor_error = gate.max_tensor_error;

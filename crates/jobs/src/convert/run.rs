@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
+use narrowcast_checkpoint::estimate_tensors;
 use narrowcast_codec::Kernels;
 use narrowcast_cuda::Installation;
 use narrowcast_plan::{Plan, adapt};
@@ -86,9 +87,9 @@ struct Conversion<'a> {
 
 impl Conversion<'_> {
     fn plan_and_write(&self, destination: &mut Destination) -> Result<(ConvertReport, Option<Manifest>), Error> {
-        let Self { options, source, workers, .. } = *self;
+        let Self { options, source, .. } = *self;
         let output = &options.output;
-        let mut model = workers.install(|| source.model())?;
+        let mut model = self.open_model()?;
         let tie_warning = self.untie_trained_head(&mut model)?;
         let plan = match self.kind {
             JobKind::Repack => Plan::repack(&mut model, &options.recipe)?,
@@ -138,6 +139,19 @@ impl Conversion<'_> {
             Ended::Part(_) => None,
         };
         Ok((report, manifest))
+    }
+
+    /// Refuses a limit on memory before the model's tables, or the plan's, could pass it.
+    fn open_model(&self) -> Result<Model<'_>, Error> {
+        let limit = self.options.resources.memory;
+        if let Some(limit) = limit {
+            Budget::check_tables(estimate_tensors(self.source)?, None, limit)?;
+        }
+        let model = self.workers.install(|| self.source.model())?;
+        if let Some(limit) = limit {
+            Budget::check_tables(model.checkpoint.tensors.len() as u64, Some(model.weights.len() as u64), limit)?;
+        }
+        Ok(model)
     }
 
     /// Unties a head that differs from the embedding, and gives the warning. A dry run downloads neither to compare.

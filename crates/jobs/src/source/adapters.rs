@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterFolder, GENERATION_CONFIG, INDEX, MANIFEST, Store, is_legal, is_weights,
-    read_json,
+    read_json, read_large_json,
 };
 use narrowcast_hub::RepoId;
 use narrowcast_text::{has_template, is_template_file, is_tokenizer_file, is_vocabulary_file, last_added_token};
@@ -146,7 +146,7 @@ impl Source {
 
     /// Smoothing has rescaled the channels that an adapter reads and writes.
     fn check_takes_adapters(&self) -> Result<(), Error> {
-        let manifest: Value = if self.has(MANIFEST) { read_json(self, MANIFEST)? } else { Value::Null };
+        let manifest: Value = if self.has(MANIFEST) { read_large_json(self, MANIFEST)? } else { Value::Null };
         if manifest["calibration"]["folds"].as_u64().is_some_and(|folds| folds > 0) {
             let problem = "was calibrated with smoothing scales, so adapters of its source do not fit it. Merge into that \
                            source or, if the adapter was trained on this checkpoint, into a copy without narrowcast.json";

@@ -15,7 +15,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{AdapterFolder, Error as StoreError, Skipped, Store, read_range};
-use narrowcast_hub::{HubSettings, Repo, RepoId, cached_snapshot};
+use narrowcast_hub::{Error as HubError, HubSettings, Repo, RepoId, RepoKind, cached_snapshot};
 
 use self::adapters::Adapters;
 use self::local::Local;
@@ -34,6 +34,8 @@ pub(crate) struct Source {
     sizes: BTreeMap<String, u64>,
     files: Files,
     adapters: Adapters,
+    /// The warning, if the cache stands in for a Hub that is down.
+    outage: Option<String>,
 }
 
 enum Files {
@@ -61,22 +63,48 @@ impl Source {
         }
     }
 
-    fn on_hub(source: &Path, id: RepoId) -> Result<Self, Error> {
+    /// A repository on the Hub. If that is down, it is taken as the cache last saw it.
+    pub fn on_hub(given: &Path, id: RepoId) -> Result<Self, Error> {
         let settings = HubSettings::from_env();
-        if settings.offline {
-            let snapshot = cached_snapshot(&settings.cache, &id)?;
-            let pinned = format!("{}@{}", id.name, last_component(&snapshot));
-            return Ok(Self::local(source, pinned, &snapshot, Local::snapshot(&snapshot)?));
+        // A snapshot has only the files that were read, so a dataset's splits can be told only from its listing.
+        let is_model = id.kind == RepoKind::Model;
+        if settings.offline && is_model {
+            return Self::in_cache(given, &settings, &id);
         }
-        let repo = Repo::open(&settings, id)?;
-        Ok(Self {
-            given: source.display().to_string(),
+        if let Some(repo) = settings.offline.then(|| Repo::last_seen(&settings, id.clone())).flatten() {
+            return Ok(Self::remote(given, settings, repo));
+        }
+        let failure = match Repo::open(&settings, id.clone()) {
+            Ok(repo) => return Ok(Self::remote(given, settings, repo)),
+            Err(failure) => failure,
+        };
+        let HubError::Transfer { problem, .. } = &failure else { return Err(failure.into()) };
+        let mut source = match Repo::last_seen(&settings, id.clone()) {
+            Some(repo) => Self::remote(given, settings, repo),
+            None if is_model => Self::in_cache(given, &settings, &id).map_err(|_| failure.clone())?,
+            None => return Err(failure.into()),
+        };
+        let pinned = &source.recorded_name;
+        source.outage = Some(format!("the Hub cannot be reached ({problem}), so {pinned} is read from the cache"));
+        Ok(source)
+    }
+
+    fn in_cache(given: &Path, settings: &HubSettings, id: &RepoId) -> Result<Self, Error> {
+        let snapshot = cached_snapshot(&settings.cache, id)?;
+        let pinned = format!("{}@{}", id.name, last_component(&snapshot));
+        Ok(Self::local(given, pinned, &snapshot, Local::snapshot(&snapshot)?))
+    }
+
+    fn remote(given: &Path, settings: HubSettings, repo: Repo) -> Self {
+        Self {
+            given: given.display().to_string(),
             recorded_name: repo.pinned_name(),
             root: settings.cache,
             sizes: repo.files.iter().map(|(name, file)| (name.clone(), file.size)).collect(),
             files: Files::Remote(Box::new(Remote::new(repo))),
             adapters: Adapters::default(),
-        })
+            outage: None,
+        }
     }
 
     /// A config file of any name, as a folder that holds nothing else.
@@ -92,6 +120,7 @@ impl Source {
             sizes: files.sizes(),
             files: Files::Local(files),
             adapters: Adapters::default(),
+            outage: None,
         }
     }
 
@@ -145,9 +174,10 @@ impl Source {
         outcome
     }
 
-    /// Names the files that were damaged in the cache, and what an adapter's tokenizer lacks.
+    /// Names an outage of the Hub, the files that were damaged in the cache, and what an adapter's tokenizer lacks.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = self.adapters.warnings.clone();
+        warnings.extend(self.outage.clone());
         warnings.extend(self.adapters.sources.iter().flat_map(Self::warnings));
         let Files::Remote(remote) = &self.files else { return warnings };
         let damaged = Vec::from_iter(remote.hub.repo.damaged());

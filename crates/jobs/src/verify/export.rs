@@ -6,7 +6,7 @@ use std::time::Instant;
 use narrowcast_compute::DeviceReport;
 use narrowcast_fidelity::export::{Content, Export};
 use narrowcast_fidelity::{Stage, TextReport};
-use narrowcast_text::Reader;
+use narrowcast_text::{Data, Reader};
 use narrowcast_weights::Model;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -115,10 +115,10 @@ impl ExportJob<'_> {
     fn check_apart(&self, source: &Source, model: &Model) -> Result<(), Error> {
         let Ok(output) = self.export.output.canonicalize() else { return Ok(()) };
         let shards = source.protected_paths(model.checkpoint.shards.iter().map(|shard| &shard.file));
+        let texts = self.text.open()?;
         if shards
             .iter()
-            .map(PathBuf::as_path)
-            .chain(self.text.files())
+            .chain(texts.iter().flat_map(Data::local_files))
             .any(|input| input.canonicalize().is_ok_and(|input| input == output))
         {
             return Err(Error::output(format!(

@@ -1,10 +1,10 @@
 //! What the jobs are asked to do.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use narrowcast_engines::Engine;
 use narrowcast_fidelity::gate::Thresholds;
-use narrowcast_text::{Sample, Selection};
+use narrowcast_text::{Data, Sample, Selection};
 
 use super::rounding::Serving;
 use crate::{Error, Resources};
@@ -13,14 +13,18 @@ use crate::{Error, Resources};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct TextOptions {
-    /// Plain text, or records in `.jsonl` or `.json`. Defaults to the tokens of a saved file, or the built-in text.
+    /// A file, a folder, a pattern or a Hub dataset. Defaults to the tokens of a saved file, or the built-in text.
     pub file: Option<PathBuf>,
     /// Further texts. Each is held to the limits by itself.
     pub more_files: Vec<PathBuf>,
-    /// Take only the first so many sequences of each.
+    /// Take only so many sequences of each.
     pub sequences: Option<usize>,
     /// The most tokens in a sequence. By default plain text is cut every 512, and records stay whole.
     pub length: Option<usize>,
+    /// Draws the sequences at random. By default they are the first.
+    pub seed: Option<u64>,
+    /// Columns with names of their own, each as `FIELD=COLUMN`, or as a bare column of text or chats.
+    pub columns: Vec<String>,
 }
 
 /// What to compare, and the limits to hold it to.
@@ -111,12 +115,12 @@ impl TextOptions {
         self.more_files = files.collect();
     }
 
-    pub(super) fn files(&self) -> Vec<&Path> {
-        self.file.iter().chain(&self.more_files).map(PathBuf::as_path).collect()
+    pub(super) fn open(&self) -> Result<Vec<Data>, Error> {
+        self.file.iter().chain(&self.more_files).map(|name| crate::data::open(name)).collect()
     }
 
     pub(super) fn selection(&self) -> Result<Selection, Error> {
-        Selection::checked(self.sequences, self.length).map_err(Error::options)
+        Selection::checked(self.sequences, self.length, self.seed, &self.columns).map_err(Error::options)
     }
 }
 

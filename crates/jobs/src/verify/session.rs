@@ -20,7 +20,8 @@ pub(super) struct RunOptions<'a> {
 impl<'a> RunOptions<'a> {
     /// The texts that were asked for, which the saved files must cover.
     pub fn choose_tokens(&self, files: &[&Saved], reader: &Reader) -> Result<Vec<Sample>, Error> {
-        let mut samples = choose_tokens(files, &self.text.files(), self.text.selection()?, reader)?;
+        let selection = self.text.selection()?;
+        let mut samples = choose_tokens(files, &self.text.open()?, &selection, reader)?;
         for sample in &mut samples {
             let found = sample.sequences.len();
             if let Some(asked) = self.text.sequences.filter(|&asked| asked > found) {

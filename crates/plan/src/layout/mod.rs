@@ -57,7 +57,8 @@ fn fill_shards(items: Vec<Item>, shard_size: u64, name: impl Fn(usize, usize) ->
     }
     let count = shards.len();
     let named = shards.into_iter().enumerate().map(|(index, mut items)| {
-        items.sort_by_key(alignment_order);
+        items.shrink_to_fit();
+        items.sort_by_cached_key(alignment_order);
         OutputShard { file: name(index, count), metadata: Vec::new(), items }
     });
     named.collect()

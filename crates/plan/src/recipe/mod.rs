@@ -1,6 +1,7 @@
 //! What the user asks for.
 
 pub(crate) mod choices;
+pub(crate) mod mix;
 pub(crate) mod select;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::choices::{Layout, Method, Scales, Scheme};
+use self::mix::MixedData;
 use crate::Error;
 
 const MAX_RANKS: usize = 4096;
@@ -35,9 +37,18 @@ pub struct Recipe {
     /// How values are rounded. Defaults to `gptq` if `calibration` is set, and otherwise to `rtn`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<Method>,
-    /// Plain text, or records in `.jsonl` or `.json`. Defaults to the built-in text.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// A file, a folder, a pattern or a Hub dataset. Defaults to the built-in text.
+    #[serde(deserialize_with = "mix::one_name", skip_serializing_if = "Option::is_none")]
     pub calibration: Option<PathBuf>,
+    /// Several of those, mixed by weight. Beside them, `calibration` has the weight 1.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mix: Vec<MixedData>,
+    /// Columns with names of their own, each as `FIELD=COLUMN`, or as a bare column of text or chats.
+    #[serde(alias = "column", deserialize_with = "toml_file::one_or_many", skip_serializing_if = "Vec::is_empty")]
+    pub columns: Vec<String>,
+    /// Draws the sequences at random. By default they are the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
     /// How many sequences to calibrate on. Defaults to 128, or as many as there are.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sequences: Option<usize>,
@@ -176,9 +187,14 @@ impl Recipe {
         self.scheme.is_none() && self.rules.is_empty()
     }
 
+    /// All the data that it names.
+    pub fn data(&self) -> Vec<MixedData> {
+        self.calibration.iter().map(MixedData::new).chain(self.mix.iter().cloned()).collect()
+    }
+
     /// Whether weights are calibrated.
     pub fn uses_gptq(&self) -> bool {
-        self.method.map_or(self.calibration.is_some(), |method| method == Method::Gptq)
+        self.method.map_or(!self.data().is_empty(), |method| method == Method::Gptq)
     }
 
     /// Whether its layout is one for kernel authors, which no engine loads.
@@ -201,7 +217,12 @@ impl Recipe {
             gpu: self.gpu.as_ref().map(|gpu| file_name(Path::new(gpu))),
             loads: self.loads.as_ref().map(name),
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),
-            calibration: self.calibration.as_ref().map(name),
+            calibration: self.calibration.as_deref().map(mix::portable_name),
+            mix: self
+                .mix
+                .iter()
+                .map(|source| MixedData { data: mix::portable_name(&source.data), ..*source })
+                .collect(),
             fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
             full_precision: self.full_precision.filter(|&wanted| wanted && self.needs_data()),
             kv_scales: self.kv_scales.filter(|&wanted| wanted),
@@ -251,11 +272,13 @@ pub fn read_recipe(path: &Path) -> Result<Recipe, Error> {
 
 /// Makes a recipe's relative paths start at the folder of the file that it is in.
 pub fn anchor_recipe(recipe: Recipe, file: &Path) -> Recipe {
-    let [calibration, loads] =
-        [&recipe.calibration, &recipe.loads].map(|path| path.as_ref().map(|path| toml_file::resolve_path(file, path)));
+    let loads = recipe.loads.as_ref().map(|path| toml_file::resolve_path(file, path));
+    let calibration = recipe.calibration.as_ref().map(|data| toml_file::resolve_data(file, data));
+    let anchor = |source: &MixedData| MixedData { data: toml_file::resolve_data(file, &source.data), ..*source };
+    let mix = recipe.mix.iter().map(anchor).collect();
     let gpu = recipe.gpu.map(|gpu| {
         if gpu.ends_with(".toml") { toml_file::resolve_path(file, Path::new(&gpu)).display().to_string() } else { gpu }
     });
     let adapters = recipe.adapters.iter().map(|adapter| toml_file::resolve_model(file, adapter)).collect();
-    Recipe { adapters, calibration, loads, gpu, ..recipe }
+    Recipe { adapters, calibration, mix, loads, gpu, ..recipe }
 }

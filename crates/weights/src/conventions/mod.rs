@@ -86,7 +86,8 @@ pub enum QuantizationConfig {
 impl QuantizationConfig {
     /// `None` if the config has no such section. The error says why its tensors cannot be read.
     pub fn read(config: Config) -> Result<Option<Self>, String> {
-        let Some(section) = config.section(SECTION).or(config.text_config().section(SECTION)) else { return Ok(None) };
+        let section = config.section(SECTION).or(config.text_config().section(SECTION));
+        let Some(section) = section.filter(|section| !section.0.is_empty()) else { return Ok(None) };
         let method = section.text("quant_method").unwrap_or("an unnamed method").to_lowercase();
         let declared = match method.as_str() {
             native_fp8::METHOD | native_fp8::MXFP8_METHOD | "fbgemm_fp8" => {

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use twox_hash::XxHash3_64;
 
 use self::names::{CONFIG_FILES, IDENTITY, IGNORED, STATE, state_name};
-pub use self::place::{Space, check_apart};
+pub use self::place::{Sources, Space, check_apart};
 use crate::sink::{PARTIAL, Sink, hash_file, read_chunks};
 use crate::{Error, FileRecord, Part};
 
@@ -227,14 +227,18 @@ impl Folder {
     }
 
     pub fn write_json(&self, name: &str, document: &impl Serialize) -> Result<FileRecord, Error> {
-        let text = serde_json::to_string_pretty(document).expect("our documents have string keys") + "\n";
-        self.write(name, &text)
+        let mut sink = self.create(name)?;
+        sink.write_json(document)?;
+        sink.finish()
     }
 
     /// Writes working state that a later run will trust, after a line with its digest.
     pub fn write_checked(&self, name: &str, document: &impl Serialize) -> Result<(), Error> {
         let text = serde_json::to_string(document).expect("our documents have string keys");
-        self.write(name, &format!("{}\n{text}", digest_of(&text))).map(drop)
+        let mut sink = self.create(name)?;
+        sink.write(format!("{}\n", digest_of(&text)).as_bytes())?;
+        sink.write(text.as_bytes())?;
+        sink.finish().map(drop)
     }
 
     /// Removes files, the config first, so that the folder stops loading before it stops being whole.

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use bytesize::ByteSize;
+use narrowcast_checkpoint::free_bytes;
 
 use crate::Error;
 
@@ -24,18 +25,31 @@ pub(crate) fn resolve(path: &Path) -> Result<PathBuf, Error> {
 
 /// Refuses an output folder that lies within any of the source's `paths`, or holds one.
 pub fn check_apart(output: &Path, paths: impl IntoIterator<Item = PathBuf>) -> Result<(), Error> {
-    let resolved = resolve(output)?;
-    for path in paths {
-        let source = resolve(&path)?;
-        if source.starts_with(&resolved) || resolved.starts_with(&source) {
-            let problem = format!(
-                "overlaps the source ({}), which is never written to. Choose a folder apart from it",
-                path.display()
-            );
-            return Err(Error::folder(output, problem));
-        }
+    Sources::new(paths)?.check_apart(output)
+}
+
+/// The paths that a job reads, resolved once, so that any number of outputs can be held against them.
+pub struct Sources(BTreeMap<PathBuf, PathBuf>);
+
+impl Sources {
+    /// Follows their links.
+    pub fn new(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self, Error> {
+        paths.into_iter().map(|path| Ok((resolve(&path)?, path))).collect::<Result<_, _>>().map(Self)
     }
-    Ok(())
+
+    /// See [`check_apart`].
+    pub fn check_apart(&self, output: &Path) -> Result<(), Error> {
+        let resolved = resolve(output)?;
+        let around = resolved.ancestors().find_map(|folder| self.0.get(folder));
+        // What lies in a folder sorts right after it.
+        let inside = self.0.range(resolved.clone()..).next().filter(|(source, _)| source.starts_with(&resolved));
+        let Some(path) = around.or(inside.map(|(_, path)| path)) else { return Ok(()) };
+        let problem = format!(
+            "overlaps the source ({}), which is never written to. Choose a folder apart from it",
+            path.display()
+        );
+        Err(Error::folder(output, problem))
+    }
 }
 
 /// What a conversion will write, added up for each file system.
@@ -80,9 +94,4 @@ impl Space {
         }
         Ok(())
     }
-}
-
-fn free_bytes(path: &Path) -> Option<u64> {
-    let disk = rustix::fs::statvfs(path).ok()?;
-    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }

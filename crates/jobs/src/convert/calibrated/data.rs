@@ -1,7 +1,7 @@
 //! The sequences to calibrate on, and those that are held out.
 
 use narrowcast_checkpoint::Store;
-use narrowcast_plan::Recipe;
+use narrowcast_plan::{MixedData, Recipe};
 use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, occurs_in};
 use narrowcast_writer::CalibrationRecord;
 use sha2::{Digest, Sha256};
@@ -30,15 +30,16 @@ pub(super) struct Data {
 
 impl Data {
     pub fn read(recipe: &Recipe, store: &dyn Store, vocab: usize) -> Result<Self, Error> {
-        let asked = Selection::checked(recipe.sequences, recipe.length).map_err(Error::options)?;
+        let asked = Selection::checked(recipe.sequences, recipe.length, recipe.seed, &recipe.columns)
+            .map_err(Error::options)?;
         let wanted = asked.sequences.unwrap_or(DEFAULT_SEQUENCES);
         let spare = if recipe.uses_gptq() { held_out_count(wanted) } else { 0 };
         let reader = Reader::new(Some(store)).undated();
-        let selection = Selection { sequences: Some(MAX_SEQUENCES.min(wanted + spare)), ..asked };
-        let mut sample = match &recipe.calibration {
-            Some(file) => reader.file(file, selection)?,
-            None => reader.calibration(selection)?,
-        };
+        let selection = Selection { sequences: Some(MAX_SEQUENCES.min(wanted + spare)), ..asked.clone() };
+        let open = |source: MixedData| Ok((crate::data::open(&source.data)?, source.weight));
+        let sources = recipe.data().into_iter().map(open).collect::<Result<Vec<_>, Error>>()?;
+        let mut sample =
+            if sources.is_empty() { reader.calibration(&selection)? } else { reader.mix(&sources, &selection)? };
         sample.check_ids(vocab)?;
 
         let found = sample.sequences.len();
@@ -65,11 +66,13 @@ impl Data {
                 .push(format!("what {name} holds out repeats the rest, so nothing is compared with plain rounding"));
         }
         let mut record = CalibrationRecord::default();
-        record.data = recipe.portable().calibration.map_or(sample.name, |file| file.display().to_string());
+        let names = Vec::from_iter(recipe.portable().data().iter().map(|source| source.data.display().to_string()));
+        record.data = if names.is_empty() { sample.name } else { names.join(" and ") };
         record.fingerprint = fingerprint;
         record.sequences = kept as u64;
         record.tokens = tokens_of(&sample.sequences);
         record.cut_records = sample.cut_records as u64;
+        record.empty_records = sample.empty_records as u64;
         record.plain_chats = sample.plain_chats as u64;
         Ok(Self {
             sequences: sample.sequences,

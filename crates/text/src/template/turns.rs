@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use serde_json::{Value, json};
 
+use super::{Prompt, Template};
 use crate::Error;
-use crate::chat::Chat;
-use crate::template::{Prompt, Template};
-use crate::tokenizer::{SpecialTokens, Tokenizer};
+use crate::record::chat::Chat;
+use crate::tokenizer::Tokenizer;
 
 /// A character for private use, so that no text starts or ends as it does.
 const PLACEHOLDER: &str = "\u{e000}";
@@ -17,6 +17,7 @@ const PLACEHOLDER: &str = "\u{e000}";
 pub(crate) struct RenderedChat<'a> {
     pub chat: &'a Chat,
     pub text: &'a str,
+    /// Its tokens, or the first of them.
     pub ids: &'a [u32],
     pub template: &'a Template,
     pub tokenizer: &'a Tokenizer,
@@ -31,8 +32,12 @@ impl RenderedChat<'_> {
                 turns.push(None);
                 continue;
             };
+            let start = self.tokens_before(bytes.start)?;
+            if start == self.ids.len() {
+                break;
+            }
             let after_end_token = self.tokens_before(bytes.end)? + 1;
-            turns.push(Some(self.tokens_before(bytes.start)?..after_end_token.min(self.ids.len())));
+            turns.push(Some(start..after_end_token.min(self.ids.len())));
         }
         Ok(turns)
     }
@@ -55,7 +60,7 @@ impl RenderedChat<'_> {
 
     /// How many of its tokens lie wholly before a byte.
     fn tokens_before(&self, byte: usize) -> Result<usize, Error> {
-        let of_beginning = self.tokenizer.encode(&self.text[..byte], SpecialTokens::Omit)?;
+        let of_beginning = self.tokenizer.encode_start(&self.text[..byte], self.ids.len())?;
         Ok(of_beginning.iter().zip(self.ids).take_while(|(left, right)| left == right).count())
     }
 }

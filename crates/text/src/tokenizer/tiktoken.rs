@@ -37,13 +37,18 @@ impl Tiktoken {
         CoreBPE::new(ranks, specials, &(TIKTOKEN.split_pattern)()).map(Self).map_err(|error| error.to_string())
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
+    /// The first `wanted` tokens.
+    pub fn encode(&self, text: &str, wanted: usize) -> Result<Vec<u32>, String> {
         let mut ids = Vec::new();
         let specials = self.0.special_tokens();
         for ends in chunk_boundaries(text).windows(2) {
             let chunk = &text[ends[0]..ends[1]];
             let (chunk_ids, _) = self.0.encode(chunk, &specials).map_err(|error| error.to_string())?;
             ids.extend(chunk_ids);
+            if ids.len() >= wanted {
+                ids.truncate(wanted);
+                break;
+            }
         }
         Ok(ids)
     }

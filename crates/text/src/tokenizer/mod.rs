@@ -1,18 +1,24 @@
-//! A model's tokenizer, from `tokenizer.json` or from `tiktoken.model`.
+//! A model's tokenizer as `AutoTokenizer` builds it, from `tokenizer.json` or `tiktoken.model` and the files beside it.
+
+mod added;
+mod class;
+mod tiktoken;
+mod windows;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use narrowcast_arch::Family;
 use narrowcast_checkpoint::{CONFIG, Store, read_json, read_whole};
-use serde::Deserialize;
 use serde_json::{Map, Value};
-use tokenizers::AddedToken;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+use self::class::Class;
+use self::tiktoken::Tiktoken;
 use crate::Error;
 use crate::files::{SETTINGS, SPECIAL_TOKENS, TIKTOKEN, TOKENIZER};
-use crate::tiktoken::Tiktoken;
+
+/// The settings that each name a special token. A template can read them as variables.
+pub(crate) const SPECIAL_TOKEN_KEYS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// Whether to add what the tokenizer puts around a text, such as a BOS token.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,20 +36,10 @@ pub(crate) struct Tokenizer {
     kind: TokenizerKind,
     /// Its file, as messages name it.
     file: String,
-    /// The content of `tokenizer_config.json`, filled up from `special_tokens_map.json`.
+    /// See [`read_settings`].
     pub settings: Map<String, Value>,
-}
-
-/// An entry of `added_tokens_decoder`.
-#[derive(Deserialize)]
-struct AddedTokenEntry {
-    content: String,
-    #[serde(default)]
-    lstrip: bool,
-    #[serde(default)]
-    rstrip: bool,
-    #[serde(default)]
-    special: bool,
+    /// The settings that change the tokens in transformers, and are not followed here.
+    pub warnings: Vec<String>,
 }
 
 impl Tokenizer {
@@ -61,38 +57,60 @@ impl Tokenizer {
             return Err(Error::invalid(store.name(), problem));
         };
         let settings = read_settings(store)?;
-        let damaged = |file: &str, cause: String| {
+        let damaged = |cause: String| {
             Error::invalid(store.describe(file), format!("cannot be used: {cause}. Restore the original"))
         };
-        let added: BTreeMap<u32, AddedTokenEntry> = match settings.get("added_tokens_decoder") {
-            Some(added) => Deserialize::deserialize(added).map_err(|error| damaged(SETTINGS, error.to_string()))?,
-            None => BTreeMap::new(),
-        };
+        let added = added::numbered(store, &settings)?;
         let bytes = read_whole(store, file)?;
+        let mut unfollowed = Vec::new();
         let kind = if file == TOKENIZER {
-            let pre_tokenizer = pre_tokenizer_of_class(store, &settings);
-            let tokenizer =
-                from_json(&bytes, added, pre_tokenizer).map_err(|error| damaged(file, error.to_string()))?;
+            let config = if store.files().contains_key(CONFIG) { read_json(store, CONFIG)? } else { Value::Null };
+            let class = Class::chosen(&config, &settings).unwrap_or_else(|name| {
+                unfollowed.push(format!("the class {name}"));
+                None
+            });
+            if settings.get("fix_mistral_regex") == Some(&Value::Bool(true)) {
+                unfollowed.push("fix_mistral_regex".into());
+            }
+            let tokenizer = from_json(&bytes, class, added, &settings).map_err(|error| damaged(error.to_string()))?;
             TokenizerKind::Json(Box::new(tokenizer))
         } else {
             let specials = added.into_iter().map(|(id, token)| (token.content, id));
-            let tokenizer = Tiktoken::new(&bytes, specials).map_err(|cause| damaged(file, cause))?;
-            TokenizerKind::Tiktoken(Box::new(tokenizer))
+            TokenizerKind::Tiktoken(Box::new(Tiktoken::new(&bytes, specials).map_err(damaged)?))
         };
-        Ok(Self { kind, file: store.describe(file), settings })
+        let warn = |setting: String| {
+            let settings_file = store.describe(SETTINGS);
+            format!("{settings_file} names {setting}, which is not followed: the tokens may differ from a server's")
+        };
+        Ok(Self { kind, file: store.describe(file), settings, warnings: unfollowed.into_iter().map(warn).collect() })
     }
 
+    /// For a short text.
     pub fn encode(&self, text: &str, special_tokens: SpecialTokens) -> Result<Vec<u32>, Error> {
         let ids = match &self.kind {
             TokenizerKind::Json(json) => json
                 .encode_fast(text, special_tokens == SpecialTokens::Add)
                 .map(|encoded| encoded.get_ids().to_vec())
                 .map_err(|error| error.to_string()),
-            TokenizerKind::Tiktoken(tiktoken) => tiktoken.encode(text),
+            TokenizerKind::Tiktoken(tiktoken) => tiktoken.encode(text, usize::MAX),
         };
-        ids.map_err(|cause| {
-            Error::invalid(&self.file, format!("failed on the text: {cause}. Give `input_ids` instead"))
-        })
+        ids.map_err(|cause| self.failed(&cause))
+    }
+
+    /// The first `wanted` tokens of a text of any size, without special tokens, from no more of it than that takes.
+    pub fn encode_start(&self, text: &str, wanted: usize) -> Result<Vec<u32>, Error> {
+        let ids = match &self.kind {
+            TokenizerKind::Json(json) => windows::first_tokens(text, wanted, |window| {
+                let encoded = json.encode(window, false).map_err(|error| error.to_string())?;
+                Ok(encoded.get_ids().iter().zip(encoded.get_offsets()).map(|(&id, &(start, _))| (id, start)).collect())
+            }),
+            TokenizerKind::Tiktoken(tiktoken) => tiktoken.encode(text, wanted),
+        };
+        ids.map_err(|cause| self.failed(&cause))
+    }
+
+    fn failed(&self, cause: &str) -> Error {
+        Error::invalid(&self.file, format!("failed on the text: {cause}. Give `input_ids` instead"))
     }
 
     pub fn decode(&self, ids: &[u32]) -> Option<String> {
@@ -143,47 +161,35 @@ pub(crate) fn token_setting<'a>(settings: &'a Map<String, Value>, key: &str) -> 
     settings.get(key).map(|token| token.get("content").unwrap_or(token))
 }
 
-/// Where both files have a key, that of `tokenizer_config.json` wins, unless it is null.
+/// The older `special_tokens_map.json` wins over `tokenizer_config.json`, unless that lists the added tokens itself.
 pub(crate) fn read_settings(store: &dyn Store) -> Result<Map<String, Value>, Error> {
-    let mut settings = Map::new();
-    for file in [SPECIAL_TOKENS, SETTINGS] {
-        if store.files().contains_key(file) {
-            let entries: Map<String, Value> = read_json(store, file)?;
-            settings.extend(entries.into_iter().filter(|(_, value)| !value.is_null()));
-        }
+    let read = |file: &str| {
+        let mut entries: Map<_, _> =
+            if store.files().contains_key(file) { read_json(store, file)? } else { Map::new() };
+        entries.retain(|_, value| !value.is_null());
+        Ok::<_, Error>(entries)
+    };
+    let mut settings = read(SETTINGS)?;
+    if !settings.contains_key(added::DECODER_KEY) {
+        settings.extend(read(SPECIAL_TOKENS)?);
     }
     Ok(settings)
 }
 
-/// In some families, transformers replaces the file's pre-tokenizer if the settings name the class `GPT2Tokenizer`.
-/// The engines tokenize through transformers, so the same is done here.
-fn pre_tokenizer_of_class(store: &dyn Store, settings: &Map<String, Value>) -> Option<ByteLevel> {
-    let names_the_class = settings.get("tokenizer_class")?.as_str()?.starts_with("GPT2Tokenizer");
-    if !store.files().contains_key(CONFIG) {
-        return None;
-    }
-    let config: Value = read_json(store, CONFIG).ok()?;
-    let family = Family::named(config["model_type"].as_str()?)?;
-    let add_prefix_space = settings.get("add_prefix_space") == Some(&Value::Bool(true));
-    (names_the_class && family.follows_gpt2_tokenizer_class).then(|| ByteLevel::new(add_prefix_space, true, true))
-}
-
 fn from_json(
     bytes: &[u8],
-    added: BTreeMap<u32, AddedTokenEntry>,
-    pre_tokenizer: Option<ByteLevel>,
+    class: Option<Class>,
+    numbered: BTreeMap<u32, added::Entry>,
+    settings: &Map<String, Value>,
 ) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut tokenizer: tokenizers::Tokenizer = narrowcast_checkpoint::json::parse(bytes)?;
     // A training run may have left these in the file.
     tokenizer.with_padding(None).with_truncation(None)?;
-    if pre_tokenizer.is_some() {
-        tokenizer.with_pre_tokenizer(pre_tokenizer);
+    let resets_special_tokens = class.as_ref().is_some_and(|class| class.resets_special_tokens);
+    if let Some(class) = class {
+        class.apply(&mut tokenizer)?;
     }
-    // transformers adds the tokens that only the settings name, in order.
-    for AddedTokenEntry { content, lstrip, rstrip, special } in added.into_values() {
-        if tokenizer.token_to_id(&content).is_none() {
-            tokenizer.add_tokens([AddedToken::from(content, special).lstrip(lstrip).rstrip(rstrip)])?;
-        }
-    }
+    added::add_to(&mut tokenizer, numbered, settings, resets_special_tokens)?;
+    tokenizer.set_encode_special_tokens(settings.get("split_special_tokens") == Some(&Value::Bool(true)));
     Ok(tokenizer)
 }

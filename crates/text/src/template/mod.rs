@@ -1,28 +1,36 @@
-//! A model's chat template, rendered as transformers renders it.
+//! A model's chat template, rendered as a server renders it.
+
+mod dialect;
+mod python_json;
+pub(crate) mod turns;
 
 use std::collections::BTreeMap;
 
 use jiff::Zoned;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind};
+use narrowcast_arch::TIKTOKEN;
 use narrowcast_checkpoint::{Store, read_json, read_whole};
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use crate::chat::Chat;
+use self::dialect::Dialect;
+use crate::Error;
 use crate::files::{PROCESSOR_TEMPLATE, SETTINGS, TEMPLATE, TOOL_TEMPLATE};
-use crate::tokenizer::token_setting;
-use crate::{Error, data, python_json};
+use crate::formats::{plain, utf8};
+use crate::record::chat::Chat;
+use crate::tokenizer::{SPECIAL_TOKEN_KEYS, token_setting};
 
 /// transformers' names for a model's templates.
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
-/// The settings that a template can read as variables.
-const SPECIAL_TOKEN_KEYS: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-/// The limit on instructions for one chat. Real templates take a few hundred a message.
-const FUEL: u64 = 20_000_000;
+/// The limit on work for one chat, in instructions or in 64 bytes of text. Real templates take a few hundred a message.
+const FUEL: u64 = 2_000_000;
+/// The largest template. Real ones have up to 30 kB.
+const MAX_TEMPLATE_BYTES: usize = 256 << 10;
+/// The largest rendered chat. A context of a million tokens is a quarter of this.
+const MAX_CHAT_BYTES: usize = 16 << 20;
 
 /// What follows a chat's last message.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +53,10 @@ impl Prompt {
 
 pub(crate) struct Template {
     environment: Environment<'static>,
+    dialects: BTreeMap<String, Dialect>,
     special_tokens: Map<String, Value>,
+    /// Whether the tokenizer's code sorts the keys of tools before the template sees them.
+    sorts_tools: bool,
 }
 
 impl Template {
@@ -55,15 +66,22 @@ impl Template {
         let mut environment = environment(now);
         // transformers' own tag marks what the assistant says. It only renders its body, and so does `with`.
         let generation_tag = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("a valid pattern");
+        let unreadable = |cause: String| {
+            let problem =
+                format!("has a chat template that cannot be read: {cause}. Give `text` or `input_ids` instead");
+            Error::invalid(store.describe(file), problem)
+        };
+        let mut dialects = BTreeMap::new();
         for NamedTemplate { name, text } in templates {
+            if text.len() > MAX_TEMPLATE_BYTES {
+                return Err(unreadable(format!("it is over the limit of {MAX_TEMPLATE_BYTES} bytes")));
+            }
             let source = generation_tag.replace_all(&text, "${1}${2}with${3}").replace("\r\n", "\n");
-            environment.add_template_owned(name, source).map_err(|error| {
-                let problem =
-                    format!("has a chat template that cannot be read: {error}. Give `text` or `input_ids` instead");
-                Error::invalid(store.describe(file), problem)
-            })?;
+            dialects.insert(name.clone(), Dialect::of(&source));
+            environment.add_template_owned(name, source).map_err(|error| unreadable(error.to_string()))?;
         }
-        Ok(Some(Self { environment, special_tokens: special_tokens(settings) }))
+        let sorts_tools = settings.get("tokenizer_class").is_some_and(|class| class == TIKTOKEN.class);
+        Ok(Some(Self { environment, dialects, special_tokens: special_tokens(settings), sorts_tools }))
     }
 
     /// The name and the text of each of a model's templates.
@@ -78,15 +96,23 @@ impl Template {
             _ => self.environment.get_template(DEFAULT)?,
         };
         let mut context = self.special_tokens.clone();
-        context.insert("messages".into(), chat.messages.clone().into());
-        context.insert("tools".into(), chat.tools.clone());
+        context.insert("messages".into(), self.dialects[template.name()].shape(&chat.messages).into());
+        let mut tools = chat.tools.clone();
+        if self.sorts_tools {
+            tools.sort_all_objects();
+        }
+        context.insert("tools".into(), tools);
         context.insert("documents".into(), chat.documents.clone());
         context.insert("add_generation_prompt".into(), (prompt != Prompt::None).into());
         if let Prompt::Generation { thinking: Some(thinks) } = prompt {
             context.insert("enable_thinking".into(), thinks.into());
             context.insert("thinking".into(), thinks.into());
         }
-        template.render(Serde(context))
+        let text = template.render(Serde(context))?;
+        if text.len() > MAX_CHAT_BYTES {
+            return Err(failure(format!("the chat is over the limit of {MAX_CHAT_BYTES} bytes")));
+        }
+        Ok(text)
     }
 }
 
@@ -97,6 +123,11 @@ fn environment(now: Zoned) -> Environment<'static> {
     environment.set_syntax(syntax.expect("the default delimiters"));
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // These two tests answer otherwise in Python.
+    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &minijinja::Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
+    });
     environment.add_filter("tojson", python_json::tojson);
     environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
     environment
@@ -143,7 +174,7 @@ fn find_sources(store: &dyn Store, settings: &Map<String, Value>) -> Result<Opti
         for (name, file) in [(DEFAULT, TEMPLATE), (TOOL_USE, TOOL_TEMPLATE)] {
             if has(file) {
                 let bytes = read_whole(store, file)?;
-                let decoded = data::decode(&bytes[..], u64::MAX, &store.describe(file))?;
+                let decoded = plain::decode(utf8(&bytes[..]), u64::MAX, &store.describe(file))?;
                 templates.push(NamedTemplate { name: name.to_owned(), text: decoded.text });
             }
         }

@@ -1,0 +1,83 @@
+//! Finds the data that a user names: on this machine, or as the Parquet files of a dataset on the Hub.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use narrowcast_checkpoint::Store;
+use narrowcast_hub::{RepoId, RepoKind};
+use narrowcast_text::{Data, has_data_extension};
+
+use crate::url::is_url;
+use crate::{Error, Source};
+
+/// The branch on which the Hub keeps a Parquet copy of a dataset that was published in another format.
+const CONVERTED_BRANCH: &str = "refs/convert/parquet";
+const DEFAULT_SPLIT: &str = "train";
+/// The most splits that a message lists.
+const LISTED_SPLITS: usize = 20;
+
+/// An existing path is local, even if it looks like `org/name[@revision][:subset/split]`.
+pub(crate) fn open(name: &Path) -> Result<Data, Error> {
+    if name.symlink_metadata().is_err() {
+        if is_url(name) {
+            let problem = format!("{} is a URL. Give a path, or a Hub dataset as org/name", name.display());
+            return Err(Error::options(problem));
+        }
+        let text = name.to_str().filter(|_| !has_data_extension(name)).unwrap_or_default();
+        let (id, split) = text.split_once(':').unwrap_or((text, ""));
+        if let Some(parsed) = RepoId::parse(id) {
+            return on_hub(name, RepoId { kind: RepoKind::Dataset, ..parsed }, id.contains('@'), split);
+        }
+    }
+    Ok(Data::local(name)?)
+}
+
+fn on_hub(name: &Path, id: RepoId, names_revision: bool, split: &str) -> Result<Data, Error> {
+    let open = |id: RepoId| Source::on_hub(Path::new(&id.name.clone()), id);
+    let has_parquet = |source: &Source| !splits_of(source).is_empty();
+    let mut source = open(id.clone());
+    if !names_revision && !source.as_ref().is_ok_and(has_parquet) {
+        source = open(RepoId { revision: CONVERTED_BRANCH.into(), ..id }).or(source);
+    }
+    let source = source?;
+    let files =
+        choose_split(splits_of(&source), split).map_err(|problem| Error::input(name.to_string_lossy(), problem))?;
+    let warnings = source.warnings();
+    let mut data = Data::in_store(name.display().to_string(), Box::new(source), files);
+    data.warnings = warnings;
+    Ok(data)
+}
+
+/// The Parquet files, by their paths without the numbers of the shards.
+fn splits_of(source: &Source) -> BTreeMap<String, Vec<PathBuf>> {
+    let mut splits: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for file in source.files().keys() {
+        let Some(path) = file.strip_suffix(".parquet") else { continue };
+        let (folder, stem) = path.rsplit_once('/').unwrap_or(("", path));
+        let words = stem.split(['-', '_']).take_while(|word| !word.starts_with(|first: char| first.is_ascii_digit()));
+        let name_bytes: usize = words.map(|word| word.len() + 1).sum();
+        let split = format!("{folder}/{}", &stem[..name_bytes.saturating_sub(1)]);
+        splits.entry(split.trim_matches('/').to_owned()).or_default().push(file.into());
+    }
+    splits
+}
+
+/// The one split whose path has every part of `asked`, or the one for training among several.
+fn choose_split(mut splits: BTreeMap<String, Vec<PathBuf>>, asked: &str) -> Result<Vec<PathBuf>, String> {
+    if splits.is_empty() {
+        return Err(
+            "has no Parquet files. Download it with `hf download --repo-type dataset`, and name its files".into()
+        );
+    }
+    // The Hub's copy of a large dataset has only its start, under such a name.
+    let has = |split: &str, part: &str| split.split('/').any(|own| own.trim_start_matches("partial-") == part);
+    let has_all = |split: &&String| asked.split('/').all(|part| part.is_empty() || has(split, part));
+    let matching: Vec<_> = splits.keys().filter(has_all).cloned().collect();
+    let for_training: Vec<_> = matching.iter().filter(|split| has(split, DEFAULT_SPLIT)).cloned().collect();
+    if let ([only], _) | (_, [only]) = (&matching[..], &for_training[..]) {
+        return Ok(splits.remove(only).unwrap_or_default());
+    }
+    let choices = splits.keys().filter(|split| matching.is_empty() || matching.contains(split)).take(LISTED_SPLITS);
+    let choices = Vec::from_iter(choices.map(String::as_str)).join(", ");
+    Err(format!("does not name one split. Give it as org/name:SPLIT, with one of {choices}"))
+}
