@@ -12,8 +12,10 @@ use tempfile::NamedTempFile;
 const HIDDEN_PREFIX: &str = ".narrowcast-";
 /// So much of the target's name follows. With four bytes for each, the whole stays within a file system's limit.
 const NAME_CHARACTERS: usize = 56;
-/// A new file may not have been locked yet.
-const TIME_TO_LOCK: Duration = Duration::from_secs(60);
+/// Far longer than lies between creating a file and locking it.
+const TIME_TO_LOCK: Duration = Duration::from_secs(1);
+/// Longer than a live run leaves its file untouched, while it takes a large model through its layers.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 /// As `File::create` has them, before the umask. A temporary file would otherwise be its owner's alone.
 const USUAL_PERMISSIONS: u32 = 0o666;
 
@@ -33,10 +35,10 @@ impl AtomicFile {
         fs::create_dir_all(folder_of(target))?;
         let name = target.file_name().unwrap_or_default().to_string_lossy();
         let prefix = format!("{HIDDEN_PREFIX}{}.", String::from_iter(name.chars().take(NAME_CHARACTERS)));
-        remove_abandoned(folder_of(target), &prefix);
         let file = Self::create_in(folder_of(target), &prefix, "")?;
-        // The lock tells other runs that the file is alive.
-        file.file().try_lock().ok();
+        // The lock tells other runs that the file is alive. Where locks do nothing, only a file's age tells.
+        let locks_work = file.file().try_lock().is_ok() && !is_unlocked(file.path());
+        remove_abandoned(folder_of(target), &prefix, locks_work);
         Ok(file)
     }
 
@@ -84,17 +86,23 @@ impl AtomicFile {
     }
 }
 
-fn remove_abandoned(folder: &Path, prefix: &str) {
+fn remove_abandoned(folder: &Path, prefix: &str, locks_work: bool) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let is_ours = entry.file_name().to_string_lossy().strip_prefix(prefix).is_some_and(|rest| !rest.contains('.'));
         let Some(found) = is_ours.then(|| entry.metadata().ok()).flatten().filter(fs::Metadata::is_file) else {
             continue;
         };
-        let is_old = found.modified().ok().and_then(|time| time.elapsed().ok()).is_some_and(|age| age > TIME_TO_LOCK);
-        if (found.len() > 0 || is_old) && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+        let idle = found.modified().ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        // An empty file may be about to be locked.
+        let is_dead = locks_work && (found.len() > 0 || idle > TIME_TO_LOCK) && is_unlocked(&entry.path());
+        if is_dead || idle > ABANDONED_AFTER {
             fs::remove_file(entry.path()).ok();
         }
     }
+}
+
+fn is_unlocked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| file.try_lock().is_ok())
 }
 
 /// The free space of the file system that holds a path. `None` if it reports no size, as object stores do.
