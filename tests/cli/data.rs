@@ -159,3 +159,19 @@ fn a_hub_dataset_is_read_through_its_parquet_files() {
     work.convert("source out --scheme mxfp4 --calibration org/data:ids --sequences 4");
     assert_eq!(read_json(work.path("out/narrowcast.json"))["calibration"]["data"], "org/data:ids");
 }
+
+#[test]
+fn a_damaged_parquet_file_never_gives_a_panic() {
+    let work = with_template("one");
+    let sound = fixture("datasets.parquet");
+    let mut refusals = 0;
+    for place in (4..sound.len() / 2).step_by(37) {
+        let mut damaged = sound.clone();
+        damaged[place] ^= 0x55;
+        work.write("a.parquet", damaged);
+        let run = work.run(&format!("convert {CALIBRATE} --calibration a.parquet"));
+        assert!(matches!(run.code, Some(0 | 2)) && !run.stderr.contains("panicked"), "{run:?}");
+        refusals += usize::from(run.stderr.contains("cannot be read as Parquet"));
+    }
+    assert!(refusals > 0);
+}

@@ -1,11 +1,13 @@
 """Data as pandas and `datasets` save it, and tokens as `AutoTokenizer` gives them."""
 
+import datetime
 import importlib.metadata
 import json
 import pydoc_data.topics
 import shutil
 
 import chats
+import pyarrow.parquet
 import pytest
 import tiny
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -42,6 +44,33 @@ def test_every_form_of_a_table_gives_the_same_tokens(flags, tokens, tmp_path):
     (tmp_path / "forms").mkdir()
     forms = chats.save_forms(chats.TABLE, tmp_path / "forms")
     assert [form.name for form in forms if tokens(model, form, *flags) != expected] == []
+
+
+@pytest.mark.parametrize("flags", [("--sequences", "40"), ("--seed", "1", "--sequences", "12")])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"data_page_version": "2.0"}, {"write_page_index": True}, {"use_compliant_nested_type": False}],
+    ids=str,
+)
+def test_parquet_with_gaps_and_odd_columns_reads_as_json_does(options, flags, tokens, tmp_path):
+    model = tmp_path / "model"
+    chats.save_byte_model(model)
+    (model / "chat_template.jinja").write_text("{{ messages | tojson }}{{ tools | tojson }}")
+    rows = []
+    for row in range(5000):
+        turns = [
+            chats.say("user", str(row), name=None),
+            chats.say("assistant", None if row % 7 else "a", tool_calls=[]),
+        ]
+        rows.append(
+            {"messages": [None, [], turns, turns, turns][row % 5], "tools": [[], None, chats.TOOLS[:1]][row % 3]}
+        )
+    (tmp_path / "clean.json").write_text(json.dumps(rows))
+    odd = {"documents": [], "system": None, "image": {"bytes": b"\xff"}, "at": datetime.datetime(2026, 1, 1)}
+    table = pyarrow.Table.from_pylist([row | odd for row in rows])
+    sizes = {"row_group_size": 3000, "data_page_size": 512, "write_batch_size": 50}
+    pyarrow.parquet.write_table(table, tmp_path / "odd.parquet", **sizes, **options)
+    assert tokens(model, tmp_path / "odd.parquet", *flags) == tokens(model, tmp_path / "clean.json", *flags)
 
 
 def trained(is_sentencepiece):

@@ -16,14 +16,15 @@ const DEFAULT_SPLIT: &str = "train";
 /// The most splits that a message lists.
 const LISTED_SPLITS: usize = 20;
 
-/// An existing path is local, even if it looks like `org/name[@revision][:subset/split]`.
+/// A path in an existing folder is local, even if it looks like `org/name[@revision][:subset/split]`.
 pub(crate) fn open(name: &Path) -> Result<Data, Error> {
     if name.symlink_metadata().is_err() {
         if is_url(name) {
             let problem = format!("{} is a URL. Give a path, or a Hub dataset as org/name", name.display());
             return Err(Error::options(problem));
         }
-        let text = name.to_str().filter(|_| !has_data_extension(name)).unwrap_or_default();
+        let is_mistyped_path = has_data_extension(name) || name.parent().is_some_and(Path::is_dir);
+        let text = name.to_str().filter(|_| !is_mistyped_path).unwrap_or_default();
         let (id, split) = text.split_once(':').unwrap_or((text, ""));
         if let Some(parsed) = RepoId::parse(id) {
             return on_hub(name, RepoId { kind: RepoKind::Dataset, ..parsed }, id.contains('@'), split);

@@ -1,8 +1,9 @@
 //! Parquet. Only the columns that may hold a record are read, and the pages before a wanted row are passed over.
 
+use std::cell::Cell;
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once};
 
 use parquet::basic::{ConvertedType, LogicalType, Type as PhysicalType};
 use parquet::bloom_filter::Sbbf;
@@ -101,9 +102,21 @@ impl Records for ParquetRecords {
     }
 }
 
-/// The library asserts some of what it expects of a file.
+/// The library panics on some damaged files. That becomes an error, and is not printed.
 fn guarded<T>(name: &str, read: impl FnOnce() -> ParquetResult<T>) -> Result<T, Error> {
-    let outcome = catch_unwind(AssertUnwindSafe(read));
+    thread_local!(static IS_READING: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |details| {
+            if !IS_READING.get() {
+                report(details);
+            }
+        }));
+    });
+    IS_READING.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(read));
+    IS_READING.set(false);
     outcome.unwrap_or_else(|_| Err(ParquetError::General("it is damaged".into()))).map_err(|error| {
         let problem = format!(
             "cannot be read as Parquet ({error}). Download it again, or save it with Snappy or zstd compression"

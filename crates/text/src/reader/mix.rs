@@ -27,7 +27,6 @@ impl Reader<'_> {
                 break order;
             }
         };
-        selection.check_columns(&samples)?;
 
         let name = Vec::from_iter(sources.iter().map(|(data, _)| data.name.as_str())).join(" and ");
         let mut mixed = Sample { name, ..Sample::default() };
@@ -38,6 +37,7 @@ impl Reader<'_> {
             if given < due {
                 mixed.warnings.push(format!("{} gives {given} sequences to the mix, and not {due}", sample.name));
             }
+            mixed.columns.append(&mut sample.columns);
             mixed.cut_records += sample.cut_records;
             mixed.empty_records += sample.empty_records;
             sample.warnings.retain(|warning| !mixed.warnings.contains(warning));

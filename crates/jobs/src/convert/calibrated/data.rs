@@ -40,6 +40,7 @@ impl Data {
         let sources = recipe.data().into_iter().map(open).collect::<Result<Vec<_>, Error>>()?;
         let mut sample =
             if sources.is_empty() { reader.calibration(&selection)? } else { reader.mix(&sources, &selection)? };
+        selection.check_columns(std::slice::from_ref(&sample))?;
         sample.check_ids(vocab)?;
 
         let found = sample.sequences.len();
