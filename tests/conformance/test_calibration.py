@@ -38,12 +38,14 @@ def test_a_little_of_the_built_in_text_helps_a_trained_model(narrowcast, convert
 
 
 @pytest.mark.parametrize("case", ["llama31", "qwen2", "qwen3"])
-def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case):
+# By default the operands may be BF16, as an engine's are, and one step of that is 1 in 256.
+@pytest.mark.parametrize(("precision", "tolerance"), [(["--full-precision"], 1e-4), ([], 2**-8)])
+def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case, precision, tolerance):
     forward.save(case, tmp_path / "model")
     ids = torch.randint(128, (6, 50), generator=torch.Generator().manual_seed(0))
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
     flags = ["--scheme", "mxfp4", "--calibration", tmp_path / "data.jsonl", "--sequences", "4", "--kv-scales"]
-    out = convert(tmp_path / "model", *flags)[0]
+    out = convert(tmp_path / "model", *flags, *precision)[0]
     stored = oracle.load(out)
     layers = run(tmp_path / "model", ids[:4], out).past_key_values.layers
     assert len(layers) == 2
@@ -52,4 +54,4 @@ def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case):
             # SGLang reads Qwen2's scales only under the attention kernel's name.
             module = "self_attn.attn" if case == "qwen2" else "self_attn"
             scale = stored[f"model.layers.{number}.{module}.{name}_scale"]
-            assert scale.item() == pytest.approx(cached.abs().max().item() / 448, rel=1e-4)
+            assert scale.item() == pytest.approx(cached.abs().max().item() / 448, rel=tolerance)

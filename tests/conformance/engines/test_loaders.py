@@ -42,3 +42,18 @@ def test_a_kept_role_is_found_under_the_names_of_a_class_without_a_row(tmp_path,
     )
     shutil.rmtree(tmp_path / "model")
     assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == []
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(("engine", "flag"), [("vllm", "--runner pooling"), ("sglang", "--is-embedding")])
+def test_a_backbone_without_a_head_loads_for_embeddings(tmp_path, probe, report_of, engine, flag, is_tied):
+    model = tiny.build("qwen3", {"tie_word_embeddings": is_tied})
+    model.model.save_pretrained(tmp_path / "model")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path / "model")
+    report = report_of("convert", tmp_path / "model", tmp_path / "out", "--scheme", "fp8-block", "--keep", "*.o_proj")
+    assert any(flag in warning for warning in report["warnings"])
+    problems = probe(engine).ask("load", command=f"{verdict_of(report, engine)['command']} {flag}")
+    # SGLang builds a head even for embeddings, and never reads it.
+    unused = ["unwritten: lm_head.weight[0:128, 0:256] of [128, 256]"] if engine == "sglang" and not is_tied else []
+    assert problems == unused
