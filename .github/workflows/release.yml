@@ -30,14 +30,18 @@ jobs:
           target: ${{ matrix.target }}
           manylinux: "2_28"
           args: --release --locked --out dist
-      - name: Install the wheel, try its binary, and pack that with its completions
+          # The checkout belongs to another user in the container, where git would not read it.
+          docker-options: -e NARROWCAST_COMMIT=${{ github.sha }}
+          before-script-linux: cargo build --release --locked --target ${{ matrix.target }}
+      - name: Try the wheel and the binary, and pack that with its completions
         env:
           NAME: narrowcast-${{ github.ref_name }}-${{ matrix.target }}
         run: |
           python3 -m venv "$RUNNER_TEMP/env"
           "$RUNNER_TEMP/env/bin/pip" install dist/*.whl
+          "$RUNNER_TEMP/env/bin/python" -c 'import narrowcast; assert narrowcast.check("tests/fixtures/v1/out")'
           mkdir -p "$NAME/completions" packed
-          cp "$RUNNER_TEMP/env/bin/narrowcast" LICENSE README.md "$NAME"
+          cp target/${{ matrix.target }}/release/narrowcast LICENSE README.md "$NAME"
           "$NAME/narrowcast" check tests/fixtures/v1/out
           for shell in bash zsh fish; do
             "$NAME/narrowcast" completions "$shell" > "$NAME/completions/narrowcast.$shell"

@@ -337,3 +337,14 @@ fn a_batch_merges_and_gates_a_fine_tune() {
     let second = job();
     assert!(second["up_to_date"] == false && share(&second, "/verification/update_kept") > 0.9);
 }
+
+#[test]
+fn an_adapters_files_are_always_hashed() {
+    let base = Model::lively("llama");
+    let work = Work::with(&base);
+    Adapter::of_all(&base, 0.01).save(&work, "lora");
+    work.convert("source out --adapter lora --scheme mxfp4");
+    let source = &read_json(work.path("out/narrowcast.json"))["source"];
+    let names = crate::evidence::checked_names(&work, "lora", &source["adapter_files"][0]);
+    assert!(names == work.names_in("lora") && source.get("files").is_none());
+}

@@ -51,6 +51,10 @@ fn times(work: &Work, folder: &str) -> BTreeMap<String, SystemTime> {
     times
 }
 
+fn references(work: &Work) -> usize {
+    files_of(work.path("release/.references")).keys().filter(|name| name.ends_with(".safetensors")).count()
+}
+
 fn text(work: &Work, file: &str) -> String {
     fs::read_to_string(work.path(file)).unwrap()
 }
@@ -70,8 +74,12 @@ fn a_batch_gives_the_figures_of_verify_and_then_has_nothing_to_do() {
     assert_eq!(read_json(work.path("release/source-fp8/narrowcast.json"))["verification"], found[1]);
     assert!(text(&work, "release/source-fp8/README.md").contains(&format!("{kl:.5}")));
     assert!(text(&work, "release/a<b-fp8/README.md").contains("base_model: org/moe\n"));
-    assert_eq!(files_of(work.path("release/.references")).len(), 2);
+    assert_eq!(references(&work), 2);
     work.run("check release/source-fp8").succeeds();
+
+    let page = text(&work, "release/results.html");
+    assert!(page.contains("Every job passed") && page.contains("a&lt;b-fp8") && !page.contains("a<b"), "{page}");
+    assert_eq!(page.matches("<svg class=\"interval\"").count(), 3);
 
     let before = times(&work, "release");
     assert_eq!(batch(&work, 0, "up_to_date"), json!([true, true, true]));
@@ -115,6 +123,31 @@ fn a_missed_gate_marks_its_folder_and_spares_the_others() {
 }
 
 #[test]
+fn another_limit_is_judged_as_verify_would_without_running_the_model() {
+    let work = prepared();
+    batch(&work, 0, "status");
+    let saved = || read_json(work.path("release/reports/source-fp8.json"));
+    assert_eq!(saved()["reused_measurements"], false);
+    for (limit, code) in [("max_kl = 1e-9", 1), ("max_tensor_error = 1e-3", 1), ("max_p99_kl = 9", 0)] {
+        work.write("jobs.toml", JOBS.replace("[verify]", &format!("[verify]\n{limit}")));
+        batch(&work, code, "status");
+        let flag = limit.replace('_', "-").replace(" = ", " ");
+        let alone = work.verify(&format!("source release/source-fp8 --text ids.jsonl --{flag}"));
+        let checks = |report: &Value| {
+            Vec::from_iter(report["failures"].as_array().unwrap().iter().map(|found| found["check"].clone()))
+        };
+        assert_eq!((checks(&saved()), &saved()["tensors"]), (checks(&alone), &alone["tensors"]), "{limit}");
+        assert_eq!(saved()["reused_measurements"], true, "{limit}");
+    }
+    for setting in ["activations = false", "length = 20"] {
+        let earlier_kl = saved()["mean_kl"].clone();
+        work.write("jobs.toml", JOBS.replace("[verify]", &format!("[verify]\n{setting}")));
+        batch(&work, 0, "status");
+        assert!(saved()["reused_measurements"] == false && saved()["mean_kl"] != earlier_kl, "{setting}");
+    }
+}
+
+#[test]
 fn changed_inputs_are_redone_and_edited_outputs_are_kept() {
     let work = prepared();
     batch(&work, 0, "status");
@@ -129,6 +162,7 @@ fn changed_inputs_are_redone_and_edited_outputs_are_kept() {
 
     work.write("release/source-fp4/README.md", "Ours");
     assert_eq!(batch(&work, 2, "status"), json!(["error", "passed", "passed"]));
+    assert_eq!(read_json(work.path("release/results.json"))["error"]["kind"], "output");
     assert_eq!(text(&work, "release/source-fp4/README.md"), "Ours");
     work.run("batch jobs.toml --overwrite").succeeds();
 }
@@ -259,7 +293,7 @@ fn a_verdict_does_not_carry_over_to_other_files() {
     let verdict = batch(&work, 0, "verification")[1].clone();
     edit_json(work.path("release/source-fp4/narrowcast.json"), |manifest| manifest["verification"] = verdict);
     let run = work.run("check release/source-fp4");
-    assert!(run.code == Some(1) && run.stderr.contains("other files"), "{run:?}");
+    assert!(run.code == Some(1) && run.stdout.contains("other files"), "{run:?}");
     assert_eq!(batch(&work, 0, "up_to_date"), json!([false, true, true]));
     work.run("check release/source-fp4").succeeds();
 }
@@ -270,7 +304,7 @@ fn a_damaged_reference_is_made_again_and_a_log_does_not_outdate_it() {
     let figures = batch(&work, 0, "verification")[1]["mean_kl"].clone();
     let sound = files_of(work.path("release/.references"));
     // One reference for each source.
-    assert!(sound.len() == 2 && figures.as_f64().unwrap() > 0.0);
+    assert!(references(&work) == 2 && figures.as_f64().unwrap() > 0.0);
     sound.keys().for_each(|name| flip_a_bit(work.path("release/.references").join(name)));
     work.write("source/train.log", "step 1");
     work.write("jobs.toml", JOBS.replace("[verify]", "[verify]\nmin_top1 = 0"));

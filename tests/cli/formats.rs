@@ -21,6 +21,7 @@ fn the_schemas_are_current() {
         ("export-report", written().into_root_schema_for::<ExportReport>()),
         ("verify-report", written().into_root_schema_for::<VerifyReport>()),
         ("inspect-report", written().into_root_schema_for::<InspectReport>()),
+        ("error", written().into_root_schema_for::<narrowcast::ErrorReport>()),
         ("manifest", written().into_root_schema_for::<Manifest>()),
     ];
     for (name, schema) in schemas {

@@ -28,6 +28,9 @@ pub enum Error {
         /// The file.
         file: String,
     },
+    /// The caller has asked the job to stop.
+    #[error("stopped on request. Run the same job again to continue")]
+    Stopped,
     /// A remote store could not deliver the file.
     #[error(transparent)]
     Fetch(Box<dyn std::error::Error + Send + Sync>),

@@ -33,6 +33,7 @@ mod draft_layers;
 mod dtype;
 mod error;
 mod grouped;
+mod hashes;
 mod header;
 pub mod json;
 mod listing;
@@ -42,6 +43,7 @@ mod sharded;
 mod shards;
 mod skipped;
 mod stamp;
+mod stop;
 mod store;
 mod tensor;
 mod tensor_file;
@@ -55,6 +57,7 @@ pub use companions::{ChoiceError, Companion, Companions, is_legal, is_read_by_lo
 pub use dtype::{dtype_of_scales, element_of, scale_type_of};
 pub use error::Error;
 pub use grouped::{Grouped, GroupedLayer, ScaleGrid, Stack};
+pub use hashes::{FileHash, SourceHashes};
 pub use header::{encode_header, encode_header_with};
 pub use listing::Listing;
 pub use map::Mapped;
@@ -63,6 +66,7 @@ pub use sharded::{Axis, EXPERT_MARK, Placed, RankSplit, RankTensor, Sharded, Sli
 pub use shards::{Shard, estimate_tensors};
 pub use skipped::Skipped;
 pub use stamp::Stamp;
+pub use stop::Stop;
 pub use store::{AdapterFolder, Store, read_json, read_large_json, read_range, read_whole};
 pub use tensor::{Span, Tensor, as_matrix, nearest_name};
 pub use tensor_file::TensorFile;
@@ -75,6 +79,8 @@ pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The record that a conversion leaves in its output.
 pub const MANIFEST: &str = "narrowcast.json";
+/// The in-toto statement that a batch leaves beside the manifest.
+pub const STATEMENT: &str = "narrowcast.intoto.json";
 /// The loads of experts that a calibration leaves there.
 pub const STATISTICS: &str = "narrowcast-statistics.json";
 /// The capacity report that a conversion leaves there.
@@ -91,6 +97,8 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The model card.
 pub const CARD: &str = "README.md";
+/// The source's card in an output, as it was.
+pub const SOURCE_CARD: &str = "README.source.md";
 /// What a batch leaves in a folder that failed its gate.
 pub const FAILED: &str = "FAILED-VERIFICATION.txt";
 /// What a batch keeps in a folder until it has verified it.

@@ -57,6 +57,11 @@ pub trait Store: Sync {
         Ok(())
     }
 
+    /// Fails if the job is to stop, as [`Self::open`] then does. It is for long work that reads nothing from here.
+    fn check_stop(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Downloads a file again if the cache's copy is damaged, and says whether it did.
     fn repair(&self, _file: &str) -> Result<bool, Error> {
         Ok(false)

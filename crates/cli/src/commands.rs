@@ -1,170 +1,194 @@
-//! Runs each command's job, prints its report and chooses the exit code.
+//! Runs each command's job, and gathers all that there is to say of it.
 
 use std::path::PathBuf;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
 use narrowcast_jobs::{
-    BatchOptions, CheckOptions, ConvertOptions, DoctorOptions, JobStatus, LogitsOptions, PlaceOptions,
-    ReferenceOptions, RepackOptions,
+    BatchOptions, BatchStage, CheckOptions, ConvertOptions, ConvertReport, DoctorOptions, Error, ErrorReport,
+    ExportReport, JobStatus, LogitsOptions, Progress, ReferenceOptions, RepackOptions, Stage, Stop, VerifyOptions,
 };
+use serde::Serialize;
 
 use crate::args::{CapacityArgs, Cli, Command, VerifyArgs};
 use crate::html::{self, HtmlFile};
-use crate::output::{self, Exit};
-use crate::progress::Bar;
-use crate::render;
+use crate::render::{self, printable};
 
-pub fn run(Cli { command, json, quiet }: Cli) -> anyhow::Result<Exit> {
-    let runner = CommandRunner { json, quiet };
+/// How far a job has come.
+pub enum Update {
+    /// A conversion's.
+    Bytes(Progress),
+    /// That of a run through a model.
+    Stage(Stage),
+    /// A batch's.
+    Job(BatchStage),
+}
+
+/// A job that has ended with a report.
+#[derive(Default)]
+pub struct Finished {
+    /// The report for programs.
+    pub json: String,
+    /// The report for people.
+    pub text: String,
+    /// What the user should know.
+    pub warnings: Vec<String>,
+    /// Why checks have failed.
+    pub failures: Vec<String>,
+    /// Why jobs of a batch could not be done.
+    pub job_errors: Vec<String>,
+    /// Why the report's page could not be written.
+    pub page_error: Option<Error>,
+}
+
+#[derive(Serialize)]
+struct Document<'a, T> {
+    #[serde(flatten)]
+    report: &'a T,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<ErrorReport>,
+}
+
+impl Finished {
+    fn new<T: Serialize>(report: &T, render: fn(&T) -> String, warnings: &[String]) -> Self {
+        Self::with_page(report, render, warnings, None)
+    }
+
+    /// A long job's report is worth having even if its page could not be written.
+    fn with_page<T: Serialize>(
+        report: &T,
+        render: fn(&T) -> String,
+        warnings: &[String],
+        page_error: Option<Error>,
+    ) -> Self {
+        let document = Document { report, error: page_error.as_ref().map(Error::report) };
+        // Only a path that is not UTF-8 can fail, in a recipe.
+        let json = serde_json::to_string_pretty(&document).unwrap_or_else(|problem| {
+            let error = Error::new(narrowcast_jobs::ErrorKind::Options, format!("the report is no JSON: {problem}"));
+            crate::output::error_document(&error.report())
+        });
+        Self { json, text: printable(&render(report)), warnings: warnings.to_vec(), page_error, ..Self::default() }
+    }
+
+    fn failing_with(self, failure: Option<String>) -> Self {
+        Self { failures: Vec::from_iter(failure), ..self }
+    }
+}
+
+pub fn run(command: Command, stop: &Stop, progress: &(dyn Fn(Update) + Sync)) -> Result<Finished, Error> {
+    let runner = CommandRunner { stop, progress };
     match command {
-        Command::Convert(args) => runner.convert(&args.into_options()?),
-        Command::Repack(args) => runner.repack(&(*args).into()),
-        Command::Place(args) => runner.place(&(*args).into()),
+        Command::Convert(args) => runner.convert(args.into_options()?),
+        Command::Repack(args) => runner.repack((*args).into()),
+        Command::Place(args) => {
+            let report = narrowcast_jobs::place(&(*args).into())?;
+            Ok(Finished::new(&report, render::place, &report.warnings))
+        }
         Command::Verify(args) => runner.verify(*args),
-        Command::Reference(args) => runner.reference(&(*args).into()),
-        Command::Logits(args) => runner.logits(&(*args).into()),
-        Command::Capacity(args) => runner.capacity(*args),
-        Command::Doctor(args) => runner.doctor(&(*args).into()),
-        Command::Batch(args) => runner.batch(&(*args).into()),
-        Command::Check(args) => runner.check(&(*args).into()),
+        Command::Reference(args) => runner.reference((*args).into()),
+        Command::Logits(args) => runner.logits((*args).into()),
+        Command::Capacity(args) => capacity(*args),
+        Command::Doctor(args) => runner.doctor((*args).into()),
+        Command::Batch(args) => runner.batch((*args).into()),
+        Command::Check(args) => runner.check((*args).into()),
         Command::Finish { out } => runner.finish(out),
-        Command::Inspect { model } => runner.inspect(model),
-        Command::Completions { shell } => completions(shell),
+        Command::Inspect { model } => Ok(Finished::new(&narrowcast_jobs::inspect(model)?, render::inspect, &[])),
+        Command::Completions { shell } => Ok(completions(shell)),
     }
 }
 
-/// Holds the flags that every command takes.
-struct CommandRunner {
-    json: bool,
-    quiet: bool,
+/// Holds what every long job is given.
+struct CommandRunner<'a> {
+    stop: &'a Stop,
+    progress: &'a (dyn Fn(Update) + Sync),
 }
 
-impl CommandRunner {
-    fn convert(&self, options: &ConvertOptions) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |bar| {
-            narrowcast_jobs::convert_with_progress(options, |done| bar.show_bytes(done))
-        })?;
-        output::report(&report, self.json, render::convert, &render::warnings(&report))?;
-        Ok(Exit::Success)
+impl CommandRunner<'_> {
+    fn convert(&self, mut options: ConvertOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        narrowcast_jobs::convert_with_progress(&options, |done| (self.progress)(Update::Bytes(done))).map(converted)
     }
 
-    fn repack(&self, options: &RepackOptions) -> anyhow::Result<Exit> {
-        let report =
-            Bar::during(self.quiet, |bar| narrowcast_jobs::repack_with_progress(options, |done| bar.show_bytes(done)))?;
-        output::report(&report, self.json, render::convert, &render::warnings(&report))?;
-        Ok(Exit::Success)
+    fn repack(&self, mut options: RepackOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        narrowcast_jobs::repack_with_progress(&options, |done| (self.progress)(Update::Bytes(done))).map(converted)
     }
 
-    fn place(&self, options: &PlaceOptions) -> anyhow::Result<Exit> {
-        let report = narrowcast_jobs::place(options)?;
-        output::report(&report, self.json, render::place, &report.warnings)?;
-        Ok(Exit::Success)
-    }
-
-    fn verify(&self, mut args: VerifyArgs) -> anyhow::Result<Exit> {
+    fn verify(&self, mut args: VerifyArgs) -> Result<Finished, Error> {
         let page = args.html.take().map(HtmlFile::new).transpose()?;
-        let options = args.into();
-        let report = Bar::during(self.quiet, |bar| {
-            narrowcast_jobs::verify_with_progress(&options, |stage| bar.show_stage(stage))
-        })?;
-        output::report(&report, self.json, render::verify::verify, &report.warnings)?;
-        if let Some(page) = page {
-            page.write(&html::verify(&report))?;
-        }
-        match report.failures.first() {
-            Some(failure) => Ok(output::failure(&failure.message)),
-            None => Ok(Exit::Success),
-        }
+        let mut options = VerifyOptions::from(args);
+        options.resources.stop = self.stop.clone();
+        let report = narrowcast_jobs::verify_with_progress(&options, |stage| (self.progress)(Update::Stage(stage)))?;
+        let page_error = page.and_then(|file| file.write(&html::verify(&report)).err());
+        let failure = report.failures.first().map(|failure| failure.message.clone());
+        Ok(Finished::with_page(&report, render::verify::verify, &report.warnings, page_error).failing_with(failure))
     }
 
-    fn reference(&self, options: &ReferenceOptions) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |bar| {
-            narrowcast_jobs::reference_with_progress(options, |stage| bar.show_stage(stage))
-        })?;
-        output::report(&report, self.json, render::verify::export, &report.warnings)?;
-        Ok(Exit::Success)
+    fn reference(&self, mut options: ReferenceOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        narrowcast_jobs::reference_with_progress(&options, |stage| (self.progress)(Update::Stage(stage))).map(exported)
     }
 
-    fn logits(&self, options: &LogitsOptions) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |bar| {
-            narrowcast_jobs::logits_with_progress(options, |stage| bar.show_stage(stage))
-        })?;
-        output::report(&report, self.json, render::verify::export, &report.warnings)?;
-        Ok(Exit::Success)
+    fn logits(&self, mut options: LogitsOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        narrowcast_jobs::logits_with_progress(&options, |stage| (self.progress)(Update::Stage(stage))).map(exported)
     }
 
-    fn capacity(&self, mut args: CapacityArgs) -> anyhow::Result<Exit> {
-        let page = args.html.take().map(HtmlFile::new).transpose()?;
-        let report = narrowcast_jobs::capacity(&args.into_options()?)?;
-        output::report(&report, self.json, render::capacity::capacity, &report.warnings)?;
-        if let Some(page) = page {
-            page.write(&html::capacity(&report))?;
-        }
-        if let Some(reason) = &report.context_refusal {
-            return Ok(output::failure(reason));
-        }
-        match &report.setup {
-            Some(setup) if !setup.fits => Ok(output::failure(&setup.reason)),
-            _ => Ok(Exit::Success),
-        }
+    fn doctor(&self, mut options: DoctorOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        let report = narrowcast_jobs::doctor(&options)?;
+        let failed = report.checks.iter().find(|check| !check.passed);
+        let failure = failed.map(|check| format!("the GPU differs from the CPU in `{}`. Use --device cpu", check.name));
+        Ok(Finished::new(&report, render::doctor, &report.warnings).failing_with(failure))
     }
 
-    fn doctor(&self, options: &DoctorOptions) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |_| narrowcast_jobs::doctor(options))?;
-        output::report(&report, self.json, render::doctor, &report.warnings)?;
-        match report.checks.iter().find(|check| !check.passed) {
-            Some(check) => {
-                Ok(output::failure(&format!("the GPU differs from the CPU in `{}`. Use --device cpu", check.name)))
-            }
-            None => Ok(Exit::Success),
-        }
-    }
-
-    fn batch(&self, options: &BatchOptions) -> anyhow::Result<Exit> {
-        let report =
-            Bar::during(self.quiet, |bar| narrowcast_jobs::batch_with_progress(options, |stage| bar.show_job(stage)))?;
-        let mut warnings = Vec::new();
+    fn batch(&self, mut options: BatchOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        options.page = Some(html::batch);
+        let report = narrowcast_jobs::batch_with_progress(&options, |stage| (self.progress)(Update::Job(stage)))?;
+        let mut finished = Finished::new(&report, render::release::batch, &[]);
         for job in &report.jobs {
-            warnings.extend(job.warnings.iter().map(|warning| format!("{}: {warning}", job.name)));
+            let of_job = |message: &String| format!("{}: {message}", job.name);
+            finished.warnings.extend(job.warnings.iter().map(of_job));
+            let problems =
+                if job.status == JobStatus::Failed { &mut finished.failures } else { &mut finished.job_errors };
+            problems.extend(job.message.iter().map(of_job));
         }
-        output::report(&report, self.json, render::release::batch, &warnings)?;
-
-        let mut worst = Exit::Success;
-        for job in &report.jobs {
-            let Some(message) = &job.message else { continue };
-            let line = format!("{}: {message}", job.name);
-            let exit = if job.status == JobStatus::Failed { output::failure(&line) } else { output::error(&line) };
-            worst = worst.max(exit);
-        }
-        Ok(worst)
+        Ok(finished)
     }
 
-    fn check(&self, options: &CheckOptions) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |_| narrowcast_jobs::check(options))?;
-        output::report(&report, self.json, render::release::check, &report.warnings)?;
-        match report.problems.first() {
-            Some(problem) => Ok(output::failure(&problem.message)),
-            None => Ok(Exit::Success),
-        }
+    fn check(&self, mut options: CheckOptions) -> Result<Finished, Error> {
+        options.resources.stop = self.stop.clone();
+        let report = narrowcast_jobs::check(&options)?;
+        let failure = report.problems.first().map(|problem| problem.message.clone());
+        Ok(Finished::new(&report, render::release::check, &report.warnings).failing_with(failure))
     }
 
-    fn finish(&self, out: PathBuf) -> anyhow::Result<Exit> {
-        let report = Bar::during(self.quiet, |_| narrowcast_jobs::finish(out))?;
-        output::report(&report, self.json, render::release::finish, &[])?;
-        Ok(Exit::Success)
-    }
-
-    fn inspect(&self, model: PathBuf) -> anyhow::Result<Exit> {
-        let report = narrowcast_jobs::inspect(model)?;
-        output::report(&report, self.json, render::inspect, &[])?;
-        Ok(Exit::Success)
+    fn finish(&self, out: PathBuf) -> Result<Finished, Error> {
+        Ok(Finished::new(&narrowcast_jobs::finish_until(out, self.stop)?, render::release::finish, &[]))
     }
 }
 
-fn completions(shell: Shell) -> anyhow::Result<Exit> {
+fn converted(report: ConvertReport) -> Finished {
+    Finished::new(&report, render::convert, &render::warnings(&report))
+}
+
+fn exported(report: ExportReport) -> Finished {
+    Finished::new(&report, render::verify::export, &report.warnings)
+}
+
+fn capacity(mut args: CapacityArgs) -> Result<Finished, Error> {
+    let page = args.html.take().map(HtmlFile::new).transpose()?;
+    let report = narrowcast_jobs::capacity(&args.into_options()?)?;
+    let page_error = page.and_then(|file| file.write(&html::capacity(&report)).err());
+    let misfit = report.setup.as_ref().filter(|setup| !setup.fits).map(|setup| setup.reason.clone());
+    let failure = report.context_refusal.clone().or(misfit);
+    Ok(Finished::with_page(&report, render::capacity::capacity, &report.warnings, page_error).failing_with(failure))
+}
+
+fn completions(shell: Shell) -> Finished {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "narrowcast", &mut script);
-    output::line(&String::from_utf8(script)?)?;
-    Ok(Exit::Success)
+    let text = String::from_utf8_lossy(&script).into_owned();
+    Finished { json: text.clone(), text, ..Finished::default() }
 }

@@ -3,12 +3,16 @@
 use std::io::{self, Write};
 
 use console::style;
-use serde::Serialize;
+use narrowcast_jobs::{Error, ErrorReport};
 
+use crate::Finished;
 use crate::render::printable;
 
-/// The exit codes, from best to worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// The version of the format of an error's JSON.
+const ERROR_VERSION: u32 = 1;
+
+/// The exit codes.
+#[derive(Clone, Copy)]
 pub enum Exit {
     Success = 0,
     /// A check ran and failed.
@@ -16,39 +20,44 @@ pub enum Exit {
     Error = 2,
 }
 
-/// Prints a report on stdout. Its warnings go to stderr even if that fails.
-pub fn report<T: Serialize>(
-    report: &T,
-    json: bool,
-    render: fn(&T) -> String,
-    warnings: &[String],
-) -> anyhow::Result<()> {
-    let text = if json { serde_json::to_string_pretty(report)? } else { printable(&render(report)) };
-    let printed = line(&text);
-    for warning in warnings {
-        alert("warning", warning);
+/// Prints a report on stdout. Its warnings and failures go to stderr even if that fails.
+pub fn finished(finished: &Finished, json: bool) -> Exit {
+    let printed = line(if json { &finished.json } else { &finished.text });
+    let mut errors = finished.job_errors.clone();
+    errors.extend(finished.page_error.iter().map(Error::to_string));
+    errors.extend(printed.err().map(|cause| format!("cannot print the report: {cause}")));
+    for (label, messages) in [("warning", &finished.warnings), ("failed", &finished.failures), ("error", &errors)] {
+        messages.iter().for_each(|message| alert(label, message));
     }
-    Ok(printed?)
+    if !errors.is_empty() {
+        Exit::Error
+    } else if !finished.failures.is_empty() {
+        Exit::Failed
+    } else {
+        Exit::Success
+    }
+}
+
+/// Says why a job could not run.
+pub fn error(error: &Error, json: bool) -> Exit {
+    if json {
+        // The message below is all that could be said of a failure here.
+        line(&error_document(&error.report())).ok();
+    }
+    alert("error", &error.to_string());
+    Exit::Error
+}
+
+pub fn error_document(error: &ErrorReport) -> String {
+    format!("{:#}", serde_json::json!({"version": ERROR_VERSION, "error": error}))
 }
 
 /// Prints on stdout. A closed pipe is no error, and does not hide a failed check.
-pub fn line(text: &str) -> io::Result<()> {
+fn line(text: &str) -> io::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
-}
-
-/// Says why a check failed, and gives the exit code for that.
-pub fn failure(message: &str) -> Exit {
-    alert("failed", message);
-    Exit::Failed
-}
-
-/// Says why a job could not run, and gives the exit code for that.
-pub fn error(message: &str) -> Exit {
-    alert("error", message);
-    Exit::Error
 }
 
 fn alert(label: &str, message: &str) {

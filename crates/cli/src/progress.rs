@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use narrowcast_jobs::{BatchStage, Progress, Stage};
+use narrowcast_jobs::{BatchStage, Progress};
 
+use crate::Update;
 use crate::forecast::Forecast;
 use crate::render::{printable, size};
 
@@ -37,7 +38,21 @@ impl Bar {
         result
     }
 
-    pub fn show_bytes(&self, progress: Progress) {
+    pub fn show(&self, update: Update) {
+        match update {
+            Update::Bytes(progress) => self.show_bytes(progress),
+            Update::Stage(stage) => {
+                // A server's requests are counted before the source's steps.
+                if self.bar.length() != Some(stage.total) || stage.done < self.bar.position() {
+                    self.bar.unset_length();
+                }
+                self.show_steps(stage.name, stage.done, stage.total, None);
+            }
+            Update::Job(stage) => self.show_job(stage),
+        }
+    }
+
+    fn show_bytes(&self, progress: Progress) {
         if progress.layers > 0 {
             let name = format!("layer {} of {}", progress.layers.min(progress.layer + 1), progress.layers);
             return self.show_steps(name, progress.done_bytes, progress.total_bytes, Some(progress.layer));
@@ -54,11 +69,7 @@ impl Bar {
         });
     }
 
-    pub fn show_stage(&self, stage: Stage) {
-        self.show_steps(stage.name, stage.done, stage.total, None);
-    }
-
-    pub fn show_job(&self, stage: BatchStage) {
+    fn show_job(&self, stage: BatchStage) {
         let name = printable(&format!("{}: {}", stage.job, stage.step));
         if self.bar.message() != name {
             self.bar.unset_length();

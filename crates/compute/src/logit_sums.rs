@@ -1,11 +1,13 @@
 //! The running sums from which KL divergence and perplexity follow, without holding all of a token's logits.
 
+use serde::{Deserialize, Serialize};
+
 const SOURCE: usize = 0;
 const CANDIDATE: usize = 1;
 const SIDES: [usize; 2] = [SOURCE, CANDIDATE];
 
 /// One token's sums over part of the vocabulary. Index 0 is the source, `p`, and 1 the candidate, `q`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LogitSums {
     /// The largest logit.
     pub peak: [f32; 2],

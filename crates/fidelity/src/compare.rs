@@ -8,7 +8,10 @@ use crate::figures::{self, Figures};
 use crate::gate::{self, Judge, Previous, Thresholds};
 use crate::measure::{Measurements, measure};
 use crate::tensors::{self, Tolerance};
-use crate::{BaselineKind, Error, Limits, Saved, Session, VerifyReport, served};
+use crate::{
+    BaselineKind, Error, JudgedModel, Limits, MeasurementCache, Saved, ServerReport, Session, TopLogprobs,
+    VerifyReport, served,
+};
 
 /// The version of the report's JSON format.
 const REPORT_VERSION: u32 = 1;
@@ -25,6 +28,10 @@ pub struct Comparison<'a> {
     pub models: [Option<&'a RunnableModel<'a>>; 2],
     /// The files that give a side's logits.
     pub stand_ins: [Option<&'a Saved>; 2],
+    /// A server's predictions after each token, if that is the candidate.
+    pub server: Option<&'a [TopLogprobs]>,
+    /// Where the measurements are kept for a later run.
+    pub cache: Option<&'a MeasurementCache>,
     /// The model that the source was tuned from.
     pub base: Option<&'a RunnableModel<'a>>,
     /// The size of their vocabulary.
@@ -48,8 +55,8 @@ impl<'a> Comparison<'a> {
 
     /// The same for this one.
     pub fn running(&self) -> usize {
-        let files = self.stand_ins.iter().flatten().count();
-        Self::most_running(self.base.is_some()) - files - usize::from(self.baseline_kind().is_none())
+        let stand_ins = self.stand_ins.iter().flatten().count() + usize::from(self.server.is_some());
+        Self::most_running(self.base.is_some()) - stand_ins - usize::from(self.baseline_kind().is_none())
     }
 
     pub(crate) fn running_sides(&self) -> [Option<&'a RunnableModel<'a>>; 2] {
@@ -71,8 +78,11 @@ pub fn compare<B: Backend>(comparison: &Comparison, backend: &B, session: &Sessi
     let Comparison { ref names, models, rounds_inputs, reader, .. } = *comparison;
     let previous = comparison.previous.map(|previous| previous.for_texts(session)).transpose()?;
     let mut findings = served::compare(models)?;
-    let Measurements { sums, baseline, base, layers, cache_peaks, tensors, unused } =
-        measure(comparison, backend, session)?;
+    let (measurements, reused_measurements) = match comparison.cache {
+        Some(cache) => cache.recall_or_measure(comparison, backend, session)?,
+        None => (measure(comparison, backend, session)?, false),
+    };
+    let Measurements { sums, baseline, base, layers, cache_peaks, tensors, unused, coverage } = measurements;
     if sums.iter().any(|token| !token.mass[SOURCE].is_finite()) {
         return Err(match comparison.running_sides()[SOURCE] {
             Some(source) => tensors::not_finite(source, session.kernels),
@@ -108,6 +118,9 @@ pub fn compare<B: Backend>(comparison: &Comparison, backend: &B, session: &Sessi
         version: REPORT_VERSION,
         source: names[SOURCE].clone(),
         candidate: names[CANDIDATE].clone(),
+        judged_source: JudgedModel::default(),
+        judged_candidate: JudgedModel::default(),
+        program: String::new(),
         passed: false,
         failures: findings.failures,
         loss,
@@ -140,6 +153,13 @@ pub fn compare<B: Backend>(comparison: &Comparison, backend: &B, session: &Sessi
         unused_tensors: unused,
         activations: models[CANDIDATE].filter(|_| rounds_inputs).map(figures::rounded_inputs),
         served_as: None,
+        server: comparison.server.map(|predictions| ServerReport {
+            top_logprobs: predictions[0].top.len() as u64,
+            covered_mass: coverage.mass / predictions.len() as f64,
+            least_kl: coverage.least_kl / predictions.len() as f64,
+        }),
+        recorded: false,
+        reused_measurements,
         warnings: [session.warnings.clone(), findings.warnings].concat(),
         device: session.device.clone(),
         memory_bytes: session.schedule.peak_bytes as u64,

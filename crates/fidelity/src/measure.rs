@@ -3,15 +3,18 @@
 use narrowcast_compute::{Backend, LogitSums};
 use narrowcast_decoder::{CachePeaks, Decoder, RunnableModel};
 use narrowcast_weights::Overrides;
+use serde::{Deserialize, Serialize};
 
 use crate::baseline::{BaseWeights, PlainRounding, RoundedBase, SimulatedRounding};
 use crate::compare::{CANDIDATE, SOURCE};
 use crate::run::Run;
 use crate::side::{Side, Sides};
 use crate::tensors::{TensorComparison, TensorFindings, Turn};
+use crate::top_logprobs::Coverage;
 use crate::{BaselineKind, Comparison, Error, LayerReport, Session, UnusedTensors, figures};
 
 /// What a run has found. Each list of sums has an entry for each token.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Measurements {
     /// Of the source and the candidate.
     pub sums: Vec<LogitSums>,
@@ -23,9 +26,13 @@ pub(crate) struct Measurements {
     pub cache_peaks: Vec<[f32; 2]>,
     pub tensors: Option<TensorFindings>,
     pub unused: Vec<UnusedTensors>,
+    /// Of the source and a server.
+    #[serde(skip)]
+    pub coverage: Coverage,
 }
 
 /// Each is named for the two sides of its divergence.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct BaseSums {
     pub source_base: Vec<LogitSums>,
     pub base_source: Vec<LogitSums>,
@@ -86,6 +93,16 @@ pub(crate) fn measure<B: Backend>(
     measuring.run_to_end()
 }
 
+/// Compares the tensors of two checkpoints, and runs neither.
+pub(crate) fn measure_tensors(comparison: &Comparison, session: &Session) -> Result<Option<TensorFindings>, Error> {
+    let [Some(source), Some(candidate)] = comparison.models else { return Ok(None) };
+    let base = comparison.base.map(|base| BaseWeights::new(source.model, base.model, session.kernels));
+    let limit = comparison.thresholds.max_tensor_error;
+    let mut tensors = TensorComparison::new([source, candidate], base.as_ref(), limit, session.kernels);
+    tensors.compare_through(Turn::Last)?;
+    Ok(Some(tensors.finish()))
+}
+
 struct Measuring<'a, 'b, B: Backend> {
     comparison: &'a Comparison<'a>,
     decoders: &'a Decoders<'a, B>,
@@ -124,8 +141,9 @@ impl<'a, B: Backend> Measuring<'a, '_, B> {
             pairs.extend([[SOURCE, base], [base, SOURCE], [base, CANDIDATE], [SOURCE, rounded]]);
         }
         let mut all_sums = vec![Vec::new(); pairs.len()];
+        let mut coverages = vec![Coverage::default(); pairs.len()];
         self.run.finish(|tokens, states| {
-            for (sums, more) in all_sums.iter_mut().zip(self.sides.compare(&pairs, tokens, &states)?) {
+            for (sums, more) in all_sums.iter_mut().zip(self.sides.compare(&pairs, tokens, &states, &mut coverages)?) {
                 sums.extend(more);
             }
             Ok(())
@@ -143,15 +161,16 @@ impl<'a, B: Backend> Measuring<'a, '_, B> {
         });
         let unused = self.decoders.sides[CANDIDATE].as_ref().map(figures::unused).unwrap_or_default();
         let tensors = self.tensors.map(TensorComparison::finish);
-        Ok(Measurements { sums, baseline, base, layers, cache_peaks, tensors, unused })
+        Ok(Measurements { sums, baseline, base, layers, cache_peaks, tensors, unused, coverage: coverages[0] })
     }
 
     /// Starts the source, the candidate and, unless it may turn out to be the candidate, the baseline.
     fn start_sides(&mut self) -> Result<(), Error> {
         for (decoder, file) in self.decoders.sides.iter().zip(self.comparison.stand_ins) {
-            match decoder {
-                Some(decoder) => self.start(decoder)?,
-                None => self.sides.add(Side::File(file.expect("what does not run has a file that stands in"))),
+            match (decoder, file) {
+                (Some(decoder), _) => self.start(decoder)?,
+                (None, Some(file)) => self.sides.add(Side::File(file)),
+                (None, None) => self.sides.add(Side::Server(self.comparison.server.expect("nothing else is left"))),
             };
         }
         self.run.compared = self.place_of(SOURCE).zip(self.place_of(CANDIDATE)).map(Into::into);

@@ -71,6 +71,13 @@ pub struct Stage {
     pub total: u64,
 }
 
+impl Stage {
+    #[doc(hidden)]
+    pub fn new(name: &str, done: u64, total: u64) -> Self {
+        Self { name: name.to_owned(), done, total }
+    }
+}
+
 /// What a session is made from.
 pub struct SessionInputs<'a, 'b> {
     /// The checkpoints that are open.
@@ -79,8 +86,8 @@ pub struct SessionInputs<'a, 'b> {
     pub running: usize,
     /// The size of the vocabulary.
     pub vocab: usize,
-    /// What the tokenizer takes of the memory.
-    pub tokenizer_bytes: usize,
+    /// What the tokenizer, and any server's predictions, take of the memory.
+    pub resident_bytes: usize,
     /// The memory that the run may take.
     pub budget: MemoryBudget,
     /// Where it runs.
@@ -96,7 +103,7 @@ pub struct SessionInputs<'a, 'b> {
 impl<'a> Session<'a> {
     /// Refuses ids beyond the vocabulary, and a budget that is too low.
     pub fn new(samples: Vec<Sample>, inputs: SessionInputs<'a, '_>) -> Result<Self, Error> {
-        let SessionInputs { models, running, vocab, tokenizer_bytes, budget, device, kernels, scratch, progress } =
+        let SessionInputs { models, running, vocab, resident_bytes, budget, device, kernels, scratch, progress } =
             inputs;
         let mut sequences = Vec::new();
         let mut texts: Vec<Text> = Vec::new();
@@ -137,7 +144,7 @@ impl<'a> Session<'a> {
             models: running,
             lengths: &lengths,
             threads: rayon::current_num_threads(),
-            held_bytes: table_bytes + row_bytes + token_bytes + tokenizer_bytes,
+            held_bytes: table_bytes + row_bytes + token_bytes + resident_bytes,
         };
         let schedule = Schedule::new(&workload, budget)?;
         let first_occurrences = first_occurrences(&sequences);

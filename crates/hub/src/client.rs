@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::thread::sleep;
 use std::time::Duration;
 
+use narrowcast_checkpoint::Stop;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use ureq::http::{Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -31,29 +32,23 @@ pub(crate) struct Client {
     pub endpoint: String,
     token: Token,
     is_offline: bool,
+    pub stop: Stop,
 }
 
 impl Client {
     pub fn new(settings: &HubSettings) -> Self {
-        let agent = |scheme: &str| {
-            let config = Agent::config_builder()
-                .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-                .proxy(proxy::for_scheme(scheme)?)
-                .http_status_as_error(false)
-                // The library would let the token follow a redirect to another port.
-                .max_redirects(0)
-                .timeout_connect(Some(settings.timeout))
-                .timeout_per_read(Some(settings.timeout))
-                .user_agent(concat!("narrowcast/", env!("CARGO_PKG_VERSION")));
-            Ok(config.build().into())
-        };
         Self {
-            plain: agent("http"),
-            secure: agent("https"),
+            plain: http_agent("http", settings.timeout),
+            secure: http_agent("https", settings.timeout),
             endpoint: settings.endpoint.clone(),
             token: settings.token.clone(),
             is_offline: settings.offline,
+            stop: settings.stop.clone(),
         }
+    }
+
+    pub fn token(&self) -> Option<String> {
+        self.token.current(|refresh_token| self.exchange(refresh_token))
     }
 
     /// One attempt, which ends in status 200, or 206 if the server honours `range`.
@@ -63,6 +58,9 @@ impl Client {
         }
         let mut waits = 0;
         loop {
+            if self.stop.is_requested() {
+                return Err(Error::Stopped);
+            }
             let answer = self.follow_redirects(what, url, range.as_ref())?;
             let status = answer.status();
             let problem = || response::describe(status, answer.headers());
@@ -71,7 +69,7 @@ impl Client {
                 // A timeout, a rate limit or a server's fault may be temporary.
                 408 | 429 | 500.. => {
                     let pause = response::requested_pause(status, answer.headers());
-                    sleep(pause.unwrap_or_default());
+                    self.stop.pause(pause.unwrap_or_default());
                     waits += 1;
                     if status != StatusCode::TOO_MANY_REQUESTS || pause.is_none() || waits == RATE_LIMIT_WAITS {
                         return Err(Error::transfer(what, problem()));
@@ -90,7 +88,7 @@ impl Client {
         let malformed = |_| Error::refused(what, "HF_ENDPOINT is not a URL. Correct or unset it");
         let endpoint: Uri = self.endpoint.parse().map_err(malformed)?;
         let mut url: Uri = url.parse().map_err(malformed)?;
-        let token = self.token.current(|refresh_token| self.exchange(refresh_token));
+        let token = self.token();
         for _ in 0..=MAX_REDIRECTS {
             let agent = self.agent_for(&url).map_err(|problem| Error::refused(what, problem))?;
             let mut request = agent.get(&url);
@@ -120,6 +118,21 @@ impl Client {
         let answer = self.agent_for(&url).ok()?.post(&url).send_form(form).ok()?;
         serde_json::from_slice(&answer.into_body().read_to_vec().ok()?).ok()
     }
+}
+
+/// A client for `http` or `https`, with this machine's proxy and certificates. The error says why a proxy cannot be used.
+///
+/// It follows no redirect, since the library would let a token follow one to another port.
+pub fn http_agent(scheme: &str, timeout: Duration) -> Result<Agent, String> {
+    let config = Agent::config_builder()
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .proxy(proxy::for_scheme(scheme)?)
+        .http_status_as_error(false)
+        .max_redirects(0)
+        .timeout_connect(Some(timeout))
+        .timeout_per_read(Some(timeout))
+        .user_agent(concat!("narrowcast/", env!("CARGO_PKG_VERSION")));
+    Ok(config.build().into())
 }
 
 /// Repeats an attempt while it fails with [`Error::Transfer`], pausing longer each time.

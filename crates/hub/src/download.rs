@@ -162,7 +162,7 @@ impl Download<'_> {
         let mut body = response.into_body().into_reader();
         let mut chunk = vec![0; CHUNK_BYTES];
         while partial.len <= size {
-            if self.stop.load(Ordering::Relaxed) {
+            if self.stop.load(Ordering::Relaxed) || self.client.stop.is_requested() {
                 return Err(Error::Stopped);
             }
             match body.read(&mut chunk).map_err(|error| Error::transfer(&self.what, error))? {

@@ -31,7 +31,7 @@ pub enum Error {
         /// What the operating system said.
         cause: Arc<io::Error>,
     },
-    /// The reader has finished, and wants no more.
+    /// The reader has finished, or the job is to stop.
     #[error("the download was stopped")]
     Stopped,
 }

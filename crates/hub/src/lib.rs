@@ -33,6 +33,7 @@ mod token;
 mod tree;
 
 pub use cache::{Blob, cached_snapshot};
+pub use client::http_agent;
 pub use error::Error;
 pub use hash::SHA256_DIGITS;
 pub use id::{RepoId, RepoKind};

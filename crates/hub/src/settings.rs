@@ -4,6 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use narrowcast_checkpoint::Stop;
+
+use crate::client::Client;
 use crate::token::Token;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -19,6 +22,8 @@ pub struct HubSettings {
     pub cache: PathBuf,
     /// Whether only the cache may be used.
     pub offline: bool,
+    /// Ends transfers and waits.
+    pub stop: Stop,
 }
 
 impl HubSettings {
@@ -32,7 +37,13 @@ impl HubSettings {
             timeout: timeout(),
             cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or(home.join("hub")),
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
+            stop: Stop::default(),
         }
+    }
+
+    /// The token that a request would carry now.
+    pub fn current_token(&self) -> Option<String> {
+        Client::new(self).token()
     }
 }
 

@@ -5,7 +5,8 @@ use std::path::Path;
 use crate::{
     BatchOptions, BatchReport, BatchStage, CapacityOptions, CapacityReport, CheckOptions, CheckReport, ConvertOptions,
     ConvertReport, DoctorOptions, DoctorReport, Error, ExportReport, FinishReport, InspectReport, LogitsOptions,
-    PlaceOptions, PlaceReport, Progress, Recipe, ReferenceOptions, RepackOptions, Stage, VerifyOptions, VerifyReport,
+    PlaceOptions, PlaceReport, Progress, Recipe, ReferenceOptions, RepackOptions, Stage, Stop, VerifyOptions,
+    VerifyReport,
 };
 
 /// Converts a checkpoint, or continues a conversion that was interrupted.
@@ -23,8 +24,13 @@ pub fn convert_with_progress(
 
 /// Completes a folder that was converted in parts. It refuses missing, mismatched or damaged ones.
 pub fn finish(output: impl AsRef<Path>) -> Result<FinishReport, Error> {
+    finish_until(output, &Stop::default())
+}
+
+/// [`finish`], which another thread can stop.
+pub fn finish_until(output: impl AsRef<Path>, stop: &Stop) -> Result<FinishReport, Error> {
     check_local(&output)?;
-    Ok(narrowcast_writer::finish(output.as_ref())?)
+    Ok(narrowcast_writer::finish(output.as_ref(), stop)?)
 }
 
 /// Checks a folder against its manifest, and any checkpoint against an engine's rules. A problem is a report that has

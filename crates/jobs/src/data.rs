@@ -1,14 +1,16 @@
 //! Finds the data that a user names: on this machine, or as the Parquet files of a dataset on the Hub.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::Store;
+use narrowcast_checkpoint::{Error as FileError, FileHash, Stop, Store};
 use narrowcast_hub::{RepoId, RepoKind};
 use narrowcast_text::{Data, has_data_extension};
 
+use crate::source::hashes::{hash_until, sha256_in};
 use crate::url::is_url;
-use crate::{Error, Source};
+use crate::{Error, Resources, Source};
 
 /// The branch on which the Hub keeps a Parquet copy of a dataset that was published in another format.
 const CONVERTED_BRANCH: &str = "refs/convert/parquet";
@@ -17,7 +19,7 @@ const DEFAULT_SPLIT: &str = "train";
 const LISTED_SPLITS: usize = 20;
 
 /// A path in an existing folder is local, even if it looks like `org/name[@revision][:subset/split]`.
-pub(crate) fn open(name: &Path) -> Result<Data, Error> {
+pub(crate) fn open(name: &Path, resources: &Resources) -> Result<Data, Error> {
     if name.symlink_metadata().is_err() {
         if is_url(name) {
             let problem = format!("{} is a URL. Give a path, or a Hub dataset as org/name", name.display());
@@ -27,14 +29,33 @@ pub(crate) fn open(name: &Path) -> Result<Data, Error> {
         let text = name.to_str().filter(|_| !is_mistyped_path).unwrap_or_default();
         let (id, split) = text.split_once(':').unwrap_or((text, ""));
         if let Some(parsed) = RepoId::parse(id) {
-            return on_hub(name, RepoId { kind: RepoKind::Dataset, ..parsed }, id.contains('@'), split);
+            return on_hub(name, RepoId { kind: RepoKind::Dataset, ..parsed }, id.contains('@'), split, resources);
         }
     }
     Ok(Data::local(name)?)
 }
 
-fn on_hub(name: &Path, id: RepoId, names_revision: bool, split: &str) -> Result<Data, Error> {
-    let open = |id: RepoId| Source::on_hub(Path::new(&id.name.clone()), id);
+/// The files that have been read, each named within its folder or repository. A pipe cannot be read again.
+pub(crate) fn hashes(data: &Data, stop: &Stop) -> Result<Vec<FileHash>, Error> {
+    let mut hashes = Vec::new();
+    for file in data.files_read() {
+        if let Some(store) = data.store() {
+            let name = file.to_string_lossy();
+            hashes.push(FileHash::new(&*name, sha256_in(store, &name, stop)?));
+        } else if file.is_file() {
+            // A pattern's folder is the last one in it that has no wildcard.
+            let holds_file = |folder: &&Path| file.starts_with(folder) && file != *folder;
+            let folder = Path::new(&data.name).ancestors().find(holds_file).unwrap_or(Path::new(""));
+            let name = file.strip_prefix(folder).unwrap_or(&file).to_string_lossy();
+            let opened = File::open(&file).map_err(FileError::reading(&file))?;
+            hashes.push(FileHash::new(name, hash_until(stop, opened, FileError::reading(&file))?));
+        }
+    }
+    Ok(hashes)
+}
+
+fn on_hub(name: &Path, id: RepoId, names_revision: bool, split: &str, resources: &Resources) -> Result<Data, Error> {
+    let open = |id: RepoId| Source::on_hub(Path::new(&id.name.clone()), id, resources);
     let has_parquet = |source: &Source| !splits_of(source).is_empty();
     let mut source = open(id.clone());
     if !names_revision && !source.as_ref().is_ok_and(has_parquet) {

@@ -29,6 +29,7 @@ mod data;
 mod device;
 mod doctor;
 mod error;
+mod program;
 mod resources;
 mod source;
 mod url;
@@ -43,18 +44,20 @@ pub use convert::{
     PlaceOptions, PlaceReport, Progress, RepackOptions, RoleSummary, SkippedFile,
 };
 pub use doctor::{BenchReport, DeviceCheck, DoctorOptions, DoctorReport, GpuReport, PhaseReport};
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, ErrorReport};
+pub use narrowcast_checkpoint::{FileHash, SourceHashes, Stop};
 pub use narrowcast_compute::DeviceReport;
 pub use narrowcast_engines::memory::KvDtype;
 pub use narrowcast_engines::{Engine, Evidence, Generation, GpuVerdict, KernelReport, Status, UnknownWord, Verdict};
 pub use narrowcast_fidelity::{
-    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, LayerReport, Limits,
-    LossLevel, LossReport, Percentiles, RoundedInputs, Stage, TensorReport, TensorsReport, TextFigures, TextReport,
-    TokenReport, UnusedTensors, VerifyReport,
+    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, JudgedModel, LayerReport,
+    Limits, LossLevel, LossReport, Percentiles, RoundedInputs, ServerReport, Stage, TensorReport, TensorsReport,
+    TextFigures, TextReport, TokenReport, UnusedTensors, VerifyReport,
 };
 pub use narrowcast_plan::{Balance, Fallback, Layout, Method, MixedData, Recipe, Rule, Scales, Scheme};
 pub use narrowcast_writer::{
-    CalibrationRecord, FileRecord, FinishReport, HeldOut, Manifest, Part, SourceRecord, TensorRecord, Verification,
+    Ancestor, CalibrationRecord, CardRecord, FileRecord, FinishReport, HeldOut, Manifest, Part, SourceRecord,
+    TensorRecord, Verification,
 };
 pub use resources::{Device, Resources};
 pub use verify::{ExportReport, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};

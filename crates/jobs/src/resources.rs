@@ -4,8 +4,10 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use narrowcast_checkpoint::Stop;
 use narrowcast_codec::Kernels;
 
+use crate::source::hashes::KnownHashes;
 use crate::{Error, refuse_url};
 
 const MAX_THREADS: usize = 1024;
@@ -55,6 +57,10 @@ pub struct Resources {
     pub scratch: Option<PathBuf>,
     /// `scalar`, `portable`, `avx2` or `avx512`. Defaults to the fastest that the CPU has.
     pub kernels: Option<String>,
+    /// Ends the job early, from another thread.
+    pub stop: Stop,
+    /// The hashes that a batch's steps share. Any other job trusts only those that it has computed itself.
+    pub(crate) known_hashes: Option<KnownHashes>,
 }
 
 impl Resources {

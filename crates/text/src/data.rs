@@ -1,7 +1,9 @@
 //! The files that one name for data stands for: a file, a folder, a pattern, or some files of a repository.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use globset::GlobBuilder;
 use narrowcast_checkpoint::Store;
@@ -25,12 +27,19 @@ pub struct Data {
     pub(crate) files: Vec<PathBuf>,
     /// Where the files are, unless they are paths on this machine.
     pub(crate) store: Option<Box<dyn Store>>,
+    opened: Mutex<BTreeSet<PathBuf>>,
 }
 
 impl Data {
     /// A file, the data files under a folder, or the files that match a pattern. An existing path is never a pattern.
     pub fn local(path: &Path) -> Result<Self, Error> {
-        let mut data = Self { name: path.display().to_string(), warnings: Vec::new(), files: Vec::new(), store: None };
+        let mut data = Self {
+            name: path.display().to_string(),
+            warnings: Vec::new(),
+            files: Vec::new(),
+            store: None,
+            opened: Mutex::default(),
+        };
         if path.is_dir() {
             data.add_folder(path)?;
         } else if path.symlink_metadata().is_err() && data.name.contains(PATTERN_SYMBOLS) {
@@ -43,7 +52,7 @@ impl Data {
 
     /// Some files of a repository.
     pub fn in_store(name: String, store: Box<dyn Store>, files: Vec<PathBuf>) -> Self {
-        Self { name, warnings: Vec::new(), files, store: Some(store) }
+        Self { name, warnings: Vec::new(), files, store: Some(store), opened: Mutex::default() }
     }
 
     /// Its files, unless they are a repository's.
@@ -57,7 +66,18 @@ impl Data {
         self.files.iter().map(|file| store.known_hash(&file.to_string_lossy())).collect()
     }
 
+    /// The files that have been read from, in order.
+    pub fn files_read(&self) -> Vec<PathBuf> {
+        self.opened.lock().expect("nothing panics under this lock").iter().cloned().collect()
+    }
+
+    /// Where its files are, unless they are paths on this machine.
+    pub fn store(&self) -> Option<&dyn Store> {
+        self.store.as_deref()
+    }
+
     pub(crate) fn open(&self, file: &Path) -> Result<File, Error> {
+        self.opened.lock().expect("nothing panics under this lock").insert(file.to_owned());
         match &self.store {
             Some(store) => store.open(&file.to_string_lossy()),
             None => File::open(file).map_err(Error::reading(file)),

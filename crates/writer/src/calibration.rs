@@ -1,5 +1,6 @@
 //! What a manifest says of a calibration.
 
+use narrowcast_checkpoint::FileHash;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct CalibrationRecord {
     /// The names of the data without their paths, or `the built-in text`.
     pub data: String,
+    /// The files of it that were read. A dry run lists none, and a pipe has no hash.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileHash>,
     /// A SHA-256 over the token ids, those held out included.
     pub fingerprint: String,
     /// The sequences that it calibrated on.

@@ -12,7 +12,7 @@ use crate::folder::Folder;
 use crate::identity::Identity;
 use crate::receipt::Receipt;
 use crate::sink::read_chunks;
-use crate::{CalibrationRecord, Error, FileRecord, Manifest};
+use crate::{CalibrationRecord, Card, Error, FileRecord, Manifest, Provenance};
 
 /// What a calibration adds to the output.
 pub struct Calibrated {
@@ -31,7 +31,9 @@ pub struct Extras {
     /// The capacity report.
     pub capacity: Option<serde_json::Value>,
     /// The model card.
-    pub card: String,
+    pub card: Card,
+    /// Where it all comes from.
+    pub provenance: Provenance,
 }
 
 /// The last two files, the manifest and the config, ready to write once every shard is there.
@@ -94,7 +96,7 @@ fn write_side_files(plan: &Plan, folder: &Folder, extras: &Extras) -> Result<Vec
     for companion in &plan.companions.copied {
         files.push(write_companion(plan, folder, companion)?);
     }
-    files.push(folder.write(CARD, &extras.card)?);
+    files.push(folder.write(CARD, &extras.card.render())?);
     if let Some(statistics) = extras.calibrated.as_ref().and_then(|calibrated| calibrated.statistics.as_ref()) {
         files.push(folder.write(STATISTICS, &format!("{statistics}\n"))?);
     }
@@ -135,18 +137,23 @@ impl Closing {
         if let Some(calibrated) = &extras.calibrated {
             fallbacks.extend_from_slice(&calibrated.fallbacks);
         }
-        let Identity { version, program, source, recipe, balance, .. } = identity.clone();
+        let Identity { version, program, mut source, recipe, balance, .. } = identity.clone();
+        let Provenance { commit, hashes, lineage, verification } = extras.provenance;
+        source.hashes = hashes;
         let manifest = Manifest {
             version,
             program,
+            commit,
             source,
+            lineage,
             recipe,
             spelling: plan.convention.name().to_owned(),
             engines: plan.verdicts.clone(),
             fallbacks,
             balance,
             calibration: extras.calibrated.map(|calibrated| calibrated.record),
-            verification: None,
+            verification,
+            card: Some(extras.card.record()),
             assumptions: plan.notes.assumptions.clone(),
             files,
             tensors: Vec::new(),
@@ -164,6 +171,10 @@ impl Closing {
             manifest.tensors.extend(receipt.tensors);
         }
         manifest.files.splice(0..0, shards);
+        let checkpoint_sha256 = manifest.checkpoint_sha256();
+        if let Some(inherited) = &mut manifest.verification {
+            inherited.checkpoint_sha256 = Some(checkpoint_sha256);
+        }
         folder.write_json(MANIFEST, &manifest)?;
         folder.write(&key, &content)?;
         folder.clear_state()?;

@@ -25,6 +25,22 @@ pub enum Error {
         /// What is wrong and what to do.
         problem: String,
     },
+    /// Another run has locked the folder.
+    #[error("{}: another {job} is writing here. Wait for it, or choose another folder", path.display())]
+    Busy {
+        /// The folder.
+        path: PathBuf,
+        /// What that run is.
+        job: &'static str,
+    },
+    /// A file system has too little room.
+    #[error("{}: {problem}", path.display())]
+    Full {
+        /// A folder on it.
+        path: PathBuf,
+        /// What is missing and what to do.
+        problem: String,
+    },
     /// The memory limit is too low.
     #[error("--memory {} is too little for this model. Allow at least {}", .allowed.display().iec(), .needed.display().iec())]
     Memory {
@@ -46,7 +62,7 @@ impl Error {
     }
 
     pub(crate) fn busy(folder: &Path) -> Self {
-        Self::folder(folder, "another conversion is writing here. Wait for it, or choose another folder")
+        Self::Busy { path: folder.to_owned(), job: "conversion" }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tells one conversion from another, so that a run continues only its own work.
 
+use narrowcast_checkpoint::SourceHashes;
 use narrowcast_plan::{Balance, Plan, Recipe};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -26,7 +27,12 @@ impl Identity {
         Ok(Self {
             version: VERSION,
             program: PROGRAM.to_owned(),
-            source: SourceRecord { name: source_name, adapters, fingerprint: fingerprint::of_source(plan)? },
+            source: SourceRecord {
+                name: source_name,
+                adapters,
+                fingerprint: fingerprint::of_source(plan)?,
+                hashes: SourceHashes::default(),
+            },
             recipe: plan.recipe.portable(),
             calibration,
             balance: plan.placement.as_ref().and_then(|placement| placement.balance.clone()),

@@ -20,8 +20,8 @@
 //!         job.begin()?;
 //!         job.write(job.pending().len(), None, observer)?;
 //!     }
-//!     if let Ended::Whole(manifest) = job.finish(Some(extras))? {
-//!         destination.commit(&manifest)?;
+//!     if let Ended::Whole(mut manifest) = job.finish(Some(extras))? {
+//!         destination.commit(&mut manifest)?;
 //!     }
 //!     Ok(())
 //! }
@@ -29,6 +29,7 @@
 
 mod budget;
 mod calibration;
+mod card;
 mod closing;
 mod destination;
 mod error;
@@ -41,6 +42,7 @@ mod observer;
 mod parts;
 mod piece;
 mod probe;
+mod provenance;
 mod queue;
 mod receipt;
 mod resume;
@@ -48,19 +50,23 @@ mod settings;
 mod shard;
 mod sink;
 mod start;
+mod statement;
 mod verification;
 
 pub use budget::Budget;
 pub use calibration::{CalibrationRecord, HeldOut};
+pub use card::{Card, CardRecord};
 pub use closing::{Calibrated, Extras};
-pub use destination::{Destination, Replacement, Submission};
+pub use destination::{Destination, Recording, Replacement, Submission};
 pub use error::Error;
 pub use folder::{Sources, Space, check_apart, foreign_entry, read_document};
 pub use job::{Ended, Job};
-pub use manifest::{FileRecord, Manifest, PROGRAM, SourceRecord, TensorRecord, VERSION as MANIFEST_VERSION};
+pub use manifest::{FileRecord, Manifest, PROGRAM, TensorRecord, VERSION as MANIFEST_VERSION};
 pub use observer::Observer;
 pub use parts::{FinishReport, Part, finish};
+pub use provenance::{Ancestor, Provenance, SourceRecord};
 pub use settings::Settings;
 pub use sink::hash_file;
 pub use start::preview;
+pub use statement::is_statement_of;
 pub use verification::Verification;

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{CalibrationRecord, Verification};
+use crate::{Ancestor, CalibrationRecord, CardRecord, SourceRecord, Verification};
 
 /// The version of the manifests that this release writes.
 pub const VERSION: u32 = 1;
@@ -22,8 +22,14 @@ pub struct Manifest {
     pub version: u32,
     /// The program that wrote it, and its version.
     pub program: String,
+    /// The commit that this was built from, with `-dirty` after it if its code had been changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
     /// What was converted.
     pub source: SourceRecord,
+    /// The conversions that made that, from the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lineage: Vec<Ancestor>,
     /// What was asked for.
     pub recipe: Recipe,
     /// How the quantized tensors are named and declared.
@@ -40,10 +46,13 @@ pub struct Manifest {
     /// How evenly the experts load the ranks, if they were placed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub balance: Option<Balance>,
-    /// How it fared at its gate, if a batch made it.
+    /// How it fared at its gate, if that is on record.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verification: Option<Verification>,
-    /// Every file of the checkpoint but this one.
+    /// The model card, before any edits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub card: Option<CardRecord>,
+    /// Every file of the checkpoint but this one, and the statement that is made of this one.
     pub files: Vec<FileRecord>,
     /// Every tensor but the scales.
     pub tensors: Vec<TensorRecord>,
@@ -51,11 +60,19 @@ pub struct Manifest {
 
 impl Manifest {
     /// The hash of `sha256sum`'s lines for the files that a verdict is about, sorted by name.
-    pub(crate) fn checkpoint_sha256(&self) -> String {
+    pub fn checkpoint_sha256(&self) -> String {
         let mut files: Vec<_> = self.files.iter().filter(|file| file.name != CARD && file.name != FAILED).collect();
         files.sort_by_key(|file| &file.name);
         let lines: String = files.into_iter().map(|file| format!("{}  {}\n", file.sha256, file.name)).collect();
         hex::encode(Sha256::digest(lines))
+    }
+
+    /// Lists a file that has been written again.
+    pub(crate) fn set_file(&mut self, file: FileRecord) {
+        match self.files.iter_mut().find(|listed| listed.name == file.name) {
+            Some(listed) => *listed = file,
+            None => self.files.push(file),
+        }
     }
 
     /// Whether its verdict was given for other files than those that it lists.
@@ -63,19 +80,6 @@ impl Manifest {
         let Some(verification) = &self.verification else { return false };
         verification.checkpoint_sha256.as_ref().is_some_and(|judged| *judged != self.checkpoint_sha256())
     }
-}
-
-/// The source of a conversion.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct SourceRecord {
-    /// `org/name@commit`, or the folder's name without its path.
-    pub name: String,
-    /// The adapters that were merged into it, named likewise.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub adapters: Vec<String>,
-    /// A SHA-256 over the config, the headers, the copied files, any adapters, and the Hub's hashes or a sample of every tensor.
-    pub fingerprint: String,
 }
 
 /// A file of the output.
@@ -94,7 +98,8 @@ pub struct FileRecord {
 }
 
 impl FileRecord {
-    pub(crate) fn of_text(name: &str, text: &str) -> Self {
+    pub(crate) fn of_text(name: &str, text: impl AsRef<[u8]>) -> Self {
+        let text = text.as_ref();
         let sha256 = hex::encode(Sha256::digest(text));
         Self { name: name.to_owned(), bytes: text.len() as u64, sha256, source_digest: None }
     }

@@ -8,6 +8,7 @@ use narrowcast_plan::{OutputShard, Plan};
 use rayon::prelude::*;
 use serde_json::Value;
 
+use crate::card::edits::files_with_edited_card;
 use crate::closing::{ConfigFile, planned_files};
 use crate::destination::Occupant;
 use crate::folder::Folder;
@@ -82,8 +83,13 @@ impl Survey<'_> {
         Ok(found)
     }
 
+    fn check_stop(&self) -> Result<(), Error> {
+        Ok(self.plan.model.checkpoint.store.check_stop()?)
+    }
+
     fn check_unfinished(&self, folder: &Folder, found: &mut Found) -> Result<(), Error> {
-        found.receipts = self.shards.par_iter().map(|shard| self.stored_receipt(folder, shard)).collect();
+        let receipt_of = |shard| self.check_stop().map(|()| self.stored_receipt(folder, shard));
+        found.receipts = self.shards.par_iter().map(receipt_of).collect::<Result<_, _>>()?;
         found.continues = true;
         if let Some(shard) = self.shards.iter().find(|shard| is_foreign(folder, shard)) {
             found.object(format!("holds a {} that this conversion did not write", shard.file));
@@ -118,8 +124,9 @@ impl Survey<'_> {
 
     fn check_finished(&self, folder: &Folder, manifest: &Manifest, found: &mut Found) -> Result<(), Error> {
         let is_own = |file: &&FileRecord| !self.is_part || self.shards.iter().any(|shard| shard.file == file.name);
-        let own_files = manifest.files.par_iter().filter(is_own);
-        let hashed: Vec<_> = own_files.map(|file| HashedFile { file, stamp: folder.stamp_if_sound(file) }).collect();
+        let files = files_with_edited_card(folder, manifest);
+        let hash = |file| self.check_stop().map(|()| HashedFile { file, stamp: folder.stamp_if_sound(file) });
+        let hashed = files.par_iter().filter(is_own).map(hash).collect::<Result<Vec<_>, _>>()?;
         let broken: Vec<_> = hashed.iter().filter(|each| each.stamp.is_none()).map(|each| &each.file.name).collect();
         if let Some(name) = broken.iter().find(|name| folder.has(name)) {
             found.object(format!("{name} has changed since it was written"));
@@ -136,7 +143,7 @@ impl Survey<'_> {
         found.receipts = self.receipts_from_manifest(manifest, &hashed);
         self.check_source(found)?;
         if found.objection.is_none() && broken.is_empty() && found.receipts.iter().all(Option::is_some) {
-            found.finished = Some(Box::new(manifest.clone()));
+            found.finished = Some(Box::new(Manifest { files, ..manifest.clone() }));
         } else if manifest.program != self.identity.program {
             // Two versions may lay out the same recipe differently, so their shards are never mixed.
             found.receipts.fill(None);

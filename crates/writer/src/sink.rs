@@ -1,6 +1,5 @@
 //! Writes a file of the output, and hashes it on the way.
 
-use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -117,7 +116,7 @@ impl Write for SinkStream<'_> {
 
 /// Passes a file's content on, a chunk at a time.
 pub(crate) fn read_chunks<E>(
-    mut file: File,
+    mut file: impl Read,
     on_error: impl Fn(io::Error) -> E,
     mut each: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
@@ -129,7 +128,7 @@ pub(crate) fn read_chunks<E>(
 }
 
 /// A file's SHA-256, as `sha256sum` prints it.
-pub fn hash_file(file: File) -> io::Result<String> {
+pub fn hash_file(file: impl Read) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let update = |chunk: &[u8]| {
         hasher.update(chunk);

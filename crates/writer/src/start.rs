@@ -27,7 +27,7 @@ pub(crate) fn start(survey: &Survey, destination: &mut Destination, settings: Se
     let in_output = survey.run(output, &occupant)?;
     if let Some(objection) = &in_output.objection {
         survey.check_replaceable(output, &occupant)?;
-        let may_replace = settings.overwrite || (is_gated && occupant.is_as_a_batch_left_it(output));
+        let may_replace = settings.overwrite || (is_gated && occupant.is_a_batch_release(output));
         if !may_replace {
             let remedy = match settings.part {
                 Some(_) => "Give every part the same source, recipe and empty folder",

@@ -11,6 +11,12 @@ pub struct Verification {
     pub passed: bool,
     /// Each limit that it missed.
     pub failures: Vec<String>,
+    /// What it was compared with, named as a manifest's source is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// The program that judged it, with its version and commit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
     /// The text's name.
     pub text: String,
     /// Its length.
@@ -40,10 +46,13 @@ pub struct Verification {
     pub max_kl: f64,
     /// The limit on `top1`.
     pub min_top1: f64,
-    /// Tells one text, gate and program from another. It is opaque.
+    /// Tells one text, gate and program from another. It is opaque, and empty unless a batch has judged this checkpoint.
     pub fingerprint: String,
     /// Ties the verdict to what was judged: a SHA-256 over the names and hashes of all files but the card and the
     /// notice of a failure.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint_sha256: Option<String>,
+    /// The same for the checkpoint that was measured, if this one is a repack of that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured_sha256: Option<String>,
 }

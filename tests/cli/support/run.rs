@@ -199,7 +199,13 @@ impl Run {
 
     #[track_caller]
     pub fn fails_with(self, words: &[&str]) {
-        assert_eq!((self.code, self.stdout.as_str()), (Some(2), ""), "{}: {}", self.script, self.stderr);
+        assert_eq!(self.code, Some(2), "{}: {}", self.script, self.stderr);
+        if self.script.contains("--json") {
+            let document: Value = serde_json::from_str(&self.stdout).unwrap();
+            assert!(self.stderr.contains(document["error"]["message"].as_str().unwrap()), "{self:?}");
+        } else {
+            assert_eq!(self.stdout, "", "{}", self.script);
+        }
         assert!(words.iter().all(|word| self.stderr.contains(word)), "{} lacks one of {words:?}", self.stderr);
     }
 }

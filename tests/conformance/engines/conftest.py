@@ -22,7 +22,7 @@ def run_narrowcast(*arguments):
     """The report, or None after an error."""
     done = subprocess.run([os.environ["NARROWCAST"], *map(str, arguments), "--json"], capture_output=True, text=True)
     assert done.returncode != 2 or " would " in done.stderr or "gpt-oss" in done.stderr, done.stderr
-    return json.loads(done.stdout) if done.stdout else None
+    return None if done.returncode == 2 else json.loads(done.stdout)
 
 
 @pytest.fixture(scope="session")

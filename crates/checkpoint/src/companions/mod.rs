@@ -18,15 +18,14 @@ pub use self::names::{is_legal, is_read_by_loaders, is_tokenizer, is_weights};
 use crate::store::read_settings;
 use crate::store::refuse_lfs_pointer;
 use crate::{
-    CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, SHARDED, Skipped, Store, json, local_paths, read_whole,
+    CARD, CONFIG, Checkpoint, Error, FAILED, GROUPED, INDEX, SHARDED, SOURCE_CARD, Skipped, Store, json, local_paths,
+    read_whole,
 };
 
 /// Only a file of about a git-lfs pointer's size is checked for being one.
 const LFS_POINTER_SIZES: Range<u64> = 100..200;
 /// transformers runs this in place of its own `generate`.
 const CUSTOM_GENERATE: [&str; 2] = ["custom_generate/generate.py", "custom_generate/requirements.txt"];
-/// The source's model card in an output, which has a card of its own.
-const SOURCE_CARD: &str = "README.source.md";
 
 /// A file of the source that is copied.
 #[derive(Clone, Debug)]

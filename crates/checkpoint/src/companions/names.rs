@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use crate::{
-    CAPACITY, CONFIG, GENERATION_CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATISTICS, UNVERIFIED,
+    CAPACITY, CONFIG, GENERATION_CONFIG, GROUPED, INDEX, MANIFEST, PLACEMENT, SHARDED, STATEMENT, STATISTICS,
+    UNVERIFIED,
 };
 
 /// Settings in JSON. They can name code, and they can hold the paths of the machine that saved them.
@@ -59,7 +60,7 @@ static POOLING_CONFIG: LazyLock<Regex> =
 const QUANTIZATION_RECORDS: [&str; 4] =
     ["hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json"];
 /// What a conversion writes about itself.
-const OWN_RECORDS: [&str; 7] = [GROUPED, SHARDED, PLACEMENT, CAPACITY, MANIFEST, STATISTICS, UNVERIFIED];
+const OWN_RECORDS: [&str; 8] = [GROUPED, SHARDED, PLACEMENT, CAPACITY, MANIFEST, STATEMENT, STATISTICS, UNVERIFIED];
 /// The names under which loaders look for weights. A `params.json` makes vLLM look for `consolidated`.
 static WEIGHTS: LazyLock<Regex> = LazyLock::new(|| {
     let patterns = [
@@ -120,7 +121,10 @@ pub(super) fn describes_weights(file: &str) -> bool {
 
 /// Whether a loader would take a file of this name for a part of the checkpoint.
 pub fn is_read_by_loaders(file: &str) -> bool {
-    (describes_weights(file) && file != UNVERIFIED) || is_weights(file) || is_settings(file) || is_tokenizer(file)
+    (describes_weights(file) && ![STATEMENT, UNVERIFIED].contains(&file))
+        || is_weights(file)
+        || is_settings(file)
+        || is_tokenizer(file)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Args;
-use narrowcast_jobs::{CapacityOptions, Engine, KvDtype, Scheme, read_recipe};
+use narrowcast_jobs::{CapacityOptions, Engine, Error, KvDtype, Scheme, read_recipe};
 
 use super::choice::choice;
 
@@ -25,7 +25,7 @@ pub struct CapacityArgs {
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
     /// The tokens of a request, such as 32768 or 128k [default: the model's limit]
-    #[arg(long, value_name = "N", value_parser = parse_tokens, help_heading = "Load")]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_tokens, help_heading = "Load")]
     context: Option<usize>,
     /// How many such requests must fit at once [default: 1]
     #[arg(long, value_name = "N", help_heading = "Load")]
@@ -84,7 +84,7 @@ fn parse_tokens(text: &str) -> Result<usize, String> {
 }
 
 impl CapacityArgs {
-    pub fn into_options(self) -> anyhow::Result<CapacityOptions> {
+    pub fn into_options(self) -> Result<CapacityOptions, Error> {
         let mut options = CapacityOptions::new(self.model);
         options.recipe = self.recipe.map(read_recipe).transpose()?;
         options.redundant = self.redundant;

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use narrowcast_jobs::{ConvertOptions, Engine, Layout, Method, MixedData, Part, Recipe, Scales, Scheme, read_recipe};
+use narrowcast_jobs::{
+    ConvertOptions, Engine, Error, ErrorKind, Layout, Method, MixedData, Part, Recipe, Scales, Scheme, read_recipe,
+};
 
 use super::choice::choice;
 use super::repack::PlacementArgs;
@@ -91,12 +93,15 @@ pub struct ConvertArgs {
     /// Write only the I-th of N shares of the shards, from 0. `finish` then completes the folder
     #[arg(long, value_name = "I/N", help_heading = "Output")]
     part: Option<Part>,
-    /// The source's Hub id, for the model card [default: SOURCE's id, or its folder's name]
+    /// The source's Hub id, for the model card [default: SOURCE, if that is one]
     #[arg(long, value_name = "ID", help_heading = "Output")]
     base_model: Option<String>,
     /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
     #[arg(long, value_name = "GLOB", help_heading = "Output")]
     include: Vec<String>,
+    /// Record the SHA-256 of a local source's files in the manifest
+    #[arg(long, help_heading = "Output")]
+    hash_source: bool,
     /// Leave out tensors that are no part of the family's model, such as a trainer's value head
     #[arg(long, help_heading = "Output")]
     drop_extra_tensors: bool,
@@ -117,7 +122,7 @@ pub struct ConvertArgs {
 }
 
 impl ConvertArgs {
-    pub fn into_options(self) -> anyhow::Result<ConvertOptions> {
+    pub fn into_options(self) -> Result<ConvertOptions, Error> {
         let mut recipe = self.recipe.map_or(Ok(Recipe::default()), read_recipe)?;
         recipe.scheme = self.scheme.or(recipe.scheme);
         recipe.scales = self.scales.or(recipe.scales);
@@ -147,6 +152,9 @@ impl ConvertArgs {
         if self.kv_scales {
             recipe.kv_scales = Some(true);
         }
+        if self.hash_source {
+            recipe.hash_source = Some(true);
+        }
         if self.drop_extra_tensors {
             recipe.drop_extra_tensors = Some(true);
         }
@@ -173,13 +181,12 @@ impl ConvertArgs {
 }
 
 /// Replaces whatever data the recipe names.
-fn set_data(recipe: &mut Recipe, mut data: Vec<PathBuf>, weights: &[f64]) -> anyhow::Result<()> {
-    anyhow::ensure!(
-        weights.is_empty() || weights.len() == data.len(),
-        "--weights has {} numbers for {} of --calibration. Give one for each",
-        weights.len(),
-        data.len()
-    );
+fn set_data(recipe: &mut Recipe, mut data: Vec<PathBuf>, weights: &[f64]) -> Result<(), Error> {
+    if !weights.is_empty() && weights.len() != data.len() {
+        let problem =
+            format!("--weights has {} numbers for {} of --calibration. Give one for each", weights.len(), data.len());
+        return Err(Error::new(ErrorKind::Options, problem));
+    }
     recipe.calibration = if data.len() == 1 { data.pop() } else { None };
     recipe.mix = data.into_iter().map(MixedData::new).collect();
     for (source, &weight) in recipe.mix.iter_mut().zip(weights) {

@@ -27,7 +27,7 @@ use self::verify::{LogitsArgs, ReferenceArgs};
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// Print one JSON document on stdout instead of tables
+    /// Print one JSON document on stdout instead of tables, even for an error
     #[arg(long, global = true, help_heading = "Reporting")]
     pub json: bool,
     /// Show no progress
@@ -42,7 +42,7 @@ pub enum Command {
         after_help = "Example:\n  narrowcast convert ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --scheme fp8-block"
     )]
     Convert(Box<ConvertArgs>),
-    /// Judge a checkpoint against its source, by its logits and by every tensor. Exits 1 if it fails
+    /// Judge a checkpoint or a server against its source, by its logits and by every tensor. Exits 1 if it fails
     #[command(
         after_help = "Example:\n  narrowcast verify ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --html report.html"
     )]

@@ -35,6 +35,9 @@ pub struct RepackArgs {
     /// Also copy these files of the source, beside those that loaders read and the licence. Repeatable
     #[arg(long, value_name = "GLOB", help_heading = "Output")]
     include: Vec<String>,
+    /// Record the SHA-256 of a local source's files in the manifest
+    #[arg(long, help_heading = "Output")]
+    hash_source: bool,
     /// Plan and report, but write nothing
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
@@ -76,6 +79,7 @@ impl From<RepackArgs> for RepackOptions {
         options.loads = args.placement.loads;
         options.redundant = args.placement.redundant;
         options.nodes = args.placement.nodes;
+        options.hash_source = args.hash_source;
         options.dry_run = args.dry_run;
         options.overwrite = args.overwrite;
         options.resources.threads = args.threads;

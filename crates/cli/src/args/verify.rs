@@ -12,7 +12,7 @@ use super::resources::ResourceArgs;
 pub struct VerifyArgs {
     /// The original: a folder, a Hub id, a saved reference or a logits file
     source: PathBuf,
-    /// What to judge: a folder, a Hub id or a logits file
+    /// What to judge: a folder, a Hub id, a logits file, or the URL of a vLLM or SGLang server
     candidate: PathBuf,
     /// Merge this PEFT adapter into SOURCE, and say whether its update has survived. Repeatable
     #[arg(long, value_name = "ADAPTER")]
@@ -32,6 +32,16 @@ pub struct VerifyArgs {
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
+    /// Write the verdict and the figures into the candidate's manifest and model card
+    #[arg(long)]
+    record: bool,
+
+    /// Ask it for its N likeliest tokens. vLLM needs --max-logprobs for more [default: 20]
+    #[arg(long, value_name = "N", help_heading = "Server")]
+    top_logprobs: Option<usize>,
+    /// The model to ask, if it serves several
+    #[arg(long, value_name = "NAME", help_heading = "Server")]
+    served_model: Option<String>,
 
     /// The largest mean KL divergence that passes, in nats [default: from plain rounding's]
     #[arg(long, value_name = "X", help_heading = "Gate", allow_negative_numbers = true)]
@@ -151,6 +161,9 @@ impl From<VerifyArgs> for VerifyOptions {
         options.activations = args.activations;
         options.engine = args.engine;
         options.gpu = args.gpu;
+        options.record = args.record;
+        options.top_logprobs = args.top_logprobs;
+        options.served_model = args.served_model;
         options.text = args.text.into();
         options.resources = args.resources.into();
         options

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{anyhow, bail};
+use narrowcast_jobs::{Error, ErrorKind};
 
 const DOCTYPE: &[u8] = b"<!doctype html";
 
@@ -13,17 +13,17 @@ pub struct HtmlFile(PathBuf);
 
 impl HtmlFile {
     /// Replaces only a page, or an empty file.
-    pub fn new(path: PathBuf) -> anyhow::Result<Self> {
+    pub fn new(path: PathBuf) -> Result<Self, Error> {
         narrowcast_jobs::check_local(&path)?;
         let start = probe(&path).map_err(|cause| unwritable(&path, cause))?;
         let is_page = path.extension().is_some_and(|ending| ending == "html") || start.eq_ignore_ascii_case(DOCTYPE);
         if !start.is_empty() && !is_page {
-            bail!("{}: exists, and is not an HTML page. Name another file for --html", path.display());
+            return Err(refusal(&path, "exists, and is not an HTML page"));
         }
         Ok(Self(path))
     }
 
-    pub fn write(&self, page: &str) -> anyhow::Result<()> {
+    pub fn write(&self, page: &str) -> Result<(), Error> {
         fs::write(&self.0, page).map_err(|cause| unwritable(&self.0, cause))
     }
 }
@@ -43,6 +43,10 @@ fn probe(path: &Path) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-fn unwritable(path: &Path, cause: io::Error) -> anyhow::Error {
-    anyhow!("{}: cannot be written: {cause}. Name another file for --html", path.display())
+fn unwritable(path: &Path, cause: io::Error) -> Error {
+    refusal(path, &format!("cannot be written: {cause}"))
+}
+
+fn refusal(path: &Path, problem: &str) -> Error {
+    Error::new(ErrorKind::Output, format!("{}: {problem}. Name another file for --html", path.display()))
 }

@@ -38,6 +38,7 @@ pub fn convert(report: &ConvertReport) -> String {
         files::renamed(&report.output, is_done, &report.renamed_files),
         section("Engines", report.engines.iter().flat_map(|engine| engines::verdict_lines(&engine.verdict))),
         section("Serve it", report.engines.iter().flat_map(|engine| engine.commands.clone())),
+        files::upload(Some(&report.output).filter(|_| is_done && !report.failed_verification)),
     ])
 }
 

@@ -1,6 +1,7 @@
 //! The lists of files in a summary.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use narrowcast_jobs::SkippedFile;
 
@@ -71,4 +72,18 @@ fn wrap(names: Vec<String>) -> Vec<String> {
         }
     }
     lines
+}
+
+/// The commands that put some folders on the Hub, each in a private repository of its name.
+pub fn upload<'a>(folders: impl IntoIterator<Item = &'a String>) -> Option<String> {
+    let command = |folder: &String| {
+        let name = Path::new(folder).file_name().unwrap_or_default().to_string_lossy();
+        let words = name.split(|symbol: char| !symbol.is_ascii_alphanumeric() && !"._".contains(symbol));
+        let repository = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+        let repository = Some(repository.trim_matches('.')).filter(|name| !name.is_empty()).unwrap_or("model");
+        // The leading dot keeps a name from being read as a flag.
+        let path = if folder.starts_with('-') { format!("./{folder}") } else { folder.clone() };
+        Some(format!("hf upload {repository} {} --private", shlex::try_quote(&path).ok()?))
+    };
+    section("Upload it", folders.into_iter().filter_map(command))
 }

@@ -27,11 +27,12 @@ pub fn batch(report: &BatchReport) -> String {
     let failed = report.jobs.iter().filter(|job| job.status == JobStatus::Failed).map(|job| job.output.clone());
     parts.push(section("Not released, and kept for a look", failed));
     let closing = if has_run {
-        format!("{} has the checkpoints, results.json, results.md and results.xml", report.output)
+        format!("{} has the checkpoints, and the results as results.json, .md, .xml and .html", report.output)
     } else {
         "Dry run: every job is valid".into()
     };
     parts.push(Some(closing));
+    parts.push(files::upload(report.jobs.iter().filter(|job| job.status == JobStatus::Passed).map(|job| &job.output)));
     paragraphs(parts)
 }
 
@@ -78,5 +79,6 @@ pub fn finish(report: &FinishReport) -> String {
             count(report.files, "file")
         )),
         section("Engines", report.engines.iter().flat_map(engines::verdict_lines)),
+        files::upload([&report.output]),
     ])
 }

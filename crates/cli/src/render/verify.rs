@@ -61,6 +61,9 @@ pub fn verify(report: &VerifyReport) -> String {
             loss_heading(report.loss.level),
             [&report.loss.summary].into_iter().chain(&report.loss.advice).cloned(),
         ),
+        report
+            .recorded
+            .then(|| format!("The verdict is recorded in the manifest and the card of {}", report.candidate)),
         Some(verdict(report)),
     ])
 }
@@ -110,6 +113,14 @@ pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
             ),
         };
         add("baseline's KL", figure(baseline.mean_kl), format!("{kind}; {beside}"));
+    }
+    if let Some(server) = &report.server {
+        let note = format!(
+            "of the source's probability is in the server's top {}. They give a KL of at least {}, and the rest is estimated",
+            server.top_logprobs,
+            figure(server.least_kl)
+        );
+        add("mass covered", percent(server.covered_mass), note);
     }
     let kl = &report.kl_percentiles;
     let tail =
@@ -165,6 +176,7 @@ pub fn metrics(report: &VerifyReport) -> Vec<Metric> {
                 add("activations", count(group.tensors, "input"), group.rounding.clone());
             }
         }
+        None if report.server.is_some() => {}
         None => add("activations", "not rounded here".into(), "--activations rounds them as the engine will".into()),
     }
     metrics

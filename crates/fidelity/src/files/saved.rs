@@ -69,7 +69,7 @@ impl Saved {
             return Ok(());
         }
         let reason = match candidate {
-            None => "a logits file has none to lend",
+            None => "a logits file or a server has none to lend",
             Some(candidate) => {
                 let has_same_width = candidate.architecture.hidden == reference.hidden;
                 if has_same_width && head_digest(candidate, kernels)? == reference.head_digest {

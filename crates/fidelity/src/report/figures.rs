@@ -1,7 +1,7 @@
 //! What a report says of the predictions.
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// The tokens of a run.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
@@ -53,7 +53,7 @@ pub struct Histogram {
 }
 
 /// The two models after one layer.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct LayerReport {
     /// The layer, from 0.
@@ -156,13 +156,13 @@ pub struct AssistantReport {
 }
 
 /// What stands for a sound conversion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum BaselineKind {
     /// The source, rounded to the nearest values of the candidate's formats.
     PlainRounding,
-    /// The source in plain MXFP4, since a logits file does not say what made it.
+    /// The source in plain MXFP4, since a logits file or a server does not say what made it.
     PlainMxfp4,
     /// The candidate with noise of the size of its formats' rounding, since the source is a file.
     SimulatedRounding,

@@ -1,13 +1,15 @@
 //! What the jobs found. In JSON, a figure that is not finite is null.
 
 mod figures;
+mod subjects;
 mod tensors;
 
 use narrowcast_compute::DeviceReport;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::figures::*;
+pub use self::subjects::*;
 pub use self::tensors::*;
 
 /// Whether a candidate is still its source, and by how much it differs.
@@ -20,6 +22,12 @@ pub struct VerifyReport {
     pub source: String,
     /// The candidate, as it was given.
     pub candidate: String,
+    /// The source's files.
+    pub judged_source: JudgedModel,
+    /// The candidate's.
+    pub judged_candidate: JudgedModel,
+    /// The program that compared them, with its version and commit.
+    pub program: String,
     /// Whether the conversion is sound, and within every limit that was given. `loss` says how good it is.
     pub passed: bool,
     /// What went wrong: the config first, then tensors in the order that they run, then the figures.
@@ -74,6 +82,12 @@ pub struct VerifyReport {
     pub activations: Option<Vec<RoundedInputs>>,
     /// The engine, the GPU and any flags whose kernels round them so.
     pub served_as: Option<String>,
+    /// How much the figures cover, if the candidate is a server.
+    pub server: Option<ServerReport>,
+    /// Whether the verdict was written into the candidate's manifest and card.
+    pub recorded: bool,
+    /// Whether a batch took the measurements from its last run, since only the limits had changed.
+    pub reused_measurements: bool,
     /// What these two kinds of input cannot show.
     pub unavailable: Vec<String>,
     /// What the user should know.
@@ -89,7 +103,7 @@ pub struct VerifyReport {
 }
 
 /// A part of the gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Check {
@@ -118,7 +132,7 @@ pub enum Check {
 }
 
 /// A check that failed.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Failure {
     /// Which.

@@ -1,10 +1,10 @@
 //! What a report says of the weights.
 
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Every tensor against its source.
-#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TensorsReport {
     /// How many the source has.
@@ -20,7 +20,7 @@ pub struct TensorsReport {
 }
 
 /// One tensor against its source.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct TensorReport {
     /// Its published name.
@@ -37,7 +37,7 @@ pub struct TensorReport {
 }
 
 /// Tensors that played no part, for one reason.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct UnusedTensors {
     /// Why.

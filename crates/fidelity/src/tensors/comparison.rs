@@ -7,6 +7,7 @@ use narrowcast_codec::Kernels;
 use narrowcast_decoder::RunnableModel;
 use narrowcast_weights::Weight;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::pair::Pair;
 use super::read::{Factors, Measure};
@@ -40,6 +41,7 @@ impl Turn {
 }
 
 /// What the comparison of all tensors has found.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct TensorFindings {
     pub report: TensorsReport,
     pub failures: Vec<Failure>,

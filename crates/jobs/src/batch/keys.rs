@@ -48,5 +48,5 @@ fn reword(error: Error, is_of_gate: bool) -> Error {
             found[0].to_owned()
         }
     };
-    Error::options(flag.replace_all(&error.to_string(), as_key))
+    error.reworded(flag.replace_all(&error.to_string(), as_key))
 }

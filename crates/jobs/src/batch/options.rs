@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::BatchReport;
 use crate::Resources;
 
 /// Which jobs to run, and how.
@@ -14,6 +15,8 @@ pub struct BatchOptions {
     pub dry_run: bool,
     /// Also replace folders that no batch made, or that have changed since.
     pub overwrite: bool,
+    /// Makes `results.html` of the results so far. The command line and the Python package have such a function.
+    pub page: Option<fn(&BatchReport) -> String>,
     /// Limits on what each job uses.
     pub resources: Resources,
 }
@@ -21,7 +24,7 @@ pub struct BatchOptions {
 impl BatchOptions {
     /// Options with every other field at its default.
     pub fn new(jobs: impl Into<PathBuf>) -> Self {
-        Self { jobs: jobs.into(), dry_run: false, overwrite: false, resources: Resources::default() }
+        Self { jobs: jobs.into(), dry_run: false, overwrite: false, page: None, resources: Resources::default() }
     }
 }
 

@@ -6,6 +6,8 @@ use narrowcast_writer::Verification;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::ErrorReport;
+
 /// How a batch fared.
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 #[non_exhaustive]
@@ -18,6 +20,9 @@ pub struct BatchReport {
     pub passed: bool,
     /// Every job, source by source.
     pub jobs: Vec<JobReport>,
+    /// The first error of a job that waiting would not cure, or else the first of any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<ErrorReport>,
     /// Wall-clock time.
     pub seconds: f64,
 }
@@ -40,6 +45,8 @@ pub struct JobReport {
     pub up_to_date: bool,
     /// Why it failed, or could not be done.
     pub message: Option<String>,
+    /// The latter, with its kind.
+    pub error: Option<ErrorReport>,
     /// The size of the checkpoint's tensors.
     pub weight_bytes: u64,
     /// Its figures.

@@ -1,4 +1,4 @@
-//! A batch's results as JSON, Markdown and JUnit.
+//! A batch's results as JSON, Markdown, JUnit and HTML.
 
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
@@ -8,13 +8,14 @@ use minijinja::value::Serde;
 use narrowcast_checkpoint::AtomicFile;
 use narrowcast_writer::read_document;
 
-use super::{BatchReport, JobReport};
+use super::{BatchOptions, BatchReport, JobReport};
 use crate::Error;
 use crate::card::markdown::{KL_DECIMALS, PERPLEXITY_DECIMALS, figure, text};
 
 const JSON_FILE: &str = "results.json";
 const MARKDOWN_FILE: &str = "results.md";
 const JUNIT_FILE: &str = "results.xml";
+const HTML_FILE: &str = "results.html";
 
 const BYTES_PER_GB: f64 = 1e9;
 
@@ -23,16 +24,15 @@ pub(super) fn check_place(folder: &Path, overwrite: bool) -> Result<(), Error> {
     if folder.exists() && !folder.is_dir() {
         return Err(Error::options(format!("{}: is a file. Name a folder as the job file's output", folder.display())));
     }
-    // This key tells an earlier batch's results from any other file of the same name.
-    let earlier = read_document::<serde_json::Value>(&folder.join(JSON_FILE));
-    let is_ours = earlier.is_some_and(|results| results["jobs"][0]["up_to_date"].is_boolean());
-    if overwrite || is_ours {
-        return Ok(());
-    }
-    for name in [JSON_FILE, MARKDOWN_FILE, JUNIT_FILE] {
+    // These keys tell an earlier batch's results from other files of the same names. The first release wrote no page.
+    let earlier = read_document::<serde_json::Value>(&folder.join(JSON_FILE)).unwrap_or_default();
+    let is_ours = |name: &str| earlier["jobs"][0].get(if name == HTML_FILE { "error" } else { "up_to_date" }).is_some();
+    for name in
+        [JSON_FILE, MARKDOWN_FILE, JUNIT_FILE, HTML_FILE].into_iter().filter(|name| !overwrite && !is_ours(name))
+    {
         let file = folder.join(name);
         if file.exists() {
-            return Err(Error::options(format!(
+            return Err(Error::output(format!(
                 "{}: is not a batch's. Pass --overwrite to replace it, or choose another output",
                 file.display()
             )));
@@ -46,13 +46,16 @@ pub(super) fn lock(folder: &Path) -> Result<File, Error> {
     fs::create_dir_all(folder).map_err(narrowcast_writer::Error::writing(folder))?;
     let lock = File::open(folder).map_err(narrowcast_writer::Error::writing(folder))?;
     if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-        let problem = "another batch is writing here. Wait for it, or choose another output".to_owned();
-        return Err(narrowcast_writer::Error::Folder { path: folder.to_owned(), problem }.into());
+        return Err(narrowcast_writer::Error::Busy { path: folder.to_owned(), job: "batch" }.into());
     }
     Ok(lock)
 }
 
-pub(super) fn write(folder: &Path, report: &BatchReport) -> Result<(), Error> {
+pub(super) fn write(folder: &Path, report: &BatchReport, options: &BatchOptions) -> Result<(), Error> {
+    match options.page {
+        Some(page) => replace(&folder.join(HTML_FILE), &page(report))?,
+        None => _ = fs::remove_file(folder.join(HTML_FILE)),
+    }
     replace(&folder.join(JSON_FILE), &format!("{:#}\n", serde_json::json!(report)))?;
     replace(&folder.join(MARKDOWN_FILE), &markdown(report))?;
     replace(&folder.join(JUNIT_FILE), &junit(report))

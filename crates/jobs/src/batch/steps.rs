@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::local_paths;
 use narrowcast_engines::Status;
-use narrowcast_fidelity::{Stage, VerifyReport};
-use narrowcast_writer::{Destination, Manifest, Sources, Verification, foreign_entry, read_document};
+use narrowcast_fidelity::{MeasurementCache, Stage, VerifyReport};
+use narrowcast_writer::{Destination, Manifest, Sources, Submission, Verification, foreign_entry, read_document};
 use serde_json::{Value, json};
 
 use super::fingerprints::{Fingerprints, source_version};
@@ -14,7 +13,7 @@ use super::{BatchOptions, BatchStage, JobReport, JobStatus, keys, references, re
 use crate::Error;
 use crate::card::with_fidelity;
 use crate::convert::{ConvertOptions, ConvertReport, Progress, convert, convert_candidate};
-use crate::verify::{ReferenceOptions, VerifyOptions, check_verifiable, reference, verify_reusing};
+use crate::verify::{ReferenceOptions, Reuse, VerifyOptions, check_verifiable, reference, summarize, verify_reusing};
 
 pub(super) struct Steps<'a> {
     pub job: &'a BatchJob,
@@ -54,6 +53,7 @@ impl Steps<'_> {
             status: JobStatus::Pending,
             up_to_date: false,
             message: None,
+            error: None,
             weight_bytes: planned.weight_bytes,
             verification: None,
             warnings: warnings(&planned),
@@ -66,14 +66,15 @@ impl Steps<'_> {
     /// The job holds the locks on its folder and on its candidate until it has a verdict.
     pub fn run(&self, report: &mut JobReport) -> Result<(), Error> {
         self.show("checking", 0, 1);
-        let version = source_version(&self.job.source)?;
+        let resources = &self.options.resources;
+        let version = source_version(&self.job.source, resources)?;
         let mut destination = Destination::gated(&self.folder());
         let show = |progress: Progress| self.show("converting", progress.done_bytes, progress.total_bytes);
         let (converted, manifest) =
             convert_candidate(&self.convert_options(), &mut destination, &show).map_err(keys::of_recipe)?;
         report.warnings = warnings(&converted);
 
-        let fingerprints = Fingerprints::of(self.job)?;
+        let fingerprints = Fingerprints::of(self.job, resources)?;
         let earlier = self.earlier_verdict(&manifest, &fingerprints).filter(|found| destination.is_concluded(found));
         report.up_to_date = earlier.is_some();
         let verdict = match earlier {
@@ -112,30 +113,47 @@ impl Steps<'_> {
             let (workers, _) = self.options.resources.resolve()?;
             workers.install(|| destination.submit(manifest))?
         };
-        let mut measured = self.verify(destination.working_path(), version, fingerprints).map_err(keys::of_gate)?;
-        let mut verdict = self.summarize(&measured, fingerprints);
+        let options = self.verify_options(destination.working_path());
+        let mut measured = self.verify(&options, &submitted, version, fingerprints).map_err(keys::of_gate)?;
+        let mut verdict = summarize(&measured, &options, &self.job.name);
+        verdict.fingerprint = fingerprints.gate.clone();
         let replacement = destination.conclude(submitted, &mut verdict, with_fidelity)?;
         report.removed_files = replacement.removed;
         report.renamed_files = replacement.renamed;
         measured.candidate = destination.working_path().display().to_string();
+        measured.judged_candidate.name = self.job.name.clone();
+        measured.recorded = true;
         results::replace(&self.report_file(), &format!("{:#}\n", json!(measured)))?;
         Ok(verdict)
     }
 
     /// `version` and `fingerprints` are those that the job began with.
-    fn verify(&self, candidate: &Path, version: &str, fingerprints: &Fingerprints) -> Result<VerifyReport, Error> {
-        let options = self.verify_options(candidate);
+    fn verify(
+        &self,
+        options: &VerifyOptions,
+        candidate: &Submission,
+        version: &str,
+        fingerprints: &Fingerprints,
+    ) -> Result<VerifyReport, Error> {
+        let resources = &options.resources;
+        if let Some(known) = &resources.known_hashes {
+            known.add_folder(&options.candidate, candidate.files());
+        }
         let folder = self.output.join(".references").join(&self.job.source_name);
-        let save = |file: &Path| self.save_reference(file, &options);
+        let save = |file: &Path| self.save_reference(file, options);
         let saved = references::find_or_save(&folder, version, &fingerprints.text, save)?;
         let show = |stage: Stage| self.show("verifying", stage.done, stage.total);
-        let measured = verify_reusing(&options, Some(&saved), &show)?;
+        let measurements = MeasurementCache {
+            file: saved.with_file_name(format!("measured-{}", self.job.recipe_name)),
+            key: format!("{} {}", fingerprints.run, candidate.checkpoint_sha256()),
+        };
+        let measured = verify_reusing(options, Some(Reuse { reference: &saved, measurements: &measurements }), &show)?;
 
         // Each step has seen one version of its inputs, and the verdict needs them all to have seen the same.
-        if source_version(&self.job.source)? != version {
+        if source_version(&self.job.source, resources)? != version {
             return Err(narrowcast_checkpoint::Error::Changed { file: self.job.source.display().to_string() }.into());
         }
-        if Fingerprints::of(self.job)?.text != fingerprints.text {
+        if Fingerprints::of(self.job, resources)?.text != fingerprints.text {
             return Err(narrowcast_checkpoint::Error::Changed { file: measured.text.name }.into());
         }
         Ok(measured)
@@ -148,41 +166,6 @@ impl Steps<'_> {
         options.resources = verification.resources.clone();
         reference(&options, &|stage| self.show("running the source", stage.done, stage.total))?;
         Ok(())
-    }
-
-    /// The figures for the manifest. A checkpoint is published, so no local path goes into it.
-    fn summarize(&self, measured: &VerifyReport, fingerprints: &Fingerprints) -> Verification {
-        let finite = |figure: f64| figure.is_finite().then_some(figure);
-        let mut verdict = Verification::default();
-        verdict.passed = measured.passed;
-        verdict.failures =
-            measured.failures.iter().map(|failure| self.without_paths(&failure.message, measured)).collect();
-        verdict.text = self.without_paths(&measured.text.name, measured);
-        verdict.loss = Some(self.without_paths(&measured.loss.summary, measured));
-        verdict.baseline_kl = measured.baseline.as_ref().map(|baseline| baseline.mean_kl);
-        verdict.update_kept = measured.update_kept;
-        verdict.tokens = measured.text.tokens;
-        verdict.activations = measured.activations.is_some();
-        verdict.mean_kl = finite(measured.mean_kl);
-        verdict.kl_standard_error = finite(measured.kl_standard_error);
-        verdict.perplexity = finite(measured.perplexity);
-        verdict.source_perplexity = finite(measured.source_perplexity);
-        verdict.top1 = measured.top1;
-        verdict.max_kl = measured.limits.max_kl;
-        verdict.min_top1 = measured.limits.min_top1;
-        verdict.fingerprint = fingerprints.gate.clone();
-        verdict
-    }
-
-    fn without_paths(&self, message: &str, measured: &VerifyReport) -> String {
-        let source_prefix = format!("{}/", measured.source);
-        let mut shortened = message.to_owned();
-        for text in &self.job.gate.text {
-            let name = text.file_name().unwrap_or_default().to_string_lossy();
-            shortened = shortened.replace(&*text.to_string_lossy(), &name);
-        }
-        let shortened = shortened.replace(&measured.candidate, &self.job.name).replace(&source_prefix, "");
-        local_paths::remove_from_text(&shortened).into_owned()
     }
 
     /// The verification's warnings come from its saved report, so that a rerun repeats them.
@@ -202,6 +185,7 @@ impl Steps<'_> {
 
     fn convert_options(&self) -> ConvertOptions {
         let mut options = ConvertOptions::new(&self.job.source, self.folder(), self.job.recipe.clone());
+        options.recipe.hash_source.get_or_insert(true);
         options.overwrite = self.options.overwrite;
         options.resources = self.options.resources.clone();
         options

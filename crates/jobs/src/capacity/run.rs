@@ -72,7 +72,7 @@ pub(crate) fn of_conversion(plan: &Plan) -> Option<CapacityReport> {
 /// Any file but one of weights is taken for a config.
 fn open_source(path: &Path) -> Result<Source, Error> {
     let is_weights = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "gguf");
-    if path.is_file() && !is_weights { Source::config(path) } else { Source::open(path) }
+    if path.is_file() && !is_weights { Source::config(path) } else { Source::open(path, &crate::Resources::default()) }
 }
 
 /// The scheme that a config without its weights declares.

@@ -10,7 +10,7 @@ pub(super) fn unmeasured() -> String {
     format!("{HEADING}\nNot measured. `narrowcast verify` compares its logits with the source's.")
 }
 
-/// The card with this section replaced.
+/// Our part of a card, with this section replaced.
 pub(crate) fn with_fidelity(card: &str, verification: &Verification) -> String {
     let (before, rest) = card.split_once(&format!("\n{HEADING}")).unwrap_or((card, ""));
     let after = rest.find("\n## ").map_or("", |next| &rest[next..]);
@@ -20,7 +20,12 @@ pub(crate) fn with_fidelity(card: &str, verification: &Verification) -> String {
 fn verdict(verification: &Verification) -> String {
     if verification.passed {
         let loss = verification.loss.as_ref().map(|loss| format!(" {}", text(loss))).unwrap_or_default();
-        return format!("It passed verification against its source.{loss}");
+        let source = verification.source.as_deref().map_or("its source".into(), text);
+        let subject = match verification.measured_sha256 {
+            Some(_) => "The checkpoint that it was repacked from, which has the same values,",
+            None => "It",
+        };
+        return format!("{subject} passed verification against {source}.{loss}");
     }
     let failures: String = verification.failures.iter().map(|failure| format!("\n> - {}", text(failure))).collect();
     format!("> **This checkpoint FAILED verification. Do not release it.**\n>{failures}")
@@ -44,12 +49,13 @@ fn figures(verification: &Verification) -> String {
     let further_rows: String = baseline.into_iter().chain(update).collect();
     let text_name = text(&verification.text);
     let rounding = if verification.activations { "rounded as an engine rounds them" } else { "unrounded" };
+    let judge = verification.program.as_ref().map(|program| format!(" by {}", text(program))).unwrap_or_default();
     format!(
         "| figure | value | limit |\n|---|--:|--:|\n\
          | mean KL divergence, in nats | {mean_kl} ± {standard_error} | {max_kl} |\n\
          {further_rows}| top-1 agreement | {top1} | {min_top1} |\n\
          | perplexity | {perplexity} | |\n\
          | the source's perplexity | {source_perplexity} | |\n\n\
-         Computed in f32 on {tokens} tokens of {text_name}, with activations {rounding}.\n"
+         Computed{judge} in f32 on {tokens} tokens of {text_name}, with activations {rounding}.\n"
     )
 }

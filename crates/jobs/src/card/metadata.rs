@@ -1,61 +1,71 @@
 //! The front matter that the Hub reads.
 
-use narrowcast_checkpoint::{CARD, Companions, Error, MANIFEST, is_legal, local_paths, read_whole};
+use narrowcast_checkpoint::{Companions, is_legal, local_paths};
+use narrowcast_codec::Format;
+use narrowcast_hub::RepoId;
 use narrowcast_plan::Plan;
 use serde_json::{Map, Value, json};
 
 use super::markdown::text;
 
-/// Starts of the keys that are as true of the output as of its source. A gated model's terms are part of its licence.
-const CARRIED_PREFIXES: [&str; 4] = ["license", "extra_gated", "language", "pipeline_tag"];
+/// The keys that are about the source's own weights or repository, and would be false of the output.
+const DROPPED_KEYS: [&str; 7] =
+    ["base_model", "base_model_relation", "model-index", "eval_results", "new_version", "quantized_by", "doi"];
+/// The tags of files that an output never has.
+const DROPPED_TAGS: [&str; 12] = [
+    "onnx",
+    "transformers.js",
+    "gguf",
+    "mlx",
+    "openvino",
+    "coreml",
+    "tf",
+    "jax",
+    "tflite",
+    "bitsandbytes",
+    "fp8",
+    "bf16",
+];
+/// The Hub shows its buttons for vLLM and SGLang only with this library.
+const DEFAULT_LIBRARY: &str = "transformers";
+const OWN_TAG: &str = "narrowcast";
 
 pub(super) struct Metadata {
-    pub base_model: String,
-    entries: Map<String, Value>,
-    pub warning: Option<String>,
+    /// A Hub id.
+    pub base_model: Option<String>,
+    pub entries: Map<String, Value>,
 }
 
 impl Metadata {
-    pub fn new(plan: &Plan, source: &str) -> Result<Self, Error> {
-        let store = plan.model.checkpoint.store;
-        let mut warning = None;
-        let mut source_entries = match parse_front_matter(&source_card(plan)?) {
-            Ok(entries) => entries,
-            Err(problem) => {
-                warning = Some(format!(
-                    "{}: its metadata is not valid YAML ({problem}), so the model card has neither its licence nor any \
-                     gating terms. Correct it",
-                    store.describe(CARD)
-                ));
-                Map::new()
-            }
-        };
-        local_paths::remove_from_config(&mut source_entries);
-
-        let hub_id = source.split_once('@').map(|(id, _)| id).filter(|id| id.contains('/'));
+    /// `inherited` is the source's own. `is_ours` says that narrowcast wrote that source.
+    pub fn new(plan: &Plan, source: &str, mut inherited: Map<String, Value>, is_ours: bool) -> Self {
+        local_paths::remove_from_config(&mut inherited);
         // Any other card's `base_model` is what the source was trained from.
-        let is_our_card = store.files().contains_key(MANIFEST);
-        let inherited = source_entries.get("base_model").and_then(Value::as_str).filter(|_| is_our_card);
-        let base_model = plan.recipe.base_model.as_deref().or(hub_id).or(inherited).unwrap_or(source).to_owned();
+        let earlier_base = inherited.get("base_model").and_then(Value::as_str).filter(|_| is_ours);
+        let names = [plan.recipe.base_model.as_deref(), Some(source), earlier_base];
+        let base_model = names.into_iter().flatten().find_map(RepoId::parse).map(|id| id.name);
 
         let mut entries = Map::new();
-        entries.insert("base_model".into(), json!(base_model));
-        // Unless the recipe names the fine-tune's own id, the base is what was tuned.
-        if !store.adapters().is_empty() && plan.recipe.base_model.is_none() {
-            entries.insert("base_model_relation".into(), json!("finetune"));
-        } else if !plan.formats.is_empty() {
-            entries.insert("base_model_relation".into(), json!("quantized"));
+        if let Some(id) = &base_model {
+            entries.insert("base_model".into(), json!(id));
+            // Unless the recipe names the fine-tune's own id, the base is what was tuned.
+            if !plan.model.checkpoint.store.adapters().is_empty() && plan.recipe.base_model.is_none() {
+                entries.insert("base_model_relation".into(), json!("finetune"));
+            } else if !plan.formats.is_empty() {
+                entries.insert("base_model_relation".into(), json!("quantized"));
+            }
         }
-        let is_carried = |key: &str| CARRIED_PREFIXES.iter().any(|prefix| key.starts_with(prefix));
-        entries.extend(source_entries.into_iter().filter(|(key, _)| is_carried(key)));
-        let mut tags = vec!["narrowcast".to_owned()];
-        tags.extend(plan.formats.iter().map(ToString::to_string));
+        let tags = tags(plan, inherited.get("tags"));
+        entries.extend(inherited.into_iter().filter(|(key, _)| !DROPPED_KEYS.contains(&key.as_str())));
         entries.insert("tags".into(), json!(tags));
-        Ok(Self { base_model, entries, warning })
-    }
-
-    pub fn yaml(&self) -> String {
-        serde_saphyr::to_string(&self.entries).expect("JSON is YAML")
+        // A trainer leaves the card of its adapter beside a merged model.
+        let has_library = entries.get("library_name").is_some_and(|name| name.is_string() && name != "peft");
+        if plan.grouped.is_some() {
+            entries.shift_remove("library_name");
+        } else if !has_library {
+            entries.insert("library_name".into(), json!(DEFAULT_LIBRARY));
+        }
+        Self { base_model, entries }
     }
 
     /// A sentence on the licence, among the files that are copied.
@@ -83,30 +93,19 @@ impl Metadata {
     }
 }
 
-/// The source's card with Unix line ends. Empty if it has none.
-fn source_card(plan: &Plan) -> Result<String, Error> {
-    if plan.companions.find(CARD).is_none() {
-        return Ok(String::new());
-    }
-    let bytes = read_whole(plan.model.checkpoint.store, CARD)?;
-    let (card, ..) = encoding_rs::UTF_8.decode(&bytes);
-    Ok(card.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-/// Empty if the card has no front matter.
-fn parse_front_matter(card: &str) -> Result<Map<String, Value>, String> {
-    let mut lines = card.trim_start().lines();
-    let is_fence = |line: &str| line.trim_end() == "---";
-    if !lines.next().is_some_and(is_fence) {
-        return Ok(Map::new());
-    }
-    let yaml = lines.take_while(|line| !is_fence(line)).collect::<Vec<_>>().join("\n");
-    // Booleans are strict because the language `no` is Norwegian.
-    let options = serde_saphyr::options! {
-        strict_booleans: true,
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        with_snippet: false
+/// The source's tags that are still true, and then ours.
+fn tags(plan: &Plan, inherited: Option<&Value>) -> Vec<Value> {
+    let mut tags = match inherited {
+        Some(Value::Array(tags)) => tags.clone(),
+        Some(tag @ Value::String(_)) => vec![tag.clone()],
+        _ => Vec::new(),
     };
-    let parsed = serde_saphyr::from_str_with_options::<Option<Map<String, Value>>>(&yaml, options);
-    parsed.map(Option::unwrap_or_default).map_err(|error| error.to_string())
+    let is_stale = |tag: &str| {
+        let is_format = Format::ALL.iter().any(|format| format.to_string() == tag);
+        is_format || tag == OWN_TAG || tag.starts_with("base_model:") || DROPPED_TAGS.contains(&tag)
+    };
+    tags.retain(|tag| !tag.as_str().is_some_and(is_stale));
+    tags.push(json!(OWN_TAG));
+    tags.extend(plan.formats.iter().map(|format| json!(format.to_string())));
+    tags
 }

@@ -1,4 +1,4 @@
-//! The `README.md` of an output: the Hub's metadata, the recipe, the serve commands and the fidelity figures.
+//! The `README.md` of an output: the source's card, with a section for the recipe, the serve commands and the fidelity.
 //!
 //! It holds no time and no path, so the same source and recipe give the same card.
 
@@ -7,35 +7,79 @@ pub(crate) mod markdown;
 mod metadata;
 
 use bytesize::ByteSize;
-use narrowcast_checkpoint::{CARD, Error, MANIFEST};
+use narrowcast_checkpoint::{CARD, Companion, Error, MANIFEST, SOURCE_CARD, Store, read_whole};
 use narrowcast_engines::{Engine, Status, Verdict};
 use narrowcast_plan::Plan;
-use narrowcast_writer::CalibrationRecord;
+use narrowcast_writer::{CalibrationRecord, Card, Provenance};
 
 pub(crate) use self::fidelity::with_fidelity;
 use self::markdown::{block, text};
 use self::metadata::Metadata;
 
-/// A card, and what its writer should be told.
-pub(crate) struct ModelCard {
-    /// Its Markdown.
-    pub text: String,
-    /// What could not be carried over from the source's card.
-    pub warning: Option<String>,
-}
+/// The warning that a release's records have changed.
+pub(crate) const NEW_STATEMENT: &str =
+    "the manifest has changed, and its in-toto statement with it. If that was signed, sign it again";
 
 /// `source` is `org/name@commit` or a folder's name, and `commands` serve the current folder.
 pub(crate) fn model_card(
     plan: &Plan,
     source: &str,
     calibration: Option<&CalibrationRecord>,
+    provenance: &Provenance,
     commands: &[String],
-) -> Result<ModelCard, Error> {
-    let metadata = Metadata::new(plan, source)?;
+    warnings: &mut Vec<String>,
+) -> Result<Card, Error> {
+    let store = plan.model.checkpoint.store;
+    let mut card = read_card(store, source_card(plan))?;
+    let mut inherited = card.metadata().unwrap_or_else(|problem| {
+        warnings.push(format!(
+            "{}: its metadata is not valid YAML ({problem}), so the model card has neither its licence nor any gating \
+             terms. Correct it",
+            store.describe(CARD)
+        ));
+        Default::default()
+    });
+    let is_ours = store.files().contains_key(MANIFEST);
+    if is_ours && !card.has_section() && inherited.get("tags").is_some_and(|tags| tags[0] == "narrowcast") {
+        // The first release wrote a whole card of its own, and kept the publisher's beside it.
+        card = read_card(store, plan.companions.find(SOURCE_CARD))?;
+        let base_model = inherited.shift_remove("base_model").unwrap_or_default();
+        inherited.extend(card.metadata().unwrap_or_default());
+        inherited.insert("base_model".into(), base_model);
+    }
+    let metadata = Metadata::new(plan, source, inherited, is_ours);
+    card.set_metadata(&metadata.entries);
+    let section = section(plan, source, &metadata, calibration, commands);
+    card.set_section(&match &provenance.verification {
+        Some(verification) => with_fidelity(&section, verification),
+        None => section,
+    });
+    Ok(card)
+}
+
+fn source_card<'a>(plan: &'a Plan) -> Option<&'a Companion> {
+    plan.companions.copied.iter().find(|companion| companion.file.eq_ignore_ascii_case(CARD))
+}
+
+/// A card without its local paths. It is empty if there is none.
+fn read_card(store: &dyn Store, card: Option<&Companion>) -> Result<Card, Error> {
+    Ok(match card {
+        Some(Companion { rewritten: Some(text), .. }) => Card::parse(text.as_bytes()),
+        Some(Companion { file, .. }) => Card::parse(&read_whole(store, file)?),
+        None => Card::default(),
+    })
+}
+
+fn section(
+    plan: &Plan,
+    source: &str,
+    metadata: &Metadata,
+    calibration: Option<&CalibrationRecord>,
+    commands: &[String],
+) -> String {
     let verdicts: Vec<_> = plan.verdicts.iter().map(verdict_line).collect();
     let mut paragraphs = vec![
-        format!("---\n{}---", metadata.yaml()),
-        title(plan, &metadata.base_model),
+        title(plan, metadata.base_model.as_deref().unwrap_or(source)),
         origin(plan, source),
         fidelity::unmeasured(),
         "## Serving".into(),
@@ -51,7 +95,7 @@ pub(crate) fn model_card(
         paragraphs.push(note.into());
     }
     paragraphs.push(format!("## Licence\n\n{}", metadata.licence(&plan.companions)));
-    Ok(ModelCard { text: paragraphs.join("\n\n") + "\n", warning: metadata.warning })
+    paragraphs.join("\n\n")
 }
 
 fn title(plan: &Plan, base_model: &str) -> String {
@@ -75,9 +119,11 @@ fn origin(plan: &Plan, source: &str) -> String {
          tensor's error.",
         text(source)
     );
-    if let Some(original) = plan.companions.find(CARD) {
+    if let Some(original) = source_card(plan) {
         let file = &original.name_in_output;
-        paragraph += &format!(" The source's own card is [{file}]({file}).");
+        paragraph += &format!(
+            " The rest of this card began as the source's, [{file}]({file}), whose figures are not of this checkpoint."
+        );
     }
     paragraph
 }

@@ -1,8 +1,7 @@
 //! A folder against its manifest.
 
-use narrowcast_checkpoint::{ADAPTER_CONFIG, Error, MANIFEST, Store, is_read_by_loaders, read_whole};
-use narrowcast_hub::SHA256_DIGITS;
-use narrowcast_writer::{FileRecord, MANIFEST_VERSION, Manifest, hash_file};
+use narrowcast_checkpoint::{ADAPTER_CONFIG, CARD, Error, MANIFEST, STATEMENT, Store, is_read_by_loaders, read_whole};
+use narrowcast_writer::{FileRecord, MANIFEST_VERSION, Manifest, is_statement_of};
 use rayon::prelude::*;
 use serde::Deserialize;
 
@@ -16,7 +15,7 @@ struct Versioned {
 }
 
 /// The manifest, or the problem that it is damaged.
-pub(super) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>, Error> {
+pub(crate) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>, Error> {
     let bytes = read_whole(source, MANIFEST)?;
     if let Ok(Versioned { version }) = serde_json::from_slice(&bytes)
         && version > MANIFEST_VERSION.into()
@@ -30,12 +29,13 @@ pub(super) fn read_manifest(source: &Source) -> Result<Result<Manifest, Problem>
 }
 
 /// Every file that is missing or changed, and every other that a loader would read.
-pub(super) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Problem>, Error> {
+pub(crate) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Problem>, Error> {
     let mismatches: Vec<_> = manifest.files.par_iter().map(|file| mismatch(source, file)).collect::<Result<_, _>>()?;
     let mut problems = Vec::new();
     for (file, found) in manifest.files.iter().zip(mismatches) {
         if let Some(found) = found {
-            let message = format!("{found}. Restore it or, if that is on purpose, check with --edited");
+            let rerun = if file.name == CARD { "run its command again, which records edits, or " } else { "" };
+            let message = format!("{found}. Restore it or, if that is on purpose, {rerun}check with --edited");
             problems.push(file_problem(source, &file.name, &message));
         }
     }
@@ -43,6 +43,16 @@ pub(super) fn compare(source: &Source, manifest: &Manifest) -> Result<Vec<Proble
         problems.push(file_problem(source, name, "is not in the manifest, and a loader would read it. Remove it"));
     }
     Ok(problems)
+}
+
+/// A statement that is of another manifest would vouch for other files.
+pub(super) fn check_statement(source: &Source) -> Result<Option<Problem>, Error> {
+    if !source.files().contains_key(STATEMENT) {
+        return Ok(None);
+    }
+    let statement = serde_json::from_slice(&read_whole(source, STATEMENT)?).unwrap_or_default();
+    let message = format!("is not of this {MANIFEST}. Restore both, or run the batch again");
+    Ok((!is_statement_of(&statement, &source.sha256(MANIFEST)?)).then(|| file_problem(source, STATEMENT, &message)))
 }
 
 fn file_problem(source: &Source, file: &str, message: &str) -> Problem {
@@ -64,13 +74,9 @@ fn mismatch(source: &Source, file: &FileRecord) -> Result<Option<String>, Error>
     if bytes != file.bytes {
         return Ok(Some(format!("has {bytes} bytes, and the manifest has {}", file.bytes)));
     }
-    // The Hub states the SHA-256 of each large file, so those need no download.
-    let hash = match source.known_hash(&file.name).filter(|hash| source.is_online() && hash.len() == SHA256_DIGITS) {
-        Some(hash) => hash.to_owned(),
-        None => match source.open(&file.name) {
-            Err(Error::Invalid { .. }) => return Ok(Some("is damaged in the Hub's cache".into())),
-            opened => hash_file(opened?).map_err(source.reading(&file.name))?,
-        },
+    let hash = match source.sha256(&file.name) {
+        Err(Error::Invalid { .. }) => return Ok(Some("is damaged in the Hub's cache".into())),
+        hashed => hashed?,
     };
     Ok((hash != file.sha256).then(|| "does not have the SHA-256 that the manifest records".into()))
 }

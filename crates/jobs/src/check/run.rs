@@ -11,6 +11,9 @@ use narrowcast_writer::Manifest;
 use super::{CheckReport, Problem, ProblemKind, integrity};
 use crate::{Error, Resources, Source};
 
+pub(crate) const FALSELY_TIED: &str = "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and \
+                                       a server may ignore it. Set it to false";
+
 /// What to check, and for which engine.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -62,7 +65,7 @@ impl CheckOptions {
 pub(crate) fn check(options: &CheckOptions) -> Result<CheckReport, Error> {
     options.cluster()?;
     let (workers, _) = options.resources.resolve()?;
-    let source = Source::open(&options.checkpoint)?;
+    let source = Source::open(&options.checkpoint, &options.resources)?;
     workers.install(|| check_opened(&source, options))
 }
 
@@ -136,7 +139,7 @@ fn check_files(source: &Source, options: &CheckOptions, report: &mut CheckReport
         }
     };
     if !options.headers_only {
-        for problem in integrity::compare(source, &manifest)? {
+        for problem in integrity::compare(source, &manifest)?.into_iter().chain(integrity::check_statement(source)?) {
             match &problem.file {
                 Some(file) if options.edited.contains(file) => {
                     report.warnings.push(format!("{file} is not as it was written"));
@@ -172,9 +175,7 @@ fn gate_failure(source: &Source, manifest: Option<&Manifest>) -> Option<String> 
 /// The one check that reads values, and only where they are on this machine.
 fn check_tie(model: &Model, options: &CheckOptions, report: &mut CheckReport) -> Result<(), Error> {
     if !options.headers_only && !model.head_is_remote() && model.has_trained_head()? {
-        let message = "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may \
-                       ignore it. Set it to false";
-        report.problems.push(Problem::new(ProblemKind::Tensor, message));
+        report.problems.push(Problem::new(ProblemKind::Tensor, FALSELY_TIED));
     }
     Ok(())
 }

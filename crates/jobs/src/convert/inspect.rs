@@ -67,7 +67,7 @@ pub struct DtypeSummary {
 
 /// Reads no tensor data, and downloads none.
 pub(crate) fn inspect(path: &Path) -> Result<InspectReport, Error> {
-    let source = Source::with_adapters(path, &[])?;
+    let source = Source::with_adapters(path, &[], &crate::Resources::default())?;
     let model = source.model()?;
     let checkpoint = &model.checkpoint;
     let companions = Companions::choose(checkpoint, &[]).map_err(narrowcast_plan::Error::from)?;

@@ -1,12 +1,14 @@
 //! The `convert`, `repack`, `place` and `inspect` jobs: open a folder or a Hub id, plan, write, and report.
 //!
 //! `run` takes a conversion from its options to its report, and `writing` writes its shards, through `calibrated` if
-//! the model has to be run. `report` has the report's types, and `reporting` fills them in.
+//! the model has to be run. `origin` says where the output comes from.
+//! `report` has the report's types, and `reporting` fills them in.
 
 mod calibrated;
 mod inspect;
 mod near_grid;
 mod options;
+mod origin;
 mod place;
 mod repack;
 mod report;

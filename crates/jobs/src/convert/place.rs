@@ -95,7 +95,7 @@ impl PlaceOptions {
 
 pub(crate) fn place(options: &PlaceOptions) -> Result<PlaceReport, Error> {
     options.check_output()?;
-    let source = Source::open(&options.checkpoint)?;
+    let source = Source::open(&options.checkpoint, &crate::Resources::default())?;
     let model = Model::open(&source)?;
     let recipe = options.recipe();
     let mut notes = Notes::default();

@@ -37,6 +37,8 @@ pub struct RepackOptions {
     pub shard_size: Option<u64>,
     /// Patterns of further files to copy, beside those that loaders read and the licence.
     pub include: Vec<String>,
+    /// Hash a local source's files for the manifest. One that has a verdict to pass on is hashed in any case.
+    pub hash_source: bool,
     /// Plan and report, but write nothing.
     pub dry_run: bool,
     /// Replace another checkpoint in the output folder.
@@ -61,6 +63,7 @@ impl RepackOptions {
             nodes: None,
             shard_size: None,
             include: Vec::new(),
+            hash_source: false,
             dry_run: false,
             overwrite: false,
             resources: Resources::default(),
@@ -80,6 +83,7 @@ impl RepackOptions {
         recipe.nodes = self.nodes;
         recipe.shard_size = self.shard_size;
         recipe.include = self.include.clone();
+        recipe.hash_source = self.hash_source.then_some(true);
         recipe
     }
 }

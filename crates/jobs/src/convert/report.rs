@@ -37,6 +37,8 @@ pub struct ConvertReport {
     pub outcome: Outcome,
     /// The folder or Hub id that was converted.
     pub source: String,
+    /// The same as a manifest records it: `org/name@commit`, or the folder's name. For an adapter, its base's.
+    pub pinned_source: String,
     /// The adapters that were merged into it.
     pub adapters: Vec<String>,
     /// The output folder.
@@ -75,6 +77,8 @@ pub struct ConvertReport {
     pub changed_values: Option<u64>,
     /// What each engine makes of the output.
     pub engines: Vec<EngineReport>,
+    /// Whether the output, or the source that it is made from, has failed a verification that is on record.
+    pub failed_verification: bool,
     /// Counted departures from the recipe.
     pub fallbacks: Vec<Fallback>,
     /// What was taken on trust about an unknown architecture.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use narrowcast_checkpoint::ADAPTER_CONFIG;
+use narrowcast_checkpoint::{ADAPTER_CONFIG, FAILED};
 use narrowcast_plan::Plan;
 use narrowcast_writer::{Destination, Ended, Manifest, Replacement, Settings, TensorRecord};
 
@@ -12,13 +12,14 @@ use super::near_grid::lost_update_warning;
 use super::serving::engine_reports;
 use super::tally::RoleTally;
 use super::{CalibrationMemory, ConvertReport, Outcome, PartReport, RoleSummary, SkippedFile};
+use crate::Source;
 
 /// How many of the tensors with the largest error a report names.
 const WORST_TENSORS: usize = 5;
 
 impl ConvertReport {
     /// All that the plan settles.
-    pub(super) fn planned(plan: &Plan, output: &Path, settings: Settings) -> Self {
+    pub(super) fn planned(plan: &Plan, source: &Source, output: &Path, settings: Settings) -> Self {
         let checkpoint = &plan.model.checkpoint;
         let source_bytes: u64 = checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
         let own_shards: Vec<_> = settings.shards(plan).iter().map(|shard| shard.file.clone()).collect();
@@ -34,6 +35,7 @@ impl ConvertReport {
             version: 1,
             outcome: Outcome::Planned,
             source: checkpoint.store.name().to_owned(),
+            pinned_source: source.recorded_name.clone(),
             adapters: checkpoint.store.adapters().iter().map(|adapter| adapter.name.clone()).collect(),
             output: output.display().to_string(),
             family: plan.model.family.map(|family| family.model_type.to_owned()),
@@ -55,6 +57,7 @@ impl ConvertReport {
             changed_values: None,
             engines: engine_reports(plan, output),
             part,
+            failed_verification: plan.companions.find(FAILED).is_some(),
             fallbacks: plan.notes.fallbacks.clone(),
             assumptions: plan.notes.assumptions.clone(),
             warnings,
@@ -116,6 +119,7 @@ impl ConvertReport {
     /// Warns of what else is in and beside the finished folder.
     pub(super) fn add_folder_warnings(&mut self, destination: &Destination, manifest: &Manifest) {
         if let Some(failure) = manifest.verification.as_ref().and_then(|verification| verification.failures.first()) {
+            self.failed_verification = true;
             self.warnings.push(format!("{} FAILED verification: {failure}", self.output));
         }
         if destination.path().join(ADAPTER_CONFIG).exists() {

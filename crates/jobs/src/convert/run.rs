@@ -13,10 +13,11 @@ use narrowcast_writer::{
 };
 
 use super::calibrated::Prepared;
+use super::origin::Origin;
 use super::serving::engine_reports;
 use super::writing::Writing;
 use super::{ConvertOptions, ConvertReport, Outcome, Progress};
-use crate::card::model_card;
+use crate::card::{NEW_STATEMENT, model_card};
 use crate::device::Compute;
 use crate::{Device, Error, Source};
 
@@ -39,8 +40,8 @@ pub(super) fn run(
     let started = Instant::now();
     let mut destination = Destination::new(&options.output);
     let (mut report, manifest) = build(options, kind, &mut destination, progress)?;
-    if let Some(manifest) = manifest {
-        report.add_replacement(destination.commit(&manifest)?);
+    if let Some(mut manifest) = manifest {
+        report.add_replacement(destination.commit(&mut manifest)?);
         report.add_folder_warnings(&destination, &manifest);
     }
     report.seconds = started.elapsed().as_secs_f64();
@@ -67,8 +68,8 @@ fn build(
     options.check()?;
     let (workers, kernels) = options.resources.resolve()?;
     let source = match kind {
-        JobKind::Convert => Source::with_adapters(&options.source, &options.recipe.adapters)?,
-        JobKind::Repack => Source::open(&options.source)?,
+        JobKind::Convert => Source::with_adapters(&options.source, &options.recipe.adapters, &options.resources)?,
+        JobKind::Repack => Source::open(&options.source, &options.resources)?,
     };
     let conversion = Conversion { options, kind, source: &source, workers: &workers, kernels, progress };
     let (mut report, manifest) = source.vouch_for(conversion.plan_and_write(destination))?;
@@ -102,7 +103,7 @@ impl Conversion<'_> {
         self.check_apart(&plan, destination)?;
         let prepared = self.prepare_calibration(&plan, settings)?;
 
-        let mut report = ConvertReport::planned(&plan, output, settings);
+        let mut report = ConvertReport::planned(&plan, source, output, settings);
         report.warnings.extend(tie_warning);
         let mut space = Space::default();
         if let Some(prepared) = &prepared {
@@ -114,31 +115,42 @@ impl Conversion<'_> {
             return Ok((report, None));
         }
 
+        let origin = Origin::new(source, &plan, self.kind)?;
+        report.warnings.extend(origin.warning.clone());
         let source_name = source.recorded_name.clone();
         let mut job = Job::prepare(&plan, source_name, report.calibration.clone(), destination, settings)?;
         let mut extras = None;
-        if job.is_finished() {
+        let was_finished = job.is_finished();
+        if was_finished {
             report.outcome = if job.path() == output { Outcome::UpToDate } else { Outcome::Written };
             report.reused_shards = settings.shards(&plan).len() as u64;
         } else {
             report.outcome = if options.part.is_some() { Outcome::PartWritten } else { Outcome::Written };
             let writing = Writing { source, options, settings, prepared: prepared.as_ref(), progress: self.progress };
-            let written = source.vouch_for(writing.run(&mut job, space, &mut report));
+            let mut to_hash: Vec<_> = job.sources().into_iter().map(|(file, _)| file.to_owned()).collect();
+            to_hash.retain(|_| origin.hashes_source && job.writes_extras());
+            let written = source.vouch_for(source.hashing(&to_hash, || writing.run(&mut job, space, &mut report)));
             if let Some(fault) = written.as_ref().err().and_then(Error::source_fault) {
                 job.discard_if_source_is_bad(fault);
             }
             let calibrated = written?;
             if job.writes_extras() {
-                extras = Some(self.extras(&plan, calibrated, &mut report)?);
+                extras = Some(self.extras(&plan, &origin, calibrated, &mut report)?);
             }
         }
         let ended = job.finish(extras)?;
         report.add_results(&plan, &ended);
-        let manifest = match ended {
-            Ended::Whole(manifest) => Some(*manifest),
-            Ended::Part(_) => None,
-        };
-        Ok((report, manifest))
+        let Ended::Whole(mut manifest) = ended else { return Ok((report, None)) };
+        if was_finished && options.part.is_none() {
+            // The job has just held every source byte against the digests of the shards.
+            if options.recipe.hash_source == Some(true) && manifest.source.hashes.files.is_empty() {
+                manifest.source.hashes = source.vouch_for(self.workers.install(|| origin.hashes()))?;
+            }
+            if destination.amend(&manifest)? {
+                report.warnings.push(NEW_STATEMENT.into());
+            }
+        }
+        Ok((report, Some(*manifest)))
     }
 
     /// Refuses a limit on memory before the model's tables, or the plan's, could pass it.
@@ -228,18 +240,24 @@ impl Conversion<'_> {
     }
 
     /// The model card and the reports that go beside the weights.
-    fn extras(&self, plan: &Plan, calibrated: Option<Calibrated>, report: &mut ConvertReport) -> Result<Extras, Error> {
+    fn extras(
+        &self,
+        plan: &Plan,
+        origin: &Origin,
+        calibrated: Option<Calibrated>,
+        report: &mut ConvertReport,
+    ) -> Result<Extras, Error> {
         let engines = engine_reports(plan, Path::new("."));
         let commands: Vec<_> = engines.into_iter().flat_map(|engine| engine.commands).collect();
         let record = calibrated.as_ref().map(|calibration| &calibration.record);
-        let card = model_card(plan, &self.source.recorded_name, record, &commands)?;
-        report.warnings.extend(card.warning);
+        let provenance = self.workers.install(|| origin.provenance(&mut report.warnings))?;
+        let card = model_card(plan, &self.source.recorded_name, record, &provenance, &commands, &mut report.warnings)?;
 
         let capacity = if self.kind == JobKind::Convert && plan.grouped.is_none() {
             self.workers.install(|| crate::capacity::of_conversion(plan))
         } else {
             None
         };
-        Ok(Extras { calibrated, capacity: capacity.map(|sizes| serde_json::json!(sizes)), card: card.text })
+        Ok(Extras { calibrated, capacity: capacity.map(|sizes| serde_json::json!(sizes)), card, provenance })
     }
 }

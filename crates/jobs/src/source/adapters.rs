@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Source;
-use crate::Error;
+use crate::{Error, Resources};
 
 /// More than anyone merges. Each one is read for every band.
 const MAX_ADAPTERS: usize = 64;
@@ -40,18 +40,18 @@ struct NamedBase {
 
 impl Source {
     /// A model with adapters to merge into it. `path` may itself be an adapter, whose config then names the base.
-    pub fn with_adapters(path: &Path, adapters: &[PathBuf]) -> Result<Self, Error> {
+    pub fn with_adapters(path: &Path, adapters: &[PathBuf], resources: &Resources) -> Result<Self, Error> {
         if adapters.len() > MAX_ADAPTERS {
             return Err(Error::options(format!("there are over {MAX_ADAPTERS} adapters, the limit. Merge some first")));
         }
-        let mut source = Self::open(path)?;
+        let mut source = Self::open(path, resources)?;
         if source.is_adapter() {
-            let base = source.open_base()?;
+            let base = source.open_base(resources)?;
             let adapter = std::mem::replace(&mut source, base);
             source.add_adapter(adapter)?;
         }
         for adapter in adapters {
-            source.add_adapter(Self::open(adapter)?)?;
+            source.add_adapter(Self::open(adapter, resources)?)?;
         }
         Ok(source)
     }
@@ -88,7 +88,7 @@ impl Source {
         self.has(ADAPTER_CONFIG) && !self.has(INDEX) && !self.sizes.keys().any(|file| is_weights(file))
     }
 
-    fn open_base(&self) -> Result<Self, Error> {
+    fn open_base(&self, resources: &Resources) -> Result<Self, Error> {
         let NamedBase { base_model_name_or_path, revision } = read_json(self, ADAPTER_CONFIG)?;
         let refuse =
             |problem: String| Error::input(self.describe(ADAPTER_CONFIG), format!("{problem}. {NAME_THE_BASE}"));
@@ -98,13 +98,13 @@ impl Source {
         // A stranger's adapter must not bring a folder of this machine into an output.
         let is_from_hub = self.root != Path::new(&self.given);
         if !is_from_hub && Path::new(&name).is_dir() {
-            return Self::open(Path::new(&name));
+            return Self::open(Path::new(&name), resources);
         }
         let id = revision.map_or(name.clone(), |revision| format!("{name}@{revision}"));
         let Some(repository) = RepoId::parse(&id) else {
             return Err(refuse(format!("names the base {name:?}, which is no Hub id, and no folder that it may use")));
         };
-        Self::on_hub(Path::new(&id), repository)
+        Self::on_hub(Path::new(&id), repository, resources)
     }
 
     fn add_adapter(&mut self, adapter: Self) -> Result<(), Error> {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use narrowcast_checkpoint::{CONFIG, Error, Listing, Skipped, Stamp};
-use narrowcast_hub::{Blob, LOOKAHEAD, RemoteFile};
+use narrowcast_hub::{Blob, RemoteFile};
 
+use super::ahead::working_ahead;
 use super::stamped::open_version;
 
 /// Files up to this size are hashed to learn whether a cache names its blobs by their hashes.
@@ -122,20 +122,7 @@ impl Local {
     /// Runs `reader` while the blobs among `files` are hashed, in order.
     pub fn hashing_ahead<T>(&self, files: &[String], reader: impl FnOnce() -> T) -> T {
         let blobs: Vec<_> = files.iter().map(|name| &self.files[name]).filter(|file| file.listed.is_some()).collect();
-        let next = AtomicUsize::new(0);
-        thread::scope(|scope| {
-            for _ in 0..LOOKAHEAD.min(blobs.len()) {
-                scope.spawn(|| {
-                    while let Some(blob) = blobs.get(next.fetch_add(1, Ordering::Relaxed)) {
-                        blob.is_intact();
-                    }
-                });
-            }
-            let result = reader();
-            // The threads stop after the blobs that they have begun.
-            next.store(blobs.len(), Ordering::Relaxed);
-            result
-        })
+        working_ahead(&blobs, |blob| _ = blob.is_intact(), reader)
     }
 
     /// A link stays within the model if it leads into the folder, into a Hub cache or, in a folder that mirrors another

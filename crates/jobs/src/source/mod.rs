@@ -2,9 +2,11 @@
 //!
 //! A job sees one version of its source from the first read to the last, or fails. `local` holds a folder's files to
 //! the stamps that they had when they were listed, and `remote` holds a repository's to the Hub's hashes.
-//! `adapters` lays the files of PEFT adapters over those of their base.
+//! `adapters` lays the files of PEFT adapters over those of their base, and `hashes` says which files they all are.
 
 mod adapters;
+mod ahead;
+pub mod hashes;
 mod local;
 mod remote;
 mod stamped;
@@ -14,14 +16,15 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{AdapterFolder, Error as StoreError, Skipped, Store, read_range};
+use narrowcast_checkpoint::{AdapterFolder, Error as StoreError, Skipped, Stop, Store, read_range};
 use narrowcast_hub::{Error as HubError, HubSettings, Repo, RepoId, RepoKind, cached_snapshot};
 
 use self::adapters::Adapters;
+use self::hashes::KnownHashes;
 use self::local::Local;
 use self::remote::Remote;
-use crate::Error;
 use crate::url::is_url;
+use crate::{Error, Resources};
 
 /// A model's files.
 pub(crate) struct Source {
@@ -36,6 +39,8 @@ pub(crate) struct Source {
     adapters: Adapters,
     /// The warning, if the cache stands in for a Hub that is down.
     outage: Option<String>,
+    stop: Stop,
+    pub known_hashes: KnownHashes,
 }
 
 enum Files {
@@ -45,7 +50,7 @@ enum Files {
 
 impl Source {
     /// An existing path is a folder, even if it looks like a Hub id.
-    pub fn open(source: &Path) -> Result<Self, Error> {
+    pub fn open(source: &Path, resources: &Resources) -> Result<Self, Error> {
         let exists = source.symlink_metadata().is_ok();
         if !exists && is_url(source) {
             return Err(Error::options(format!(
@@ -55,17 +60,26 @@ impl Source {
         }
         let hub_id = if exists { None } else { source.to_str().and_then(RepoId::parse) };
         match hub_id {
-            Some(id) => Self::on_hub(source, id),
+            Some(id) => Self::on_hub(source, id, resources),
             None => {
                 let name = last_component(&source.canonicalize().unwrap_or_default());
-                Ok(Self::local(source, name, source, Local::folder(source)?))
+                Ok(Self::local(source, name, source, Local::folder(source)?).within(resources))
             }
         }
     }
 
     /// A repository on the Hub. If that is down, it is taken as the cache last saw it.
-    pub fn on_hub(given: &Path, id: RepoId) -> Result<Self, Error> {
-        let settings = HubSettings::from_env();
+    pub fn on_hub(given: &Path, id: RepoId, resources: &Resources) -> Result<Self, Error> {
+        let mut settings = HubSettings::from_env();
+        settings.stop = resources.stop.clone();
+        Ok(Self::on_hub_or_in_cache(given, id, settings)?.within(resources))
+    }
+
+    fn within(self, resources: &Resources) -> Self {
+        Self { stop: resources.stop.clone(), known_hashes: resources.known_hashes.clone().unwrap_or_default(), ..self }
+    }
+
+    fn on_hub_or_in_cache(given: &Path, id: RepoId, settings: HubSettings) -> Result<Self, Error> {
         // A snapshot has only the files that were read, so a dataset's splits can be told only from its listing.
         let is_model = id.kind == RepoKind::Model;
         if settings.offline && is_model {
@@ -104,6 +118,8 @@ impl Source {
             files: Files::Remote(Box::new(Remote::new(repo))),
             adapters: Adapters::default(),
             outage: None,
+            stop: Stop::default(),
+            known_hashes: KnownHashes::default(),
         }
     }
 
@@ -121,6 +137,8 @@ impl Source {
             files: Files::Local(files),
             adapters: Adapters::default(),
             outage: None,
+            stop: Stop::default(),
+            known_hashes: KnownHashes::default(),
         }
     }
 
@@ -204,6 +222,7 @@ impl Store for Source {
     }
 
     fn open(&self, file: &str) -> Result<File, StoreError> {
+        self.check_stop()?;
         let (owner, file) = self.owner(file);
         match &owner.files {
             Files::Local(local) => local.open(file),
@@ -225,6 +244,10 @@ impl Store for Source {
             Files::Local(local) => local.check_unchanged(),
             Files::Remote(remote) => remote.check_unchanged(),
         }
+    }
+
+    fn check_stop(&self) -> Result<(), StoreError> {
+        self.stop.check()
     }
 
     fn repair(&self, file: &str) -> Result<bool, StoreError> {

@@ -51,8 +51,8 @@ impl Remote {
         if let Some(header) = reads.headers.get(name) {
             let start = read_range(&file, 0..header.bytes).map_err(Error::reading(&verified.path))?;
             if XxHash3_64::oneshot(&start) != header.digest {
-                let problem = "had a damaged header when the job was planned. Run the same command again".to_owned();
-                return Err(fetch_error(narrowcast_hub::Error::Refused { what: name.to_owned(), problem }));
+                let problem = "had a damaged header when the job was planned. Run the same command again";
+                return Err(Error::Fetch(format!("{name}: {problem}").into()));
             }
             reads.headers.remove(name);
         }

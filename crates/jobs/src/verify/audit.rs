@@ -14,13 +14,11 @@ pub(super) fn add_findings(
     options: &VerifyOptions,
     source: Option<&Model>,
     candidate: &Source,
-    checks_hashes: bool,
     report: &mut VerifyReport,
 ) -> Result<(), Error> {
     let mut check = CheckOptions::new(&options.candidate);
     check.engine = options.engine;
     check.gpu = options.gpu.clone();
-    check.headers_only = !checks_hashes;
     let found = check_opened(candidate, &check)?;
     check.engine = found.engine;
     let inherited = source.map(|model| engine_problems(model, &check)).transpose()?.unwrap_or_default();

@@ -76,7 +76,7 @@ impl ExportJob<'_> {
         refuse_url(self.export.output)?;
         self.export.check(self.overwrite)?;
         workers.install(|| {
-            let source = Source::with_adapters(self.model, self.adapters)?;
+            let source = Source::with_adapters(self.model, self.adapters, self.resources)?;
             let mut model = source.model()?;
             let untied = model.use_trained_head()?;
             self.check_apart(&source, &model)?;
@@ -86,8 +86,9 @@ impl ExportJob<'_> {
             }
             let run = RunOptions { text: self.text, resources: self.resources, kernels, progress };
             let reader = Reader::new(Some(&source));
+            let samples = run.choose_tokens(&[], &reader)?;
             let (session, compute) =
-                run.start(run.choose_tokens(&[], &reader)?, vec![&runnable], 1, runnable.architecture.vocab, &reader)?;
+                run.start(samples, vec![&runnable], 1, runnable.architecture.vocab, reader.resident_bytes())?;
             let write = || {
                 Ok::<_, Error>(on_backend!(compute, |backend| self.export.write(
                     backend,
@@ -115,7 +116,7 @@ impl ExportJob<'_> {
     fn check_apart(&self, source: &Source, model: &Model) -> Result<(), Error> {
         let Ok(output) = self.export.output.canonicalize() else { return Ok(()) };
         let shards = source.protected_paths(model.checkpoint.shards.iter().map(|shard| &shard.file));
-        let texts = self.text.open()?;
+        let texts = self.text.open(self.resources)?;
         if shards
             .iter()
             .chain(texts.iter().flat_map(Data::local_files))

@@ -5,10 +5,13 @@ mod base;
 mod export;
 mod input;
 mod options;
+mod record;
 mod rounding;
 mod run;
+mod server;
 mod session;
 
 pub use export::{ExportReport, logits, reference};
 pub use options::{LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
-pub use run::{check_verifiable, verify_reusing};
+pub use record::summarize;
+pub use run::{Reuse, check_verifiable, verify_reusing};

@@ -37,7 +37,7 @@ pub struct VerifyOptions {
     pub adapters: Vec<PathBuf>,
     /// The model that the source was tuned from.
     pub base: Option<PathBuf>,
-    /// A folder, a Hub id or a logits file.
+    /// A folder, a Hub id, a logits file, or the URL of a vLLM or SGLang server.
     pub candidate: PathBuf,
     /// The tokens.
     pub text: TextOptions,
@@ -63,6 +63,12 @@ pub struct VerifyOptions {
     pub engine: Option<Engine>,
     /// A name from `capacity`'s list, or a TOML file. Defaults to an H100.
     pub gpu: Option<String>,
+    /// How many of its likeliest tokens a server is asked for. Defaults to 20.
+    pub top_logprobs: Option<usize>,
+    /// Which of its models is asked, if it has several.
+    pub served_model: Option<String>,
+    /// Write the verdict and the figures into the candidate's manifest and card.
+    pub record: bool,
     /// Limits on what the job uses.
     pub resources: Resources,
 }
@@ -115,8 +121,8 @@ impl TextOptions {
         self.more_files = files.collect();
     }
 
-    pub(super) fn open(&self) -> Result<Vec<Data>, Error> {
-        self.file.iter().chain(&self.more_files).map(|name| crate::data::open(name)).collect()
+    pub(super) fn open(&self, resources: &Resources) -> Result<Vec<Data>, Error> {
+        self.file.iter().chain(&self.more_files).map(|name| crate::data::open(name, resources)).collect()
     }
 
     pub(super) fn selection(&self) -> Result<Selection, Error> {
@@ -202,6 +208,9 @@ impl VerifyOptions {
             activations: true,
             engine: None,
             gpu: None,
+            top_logprobs: None,
+            served_model: None,
+            record: false,
             resources: Resources::default(),
         }
     }

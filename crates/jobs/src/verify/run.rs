@@ -6,25 +6,33 @@ use std::time::Instant;
 use narrowcast_checkpoint::Store;
 use narrowcast_decoder::RunnableModel;
 use narrowcast_fidelity::gate::{self, Previous};
-use narrowcast_fidelity::{Check, Comparison, Failure, Saved, Stage, VerifyReport, compare};
+use narrowcast_fidelity::{Check, Comparison, Failure, MeasurementCache, Saved, Stage, VerifyReport, compare};
 use narrowcast_text::Reader;
 use narrowcast_weights::Model;
 
 use super::input::{Input, runnable, shards_in_order};
 use super::session::RunOptions;
-use super::{VerifyOptions, audit, base};
+use super::{VerifyOptions, audit, base, record};
+use crate::check::FALSELY_TIED;
 use crate::device::on_backend;
-use crate::{Error, Source};
+use crate::{Error, Source, program};
 
 /// The source's index in each pair, and the candidate's.
 const SOURCE: usize = 0;
 const CANDIDATE: usize = 1;
 
-/// Compares a candidate with its source. With a `reference` that was saved with the same text, the source's logits come
-/// from that. A missed limit is a report that has not `passed`, not an error.
+/// What a batch keeps from one verification to the next.
+#[derive(Clone, Copy)]
+pub struct Reuse<'a> {
+    /// The source's side, saved with the same text.
+    pub reference: &'a Path,
+    pub measurements: &'a MeasurementCache,
+}
+
+/// Compares a candidate with its source. A missed limit is a report that has not `passed`, not an error.
 pub fn verify_reusing(
     options: &VerifyOptions,
-    reference: Option<&Path>,
+    reuse: Option<Reuse>,
     progress: &(dyn Fn(Stage) + Sync),
 ) -> Result<VerifyReport, Error> {
     let started = Instant::now();
@@ -33,16 +41,26 @@ pub fn verify_reusing(
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress };
     workers.install(|| {
-        let source = Input::open_source(&options.source, &options.adapters)?;
-        let inputs = [source, Input::open_candidate(&options.candidate)?];
-        let named_base = options.base.as_deref().map(|base| Source::with_adapters(base, &[])).transpose()?;
+        let recording = options.record.then(|| record::begin(options)).transpose()?;
+        let inputs = [Input::open_source(options)?, Input::open_candidate(options)?];
+        if let Some((recording, candidate)) = recording.as_ref().zip(inputs[CANDIDATE].source()) {
+            candidate.known_hashes.add_folder(&candidate.root, recording.submission.files());
+        }
+        let named_base = open_named_base(options)?;
         let checkpoints = || inputs.iter().filter_map(Input::source).chain(&named_base);
-        let outcome = compare_inputs(options, &run, &inputs, named_base.as_ref(), reference);
+        let outcome = compare_inputs(options, &run, &inputs, named_base.as_ref(), reuse);
         let mut report = checkpoints().fold(outcome, |outcome, source| source.vouch_for(outcome))?;
         report.warnings.extend(checkpoints().flat_map(Source::warnings));
+        if let Some(recording) = recording {
+            record::conclude(recording, options, &mut report)?;
+        }
         report.seconds = started.elapsed().as_secs_f64();
         Ok(report)
     })
+}
+
+fn open_named_base(options: &VerifyOptions) -> Result<Option<Source>, Error> {
+    options.base.as_deref().map(|base| Source::with_adapters(base, &[], &options.resources)).transpose()
 }
 
 /// Refuses what a verification would refuse of its source, text and limits, and reads no tensor.
@@ -52,10 +70,10 @@ pub fn check_verifiable(options: &VerifyOptions) -> Result<(), Error> {
     let (workers, kernels) = options.resources.resolve()?;
     let run = RunOptions { text: &options.text, resources: &options.resources, kernels, progress: &|_| {} };
     workers.install(|| {
-        let source = Source::with_adapters(&options.source, &options.adapters)?;
+        let source = Source::with_adapters(&options.source, &options.adapters, &options.resources)?;
         let model = source.model()?;
         let runnable_source = runnable(&model)?;
-        let named_base = options.base.as_deref().map(|base| Source::with_adapters(base, &[])).transpose()?;
+        let named_base = open_named_base(options)?;
         let base = base::open(Some(&source), named_base.as_ref())?;
         let runnable_base = base.as_ref().map(runnable).transpose()?;
         base::check(Some(&runnable_source), runnable_base.as_ref())?;
@@ -63,8 +81,13 @@ pub fn check_verifiable(options: &VerifyOptions) -> Result<(), Error> {
         let samples = run.choose_tokens(&[], &reader)?;
         options.check_has_turns(&samples)?;
         let running = Comparison::most_running(base.is_some());
-        let (session, _) =
-            run.start(samples, vec![&runnable_source], running, runnable_source.architecture.vocab, &reader)?;
+        let (session, _) = run.start(
+            samples,
+            vec![&runnable_source],
+            running,
+            runnable_source.architecture.vocab,
+            reader.resident_bytes(),
+        )?;
         let previous = options.previous.as_deref().map(Previous::read).transpose()?;
         Ok(previous.map_or(Ok(()), |previous| previous.check_covers(&session))?)
     })
@@ -75,7 +98,7 @@ fn compare_inputs(
     run: &RunOptions,
     inputs: &[Input; 2],
     named_base: Option<&Source>,
-    reference: Option<&Path>,
+    reuse: Option<Reuse>,
 ) -> Result<VerifyReport, Error> {
     let mut opened = both(inputs.each_ref().map(|input| input.source().map(Source::model).transpose()))?;
     let [source_untied, candidate_untied] =
@@ -89,7 +112,11 @@ fn compare_inputs(
     let base = base_model.as_ref().map(runnable).transpose()?;
     base::check(models[SOURCE], base.as_ref())?;
     let previous = options.previous.as_deref().map(Previous::read).transpose()?;
-    previous.as_ref().map_or(Ok(()), |previous| previous.check_served_as(served_as.as_deref()))?;
+    // A server rounds as it does, and is held to what its checkpoint was found to give.
+    let server = inputs[CANDIDATE].server();
+    if let Some(previous) = previous.as_ref().filter(|_| server.is_none()) {
+        previous.check_served_as(served_as.as_deref())?;
+    }
 
     let reader = reader_of(inputs);
     let files: Vec<_> = inputs.iter().filter_map(Input::saved).collect();
@@ -97,14 +124,26 @@ fn compare_inputs(
     options.check_has_turns(&samples)?;
     // The source runs after all if the reference cannot borrow the candidate's head, or a template has written another
     // day's date into it.
-    let saved = reference.map(Saved::open).transpose()?;
+    let saved = reuse.map(|kept| Saved::open(kept.reference)).transpose()?;
     let saved = saved.filter(|saved| saved.content().1.iter().eq(samples.iter().flat_map(|sample| &sample.sequences)));
     let saved = saved.filter(|saved| saved.check_head(models[CANDIDATE], run.kernels).is_ok());
+
+    let mut resident_bytes = reader.resident_bytes();
+    let mut predictions = None;
+    if let Some(server) = server {
+        samples.iter().try_for_each(|sample| sample.check_ids(vocab))?;
+        let sequences: Vec<_> = samples.iter().flat_map(|sample| &sample.sequences).collect();
+        let answers = server.predict(&sequences, vocab, &options.resources.stop, run.progress)?;
+        resident_bytes += server.resident_bytes(answers.len(), vocab);
+        predictions = Some(answers);
+    }
 
     let comparison = Comparison {
         names: [&options.source, &options.candidate].map(|path| path.display().to_string()),
         models,
         stand_ins: [saved.as_ref().or(inputs[SOURCE].saved()), inputs[CANDIDATE].saved()],
+        server: predictions.as_deref(),
+        cache: reuse.map(|kept| kept.measurements),
         base: base.as_ref(),
         vocab,
         thresholds: options.thresholds()?,
@@ -113,7 +152,7 @@ fn compare_inputs(
         reader: &reader,
     };
     let open_models = models.into_iter().flatten().chain(&base).collect();
-    let (session, compute) = run.start(samples, open_models, comparison.running(), vocab, &reader)?;
+    let (session, compute) = run.start(samples, open_models, comparison.running(), vocab, resident_bytes)?;
     let measure = || {
         inputs[SOURCE].saved().map_or(Ok(()), |saved| saved.check_head(models[CANDIDATE], run.kernels))?;
         Ok::<_, Error>(on_backend!(compute, |backend| compare(&comparison, backend, &session))?)
@@ -122,16 +161,17 @@ fn compare_inputs(
         fetching(inputs[CANDIDATE].source(), models[CANDIDATE], || fetching(named_base, base.as_ref(), measure))
     })?;
 
+    let identify = |side: usize| inputs[side].identify(opened[side].as_ref(), &options.resources.stop);
+    report.judged_source = identify(SOURCE)?;
+    report.judged_candidate = identify(CANDIDATE)?;
+    report.program = program::description();
     report.served_as = served_as;
     report.warnings.extend(source_untied);
     if candidate_untied.is_some() {
-        let message =
-            "config.json sets tie_word_embeddings, but lm_head differs from the embedding, and a server may ignore it";
-        report.failures.push(Failure::new(Check::Config, message));
+        report.failures.push(Failure::new(Check::Config, FALSELY_TIED));
     }
     if let Some(candidate) = inputs[CANDIDATE].source() {
-        // A batch has just hashed its candidate.
-        audit::add_findings(options, opened[SOURCE].as_ref(), candidate, reference.is_none(), &mut report)?;
+        audit::add_findings(options, opened[SOURCE].as_ref(), candidate, &mut report)?;
     }
     gate::decide(&mut report);
     Ok(report)
@@ -148,7 +188,10 @@ fn reader_of(inputs: &[Input; 2]) -> Reader<'_> {
 /// Does some work while a model's shards are downloaded or hashed.
 fn fetching<T>(source: Option<&Source>, model: Option<&RunnableModel>, work: impl FnOnce() -> T) -> T {
     match source.zip(model) {
-        Some((source, model)) => source.fetching(shards_in_order(model), None, work),
+        Some((source, model)) => {
+            let shards = shards_in_order(model);
+            source.hashing(&shards, || source.fetching(shards.clone(), None, work))
+        }
         None => work(),
     }
 }
@@ -170,6 +213,9 @@ fn check_comparable(
     let vocab_of =
         |side: usize| models[side].map(|model| model.architecture.vocab).or(inputs[side].saved().map(Saved::vocab));
     let [source_vocab, vocab] = [SOURCE, CANDIDATE].map(|side| vocab_of(side).unwrap_or(0));
+    if inputs[CANDIDATE].server().is_some() {
+        return Ok(source_vocab);
+    }
     let source = options.source.display();
     if source_vocab != vocab {
         return refuse(format!(

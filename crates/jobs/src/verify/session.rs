@@ -21,7 +21,7 @@ impl<'a> RunOptions<'a> {
     /// The texts that were asked for, which the saved files must cover.
     pub fn choose_tokens(&self, files: &[&Saved], reader: &Reader) -> Result<Vec<Sample>, Error> {
         let selection = self.text.selection()?;
-        let mut samples = choose_tokens(files, &self.text.open()?, &selection, reader)?;
+        let mut samples = choose_tokens(files, &self.text.open(self.resources)?, &selection, reader)?;
         for sample in &mut samples {
             let found = sample.sequences.len();
             if let Some(asked) = self.text.sequences.filter(|&asked| asked > found) {
@@ -33,21 +33,21 @@ impl<'a> RunOptions<'a> {
         Ok(samples)
     }
 
-    /// `models` are open, and `running` is the most that run side by side.
+    /// `models` are open, and `running` is the most that run side by side. `resident_bytes` are held meanwhile.
     pub fn start(
         &self,
         samples: Vec<Sample>,
         models: Vec<&RunnableModel>,
         running: usize,
         vocab: usize,
-        reader: &Reader,
+        resident_bytes: usize,
     ) -> Result<(Session<'a>, Compute), Error> {
         let compute = Compute::choose(self.resources, self.kernels)?;
         let inputs = SessionInputs {
             models,
             running,
             vocab,
-            tokenizer_bytes: reader.resident_bytes(),
+            resident_bytes,
             budget: compute.budget,
             device: compute.report.clone(),
             kernels: self.kernels,

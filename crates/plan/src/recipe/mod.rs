@@ -91,9 +91,12 @@ pub struct Recipe {
     /// The most tensor bytes in a shard, unless one tensor is larger. Defaults to 2 GB.
     #[serde(alias = "shard-size", deserialize_with = "toml_file::byte_size", skip_serializing_if = "Option::is_none")]
     pub shard_size: Option<u64>,
-    /// The source's Hub id, for the model card. Defaults to the id that was converted, or the folder's name.
+    /// The source's Hub id, for the model card. Defaults to the id that was converted.
     #[serde(alias = "base-model", skip_serializing_if = "Option::is_none")]
     pub base_model: Option<String>,
+    /// Whether to hash a local source's files for the manifest. Defaults to false, and to true in a batch.
+    #[serde(alias = "hash-source", skip_serializing_if = "Option::is_none")]
+    pub hash_source: Option<bool>,
     /// Whether to leave out tensors that are no part of a known family's model, at which servers stop. Defaults to false.
     #[serde(alias = "drop-extra-tensors", skip_serializing_if = "Option::is_none")]
     pub drop_extra_tensors: Option<bool>,
@@ -214,6 +217,8 @@ impl Recipe {
         Self {
             // The manifest's record of the source names them.
             adapters: Vec::new(),
+            // It changes no byte of the checkpoint.
+            hash_source: None,
             gpu: self.gpu.as_ref().map(|gpu| file_name(Path::new(gpu))),
             loads: self.loads.as_ref().map(name),
             method: self.needs_data().then(|| if self.uses_gptq() { Method::Gptq } else { Method::Rtn }),

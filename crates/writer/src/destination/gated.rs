@@ -3,51 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{CARD, FAILED, MANIFEST, UNVERIFIED};
+use narrowcast_checkpoint::{FAILED, MANIFEST, STATEMENT, UNVERIFIED};
 
 use super::stamps::FileStamps;
-use super::{Destination, Occupant, Replacement, Working};
+use super::verdict::{Revise, withdraw};
+use super::{Destination, Occupant, Replacement, Submission, Working};
+use crate::card::edits::read_card;
 use crate::folder::Folder;
-use crate::{Error, Manifest, Verification};
-
-/// A candidate whose every file had the hash in its manifest when its verification began.
-pub struct Submission {
-    manifest: Manifest,
-    stamps: FileStamps,
-}
-
-impl Submission {
-    /// Writes the verdict into the candidate, and returns the stamps of its files as they then are.
-    fn record_verdict(
-        self,
-        candidate: &Folder,
-        verification: &mut Verification,
-        revise: impl FnOnce(&str, &Verification) -> String,
-    ) -> Result<FileStamps, Error> {
-        let card_path = candidate.path.join(CARD);
-        let card = fs::read_to_string(&card_path).map_err(Error::writing(&card_path))?;
-        let Self { mut manifest, mut stamps } = self;
-        stamps.check(candidate)?;
-        verification.checkpoint_sha256 = Some(manifest.checkpoint_sha256());
-        // At every moment the manifest is true of the files that it lists, so a killed run only verifies again.
-        manifest.files.retain(|file| file.name != CARD);
-        candidate.write_json(MANIFEST, &manifest)?;
-        if !verification.passed {
-            let failures = verification.failures.join("\n");
-            let notice = format!("This checkpoint FAILED verification. Do not release it.\n\n{failures}\n");
-            manifest.files.retain(|file| file.name != FAILED);
-            manifest.files.push(candidate.write(FAILED, &notice)?);
-        }
-        let card_file = candidate.write(CARD, &revise(&card, verification))?;
-        manifest.files.push(card_file.clone());
-        manifest.verification = Some(verification.clone());
-        let manifest_file = candidate.write_json(MANIFEST, &manifest)?;
-        stamps.add(candidate, &[card_file, manifest_file])?;
-        candidate.clear_state()?;
-        candidate.remove_file(UNVERIFIED)?;
-        Ok(stamps)
-    }
-}
+use crate::{Error, Manifest, Verification, statement};
 
 impl Destination {
     /// [`Self::new`], for a folder that [`Self::conclude`] fills.
@@ -79,7 +42,7 @@ impl Destination {
     /// Whether the checkpoint's verdict is on record where that verdict says it should be.
     pub fn is_concluded(&self, verification: &Verification) -> bool {
         match &self.working {
-            Working::Output => verification.passed && !self.output().has(UNVERIFIED),
+            Working::Output => verification.passed && !self.output().has(UNVERIFIED) && self.output().has(STATEMENT),
             Working::Failed(_) => !verification.passed,
             Working::Candidate(_) => false,
         }
@@ -96,10 +59,7 @@ impl Destination {
         }
         self.mark_unverified()?;
         let candidate = self.working();
-        let earlier_verdict = manifest.verification.take();
-        if earlier_verdict.is_some_and(|verdict| !verdict.passed) {
-            manifest.files.retain(|file| file.name != FAILED);
-        }
+        withdraw(&mut manifest);
         let mut files = manifest.files.clone();
         files.push(candidate.write_json(MANIFEST, &manifest)?);
         let mut stamps = FileStamps::default();
@@ -108,14 +68,29 @@ impl Destination {
     }
 
     /// Records a verdict in the manifest, in the card as `revise` has it and, for a failure, in a file of its own. A
-    /// checkpoint that passed then takes the folder. One that failed is kept beside it, in [`Self::working_path`].
+    /// checkpoint that passed gets a statement, and takes the folder. One that failed is kept beside it, in
+    /// [`Self::working_path`].
     pub fn conclude(
         &mut self,
-        submission: Submission,
+        mut submission: Submission,
         verification: &mut Verification,
-        revise: impl FnOnce(&str, &Verification) -> String,
+        revise: Revise,
     ) -> Result<Replacement, Error> {
-        let stamps = submission.record_verdict(self.working(), verification, revise)?;
+        let candidate = self.working();
+        let mut card = read_card(candidate)?;
+        if verification.passed {
+            self.carry_edits_over(&mut card)?;
+        }
+        let manifest_file = submission.record(candidate, verification, card, revise)?;
+        let Submission { manifest, mut stamps } = submission;
+        if verification.passed {
+            stamps.add(candidate, &[statement::write(candidate, &manifest, &manifest_file.sha256)?])?;
+        } else {
+            // A run may have been killed after it had passed at another gate.
+            candidate.remove_file(STATEMENT)?;
+        }
+        candidate.clear_state()?;
+        candidate.remove_file(UNVERIFIED)?;
         if verification.passed {
             let replacement = self.swap_in(&stamps)?;
             self.remove_failed()?;

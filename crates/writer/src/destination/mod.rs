@@ -2,27 +2,29 @@
 //!
 //! An empty folder is written in place. One that holds anything else keeps it until a *candidate*, a hidden folder
 //! beside it, is whole. `occupant` says what may then be removed, and `swap` does it. `gated` adds what a batch needs,
-//! whose checkpoints must also pass their gate first.
+//! whose checkpoints must also pass their gate first, and `verdict` writes the outcome of that into a checkpoint.
 
 mod gated;
 mod occupant;
 mod stamps;
 mod swap;
+mod verdict;
 
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use narrowcast_checkpoint::{MANIFEST, UNVERIFIED};
+use narrowcast_checkpoint::{CARD, MANIFEST, UNVERIFIED};
 
-pub use self::gated::Submission;
 pub(crate) use self::occupant::Occupant;
 pub use self::occupant::Replacement;
 use self::stamps::FileStamps;
+pub use self::verdict::{Recording, Submission};
+use crate::card::edits::{carry_over, read_card};
 use crate::folder::Folder;
 use crate::folder::names::INNER_CANDIDATE;
 use crate::folder::place::resolve;
-use crate::{Error, Manifest, Part};
+use crate::{Card, Error, Manifest, Part, statement};
 
 /// Where a conversion goes. Its locks last as long as it does.
 pub struct Destination {
@@ -168,10 +170,44 @@ impl Destination {
         matches!(self.working, Working::Candidate(_))
     }
 
+    /// Records what a rerun has learnt of a finished checkpoint: edits to its card, and its source's hashes. Says
+    /// whether its statement has changed with that.
+    pub fn amend(&mut self, manifest: &Manifest) -> Result<bool, Error> {
+        // A failed candidate must still look edited, or a batch would delete it with the edits.
+        if matches!(self.working, Working::Failed(_)) {
+            return Ok(false);
+        }
+        let folder = self.working();
+        let is_current = |written: Manifest| written.files == manifest.files && written.source == manifest.source;
+        let has_changed = !folder.read(MANIFEST).is_some_and(is_current);
+        if has_changed {
+            folder.write_json(MANIFEST, manifest)?;
+        }
+        let has_new_statement = statement::refresh(folder, manifest)?;
+        if has_changed || has_new_statement {
+            folder.clear_state()?;
+            if !self.is_in_candidate() {
+                self.occupant = Some(Occupant::of(self.output())?);
+            }
+        }
+        Ok(has_new_statement)
+    }
+
+    /// Gives a candidate's card the publisher's edits to the one that it replaces, and says whether it has changed.
+    fn carry_edits_over(&self, card: &mut Card) -> Result<bool, Error> {
+        carry_over(self.output(), self.occupant.as_ref().and_then(|occupant| occupant.manifest.as_ref()), card)
+    }
+
     /// Puts the finished checkpoint of this manifest in the folder, unless it was written there.
-    pub fn commit(&mut self, manifest: &Manifest) -> Result<Replacement, Error> {
+    pub fn commit(&mut self, manifest: &mut Manifest) -> Result<Replacement, Error> {
         if !self.is_in_candidate() {
             return Ok(Replacement::default());
+        }
+        let candidate = self.working();
+        let mut card = read_card(candidate)?;
+        if self.carry_edits_over(&mut card)? {
+            manifest.set_file(candidate.write(CARD, &card.render())?);
+            candidate.write_json(MANIFEST, manifest)?;
         }
         let names = manifest.files.iter().map(|file| file.name.as_str()).chain([MANIFEST]);
         let stamps = FileStamps::without_hashing(self.working(), names)?;

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use narrowcast_checkpoint::{CARD, CONFIG, FAILED, MANIFEST, Stamp, TensorFile, UNVERIFIED, is_weights};
+use narrowcast_checkpoint::{CARD, CONFIG, FAILED, MANIFEST, STATEMENT, Stamp, TensorFile, UNVERIFIED, is_weights};
 use rayon::prelude::*;
 
+use crate::card::edits::files_with_edited_card;
 use crate::folder::Folder;
 use crate::folder::names::{IDENTITY, PLANNED_FILES, RECEIPT_SUFFIX, receipt_name};
 use crate::identity::Identity;
 use crate::probe::{declares_quantization, holds_codes, indexed_shards, read_json};
 use crate::receipt::Receipt;
-use crate::{Error, Manifest};
+use crate::{Error, FileRecord, Manifest};
 
 /// What replacing a folder's checkpoint does to its files. All others stay as they are.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,7 +45,7 @@ impl Occupant {
         let mut own_names = vec![UNVERIFIED.to_owned()];
         if let Some(manifest) = &manifest {
             own_names.extend(manifest.files.iter().map(|file| file.name.clone()));
-            own_names.extend([MANIFEST, FAILED].map(str::to_owned));
+            own_names.extend([MANIFEST, FAILED, STATEMENT].map(str::to_owned));
         } else if started.is_some() {
             own_names.extend(files_of_unfinished_run(folder));
         } else if folder.has(CONFIG) {
@@ -72,10 +73,19 @@ impl Occupant {
 
     /// Whether a batch has judged this checkpoint, and none of its files has been changed or added since.
     pub fn is_as_a_batch_left_it(&self, folder: &Folder) -> bool {
+        self.manifest.as_ref().is_some_and(|manifest| self.is_a_batch_checkpoint_of(folder, manifest, &manifest.files))
+    }
+
+    /// The same, apart from edits to the card that its replacement will get too.
+    pub fn is_a_batch_release(&self, folder: &Folder) -> bool {
         let Some(manifest) = &self.manifest else { return false };
-        manifest.verification.is_some()
+        self.is_a_batch_checkpoint_of(folder, manifest, &files_with_edited_card(folder, manifest))
+    }
+
+    fn is_a_batch_checkpoint_of(&self, folder: &Folder, manifest: &Manifest, files: &[FileRecord]) -> bool {
+        manifest.verification.as_ref().is_some_and(|verdict| !verdict.fingerprint.is_empty())
             && self.strays.is_empty()
-            && manifest.files.par_iter().all(|file| !folder.has(&file.name) || folder.holds(file))
+            && files.par_iter().all(|file| !folder.has(&file.name) || folder.holds(file))
     }
 
     /// Refuses to replace unquantized weights that we did not write, since they may be the only copy.

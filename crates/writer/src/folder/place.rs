@@ -89,7 +89,7 @@ impl Space {
                 let free = ByteSize(free_bytes).display().si();
                 let needed = ByteSize(*bytes).display().si();
                 let problem = format!("has {free} of free space, and this needs {needed}. {advice}");
-                return Err(Error::folder(path, problem));
+                return Err(Error::Full { path: path.clone(), problem });
             }
         }
         Ok(())

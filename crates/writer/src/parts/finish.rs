@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use narrowcast_checkpoint::MANIFEST;
+use narrowcast_checkpoint::{MANIFEST, Stop};
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -40,20 +40,20 @@ pub struct FinishReport {
 }
 
 /// Checks every part's files against their hashes, then writes the manifest and the config.
-pub fn finish(output: &Path) -> Result<FinishReport, Error> {
+pub fn finish(output: &Path, stop: &Stop) -> Result<FinishReport, Error> {
     if !output.is_dir() {
         return Err(Error::folder(output, "is not a folder. Name the one that convert --part wrote to"));
     }
     let folder = Folder::claim(output, None)?;
     let Some(identity) = folder.read::<Identity>(IDENTITY).filter(|_| !folder.has_config_file()) else {
-        let manifest = check_finished(&folder)?;
+        let manifest = check_finished(&folder, stop)?;
         return Ok(report(output, manifest, None));
     };
     if identity.program != PROGRAM {
         return Err(Error::folder(output, format!("was begun by {}. Finish it with that version", identity.program)));
     }
     let parts = complete_set(&folder)?;
-    let manifest = join(&folder, &identity, &parts)?;
+    let manifest = join(&folder, &identity, &parts, stop)?;
     Ok(report(output, manifest, Some(parts.len() as u64)))
 }
 
@@ -69,25 +69,26 @@ fn report(output: &Path, manifest: Manifest, parts: Option<u64>) -> FinishReport
 }
 
 /// Checks a folder that has been finished before, and clears any working state that is left in it.
-fn check_finished(folder: &Folder) -> Result<Manifest, Error> {
+fn check_finished(folder: &Folder, stop: &Stop) -> Result<Manifest, Error> {
     let Some(manifest) = folder.read::<Manifest>(MANIFEST) else {
         let problem = format!("holds no parts. Run convert --part first, and copy {IDENTITY} with the shards");
         return Err(Error::folder(&folder.path, problem));
     };
-    if let Some(file) = manifest.files.par_iter().find_first(|file| !folder.holds(file)) {
+    if let Some(file) = manifest.files.par_iter().find_first(|file| stop.is_requested() || !folder.holds(file)) {
+        stop.check()?;
         return Err(broken_file(folder, file, "Run convert with --overwrite"));
     }
     folder.clear_state()?;
     Ok(manifest)
 }
 
-fn join(folder: &Folder, identity: &Identity, parts: &[Part]) -> Result<Manifest, Error> {
+fn join(folder: &Folder, identity: &Identity, parts: &[Part], stop: &Stop) -> Result<Manifest, Error> {
     let mut notes = Vec::new();
     for &part in parts {
         notes.push(read_note(folder, identity, part)?);
     }
     let closing = notes[0].closing.take().ok_or_else(|| damaged_note(folder, parts[0]))?;
-    check_files(folder, parts, &notes, &closing)?;
+    check_files(folder, parts, &notes, &closing, stop)?;
     closing.close(folder, notes.into_iter().flat_map(|note| note.receipts))
 }
 
@@ -108,7 +109,7 @@ struct Written<'a> {
 }
 
 /// Checks that the folder holds what the parts wrote, and nothing else that a loader would read.
-fn check_files(folder: &Folder, parts: &[Part], notes: &[Note], closing: &Closing) -> Result<(), Error> {
+fn check_files(folder: &Folder, parts: &[Part], notes: &[Note], closing: &Closing, stop: &Stop) -> Result<(), Error> {
     let mut written = Vec::new();
     for (&part, note) in parts.iter().zip(notes) {
         written.extend(note.receipts.iter().map(|receipt| Written { file: &receipt.file, part }));
@@ -126,7 +127,9 @@ fn check_files(folder: &Folder, parts: &[Part], notes: &[Note], closing: &Closin
         let problem = format!("holds {stray}, which no part wrote and a loader would read. Remove it");
         return Err(Error::folder(&folder.path, problem));
     }
-    match written.par_iter().find_first(|each| !folder.holds(each.file)) {
+    let broken = written.par_iter().find_first(|each| stop.is_requested() || !folder.holds(each.file));
+    stop.check()?;
+    match broken {
         Some(Written { file, part }) => Err(broken_file(folder, file, &format!("Run part {part} again"))),
         None => Ok(()),
     }

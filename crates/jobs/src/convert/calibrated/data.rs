@@ -1,12 +1,12 @@
 //! The sequences to calibrate on, and those that are held out.
 
 use narrowcast_checkpoint::Store;
-use narrowcast_plan::{MixedData, Recipe};
+use narrowcast_plan::MixedData;
 use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, occurs_in};
 use narrowcast_writer::CalibrationRecord;
 use sha2::{Digest, Sha256};
 
-use crate::Error;
+use crate::{ConvertOptions, Error};
 
 const DEFAULT_SEQUENCES: usize = 128;
 
@@ -29,14 +29,15 @@ pub(super) struct Data {
 }
 
 impl Data {
-    pub fn read(recipe: &Recipe, store: &dyn Store, vocab: usize) -> Result<Self, Error> {
+    pub fn read(options: &ConvertOptions, store: &dyn Store, vocab: usize) -> Result<Self, Error> {
+        let ConvertOptions { recipe, resources, dry_run, .. } = options;
         let asked = Selection::checked(recipe.sequences, recipe.length, recipe.seed, &recipe.columns)
             .map_err(Error::options)?;
         let wanted = asked.sequences.unwrap_or(DEFAULT_SEQUENCES);
         let spare = if recipe.uses_gptq() { held_out_count(wanted) } else { 0 };
         let reader = Reader::new(Some(store)).undated();
         let selection = Selection { sequences: Some(MAX_SEQUENCES.min(wanted + spare)), ..asked.clone() };
-        let open = |source: MixedData| Ok((crate::data::open(&source.data)?, source.weight));
+        let open = |source: MixedData| Ok((crate::data::open(&source.data, resources)?, source.weight));
         let sources = recipe.data().into_iter().map(open).collect::<Result<Vec<_>, Error>>()?;
         let mut sample =
             if sources.is_empty() { reader.calibration(&selection)? } else { reader.mix(&sources, &selection)? };
@@ -69,6 +70,9 @@ impl Data {
         let mut record = CalibrationRecord::default();
         let names = Vec::from_iter(recipe.portable().data().iter().map(|source| source.data.display().to_string()));
         record.data = if names.is_empty() { sample.name } else { names.join(" and ") };
+        for (data, _) in sources.iter().filter(|_| !dry_run) {
+            record.files.extend(crate::data::hashes(data, &resources.stop)?);
+        }
         record.fingerprint = fingerprint;
         record.sequences = kept as u64;
         record.tokens = tokens_of(&sample.sequences);

@@ -45,7 +45,7 @@ impl<'a> Prepared<'a> {
         compute: Compute,
     ) -> Result<Self, Error> {
         let runnable = RunnableModel::new(plan.model, "Use --method rtn, without --kv-scales")?;
-        let data = Data::read(plan.recipe, plan.model.checkpoint.store, runnable.architecture.vocab)?;
+        let data = Data::read(options, plan.model.checkpoint.store, runnable.architecture.vocab)?;
         let planned = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?);
         let treatments = planned.map(|((weight, &action), is_kept)| treatment(weight, action, is_kept)).collect();
         let precision = if plan.recipe.full_precision == Some(true) { Precision::F32 } else { Precision::Mixed };
