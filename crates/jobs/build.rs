@@ -6,7 +6,7 @@ use std::process::Command;
 const VARIABLE: &str = "NARROWCAST_COMMIT";
 const ROOT: &str = "../..";
 /// All that goes into the program.
-const CODE: [&str; 4] = ["Cargo.toml", "Cargo.lock", "crates", "src"];
+const CODE: [&str; 5] = ["Cargo.toml", "Cargo.lock", "crates", "python/src", "src"];
 
 fn main() {
     println!("cargo::rerun-if-env-changed={VARIABLE}");

@@ -118,6 +118,9 @@ impl<'a> Plan<'a> {
         } = decisions;
         let parallel = cluster.parallel;
         check_output(model, recipe)?;
+        if let Some(name) = recipe.base_model.as_ref().filter(|name| !name.contains('/')) {
+            notes.warnings.push(format!("the card does not name {name} as its base model. Give that as org/name"));
+        }
         if !local_paths::remove_from_config(&mut config).is_empty() {
             notes.without_local_paths.push(CONFIG.to_owned());
         }
