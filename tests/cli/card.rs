@@ -156,7 +156,7 @@ fn a_card_of_version_1_takes_a_verdict_and_is_not_taken_for_the_publishers() {
     assert_has(&card(&work, "decoded"), &["scheme = \"bf16\""], &["narrowcast 0.1.0", "\nbase_model:"]);
     assert_eq!(read_json(work.path("decoded/narrowcast.json"))["lineage"][0]["program"], "narrowcast 0.1.0");
 
-    work.write("ids.jsonl", r#"{"input_ids": [1, 2, 3, 0]}"#);
+    work.write("ids.jsonl", r#"{"input_ids": [1, 0, 0, 1]}"#);
     let source = repository("formats/vectors/layouts/per-expert");
     work.verify(&format!("'{}' grouped --text ids.jsonl --record", source.display()));
     let text = card(&work, "grouped");

@@ -18,6 +18,8 @@ import tiny
 DRIVER = Path(__file__).parents[2] / "examples/ray_convert.py"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 TOKEN = "hf_secret"
+# At 0, Ray stays on the loopback address. A driver without it looks for the cluster on the machine's own.
+LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 RECIPE = 'scheme = "mxfp4"\nshard_size = "200kB"\nkeep = "*.o_proj"'
 
 
@@ -67,7 +69,7 @@ def cluster(tmp_path_factory):
     """Starts before the driver has a Hub, a token or a recipe. Gives its address and the process that holds it."""
     start = "import ray; print(ray.init(num_cpus=2, include_dashboard=False)['gcs_address'], flush=True); input()"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment |= {"RAY_USAGE_STATS_ENABLED": "0", LOOPBACK_ONLY: "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", start], env=environment, **pipes) as holder:
         yield holder.stdout.readline().strip(), psutil.Process(holder.pid)
@@ -96,10 +98,11 @@ def test_the_parts_of_a_gated_model_have_the_hashes_of_one_run(tmp_path, monkeyp
             faults.append(busy[0].send_signal(signal.SIGKILL))
 
     with hub_of(tmp_path / "model", before_download) as endpoint:
+        monkeypatch.setenv(LOOPBACK_ONLY, "0")
         monkeypatch.setenv("HF_ENDPOINT", endpoint)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         options = ["--parts", "3", "--pause", "0.1", "--address", address, "--", "--recipe", recipe.name]
-        subprocess.run([sys.executable, DRIVER, "org/model", "parts", *options], cwd=tmp_path, check=True)
+        subprocess.run([sys.executable, DRIVER, "org/model", "parts", *options], cwd=tmp_path, check=True, timeout=300)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         (tmp_path / "again.toml").write_text(RECIPE)
         whole, report = convert("org/model", "--recipe", tmp_path / "again.toml")
