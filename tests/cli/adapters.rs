@@ -52,6 +52,20 @@ impl Adapter {
     }
 }
 
+/// Its gate and up are put together as they are read, and the adapter's file is opened after that is settled.
+#[test]
+fn an_adapter_of_the_text_model_alone_merges_into_qwen3_vl() {
+    let base = Model::of("qwen3_vl_moe");
+    let mut adapter = Adapter::new();
+    let query = "model.language_model.layers.0.self_attn.q_proj";
+    let product = adapter.add_factors(QUERY, shape_of(&base, query, RANK), 0.02);
+    let mut out = prepared(&base, &adapter).converted("--scheme bf16 --adapter lora");
+    let name = format!("{query}.weight");
+    let merged = out.tensors.insert(name.clone(), base.tensors[&name].clone()).unwrap();
+    assert_rounded_once(&merged.values(), &plus(&base.tensors[&name].values(), 2.0, &product));
+    assert!(out.tensors == base.tensors);
+}
+
 fn shape_of(model: &Model, module: &str, rank: usize) -> [usize; 3] {
     let shape = &model.tensors[&format!("{module}.weight")].shape;
     [shape[0], rank, shape[1]]

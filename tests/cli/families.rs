@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::support::{FAMILIES, Model, Tensor, Work, assert_close, files_of};
 
 /// The linear layers that engines take quantized, by the last part of their names.
-const ELIGIBLE: [&str; 18] = [
+const ELIGIBLE: [&str; 20] = [
     "q_proj",
     "k_proj",
     "v_proj",
@@ -24,6 +24,8 @@ const ELIGIBLE: [&str; 18] = [
     "wq_b",
     "wk",
     "in_proj_qkvz",
+    "in_proj_qkv",
+    "in_proj_z",
     "out_proj",
 ];
 
@@ -32,7 +34,8 @@ fn published(family: &str) -> Model {
     if family == "gemma3" {
         model.rename("vision_tower.", "vision_tower.vision_model.");
     }
-    if family.starts_with("deepseek") || family == "qwen3_next" { model.with_mtp() } else { model }
+    let has_draft_layer = ["deepseek", "qwen3_next", "qwen3_5"].iter().any(|start| family.starts_with(start));
+    if has_draft_layer { model.with_mtp() } else { model }
 }
 
 fn check_scheme(scheme: &str, bound: f64, exceptions: &[&str]) {

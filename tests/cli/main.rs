@@ -33,6 +33,7 @@ mod output;
 mod parts;
 mod properties;
 mod quantized_sources;
+mod qwen;
 mod rank_files;
 mod recipes;
 mod repack;

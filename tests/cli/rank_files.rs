@@ -13,7 +13,8 @@ fn shard(work: &Work, flags: &str) -> Value {
 #[test]
 fn every_mixture_converts_back_bit_for_bit() {
     let families = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v32", "gpt_oss"].map(Model::of);
-    for model in families.into_iter().chain([Model::of("deepseek_v3").with_mtp()]) {
+    let with_drafts = ["deepseek_v3", "qwen3_5_moe"].map(|family| Model::of(family).with_mtp());
+    for model in families.into_iter().chain(with_drafts).chain([Model::of("qwen3_vl_moe")]) {
         let work = Work::with(&model);
         let is_always_stacked = model.config["model_type"] == "gpt_oss";
         let mut round_trips = 0;
@@ -27,7 +28,9 @@ fn every_mixture_converts_back_bit_for_bit() {
                     continue;
                 }
                 shard(&work, &format!("{ranks} --shard-size 400kB"));
-                let layout = if is_always_stacked { "stacked" } else { "per-expert" };
+                let is_stacked =
+                    is_always_stacked || out.tensors.keys().any(|name| name.ends_with("experts.down_proj"));
+                let layout = if is_stacked { "stacked" } else { "per-expert" };
                 work.run(&format!("repack ranks back --overwrite --layout {layout}")).succeeds();
                 let back = work.load("back");
                 assert!(

@@ -124,16 +124,17 @@ fn the_command_sets_bf16_where_the_configs_dtype_would_not_serve() {
 
 #[test]
 fn sglang_finds_a_kept_layer_of_qwen3_vl_only_without_its_root() {
-    let mut model = Model::of("qwen3");
-    model.rename("model.layers.", "model.language_model.layers.");
-    let work = changed(model, json!({"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}));
+    let work = Work::with(&Model::of("qwen3_vl"));
     work.convert("source out --scheme fp8-block --keep-role attention");
-    assert_eq!(statuses(&checked(&work, "out")), "unverified unverified unverified");
+    assert_eq!(statuses(&checked(&work, "out")), "loads loads loads");
     edit_json(work.path("out/config.json"), |config| {
-        let ignored = config["quantization_config"]["ignore"].as_array_mut().unwrap();
-        ignored.retain(|name| !name.as_str().unwrap().starts_with("language_model."));
+        for key in ["ignored_layers", "modules_to_not_convert"] {
+            if let Some(ignored) = config["quantization_config"].get_mut(key).and_then(Value::as_array_mut) {
+                ignored.retain(|name| !name.as_str().unwrap().starts_with("language_model."));
+            }
+        }
     });
-    assert_eq!(statuses(&checked(&work, "out")), "unverified misreads unverified");
+    assert_eq!(statuses(&checked(&work, "out")), "loads misreads loads");
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn rescale(model: &mut Model, spec: &TensorSpec, factor: impl Fn(usize, usize) -
 fn every_site_of_every_family_keeps_the_function() {
     let factor = |channel: usize| [0.5, 1.0, 4.0, 2.0, 0.25, 1.0, 2.0][channel % 7];
     for case in forward_cases() {
-        let mut model = Model::lively(&case);
+        let mut model = Model::lively(&case).unstacked();
         model.tensors.values_mut().for_each(|tensor| *tensor = Tensor::new(Dtype::F32, &tensor.shape, tensor.values()));
         let work = Work::with(&model);
         let settings = model.config.as_object().unwrap().clone();

@@ -36,6 +36,12 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("qwen3", {"rope_parameters": YARN}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "qwen3_next": ("qwen3_next", {}),
+    "qwen3_vl": ("qwen3_vl", {"tie_word_embeddings": True}),
+    "qwen3_vl_moe": ("qwen3_vl_moe", {"mlp_only_layers": [0]}),
+    "qwen3_5_text": ("qwen3_5_text", {"linear_conv_kernel_dim": 3}),
+    "qwen3_5": ("qwen3_5", {"linear_num_value_heads": 6, "tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {"num_experts_per_tok": 3}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
     "mixtral": ("mixtral", WINDOW),
     "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True}),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
@@ -67,16 +73,17 @@ def centre_and_spread(family: str, name: str, shape: list[int]) -> tuple[float, 
     if name.endswith("bias"):
         return 0.0, 0.25
     if len(shape) == 1:
-        adds_one = family.startswith(("gemma", "qwen3_next")) and "linear_attn" not in name
+        adds_one = family.startswith(("gemma", "qwen3_next", "qwen3_5")) and "linear_attn" not in name
         return (0.0 if adds_one else 1.0), 0.375
-    gain = {"gate_up_proj": 5, "down_proj": 0.125}.get(name.rpartition(".")[2], 1.25)
+    gains = {"gate_up_proj": 5, "down_proj": 0.125} if family == "gpt_oss" else {}
+    gain = gains.get(name.rpartition(".")[2], 1.25)
     return 0.0, round(1024 * gain / math.sqrt(shape[-1])) / 1024
 
 
 def save(case: str, folder: Path, *, published_names: bool = True) -> dict[str, Any]:
     """Writes the model, and gives what it can be made again from."""
     family, changes = CASES[case]
-    tiny.build(family, changes).save_pretrained(folder, save_original_format=published_names)
+    tiny.write(tiny.build(family, changes), folder, published_names=published_names)
     shapes = {name: list(tensor.shape) for name, tensor in sorted(oracle.load(folder).items())}
     tensors = {name: (shape, *centre_and_spread(family, name, shape)) for name, shape in shapes.items()}
     weights = {name: noise(name, *recipe) for name, recipe in tensors.items()}

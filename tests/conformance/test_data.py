@@ -21,6 +21,7 @@ TEXTS = [
 ]
 VOCABULARY = 600
 CLASSES = [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "GemmaTokenizer"]
+CLASSES += ["Qwen3_5Tokenizer"]
 SPECIALS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>", "mask_token": "<mask>"}
 
 
@@ -120,7 +121,7 @@ def agrees(tokens, files, tmp_path):
     return check
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "gemma3"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_follows_the_class_that_transformers_chooses(family, agrees):
     for name in CLASSES:
         agrees(family, {"tokenizer_class": name} if name else {})

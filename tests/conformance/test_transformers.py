@@ -25,7 +25,7 @@ CASES = {
 
 def is_refused(family, case):
     """What docs/engines.md says that transformers cannot read on a CPU."""
-    if family == "granitemoe":
+    if family in ("granitemoe", "qwen3_vl_moe"):
         return case != "bf16"
     if family == "gpt_oss":
         return case.startswith("fp8")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 COMMON = {
     "vocab_size": 128,
@@ -35,6 +36,18 @@ DEEPSEEK = {key: value for key, value in COMMON.items() if key != "head_dim"} | 
 }
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 TOWER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 80, "num_heads": 4, "patch_size": 2}
+QWEN_ROTARY = {"rope_type": "default", "rope_theta": 1e5, "mrope_interleaved": True}
+QWEN3_VL = COMMON | {"rope_parameters": QWEN_ROTARY | {"mrope_section": [24, 20, 20]}}
+QWEN3_5 = COMMON | DELTA_NET | {"rope_parameters": QWEN_ROTARY | {"mrope_section": [6, 5, 5]}}
+QWEN3_5_ROUTED = QWEN3_5 | QWEN_ROUTED | {"shared_expert_intermediate_size": 128}
+
+
+def beside_qwen_tower(text: dict[str, Any], deepstack: list[int]) -> dict[str, Any]:
+    sizes = {"out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
+    tokens = {"vision_start_token_id": 124, "vision_end_token_id": 125, "image_token_id": 126, "video_token_id": 127}
+    return {"text_config": text, "vision_config": QWEN_TOWER | sizes | {"deepstack_visual_indexes": deepstack}} | tokens
+
 
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("LlamaForCausalLM", COMMON),
@@ -42,6 +55,16 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("Qwen3ForCausalLM", COMMON | {"tie_word_embeddings": True}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", COMMON | QWEN_ROUTED),
     "qwen3_next": ("Qwen3NextForCausalLM", COMMON | QWEN_ROUTED | DELTA_NET | {"shared_expert_intermediate_size": 128}),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", beside_qwen_tower(QWEN3_VL, [0])),
+    # transformers cannot tell which way a square stack lies.
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        beside_qwen_tower(QWEN3_VL | QWEN_ROUTED | {"hidden_size": 384}, [0]),
+    ),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", QWEN3_5),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", beside_qwen_tower(QWEN3_5, [])),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", QWEN3_5_ROUTED),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", beside_qwen_tower(QWEN3_5_ROUTED, [])),
     # SGLang takes its heads to be as wide as the hidden size over their number.
     "mixtral": ("MixtralForCausalLM", COMMON | ROUTED | {"num_attention_heads": 2, "intermediate_size": 128}),
     "granitemoe": ("GraniteMoeForCausalLM", COMMON | ROUTED | {"head_dim": 64, "intermediate_size": 128}),
@@ -67,6 +90,9 @@ def build(family: str, changes: dict[str, Any]) -> transformers.PreTrainedModel:
     name, settings = FAMILIES[family]
     model_class = getattr(transformers, name)
     torch.manual_seed(0)
+    if "text_config" in settings and "text_config" not in changes:
+        tie = {key: value for key, value in changes.items() if key == "tie_word_embeddings"}
+        changes = tie | {"text_config": settings["text_config"] | changes}
     model = model_class(model_class.config_class(**copy.deepcopy(settings | changes)))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -75,6 +101,20 @@ def build(family: str, changes: dict[str, Any]) -> transformers.PreTrainedModel:
     return model.to(torch.bfloat16)
 
 
-def save(family: str, folder: Path, *, published_names: bool) -> Path:
-    build(family, {}).save_pretrained(folder, save_original_format=published_names, max_shard_size="1MB")
+def write(model: transformers.PreTrainedModel, folder: Path, *, published_names: bool, shard_size: str = "1GB") -> Path:
+    """Saves a model as its family is published, or else in the other form that transformers writes."""
+    family = model.config.model_type
+    # Qwen3.5 is published as transformers holds it, and its "original format" is another.
+    is_original = published_names != family.startswith("qwen3_5")
+    model.save_pretrained(folder, save_original_format=is_original, max_shard_size=shard_size)
+    if family == "qwen3_vl_moe" and published_names:
+        held = model.state_dict()
+        for shard in folder.glob("*.safetensors"):
+            stored = load_file(shard)
+            turned = {name: held[name].mT.contiguous() for name in stored if ".experts." in name}
+            save_file(stored | turned, shard, {"format": "pt"})
     return folder
+
+
+def save(family: str, folder: Path, *, published_names: bool) -> Path:
+    return write(build(family, {}), folder, published_names=published_names, shard_size="1MB")

@@ -4,6 +4,7 @@ use crate::layer::Layer;
 use crate::layer::feed_forward::Experts;
 use crate::layer::mixer::Mixer;
 use crate::tensor::TensorSpec;
+use crate::towers::VisionTower;
 
 /// A decoder of a known family.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,15 +22,6 @@ pub struct Architecture {
     pub(crate) modules: OuterModules,
     /// The multi-token-prediction layers that a checkpoint may hold. They are numbered on from the last of `layers`.
     pub(crate) draft_layers: Vec<DraftLayer>,
-}
-
-/// The sizes of a vision tower that engines divide among ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VisionTower {
-    /// Attention heads.
-    pub heads: usize,
-    /// The width of its feed-forwards.
-    pub mlp_width: usize,
 }
 
 /// The names of the modules outside the layers.

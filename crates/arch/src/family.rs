@@ -32,13 +32,13 @@ pub struct Family {
     pub native_mxfp4_ignore_list: Option<&'static [&'static str]>,
     /// Whether its norms are published as F32.
     pub has_f32_norms: bool,
-    /// Whether a config that has draft layers says so. Otherwise any checkpoint may or may not hold them.
-    pub declares_draft_layers: bool,
+    /// Whether a config says how many draft layers there are. Otherwise its checkpoint may or may not hold them.
+    pub declares_draft_layers: fn(Config) -> bool,
     /// Whether its tokenizer exists only as code in the model's repository.
     pub needs_remote_code: bool,
     /// The class that transformers builds its tokenizer with.
     pub tokenizer: TokenizerChoice,
-    /// The tensors of its vision tower, for sizing a model from its config alone.
+    /// The tensors of its vision tower, given `vision_config`, for sizing a model from its config alone.
     pub tower_tensors: fn(&Architecture, Config) -> Result<Vec<TensorSpec>, Error>,
 }
 
@@ -49,6 +49,12 @@ pub enum ExpertStorage {
     OneByOne,
     /// In two stacks with these names. Engines take them so only while they are unquantized.
     StackedUnlessQuantized([&'static str; 2]),
+    /// In two stacks until any layer's are quantized, and then one by one in every layer. Engines take unquantized ones in
+    /// either form, but not all of them take both forms in one checkpoint.
+    StackedUnlessAnyIsQuantized {
+        /// Whether the matrices in the stacks are `[in, out]`.
+        are_transposed: bool,
+    },
     /// Always in two stacks, whose matrices are `[in, out]` while they are unquantized.
     StackedAndTransposed,
 }
@@ -96,7 +102,7 @@ impl Family {
             expert_storage: ExpertStorage::OneByOne,
             native_mxfp4_ignore_list: None,
             has_f32_norms: false,
-            declares_draft_layers: true,
+            declares_draft_layers: |_| true,
             needs_remote_code: false,
             tokenizer: TokenizerChoice::Named(None),
             tower_tensors: |_, _| Ok(Vec::new()),

@@ -27,6 +27,16 @@ impl FusionGroup {
         Self { roles: &[Role::MlpGate, Role::MlpUp], marker: Role::MlpGate, modules: &["gate_up_proj"] };
     pub(crate) const SHARED_GATE_UP: Self =
         Self { roles: &[Role::SharedGate, Role::SharedUp], marker: Role::SharedGate, modules: &["gate_up_proj"] };
+    pub(crate) const DELTA_INPUTS: Self = Self {
+        roles: &[Role::DeltaInput, Role::DeltaOutputGate],
+        marker: Role::DeltaOutputGate,
+        modules: &["in_proj_qkvz"],
+    };
+    pub(crate) const DELTA_GATES: Self = Self {
+        roles: &[Role::DeltaGates, Role::DeltaDecayGate],
+        marker: Role::DeltaDecayGate,
+        modules: &["in_proj_ba"],
+    };
     /// Every matrix of every routed expert.
     pub(crate) const EXPERTS: Self = Self {
         roles: &[Role::ExpertGate, Role::ExpertUp, Role::ExpertGateUp, Role::ExpertDown],

@@ -180,8 +180,9 @@ impl<'a> Inventory<'a> {
         let hidden = self.hidden;
         let convolved = delta.convolved_channels();
         let values = delta.value_heads * delta.value_size;
-        self.weight("linear_attn.in_proj_qkvz", Role::DeltaInput, &[convolved + values, hidden]);
-        self.weight("linear_attn.in_proj_ba", Role::DeltaGates, &[2 * delta.value_heads, hidden]);
+        for (module, role, rows) in delta.input_projections() {
+            self.weight(&format!("linear_attn.{module}"), role, &[rows, hidden]);
+        }
         self.weight("linear_attn.conv1d", Role::DeltaState, &[convolved, 1, delta.taps]);
         self.tensor("linear_attn.A_log", Role::DeltaState, Parameter::Decay, &[delta.value_heads]);
         self.tensor("linear_attn.dt_bias", Role::DeltaState, Parameter::Bias, &[delta.value_heads]);

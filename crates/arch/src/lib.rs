@@ -3,8 +3,8 @@
 //! A [`Family`] is one file in `families/`. It reads a config into an [`Architecture`], whose every [`Layer`] is a list
 //! of [`Branch`]es with shapes of their own. [`Layer::walk`] takes a [`Visitor`] through them: that one walk gives the
 //! [tensors](Architecture::tensors) and the [smoothing sites](Layer::smoothing_sites) here, and the forward pass and
-//! calibration in other crates. [`ForwardSettings`] holds what the forward pass needs beyond the shapes. For a model of
-//! no known family, [`guess_role`] goes by names.
+//! calibration in other crates. [`ForwardSettings`] holds what the forward pass needs beyond the shapes, and `towers/` the
+//! vision towers that families share. For a model of no known family, [`guess_role`] goes by names.
 //!
 //! ```
 //! use narrowcast_arch::{Config, Family, Role};
@@ -35,8 +35,9 @@ mod role;
 pub mod samples;
 mod smoothing;
 mod tensor;
+mod towers;
 
-pub use architecture::{Architecture, VisionTower};
+pub use architecture::Architecture;
 pub use config::{Config, Error, STOP_MARK};
 pub use families::kimi_k2::TIKTOKEN;
 pub use family::{ExpertStorage, Family, TiktokenRules, TokenizerChoice, renamed};
@@ -47,8 +48,9 @@ pub use forward::settings::{Activation, AttentionSettings, ForwardSettings};
 pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};
 pub use layer::feed_forward::{Experts, Mlp, MlpLayout, Projection};
-pub use layer::mixer::{Attention, DeltaNet, Indexer, LatentAttention, Mixer};
+pub use layer::mixer::{Attention, DeltaNet, DeltaProjections, Indexer, LatentAttention, Mixer};
 pub use layer::{Block, Branch, Layer, Visitor};
 pub use role::{Role, RoleSet, Split};
 pub use smoothing::{Producer, SmoothingSite};
 pub use tensor::{Norm, Parameter, Site, TensorSpec};
+pub use towers::VisionTower;

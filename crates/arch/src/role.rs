@@ -56,8 +56,10 @@ roles! {
     IndexerQuery "indexer-query" in "indexer" split Whole => "The sparse-attention indexer's `wq_b`.",
     IndexerKey "indexer-key" in "indexer" split Whole => "The indexer's `wk`.",
     IndexerWeights "indexer-weights" in "indexer" => "The indexer's weights for its heads.",
-    DeltaInput "delta-input" in "linear-attention" split Rows => "Gated DeltaNet's `in_proj_qkvz`.",
-    DeltaGates "delta-gates" in "linear-attention" => "Gated DeltaNet's `in_proj_ba`.",
+    DeltaInput "delta-input" in "linear-attention" split Rows => "Gated DeltaNet's `in_proj_qkvz` or `in_proj_qkv`.",
+    DeltaOutputGate "delta-output-gate" in "linear-attention" split Rows => "Gated DeltaNet's `in_proj_z`.",
+    DeltaGates "delta-gates" in "linear-attention" => "Gated DeltaNet's `in_proj_ba` or `in_proj_b`.",
+    DeltaDecayGate "delta-decay-gate" in "linear-attention" => "Gated DeltaNet's `in_proj_a`.",
     DeltaState "delta-state" in "linear-attention" => "Gated DeltaNet's convolution and decay.",
     DeltaOutput "delta-output" in "linear-attention" split Columns => "Gated DeltaNet's `out_proj`.",
     MlpGate "mlp-gate" in "mlp" split Rows => "A dense feed-forward's gate.",
@@ -81,6 +83,11 @@ impl Role {
     /// Whether it belongs to a routed expert.
     pub fn is_routed(self) -> bool {
         matches!(self, Self::ExpertGate | Self::ExpertUp | Self::ExpertGateUp | Self::ExpertDown)
+    }
+
+    /// Whether it is one of Gated DeltaNet's tensors that ranks divide by rows, though it is never quantized.
+    pub fn is_delta_parameter(self) -> bool {
+        matches!(self, Self::DeltaGates | Self::DeltaDecayGate | Self::DeltaState)
     }
 
     /// Whether it belongs to a shared expert.

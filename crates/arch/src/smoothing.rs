@@ -72,7 +72,7 @@ impl Visitor for SiteFinder {
                 self.add(Producer::Rows(Role::KvExpand), &[Role::AttentionOutput], channels);
             }
             Mixer::DeltaNet(delta) => {
-                self.sites[input].consumers.extend([Role::DeltaInput, Role::DeltaGates]);
+                self.sites[input].consumers.extend(delta.input_projections().into_iter().map(|(_, role, _)| role));
                 // One norm serves every head.
                 let channels = columns.map(|column| column % delta.value_size);
                 self.add(Producer::Norm(Norm::Delta), &[Role::DeltaOutput], channels);

@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use crate::{Checkpoint, Error, Span};
 
+/// What a span has for its shard if it refers to the first assembly. Files may be added later, and never reach this.
+pub(crate) const FIRST_ASSEMBLY: usize = usize::MAX / 2;
+
 /// Takes the whole of a tile's span and the number of a row within the tile, and returns that row's bytes.
 pub type RowDecoder = Box<dyn Fn(&[u8], usize) -> Vec<u8> + Send + Sync>;
 
@@ -24,7 +27,7 @@ pub struct Tile {
     pub is_copy: bool,
 }
 
-/// What a span refers to, if its shard is past the checkpoint's files.
+/// What a span refers to, if it is in none of the checkpoint's files.
 pub struct Assembly {
     /// The size of a row of the matrix.
     pub row_bytes: usize,

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
+use crate::assembly::FIRST_ASSEMBLY;
 use crate::store::read_json;
 use crate::tensor::find_by_name;
 use crate::{
@@ -91,7 +92,7 @@ impl<'a> Checkpoint<'a> {
 
     /// Adds a matrix of so many rows that no file holds, and gives the span by which it is read.
     pub fn assemble(&mut self, rows: usize, assembly: Assembly) -> Span {
-        let span = Span { shard: self.shards.len() + self.assemblies.len(), offset: 0, len: rows * assembly.row_bytes };
+        let span = Span { shard: FIRST_ASSEMBLY + self.assemblies.len(), offset: 0, len: rows * assembly.row_bytes };
         self.assemblies.push(assembly);
         span
     }
@@ -150,7 +151,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     fn assembly(&self, span: Span) -> Option<&Assembly> {
-        let index = span.shard.checked_sub(self.shards.len())?;
+        let index = span.shard.checked_sub(FIRST_ASSEMBLY)?;
         self.assemblies.get(index)
     }
 }

@@ -7,7 +7,7 @@ use safetensors::Dtype;
 /// A run of bytes in a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
-    /// An index into [`crate::Checkpoint::shards`]. An index past their end continues into the assemblies.
+    /// An index into [`crate::Checkpoint::shards`]. Those of assemblies lie far beyond any file's.
     pub shard: usize,
     /// From the start of the file.
     pub offset: u64,

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
+use crate::assembly::FIRST_ASSEMBLY;
 use crate::assembly::{Assembly, RowDecoder, Tile};
 use crate::tensor::as_matrix;
 use crate::{Span, Tensor};
@@ -62,15 +63,15 @@ impl TiledTensors {
         self.0.iter().find(|(_, tensor)| is_incomplete(tensor)).map(|(name, _)| name.as_str())
     }
 
-    /// The tensors, and the assemblies of those that cannot be read straight from one of the `file_count` files.
-    pub fn finish(self, file_count: usize) -> (Vec<Tensor>, Vec<Assembly>) {
+    /// The tensors, and the assemblies of those that cannot be read straight from a file.
+    pub fn finish(self) -> (Vec<Tensor>, Vec<Assembly>) {
         let mut tensors = Vec::new();
         let mut assemblies = Vec::new();
         for (name, TiledTensor { dtype, shape, tiles }) in self.0 {
             let span = if let [Tile { span, decoder: None, .. }] = tiles[..] {
                 span
             } else {
-                let shard = file_count + assemblies.len();
+                let shard = FIRST_ASSEMBLY + assemblies.len();
                 let [rows, columns] = as_matrix(&shape);
                 let row_bytes = columns * dtype.bitsize() / 8;
                 assemblies.push(Assembly { row_bytes, tiles, constant: Vec::new() });

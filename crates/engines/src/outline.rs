@@ -1,6 +1,6 @@
 //! The little that engine rules need to know about a checkpoint, planned or stored.
 
-use narrowcast_arch::{ExpertStorage, Role, Site};
+use narrowcast_arch::{ExpertStorage, Parameter, Role, Site, Split, TensorSpec};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Convention, KvScaleName, Model};
 
@@ -73,6 +73,8 @@ pub struct Linear<'a> {
 /// How stacks of experts are named.
 #[derive(Clone, Copy, Debug)]
 pub struct Stacks {
+    /// Whether their matrices are `[in, out]`.
+    pub are_transposed: bool,
     /// `w13` and `w2`, rather than `gate_up_proj` and `down_proj`.
     pub as_w13: bool,
     /// `_scale`, where the convention would have `_scale_inv`.
@@ -159,15 +161,28 @@ impl<'a> Outline<'a> {
         self.stacks.is_none()
             && self.rank_files.is_none()
             && match self.model.family.map_or(ExpertStorage::OneByOne, |family| family.expert_storage) {
-                ExpertStorage::OneByOne => true,
+                ExpertStorage::OneByOne | ExpertStorage::StackedUnlessAnyIsQuantized { .. } => true,
                 ExpertStorage::StackedUnlessQuantized(_) => !self.has_unquantized_experts(),
                 ExpertStorage::StackedAndTransposed => false,
             }
     }
 
     /// Whether the experts of the decoder layers are all unquantized.
-    pub(crate) fn has_unquantized_experts(&self) -> bool {
+    pub fn has_unquantized_experts(&self) -> bool {
         self.routed().all(|linear| linear.format.is_none() || linear.site.draft)
+    }
+
+    /// The runs of a tensor's rows that ranks divide one by one, if it has several.
+    pub(crate) fn row_segments(&self, site: Site, role: Role, parameter: Parameter) -> Option<[usize; 3]> {
+        self.model.architecture.as_ref()?.layers.get(site.layer?)?.mixer()?.row_segments(role, parameter)
+    }
+
+    /// How ranks divide a tensor, if it is a linear layer's, in the text model or in the tower.
+    pub(crate) fn split_of(&self, spec: &TensorSpec) -> Option<Split> {
+        match spec.role {
+            Role::Vision => self.model.architecture.as_ref()?.vision_tower?.split(&spec.name),
+            role => role.split(),
+        }
     }
 
     /// The query heads and the KV heads of a layer's attention. An unknown architecture has those of its config.

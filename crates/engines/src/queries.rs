@@ -6,7 +6,7 @@ use narrowcast_weights::{KvScaleName, Model};
 use serde_json::Value;
 
 use crate::Engine;
-use crate::outline::Stacks;
+use crate::outline::{Outline, Stacks};
 use crate::rules::HeadRule;
 use crate::settings::needed_keys;
 
@@ -61,8 +61,12 @@ pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: 
 
 impl Stacks {
     /// As an engine wants them. `None` for a family whose experts are always stacked.
-    pub fn for_engine(engine: Engine, family: &Family) -> Option<Self> {
+    pub fn for_engine(engine: Engine, outline: &Outline) -> Option<Self> {
+        let family = outline.model.family?;
+        let is_published_transposed =
+            family.expert_storage == ExpertStorage::StackedUnlessAnyIsQuantized { are_transposed: true };
         let stacks = Self {
+            are_transposed: is_published_transposed && outline.has_unquantized_experts(),
             as_w13: engine.class(Some(family)).wants_w13,
             bare_scales: engine.server().is_some_and(|server| server.wants_bare_stack_scales()),
         };

@@ -151,7 +151,7 @@ pub(crate) trait Server: Sync {
     /// Layers that do not divide among `pp` stages go to the stages just before this one.
     fn end_of_longer_stages(&self, pp: usize) -> usize;
 
-    /// Bytes of a value of linear attention's state.
+    /// Bytes of a value of linear attention's state, unless the config sets them.
     fn state_value_bytes(&self) -> usize;
 
     fn memory_split(
@@ -185,6 +185,8 @@ pub(crate) struct ModelClass {
     pub convention_finding: fn(&Outline) -> Option<Finding>,
     /// What goes wrong with stacked experts, and why.
     pub stack_problem: fn(&Outline, Stacks) -> Option<(Status, &'static str)>,
+    /// Whether it finds experts that have tensors of their own. Otherwise it leaves them as they were initialised.
+    pub takes_experts_one_by_one: bool,
     /// Whether it wants stacks named `w13` and `w2`.
     pub wants_w13: bool,
     /// Whether it can copy a KV head to several ranks.
@@ -221,6 +223,8 @@ pub(crate) struct ModelClass {
     pub prefers_tensorrt_experts: bool,
     /// The roles, beside the usual linear layers, that it builds as the config says.
     pub also_quantizes: &'static [Role],
+    /// Whether it builds the linear layers of a vision tower as the config says.
+    pub quantizes_tower: bool,
     /// Whether it takes `_scale_inv` for the name of any scale.
     pub takes_any_scale_inv: bool,
     /// Whether sliding layers have a pool of their own on a Hopper GPU.
@@ -236,6 +240,7 @@ impl ModelClass {
         refuses_kv_scales: &[],
         convention_finding: |_| None,
         stack_problem: |_, _| None,
+        takes_experts_one_by_one: true,
         wants_w13: false,
         copies_kv_heads: true,
         expert_division: None,
@@ -255,6 +260,7 @@ impl ModelClass {
         keeps_experts_packed: false,
         prefers_tensorrt_experts: false,
         also_quantizes: &[],
+        quantizes_tower: true,
         takes_any_scale_inv: false,
         has_sliding_pool_on_hopper: true,
     };
@@ -301,7 +307,7 @@ pub(crate) struct RankNames {
     pub attention: &'static str,
 }
 
-/// A key that a class needs in `config.json`.
+/// A key that a class needs in `config.json`. Where that has a `text_config`, all but `architectures` belong there.
 pub(crate) struct NeededKey {
     pub key: &'static str,
     pub value: Value,

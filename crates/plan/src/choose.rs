@@ -1,5 +1,6 @@
 //! Chooses the convention in which an output names and declares its tensors.
 
+use narrowcast_arch::ExpertStorage;
 use narrowcast_codec::{Format, ScaleRule};
 use narrowcast_engines::{Cluster, Engine, Linear, Outline, Stacks};
 use narrowcast_weights::{Convention, Model, QuantizationConfig};
@@ -18,7 +19,7 @@ pub fn planned_outline<'a>(model: &'a Model<'a>, recipe: &Recipe, cluster: Clust
 pub(crate) fn outline_of<'a>(model: &'a Model<'a>, recipe: &Recipe, actions: &[Action]) -> Outline<'a> {
     let mut outline =
         Outline::new(model, actions.iter().map(|action| action.format()).collect(), Convention::Unquantized);
-    outline.stacks = stacks_of(model, recipe);
+    outline.stacks = stacks_of(&outline, recipe);
     let source_has_powers_of_two = model.quantization.as_ref().is_some_and(QuantizationConfig::has_power_of_two_scales);
     outline.has_float_block_scales = actions.iter().any(|action| match action {
         Action::Encode(Format::Fp8Block, rule) => *rule == ScaleRule::Float,
@@ -28,9 +29,16 @@ pub(crate) fn outline_of<'a>(model: &'a Model<'a>, recipe: &Recipe, actions: &[A
     outline
 }
 
-/// As the recipe's engine wants them, if it asks for stacks.
-pub(crate) fn stacks_of(model: &Model, recipe: &Recipe) -> Option<Stacks> {
-    Stacks::for_engine(recipe.required_engine(), model.family?).filter(|_| recipe.layout == Some(Layout::Stacked))
+/// As the recipe's engine wants them, if the recipe asks for stacks or leaves the experts as they are published in them.
+pub(crate) fn stacks_of(outline: &Outline, recipe: &Recipe) -> Option<Stacks> {
+    let storage = outline.model.family?.expert_storage;
+    let are_stacked = match recipe.layout {
+        Some(layout) => layout == Layout::Stacked,
+        None => {
+            matches!(storage, ExpertStorage::StackedUnlessAnyIsQuantized { .. }) && outline.has_unquantized_experts()
+        }
+    };
+    Stacks::for_engine(recipe.required_engine(), outline).filter(|_| are_stacked)
 }
 
 /// How well a convention serves. Each field counts for more than all that follow it.

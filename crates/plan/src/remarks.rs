@@ -35,7 +35,7 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
         recipe.scales.is_some() && !actions.iter().filter_map(|action| action.format()).any(follows_scales_option),
         "--scales has no effect, since nothing becomes FP8",
     );
-    let declares_drafts = model.family.is_some_and(|family| family.declares_draft_layers)
+    let declares_drafts = model.family.is_some_and(|family| (family.declares_draft_layers)(model.config()))
         && model.architecture.as_ref().is_some_and(|known| known.has_draft_layers());
     warn_if(
         declares_drafts && !planned().any(|(weight, _)| weight.spec.site.draft),

@@ -17,7 +17,7 @@ impl<'a> Plan<'a> {
         let is_sharded = recipe.layout == Some(Layout::VllmSharded);
         let mut outline = Outline::stored(model);
         check_experts(&outline, recipe)?;
-        outline.stacks = stacks_of(model, recipe);
+        outline.stacks = stacks_of(&outline, recipe);
         outline.set_rank_files(is_sharded.then_some(cluster.parallel));
         outline.forget_stops();
         // Only stacks and rank files are written for one engine, unless the user names an engine or a GPU.

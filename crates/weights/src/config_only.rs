@@ -32,7 +32,9 @@ impl<'a> Model<'a> {
 
         let mut specs = architecture.tensors();
         specs.retain(|spec| !spec.optional || spec.site.draft);
-        specs.extend((family.tower_tensors)(&architecture, config).map_err(fault)?);
+        if let Some(tower) = config.section("vision_config") {
+            specs.extend((family.tower_tensors)(&architecture, tower).map_err(fault)?);
+        }
         let values_of = |spec: &TensorSpec| spec.shape.iter().map(|&side| side as u128).product::<u128>();
         if specs.iter().map(values_of).sum::<u128>() > MAX_VALUES {
             let problem = format!("describes over {MAX_VALUES} parameters, the limit. Correct its sizes");

@@ -7,7 +7,8 @@ use narrowcast_checkpoint::{Checkpoint, element_of, nearest_name};
 
 use crate::conventions::QuantizationConfig;
 use crate::pairing::{self, Paired};
-use crate::{AsSaved, Error, Weight, as_saved, stacks};
+use crate::stacks::StackLayout;
+use crate::{AsSaved, Error, Weight, as_saved};
 
 /// What other quantizers store beside the scales of keys and values.
 const ATTENTION_STATISTICS: [&str; 7] =
@@ -24,27 +25,30 @@ pub struct Dropped {
 
 /// Every logical tensor with its role, and the stored tensors that are left out.
 pub(crate) fn match_tensors(
-    checkpoint: &Checkpoint,
+    checkpoint: &mut Checkpoint,
     known: Option<(&Family, &Architecture)>,
     as_saved: &AsSaved,
     quantization: Option<&QuantizationConfig>,
 ) -> Result<(Vec<Weight>, Vec<Dropped>), Error> {
     let architecture = known.map(|(_, architecture)| architecture);
-    let experts = architecture.and_then(Architecture::experts);
     let mut found = Vec::new();
     let mut dropped = Vec::new();
     for paired in pairing::pair(checkpoint, quantization)? {
-        let tensor = &checkpoint.tensors[paired.source];
-        let fault = |problem| Error::tensor(checkpoint, tensor, problem);
         if paired.name.contains(".lora_") {
-            return Err(fault("belongs to a LoRA adapter. Merge it into the base first (PEFT's merge_and_unload)"));
+            let problem = "belongs to a LoRA adapter. Merge it into the base first (PEFT's merge_and_unload)";
+            return Err(Error::tensor(checkpoint, &checkpoint.tensors[paired.source], problem));
         } else if let Some(reason) = reason_to_drop(&paired.name, known.is_some()) {
             dropped.push(Dropped { name: paired.name, reason });
-        } else if let Some((family, _)) = known {
-            let renamed = Paired { name: as_saved.published_name(Some(family), &paired.name), ..paired };
-            stacks::unstack(family, experts, renamed, &mut found).map_err(fault)?;
         } else {
-            found.push(Paired { name: as_saved.published_name(None, &paired.name), ..paired });
+            let name = as_saved.published_name(known.map(|(family, _)| family), &paired.name);
+            found.push(Paired { name, ..paired });
+        }
+    }
+    if let Some(layout) = known.and_then(|(family, architecture)| StackLayout::of(family, architecture, &found)) {
+        for paired in std::mem::take(&mut found) {
+            let source = paired.source;
+            let cut = layout.unstack(checkpoint, paired, &mut found);
+            cut.map_err(|problem| Error::tensor(checkpoint, &checkpoint.tensors[source], problem))?;
         }
     }
     let mut unmatched = Unmatched::new(checkpoint, found)?;

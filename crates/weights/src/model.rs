@@ -25,7 +25,7 @@ pub struct Model<'a> {
     pub dropped: Vec<Dropped>,
     /// Its own account of its quantization.
     pub quantization: Option<QuantizationConfig>,
-    /// Whether routed experts are stored in 3-D stacks.
+    /// Whether the routed experts of its decoder layers are stored in 3-D stacks.
     pub stacked_experts: bool,
     /// What its trainer left in it.
     pub as_saved: AsSaved,
@@ -63,9 +63,10 @@ impl<'a> Model<'a> {
         }
         let quantization = read_quantization(&checkpoint)?;
         let known = family.zip(architecture.as_ref());
-        let (weights, dropped) = match_tensors(&checkpoint, known, &as_saved, quantization.as_ref())?;
-        let is_stacked =
-            |weight: &Weight| weight.spec.site.expert.is_some() && checkpoint.tensors[weight.source].shape.len() > 2;
+        let (weights, dropped) = match_tensors(&mut checkpoint, known, &as_saved, quantization.as_ref())?;
+        let is_stacked = |Weight { spec, source, .. }: &Weight| {
+            spec.site.expert.is_some() && !spec.site.draft && checkpoint.tensors[*source].shape.len() > 2
+        };
         let stacked_experts = weights.iter().any(is_stacked);
         Ok(Self { checkpoint, family, architecture, weights, dropped, quantization, stacked_experts, as_saved })
     }

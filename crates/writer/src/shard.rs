@@ -46,6 +46,8 @@ struct Gathered {
     item_scales: Vec<u8>,
     /// Its loss so far.
     item_loss: Loss,
+    /// The first of two weights that are written side by side.
+    left_half: Option<Bytes>,
 }
 
 impl ShardWriter<'_> {
@@ -132,14 +134,25 @@ impl ShardWriter<'_> {
         produced: Produced,
         gathered: &mut Gathered,
     ) -> Result<Ready, Error> {
-        let Gathered { tensors, source_digests, item_scales, item_loss } = gathered;
+        let Gathered { tensors, source_digests, item_scales, item_loss, left_half } = gathered;
         let scale_bytes = piece.item.scales().map_or(0, |scales| scales.bytes());
         item_scales.reserve_exact(scale_bytes.saturating_sub(item_scales.len()));
         item_scales.extend(produced.scales);
         *item_loss += produced.loss;
         source_digests.push(produced.source_digest);
+        let mut values = produced.values;
+        if piece.item.joins_pairs() {
+            let [_, inputs] = piece.weight.matrix();
+            values = match left_half.take() {
+                Some(left) => Bytes::Made(side_by_side(&left, &values, inputs)),
+                None => {
+                    *left_half = Some(values);
+                    Bytes::Made(Vec::new())
+                }
+            };
+        }
         if !piece.is_last {
-            return Ok(Ready { values: produced.values, scales: Vec::new() });
+            return Ok(Ready { values, scales: Vec::new() });
         }
         let Some(scales) = piece.item.trailer(take(item_scales)) else {
             let problem = "or another of its layer has FP8 scales that are not powers of two, which \
@@ -147,7 +160,7 @@ impl ShardWriter<'_> {
             return Err(self.plan.model.fault(piece.weight, problem).into());
         };
         tensors.push(self.record(shard, piece.item, take(item_loss)));
-        Ok(Ready { values: produced.values, scales })
+        Ok(Ready { values, scales })
     }
 
     fn record(&self, shard: &OutputShard, item: &Item, loss: Loss) -> TensorRecord {
@@ -163,6 +176,13 @@ impl ShardWriter<'_> {
             changed_values: loss.changed,
         }
     }
+}
+
+/// One matrix from two of the same size, which each have so many rows.
+fn side_by_side(left: &[u8], right: &[u8], rows: usize) -> Vec<u8> {
+    let row_bytes = left.len() / rows;
+    let halves = left.chunks(row_bytes).zip(right.chunks(row_bytes)).flat_map(<[_; 2]>::from);
+    halves.collect::<Vec<_>>().concat()
 }
 
 /// What [`ShardWriter::write`] would record as the shard's source digest.

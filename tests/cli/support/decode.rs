@@ -53,10 +53,11 @@ impl Tensor {
 }
 
 impl Model {
-    /// Every weight's values under its unquantized name; gpt-oss's and GraniteMoE's experts as unquantized ones are stored.
+    /// Every weight's values under its unquantized name; gpt-oss's and GraniteMoE's experts as unquantized ones are
+    /// stored, and Qwen's one by one.
     pub fn decoded(&self) -> BTreeMap<String, Vec<f32>> {
         let mut weights = BTreeMap::<_, Vec<_>>::new();
-        for (name, tensor) in &self.tensors {
+        for (name, tensor) in &self.unstacked().tensors {
             if ["_scale_inv", "weight_scale", "_scales"].iter().any(|ending| name.ends_with(ending)) {
                 continue;
             }

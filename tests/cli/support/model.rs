@@ -11,12 +11,18 @@ use serde_json::{Value, json};
 
 use super::{read_json, repository};
 
-pub const FAMILIES: [&str; 13] = [
+pub const FAMILIES: [&str; 19] = [
     "llama",
     "qwen2",
     "qwen3",
     "qwen3_moe",
     "qwen3_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5_text",
+    "qwen3_5",
+    "qwen3_5_moe_text",
+    "qwen3_5_moe",
     "mixtral",
     "granitemoe",
     "deepseek_v3",
@@ -205,12 +211,14 @@ impl Model {
         self.tensors.insert(name.to_owned(), Tensor::random(name, shape));
     }
 
-    /// Adds the multi-token-prediction layer that DeepSeek and Qwen3-Next publish and transformers omits.
+    /// Adds the multi-token-prediction layer that DeepSeek and Qwen publish and transformers omits.
     pub fn with_mtp(mut self) -> Self {
-        let deepseek = self.config["model_type"] != "qwen3_next";
+        let deepseek = self.config["model_type"].as_str().unwrap().starts_with("deepseek");
         let (root, layer) = if deepseek { ("model.layers.2.", "model.layers.2.") } else { ("mtp.", "mtp.layers.0.") };
-        for (name, tensor) in self.tensors.clone().iter().filter(|(name, _)| name.starts_with("model.layers.1.")) {
-            self.add(&name.replace("model.layers.1.", layer), &tensor.shape);
+        for (name, tensor) in self.unstacked().tensors {
+            if let Some((_, within)) = name.split_once("model.layers.1.") {
+                self.add(&format!("{layer}{within}"), &tensor.shape);
+            }
         }
         let norms = if deepseek {
             ["enorm", "hnorm", "shared_head.norm"]
@@ -226,6 +234,35 @@ impl Model {
                 .for_each(|name| self.add(&format!("{root}{name}.weight"), &[128, 256]));
         }
         self
+    }
+
+    /// With a tensor for each matrix of Qwen's stacked experts. Qwen3-VL is published with them as `[in, out]`.
+    pub fn unstacked(&self) -> Self {
+        let mut model = self.clone();
+        let family = self.config["model_type"].as_str().unwrap_or_default();
+        let is_stack = |name: &str| family.starts_with("qwen") && name.contains(".experts.") && name.ends_with("_proj");
+        for (name, stack) in self.tensors.iter().filter(|(name, _)| is_stack(name)) {
+            let (module, leaf) = name.rsplit_once('.').unwrap();
+            let parts = if leaf == "down_proj" { &["down"][..] } else { &["gate", "up"] };
+            let [experts, first, second] = stack.shape[..] else { panic!("{name} is no stack") };
+            let is_transposed = family == "qwen3_vl_moe";
+            let [all_rows, columns] = if is_transposed { [second, first] } else { [first, second] };
+            let rows = all_rows / parts.len();
+            let values = stack.values();
+            for (expert, (index, part)) in
+                (0..experts).flat_map(|e| parts.iter().enumerate().map(move |part| (e, part)))
+            {
+                let value = |at: usize| {
+                    let [row, column] = [index * rows + at / columns, at % columns];
+                    let within = if is_transposed { column * all_rows + row } else { row * columns + column };
+                    values[expert * first * second + within]
+                };
+                let matrix = Tensor::new(stack.dtype, &[rows, columns], (0..).map(value));
+                model.tensors.insert(format!("{module}.{expert}.{part}_proj.weight"), matrix);
+            }
+            model.tensors.remove(name);
+        }
+        model
     }
 
     pub fn rename(&mut self, from: &str, to: &str) {

@@ -5,17 +5,37 @@ import subprocess
 
 import pytest
 import tiny
+import torch
 from client import Probe
+from safetensors.torch import load_file, save_file
 
 # Sparse attention has kernels only for its published sizes, and slices need wider matrices.
 CHANGES = {
     "deepseek_v3": {"moe_intermediate_size": 256},
     "deepseek_v32": {"moe_intermediate_size": 256, "kv_lora_rank": 512, "index_n_heads": 16, "index_topk": 2048},
     "qwen3_next": {"shared_expert_intermediate_size": 256},
+    **{family: {"shared_expert_intermediate_size": 256} for family in ("qwen3_5_moe", "qwen3_5_moe_text")},
     "granitemoe": {"num_attention_heads": 2, "head_dim": 128, "tie_word_embeddings": True, "vocab_size": 131},
 }
 # Each takes over a gigabyte, so only those that were used last stay.
 RUNNING_PROBES = 3
+
+
+def add_draft_layer(folder):
+    """Qwen3.5's, which transformers does not build: a copy of the last layer, with its experts one by one."""
+    tensors = load_file(folder / "model.safetensors")
+    last = {name.partition(".layers.1.")[2]: tensor for name, tensor in tensors.items() if ".layers.1." in name}
+    for expert, gate_up in enumerate(last.pop("mlp.experts.gate_up_proj", [])):
+        matrices = [*gate_up.chunk(2), last["mlp.experts.down_proj"][expert]]
+        parts = zip(("gate", "up", "down"), matrices, strict=True)
+        last |= {f"mlp.experts.{expert}.{part}_proj.weight": matrix for part, matrix in parts}
+    last.pop("mlp.experts.down_proj", None)
+    norm = last["input_layernorm.weight"]
+    draft = {f"layers.0.{name}": tensor for name, tensor in last.items()}
+    draft |= {f"{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    draft["fc.weight"] = torch.randn(len(norm), 2 * len(norm)).bfloat16()
+    tensors |= {f"mtp.{name}": tensor.clone() for name, tensor in draft.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def run_narrowcast(*arguments):
@@ -51,7 +71,9 @@ def source(tmp_path_factory):
     @functools.cache
     def get(family):
         folder = tmp_path_factory.mktemp(family)
-        tiny.build(family, CHANGES.get(family, {})).save_pretrained(folder, save_original_format=True)
+        tiny.write(tiny.build(family, CHANGES.get(family, {})), folder, published_names=True)
+        if family.startswith("qwen3_5"):
+            add_draft_layer(folder)
         return folder
 
     return get

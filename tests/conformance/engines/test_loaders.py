@@ -1,18 +1,20 @@
 """Each server's own loader on each output, started with the command that narrowcast prints."""
 
-import shutil
+import json
 
 import pytest
 import tiny
-import transformers
 from client import PROGRAMS, USABLE, EngineError, verdict_of
 
 SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
+MIXTURES += ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe"]
+QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
 CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES]
+CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5")]
 
 
-@pytest.mark.parametrize(("family", "ranks"), [*CASES, ("qwen3_moe", "--tp 2"), ("gpt_oss", "--tp 2")])
+@pytest.mark.parametrize(("family", "ranks"), CASES)
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_what_is_said_to_load_does_and_the_rest_raises(probe, output, engine, family, ranks):
     recipes = [("--scheme", scheme, *ranks.split()) for scheme in SCHEMES]
@@ -28,20 +30,58 @@ def test_what_is_said_to_load_does_and_the_rest_raises(probe, output, engine, fa
                 probe(engine).ask("load", command=f"{PROGRAMS[engine]} {folder}")
 
 
+@pytest.mark.parametrize("family", QWEN_FAMILIES)
 @pytest.mark.parametrize("engine", PROGRAMS)
-def test_a_kept_role_is_found_under_the_names_of_a_class_without_a_row(tmp_path, probe, report_of, engine):
-    rotary = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-    tower = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
-    config = transformers.Qwen3VLConfig(
-        text_config=tiny.COMMON | {"rope_parameters": rotary},
-        vision_config=tower | {"deepstack_visual_indexes": [0]},
-    )
-    transformers.Qwen3VLForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path / "model")
-    report = report_of(
-        "convert", tmp_path / "model", tmp_path / "out", "--scheme", "fp8-block", "--keep-role", "attention"
-    )
-    shutil.rmtree(tmp_path / "model")
-    assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == []
+def test_kept_layers_and_mixed_formats_are_found_under_the_engines_names(tmp_path, probe, output, engine, family):
+    rules = tmp_path / "rules.toml"
+    rules.write_text('scheme = "fp8-channel"\n[[rule]]\nlayers = "0"\nscheme = "fp8-block"\n')
+    recipes = [("--scheme", scheme, "--keep", "*.layers.0") for scheme in ("fp8-block", "fp8-channel")]
+    recipes += [("--scheme", scheme, "--keep-role", "attention") for scheme in ("fp8-block", "fp8-channel")]
+    for recipe in [*recipes, ("--recipe", rules)]:
+        verdict = verdict_of(output(family, *recipe)[1], engine)
+        assert verdict["status"] in USABLE, (recipe, verdict)
+        assert probe(engine).ask("load", command=verdict["command"]) == [], recipe
+
+
+@pytest.mark.parametrize("family", [family for family in QWEN_FAMILIES if family.startswith("qwen3_5")])
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engine, family):
+    recipes = [("--scheme", scheme) for scheme in SCHEMES]
+    for scheme in ("fp8-block", "fp8-channel"):
+        recipes += [("--scheme", scheme, "--keep-role", "mtp"), ("--scheme", scheme, "--keep", "model.*layers.0")]
+    wrong = {}
+    for recipe in recipes:
+        verdict = verdict_of(output(family, *recipe)[1], engine)
+        try:
+            problems = probe(engine).ask("load_draft", command=verdict["command"])
+        except EngineError as error:
+            problems = [str(error)]
+        if bool(problems) != ("speculative decoding" in str(verdict["reasons"])):
+            wrong[recipe] = problems[:2]
+    assert not wrong
+
+
+@pytest.mark.parametrize("family", [family for family in QWEN_FAMILIES if "moe" in family])
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_experts_in_either_layout(probe, output, engine, family):
+    wrong = {}
+    for scheme in ("bf16", "fp8-block", "fp8-channel"):
+        for layout in ("stacked", "per-expert"):
+            if made := output(family, "--scheme", scheme, "--layout", layout, "--engine", engine):
+                wrong[scheme, layout] = probe(engine).ask("load", command=verdict_of(made[1], engine)["command"])
+            else:
+                assert layout == "stacked" and scheme != "bf16"
+    assert not any(wrong.values()), wrong
+
+
+@pytest.mark.parametrize("family", QWEN_FAMILIES)
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, output, engine, family):
+    ids = tmp_path / "ids.jsonl"
+    ids.write_text("".join(json.dumps({"input_ids": list(range(start, start + 32))}) + "\n" for start in range(4)))
+    for scheme in ("fp8-block", "fp8-channel"):
+        _, report = output(family, "--scheme", scheme, "--engine", engine, "--kv-scales", "--calibration", ids)
+        assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
 
 
 @pytest.mark.parametrize("is_tied", [True, False])

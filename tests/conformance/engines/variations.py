@@ -56,6 +56,12 @@ GEMMA3: dict[str, Changes] = GEMMA | {
     "rope_scaling": gemma3_rotary(rope_type="linear", factor=8.0),
     "rope_local_base_freq": gemma3_rotary(sliding_theta=777.0),
 }
+# These keep the sections of the rotary embedding, which must add up to a head's pairs.
+QWEN_AXES: dict[str, Changes] = COMMON | {
+    "rope_theta": {"rope_parameters": {"rope_theta": 777.0}},
+    "rope_scaling": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+}
+QWEN3_5: dict[str, Changes] = QWEN_AXES | BIAS | GELU | {"linear_conv_kernel_dim": {"linear_conv_kernel_dim": 3}}
 GRANITE_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 # What the variations start from, where the tiny config would hide one of them.
@@ -85,6 +91,12 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     | TOP_K
     | QWEN_LAYERS
     | {"norm_topk_prob": {"norm_topk_prob": False}},
+    "qwen3_vl": QWEN_AXES | BIAS | GELU,
+    "qwen3_vl_moe": QWEN_AXES | BIAS | GELU | TOP_K | {"mlp_only_layers": {"mlp_only_layers": [0]}},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe_text": QWEN3_5 | TOP_K,
+    "qwen3_5_moe": QWEN3_5 | TOP_K,
     "mixtral": COMMON | HEAD | GELU | TOP_K | {"sliding_window": {"sliding_window": 16}},
     "granitemoe": COMMON | BIAS | HEAD | GELU | TOP_K | {key: {key: 0.5} for key in GRANITE_MULTIPLIERS},
     "deepseek_v3": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"rope_interleave": {"rope_interleave": False}},
@@ -107,10 +119,10 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
 
 
 def varied(config: dict[str, Any], changes: Changes) -> dict[str, Any]:
-    """A config with its text model changed. Where the changes name no rotary type, they keep the config's."""
+    """A config with its text model changed. Changes to part of the rotary settings keep the rest."""
     if "text_config" in config:
         return config | {"text_config": varied(config["text_config"], changes)}
     rotary_changes = changes.get("rope_parameters", {})
-    if set(rotary_changes) & {"rope_theta", "factor"} and "rope_type" not in rotary_changes:
+    if set(rotary_changes) & {"rope_theta", "factor"} and not {"rope_type", "rope_theta"} <= set(rotary_changes):
         changes = changes | {"rope_parameters": config["rope_parameters"] | rotary_changes}
     return config | changes

@@ -43,6 +43,24 @@ pub(super) fn uniform_decoder(
     decoder(config, |index| Ok(layer(prefix(index), Mixer::Attention(attention), vec![feed_forward.clone()])))
 }
 
+/// The text model of a multimodal config, which `read` takes from `text_config`, under these names.
+///
+/// The tie is read at the top level, since that is the class which has the head.
+pub(super) fn wrapped(
+    config: Config,
+    read: fn(Config) -> Result<Architecture, Error>,
+    modules: OuterModules,
+    tied_by_default: bool,
+) -> Result<Architecture, Error> {
+    let text_config = config.section("text_config").ok_or_else(|| Error::new("text_config", "is missing"))?;
+    let mut model = read(text_config)?;
+    let root = modules.embedding.trim_end_matches("embed_tokens");
+    for (index, layer) in model.layers.iter_mut().enumerate() {
+        layer.prefix = format!("{root}layers.{index}.");
+    }
+    Ok(Architecture { tied: config.flag_or("tie_word_embeddings", tied_by_default)?, modules, ..model })
+}
+
 pub(super) fn prefix(index: usize) -> String {
     format!("model.layers.{index}.")
 }

@@ -12,8 +12,10 @@ mod llama;
 mod mixtral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
 
 use serde_json::Value;
 
@@ -29,6 +31,12 @@ impl Family {
         qwen3::FAMILY,
         qwen3_moe::FAMILY,
         qwen3_next::FAMILY,
+        qwen3_vl::DENSE,
+        qwen3_vl::MIXTURE,
+        qwen3_5::DENSE_TEXT_ONLY,
+        qwen3_5::DENSE,
+        qwen3_5::MIXTURE_TEXT_ONLY,
+        qwen3_5::MIXTURE,
         mixtral::FAMILY,
         granite_moe::FAMILY,
         deepseek_v3::FAMILY,

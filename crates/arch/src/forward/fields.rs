@@ -14,7 +14,7 @@ const SHAPE_KEYS: &str = "model_type architectures vocab_size hidden_size interm
     decoder_sparse_step mlp_only_layers first_k_dense_replace moe_layer_freq mlp_layer_types q_lora_rank kv_lora_rank \
     qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim index_n_heads index_head_dim full_attention_interval \
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim linear_conv_kernel_dim \
-    num_nextn_predict_layers num_mtp_layers quantization_config compression_config";
+    num_nextn_predict_layers num_mtp_layers mtp_num_hidden_layers quantization_config compression_config";
 /// Keys for training, generation or bookkeeping, and those that published configs carry to no effect.
 const INERT_KEYS: &str = "auto_map dtype torch_dtype transformers_version use_cache cache_implementation \
     initializer_range pretraining_tp ep_size attention_dropout router_jitter_noise router_aux_loss_coef \
@@ -64,6 +64,14 @@ impl<'a> Fields<'a> {
 
     pub fn flag_or(&self, key: &'static str, default: bool) -> Result<bool, Error> {
         self.reading(key).flag_or(key, default)
+    }
+
+    /// Refuses false for a setting that transformers takes to be true whatever the config says, and that servers follow.
+    pub fn require_true(&self, key: &'static str) -> Result<(), Error> {
+        if self.flag_or(key, true)? {
+            return Ok(());
+        }
+        Err(Error::unsupported(key, "is false, which transformers ignores in this family and the servers follow"))
     }
 
     pub fn positive(&self, key: &'static str) -> Result<Option<f64>, Error> {

@@ -35,6 +35,8 @@ pub(crate) struct RotaryRules {
     /// The scaling of a config that gives none.
     pub default_scaling: fn() -> Value,
     pub interleaved: fn(&Fields) -> Result<bool, Error>,
+    /// Whether its pairs are shared out among time, height and width. For text those three positions are equal.
+    pub has_position_axes: bool,
 }
 
 /// The part of a head that turns.
@@ -53,6 +55,7 @@ impl RotaryRules {
         partial_factor: None,
         default_scaling: || Value::Null,
         interleaved: |_| Ok(false),
+        has_position_axes: false,
     };
 
     /// Counts the rotary settings as read, for a model in which nothing turns.
@@ -111,6 +114,9 @@ impl RotaryRules {
                 }
             }
             _ => {}
+        }
+        if self.has_position_axes {
+            own.ignore(&["mrope_section", "mrope_interleaved"]);
         }
         own.finish()?;
         Ok((rotary, score_factor))

@@ -25,6 +25,8 @@ pub(crate) struct ForwardRules {
     pub experts_per_token: fn(&Fields) -> Result<usize, Error>,
     /// Is given the experts for each token.
     pub routing: fn(&Fields, usize) -> Result<Routing, Error>,
+    /// The bytes of a value of linear attention's state, where the config has a say in that.
+    pub state_value_bytes: fn(&Fields) -> Result<Option<usize>, Error>,
     /// Reads whatever else the family has, such as multipliers and soft caps.
     pub adjust: fn(&mut ForwardSettings, &Architecture, &Fields) -> Result<(), Error>,
 }
@@ -38,6 +40,8 @@ pub struct Sparsity {
     pub indexed_keys: Option<usize>,
     /// How many routed experts a token visits in a layer.
     pub experts_per_token: usize,
+    /// The bytes of a value of linear attention's state, if the config sets that.
+    pub state_value_bytes: Option<usize>,
 }
 
 impl ForwardRules {
@@ -49,6 +53,7 @@ impl ForwardRules {
         activation: |fields| read_activation(fields, "hidden_act", Activation::Silu),
         experts_per_token: |fields| routing::experts_per_token(fields, 8),
         routing: routing::always_renormalized,
+        state_value_bytes: |_| Ok(None),
         adjust: |_, _, _| Ok(()),
     };
 
@@ -62,6 +67,7 @@ impl ForwardRules {
             windows: (self.windows)(fields, model.layers.len())?,
             indexed_keys: has_indexer.then(|| fields.size_or("index_topk", DEFAULT_INDEXED_KEYS)).transpose()?,
             experts_per_token: if model.experts().is_some() { (self.experts_per_token)(fields)? } else { 0 },
+            state_value_bytes: (self.state_value_bytes)(fields)?,
         })
     }
 

@@ -1,6 +1,7 @@
 //! The blocks that mix tokens. Each ends in a projection onto the residual stream.
 
 use crate::role::Role;
+use crate::tensor::Parameter;
 
 /// A block that mixes the tokens of a sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +80,17 @@ pub struct DeltaNet {
     pub value_size: usize,
     /// Taps of the convolution.
     pub taps: usize,
+    /// How its input projections are stored.
+    pub projections: DeltaProjections,
+}
+
+/// How Gated DeltaNet's input projections are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeltaProjections {
+    /// `in_proj_qkvz` and `in_proj_ba`, each with the rows of one key head after those of another.
+    ByKeyHead,
+    /// `in_proj_qkv`, which has all queries, then all keys and then all values, and `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    Separate,
 }
 
 impl Mixer {
@@ -108,6 +120,15 @@ impl Mixer {
         }
     }
 
+    /// If the rows of its tensor of this role are several runs that ranks divide one by one, their lengths.
+    pub fn row_segments(&self, role: Role, parameter: Parameter) -> Option<[usize; 3]> {
+        let Self::DeltaNet(delta) = self else { return None };
+        let is_convolution = role == Role::DeltaState && parameter == Parameter::Weight;
+        let feeds_it_alone = role == Role::DeltaInput && delta.projections == DeltaProjections::Separate;
+        let keys = delta.key_heads * delta.key_size;
+        (is_convolution || feeds_it_alone).then_some([keys, keys, delta.value_heads * delta.value_size])
+    }
+
     /// Its indexer, if it is sparse attention.
     pub fn indexer(&self) -> Option<Indexer> {
         match self {
@@ -125,6 +146,23 @@ impl LatentAttention {
 }
 
 impl DeltaNet {
+    /// The matrices that read its input, each with its module, its role and its number of rows.
+    pub(crate) fn input_projections(&self) -> Vec<(&'static str, Role, usize)> {
+        let values = self.value_heads * self.value_size;
+        match self.projections {
+            DeltaProjections::ByKeyHead => vec![
+                ("in_proj_qkvz", Role::DeltaInput, self.convolved_channels() + values),
+                ("in_proj_ba", Role::DeltaGates, 2 * self.value_heads),
+            ],
+            DeltaProjections::Separate => vec![
+                ("in_proj_qkv", Role::DeltaInput, self.convolved_channels()),
+                ("in_proj_z", Role::DeltaOutputGate, values),
+                ("in_proj_b", Role::DeltaGates, self.value_heads),
+                ("in_proj_a", Role::DeltaDecayGate, self.value_heads),
+            ],
+        }
+    }
+
     /// The queries, keys and values, which pass the convolution.
     pub fn convolved_channels(&self) -> usize {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size

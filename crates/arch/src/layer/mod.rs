@@ -12,7 +12,7 @@ use crate::tensor::Norm;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layer {
     /// What its tensors' names start with, such as `model.layers.3.`.
-    pub(crate) prefix: String,
+    pub prefix: String,
     branches: Vec<Branch>,
 }
 

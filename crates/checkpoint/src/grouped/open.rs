@@ -31,7 +31,7 @@ pub(crate) fn open(store: &dyn Store) -> Result<Unstacked, Error> {
             Error::invalid(store.describe(&descriptor.ranks[rank]), problem)
         })?;
     }
-    let (expert_tensors, assemblies) = experts.finish(files.len());
+    let (expert_tensors, assemblies) = experts.finish();
     let mut tensors = common_headers.concat();
     tensors.extend(expert_tensors);
     Ok(Unstacked { descriptor, files, tensors, assemblies })

@@ -10,9 +10,12 @@ use crate::tensor::as_matrix;
 
 /// Stands for an expert's number in the name of a part.
 pub const EXPERT_MARK: &str = "{expert}";
-/// The largest size that a descriptor may claim, so that a product of three cannot overflow.
+/// The largest size that a descriptor may claim.
 const MAX_SIZE: usize = 1 << 20;
-const MAX_AXES: usize = 3;
+/// A tower's convolution over frames has this many.
+const MAX_AXES: usize = 5;
+/// The most values of one part, so that no size in bytes overflows.
+const MAX_VALUES: u128 = 1 << 56;
 /// A loader that looks for an ordinary checkpoint fails on this name, rather than take the ranks' slices for one.
 const NO_SUCH_FILE: &str = "these-are-rank-files--serve-them-with-vllm--load-format-sharded_state.safetensors";
 
@@ -126,6 +129,7 @@ impl Sharded {
             let mut sizes = shape.iter().chain([&slicing.ways, &slicing.each]);
             (1..=MAX_AXES).contains(&shape.len())
                 && sizes.all(|size| (1..=MAX_SIZE).contains(size))
+                && shape.iter().map(|&side| side as u128).product::<u128>() <= MAX_VALUES
                 && slicing.min_rows <= MAX_SIZE
                 && rows.start < rows.end
                 && rows.end <= shape[0]

@@ -46,7 +46,7 @@ pub(crate) fn open(store: &dyn Store) -> Result<Rejoined, Error> {
     if let Some(name) = whole.find_incomplete() {
         return Err(invalid(&format!("does not place all of {name}")));
     }
-    let (mut tensors, assemblies) = whole.finish(owned.len());
+    let (mut tensors, assemblies) = whole.finish();
     tensors.extend(headers[..descriptor.rest.len()].concat());
     let files = owned.into_iter().map(|(file, _)| file.clone()).collect();
     Ok(Rejoined { split: descriptor.split, files, tensors, assemblies })

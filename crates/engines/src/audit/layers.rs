@@ -88,8 +88,12 @@ impl StoredLayer<'_> {
                 weight.format.is_none_or(|format| format == Format::Fp8Block || !format.is_written())
             }
             Role::Router => class_quantizes_it,
-            Role::DeltaGates => true,
-            Role::Vision if model.family.is_some() => weight.spec.name.contains(".encoder.layers."),
+            Role::DeltaGates | Role::DeltaDecayGate => true,
+            Role::Vision if model.family.is_some() => {
+                let tower = model.architecture.as_ref().and_then(|known| known.vision_tower);
+                engine.class(model.family).quantizes_tower
+                    && tower.is_some_and(|tower| tower.split(&weight.spec.name).is_some())
+            }
             Role::Embedding => class_quantizes_it && is_compressed_tensors,
             Role::Head => is_compressed_tensors,
             _ => role.split().is_some() || (model.family.is_none() && weight.is_quantized()),

@@ -74,6 +74,9 @@ fn stacks_of(model: &Model) -> Option<Stacks> {
     let is_always_stacked =
         model.family.is_some_and(|family| family.expert_storage == ExpertStorage::StackedAndTransposed);
     let has = |text: &str| model.checkpoint.tensors.iter().any(|tensor| tensor.name.contains(text));
-    (model.stacked_experts && !is_always_stacked)
-        .then(|| Stacks { as_w13: has(".experts.w13"), bare_scales: !has(".experts.down_proj_scale_inv") })
+    (model.stacked_experts && !is_always_stacked).then(|| Stacks {
+        are_transposed: model.weights.iter().any(|weight| weight.transposed),
+        as_w13: has(".experts.w13"),
+        bare_scales: !has(".experts.down_proj_scale_inv"),
+    })
 }

@@ -4,6 +4,7 @@ use narrowcast_codec::{Format, Group};
 use narrowcast_weights::Model;
 
 use crate::Status::{self, Caveat, Misreads, Refused};
+use crate::outline::{Outline, Stacks};
 use crate::rules::{Case, NeededKey, Renaming};
 use crate::verdict::Finding;
 
@@ -35,6 +36,8 @@ pub(crate) const QWEN3_NEXT: &[&str] = &[
     "partial_rotary_factor",
     "norm_topk_prob",
 ];
+/// What Qwen3.5 has beside those.
+pub(crate) const QWEN3_5: &[&str] = &["mtp_num_hidden_layers"];
 pub(crate) const GRANITE_MULTIPLIERS: &[&str] =
     &["attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"];
 pub(crate) const DEEPSEEK_SETTINGS: &[&str] = &[
@@ -63,6 +66,18 @@ pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<Need
     let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")].into_iter();
     let missing = keys.filter(|(key, _)| model.config().get(key).is_none());
     missing.map(|(key, value)| NeededKey { key, value: value.into(), without_it }).collect()
+}
+
+/// Both servers turn every stack of Qwen3-VL's, whatever its shape.
+pub(crate) fn wants_transposed_stacks(_: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
+    (!stacks.are_transposed).then_some((Refused, "it takes this family's stacks only with their matrices as [in, out]"))
+}
+
+/// transformers does not save this for Qwen3-VL, since it always renormalizes.
+pub(crate) fn missing_renormalization_key(model: &Model) -> Vec<NeededKey> {
+    let key = "norm_topk_prob";
+    let is_missing = model.config().text_config().get(key).is_none();
+    Vec::from_iter(is_missing.then(|| NeededKey { key, value: true.into(), without_it: Refused }))
 }
 
 pub(crate) fn only_sglang_reads() -> Finding {

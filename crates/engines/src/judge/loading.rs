@@ -41,6 +41,11 @@ pub(super) fn rank_file_finding(engine: Engine, outline: &Outline) -> Option<Fin
 }
 
 pub(super) fn stack_finding(Case { outline, class, .. }: Case) -> Option<Finding> {
+    if !class.takes_experts_one_by_one && outline.has_experts_one_by_one() && outline.experts > 0 {
+        let reason =
+            "it takes this family's experts only in unquantized stacks, and leaves others randomly initialised";
+        return Some(Finding::new(Misreads, reason));
+    }
     let stacks = outline.stacks?;
     let is_published_stacked = matches!(outline.model.family?.expert_storage, ExpertStorage::StackedUnlessQuantized(_));
     if is_published_stacked && outline.has_unquantized_experts() {

@@ -1,6 +1,6 @@
 //! Whether heads, widths and groups divide as a server needs, on a number of ranks.
 
-use narrowcast_arch::{Mixer, Role, Split};
+use narrowcast_arch::{Mixer, Parameter, Role, Split};
 use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::Convention;
 
@@ -117,10 +117,8 @@ fn linear_finding(server: &dyn Server, case: Case, linear: &Linear, is_expert: b
 
     let [row_step, column_step] = format?.slice_steps();
     let step = if split == Split::Columns { column_step } else { row_step };
-    let slice = side / ways;
-    if slice.is_multiple_of(step) {
-        return None;
-    }
+    let segments = outline.row_segments(linear.site, role, Parameter::Weight).map_or(vec![side], Vec::from);
+    let slice = segments.into_iter().map(|segment| segment / ways).find(|slice| !slice.is_multiple_of(step))?;
     let reason = format!("{module} puts {slice} {unit} on a rank, which is not whole blocks of {step}");
     if precedes_a_fused_part(outline, linear) {
         Some(Finding::new(server.misaligned_fusion(outline.convention), reason))

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use clap::ValueEnum;
-use narrowcast_arch::{Architecture, DeltaNet, Layer, Mixer};
+use narrowcast_arch::{Architecture, DeltaNet, Layer, Mixer, Sparsity};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -81,17 +81,20 @@ pub struct Cache<'a> {
     pub architecture: &'a Architecture,
     /// What each of its layers keeps.
     pub layers: Vec<Retention>,
+    /// The bytes of a value of linear attention's state, if the config sets that.
+    state_value_bytes: Option<usize>,
 }
 
 impl<'a> Cache<'a> {
-    /// `windows` has each layer's sliding window, if it has one.
-    pub fn new(architecture: &'a Architecture, windows: &[Option<usize>]) -> Self {
+    /// That of a model with these windows and this type of state.
+    pub fn new(architecture: &'a Architecture, sparsity: &Sparsity) -> Self {
         let retention = |(layer, window): (&Layer, &Option<usize>)| match layer.mixer() {
             Some(Mixer::Attention(_) | Mixer::Latent(_)) => window.map_or(Retention::Everything, Retention::Window),
             Some(Mixer::DeltaNet(_)) => Retention::State,
             None => Retention::Nothing,
         };
-        Self { architecture, layers: architecture.layers.iter().zip(windows).map(retention).collect() }
+        let layers = architecture.layers.iter().zip(&sparsity.windows).map(retention).collect();
+        Self { architecture, layers, state_value_bytes: sparsity.state_value_bytes }
     }
 
     /// Whether it holds latents rather than keys and values.
@@ -105,8 +108,10 @@ impl<'a> Cache<'a> {
         sizes.max_by_key(|bytes| bytes.total()).unwrap_or_default()
     }
 
-    /// A request's convolution and state in one linear layer on one of `ranks`, with so many bytes a value of the state.
-    pub fn state_bytes(&self, ranks: usize, value_bytes: usize) -> usize {
+    /// A request's convolution and state in one linear layer on one of `ranks`. A value of the state has so many bytes,
+    /// unless the config says otherwise.
+    pub fn state_bytes(&self, ranks: usize, default_value_bytes: usize) -> usize {
+        let value_bytes = self.state_value_bytes.unwrap_or(default_value_bytes);
         let of_delta_net = |delta: &DeltaNet| {
             let convolution = delta.convolved_channels() * (delta.taps - 1) * BF16_BYTES;
             let state = delta.value_heads * delta.value_size * delta.key_size * value_bytes;

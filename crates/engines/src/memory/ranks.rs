@@ -119,25 +119,19 @@ impl<'a> RankWeights<'a> {
         let [rows, columns] = weight.matrix();
         let has_experts = self.architecture.experts().is_some();
         let ways = deployment.server().ranks_dividing(spec.role, deployment.parallel, has_experts);
-        let is_one_of = |modules: &[&str]| modules.iter().any(|module| spec.name.contains(module));
-        let shape = match (spec.role, spec.role.split()) {
+        let shape = match (spec.role, self.outline.split_of(spec)) {
             (Role::Embedding | Role::Head, _) => [rows.next_multiple_of(VOCAB_PADDING).div_ceil(ways), columns],
             (Role::Key | Role::Value, _) => {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
                 [rows.div_ceil(ways.min(kv_heads)), columns]
             }
-            (Role::Sinks | Role::DeltaGates | Role::DeltaState, _) | (_, Some(Split::Rows)) => {
-                [rows.div_ceil(ways), columns]
-            }
+            (role, _) if role.is_delta_parameter() => [rows.div_ceil(ways), columns],
+            (Role::Sinks, _) | (_, Some(Split::Rows)) => [rows.div_ceil(ways), columns],
             (_, Some(Split::Columns)) => [rows, columns.div_ceil(ways)],
-            (Role::Vision, _) if is_one_of(&[".q_proj.", ".k_proj.", ".v_proj.", ".fc1."]) => {
-                [rows.div_ceil(ways), columns]
-            }
-            (Role::Vision, _) if is_one_of(&[".out_proj.", ".fc2."]) => [rows, columns.div_ceil(ways)],
             _ => [rows, columns],
         };
-        let is_held_as_f32 =
-            matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay) || is_one_of(&[".indexer.k_norm."]);
+        let is_held_as_f32 = matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay)
+            || spec.name.contains(".indexer.k_norm.");
         if is_held_as_f32 {
             return Held { loaded: size_of::<f32>() * shape[0], widened: 0 };
         }

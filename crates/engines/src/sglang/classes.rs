@@ -7,8 +7,8 @@ use narrowcast_weights::{Convention, Model};
 
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
-    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GRANITE_MULTIPLIERS, HEAD_SIZE,
-    QWEN3_NEXT, missing_router_keys,
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN3_5,
+    QWEN3_NEXT, missing_renormalization_key, missing_router_keys, wants_transposed_stacks,
 };
 use crate::outline::{Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
@@ -52,6 +52,25 @@ const GEMMA3: ModelClass = ModelClass {
 };
 const TOWER_OUTPUT: &[Renaming] = &[&[(".self_attn.out_proj", ".self_attn.proj")]];
 
+/// It loses the entries that start with the text model's prefix, and still matches the end of a name.
+const WITHOUT_ROOT: &[Renaming] = &[&[("model.language_model.", "language_model.")]];
+const QWEN3_VL_SETTINGS: &[&[&str]] = &[EPSILON, HEAD_SIZE, ATTENTION_BIAS];
+const QWEN3_5_DENSE: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, QWEN3_NEXT, QWEN3_5],
+    config_finding: irregular_layer_types,
+    needed_keys: qwen3_5_keys,
+    quantizes_tower: false,
+    ..USUAL
+};
+const QWEN3_5_MIXTURE: ModelClass = ModelClass {
+    reads_settings: QWEN3_5_DENSE.reads_settings,
+    config_finding: irregular_layer_types,
+    needed_keys: qwen3_5_keys,
+    quantizes_tower: false,
+    stack_problem: qwen3_5_stack_problem,
+    ..LARGE_MIXTURE
+};
+
 pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass {
         name: "LlamaForCausalLM",
@@ -86,9 +105,37 @@ pub(super) const CLASSES: &[ModelClass] = &[
         convention_finding: cannot_find_packed_experts,
         fuses_shared_expert: |_| true,
         draft_name: DraftName::FirstLayer,
-        needed_keys: |model| attention_interval_key(model).into_iter().chain(top_level_rotary_keys(model)).collect(),
+        needed_keys: |model| {
+            attention_interval_key(model)
+                .into_iter()
+                .chain(top_level_rotary_keys(model, &[ROTARY_BASE, ROTATED_SHARE]))
+                .collect()
+        },
         ..LARGE_MIXTURE
     },
+    ModelClass {
+        name: "Qwen3VLForConditionalGeneration",
+        reads_settings: QWEN3_VL_SETTINGS,
+        reads_kv_scales: &[],
+        names_written: WITHOUT_ROOT,
+        quantizes_tower: false,
+        ..USUAL
+    },
+    ModelClass {
+        name: "Qwen3VLMoeForConditionalGeneration",
+        reads_settings: QWEN3_VL_SETTINGS,
+        needed_keys: missing_renormalization_key,
+        reads_kv_scales: &[],
+        names_written: WITHOUT_ROOT,
+        quantizes_tower: false,
+        convention_finding: cannot_find_packed_experts,
+        stack_problem: wants_transposed_stacks,
+        ..LARGE_MIXTURE
+    },
+    ModelClass { name: "Qwen3_5ForCausalLM", ..QWEN3_5_DENSE },
+    ModelClass { name: "Qwen3_5ForConditionalGeneration", ..QWEN3_5_DENSE },
+    ModelClass { name: "Qwen3_5MoeForCausalLM", ..QWEN3_5_MIXTURE },
+    ModelClass { name: "Qwen3_5MoeForConditionalGeneration", ..QWEN3_5_MIXTURE },
     // With a map of experts, the router of this class and of the next raises.
     ModelClass {
         name: "MixtralForCausalLM",
@@ -180,6 +227,12 @@ fn deepseek_stack_problem(outline: &Outline, stacks: Stacks) -> Option<(Status, 
     (!outline.has_unquantized_experts() && !finds_scales).then_some((Misreads, reason))
 }
 
+fn qwen3_5_stack_problem(outline: &Outline, _: Stacks) -> Option<(Status, &'static str)> {
+    let reason =
+        "its Qwen3.5 loader skips the scales of stacked experts, and any expert that is stored by itself beside them";
+    (!outline.has_unquantized_experts()).then_some((Misreads, reason))
+}
+
 /// `n`, if every `n`th layer has softmax attention and no other does.
 fn attention_interval(model: &Architecture) -> Option<usize> {
     let is_linear: Vec<_> = model.mixers().map(|mixer| matches!(mixer, Mixer::DeltaNet(_))).collect();
@@ -197,7 +250,7 @@ fn attention_interval_key(model: &Model) -> Option<NeededKey> {
     const DEFAULT_INTERVAL: usize = 4;
     let interval = attention_interval(model.architecture.as_ref()?)?;
     let key = "full_attention_interval";
-    let stated = model.config().optional_size(key).ok().flatten();
+    let stated = model.config().text_config().optional_size(key).ok().flatten();
     let without_it = if stated.unwrap_or(DEFAULT_INTERVAL) == interval { Loads } else { Refused };
     (stated != Some(interval)).then_some(NeededKey { key, value: interval.into(), without_it })
 }
@@ -209,14 +262,21 @@ fn scaling_in_rope_parameters(model: &Model) -> Option<Finding> {
     is_misplaced.then(|| Finding::new(Refused, reason))
 }
 
-/// That class reads these only at the top of a config, and transformers saves them in `rope_parameters`.
-fn top_level_rotary_keys(model: &Model) -> Vec<NeededKey> {
-    let config = model.config();
+/// Keys that Qwen3-Next's config class reads only outside `rope_parameters`, where transformers saves them, and their defaults.
+const ROTARY_BASE: (&str, f64) = ("rope_theta", 1e4);
+const ROTATED_SHARE: (&str, f64) = ("partial_rotary_factor", 0.25);
+
+fn qwen3_5_keys(model: &Model) -> Vec<NeededKey> {
+    attention_interval_key(model).into_iter().chain(top_level_rotary_keys(model, &[ROTATED_SHARE])).collect()
+}
+
+fn top_level_rotary_keys(model: &Model, keys: &[(&'static str, f64)]) -> Vec<NeededKey> {
+    let config = model.config().text_config();
     let needed = |(key, default): (&'static str, f64)| {
         let value = config.section("rope_parameters")?.get(key).filter(|value| value.as_f64() != Some(default))?;
         config.get(key).is_none().then(|| NeededKey { key, value: value.clone(), without_it: Misreads })
     };
-    [("rope_theta", 1e4), ("partial_rotary_factor", 0.25)].into_iter().filter_map(needed).collect()
+    keys.iter().copied().filter_map(needed).collect()
 }
 
 fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
@@ -236,7 +296,7 @@ fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
     keys
 }
 
-/// Qwen3-VL has no row yet. It renames these entries of an ignore list, and not the modules that they are for.
+/// Every class for Qwen3-VL renames these entries of an ignore list, and not the modules that they are for.
 pub(super) fn lost_prefix(model: &Model) -> Option<&'static str> {
     let class = model.config().get("architectures")?.get(0)?.as_str()?;
     class.starts_with("Qwen3VL").then_some("model.language_model.")

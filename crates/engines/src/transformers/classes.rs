@@ -1,10 +1,11 @@
 //! A row for each of transformers' model classes that has been checked.
 
+use narrowcast_arch::Role;
 use narrowcast_weights::{Convention, KvScaleName};
 
 use crate::Status::{self, Misreads};
 use crate::judge::common::GEMMA3_MULTIMODAL_NAMES;
-use crate::outline::{Outline, Stacks};
+use crate::outline::{Linear, Outline, Stacks};
 use crate::rules::{ModelClass, Renaming};
 use crate::verdict::Finding;
 
@@ -17,6 +18,17 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "Qwen3ForCausalLM", ..USUAL },
     ModelClass { name: "Qwen3MoeForCausalLM", ..USUAL },
     ModelClass { name: "Qwen3NextForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3VLForConditionalGeneration", ..USUAL },
+    ModelClass {
+        name: "Qwen3VLMoeForConditionalGeneration",
+        takes_experts_one_by_one: false,
+        stack_problem: qwen3_vl_stack_problem,
+        ..USUAL
+    },
+    ModelClass { name: "Qwen3_5ForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3_5ForConditionalGeneration", ..USUAL },
+    ModelClass { name: "Qwen3_5MoeForCausalLM", ..USUAL },
+    ModelClass { name: "Qwen3_5MoeForConditionalGeneration", ..USUAL },
     ModelClass { name: "MixtralForCausalLM", names_written: &[MOE_BLOCK], names_read: &[&[], MOE_BLOCK], ..USUAL },
     ModelClass { name: "GraniteMoeForCausalLM", convention_finding: misses_quantized_experts, ..USUAL },
     ModelClass { name: "DeepseekV3ForCausalLM", ..USUAL },
@@ -38,6 +50,18 @@ pub(super) const CLASSES: &[ModelClass] = &[
 fn stack_problem(outline: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
     let reason = "it drops the scales of stacked experts on a CPU, and does not know w13";
     (stacks.as_w13 || !outline.has_unquantized_experts()).then_some((Misreads, reason))
+}
+
+fn qwen3_vl_stack_problem(outline: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
+    let mut stacked = outline.routed().filter(|linear| linear.role != Role::ExpertUp);
+    let is_square = |linear: &Linear| match linear.role {
+        Role::ExpertGate => 2 * linear.rows == linear.columns,
+        _ => linear.rows == linear.columns,
+    };
+    if stacks.are_transposed && stacked.any(is_square) {
+        return Some((Misreads, "it turns a stack only if its shape does not fit, and these matrices are square"));
+    }
+    stack_problem(outline, stacks)
 }
 
 fn misses_quantized_experts(outline: &Outline) -> Option<Finding> {

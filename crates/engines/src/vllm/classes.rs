@@ -6,7 +6,8 @@ use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES,
-    GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_NEXT, missing_router_keys,
+    GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT, missing_renormalization_key,
+    missing_router_keys, wants_transposed_stacks,
 };
 use crate::rules::{ExpertDivision, HeadRule, ModelClass, RankNames, Renaming};
 
@@ -14,6 +15,13 @@ const USUAL: ModelClass = ModelClass::PLAIN;
 
 const ROUTER: (&str, &str) = (".mlp.gate.", ".mlp.experts.gate.");
 const SHARED_EXPERT: &str = ".mlp.experts._shared_experts._layer.";
+
+const SHARED_EXPERT_GATE: (&str, &str) = (".mlp.shared_expert_gate.", ".mlp.shared_expert.expert_gate.");
+const QWEN_SHARED_EXPERT: (&str, &str) = (".mlp.shared_expert.", SHARED_EXPERT);
+// Where it puts the parts of Qwen's multimodal models.
+const QWEN_TEXT: (&str, &str) = ("model.language_model.", "language_model.model.");
+const QWEN_TOWER: (&str, &str) = ("model.visual.", "visual.");
+const QWEN_HEAD: (&str, &str) = ("lm_head", "language_model.lm_head");
 
 const fn rank_names(renaming: Renaming) -> Option<RankNames> {
     Some(RankNames { renaming, attention: "self_attn.attn" })
@@ -45,6 +53,13 @@ const GEMMA3: ModelClass = ModelClass {
     ..USUAL
 };
 
+/// It renames the plain entries of a list as it does tensors, and leaves regular expressions as they are.
+const QWEN_MULTIMODAL: ModelClass =
+    ModelClass { names_written: &[&[QWEN_TEXT]], names_read: &[&[], &[QWEN_TEXT, QWEN_TOWER, QWEN_HEAD]], ..USUAL };
+const QWEN3_5_SETTINGS: &[&[&str]] = &[EPSILON, HEAD_SIZE, QWEN3_NEXT, QWEN3_5];
+const QWEN3_5_MIXTURE: ModelClass =
+    ModelClass { reads_settings: QWEN3_5_SETTINGS, needs_an_expert_per_rank: true, holds_expert_copies: true, ..USUAL };
+
 pub(super) const CLASSES: &[ModelClass] = &[
     // It runs this class and the next through transformers' own code.
     ModelClass {
@@ -73,11 +88,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass {
         name: "Qwen3NextForCausalLM",
-        rank_names: rank_names(&[
-            ROUTER,
-            (".mlp.shared_expert_gate.", ".mlp.shared_expert.expert_gate."),
-            (".mlp.shared_expert.", SHARED_EXPERT),
-        ]),
+        rank_names: rank_names(&[ROUTER, SHARED_EXPERT_GATE, QWEN_SHARED_EXPERT]),
         head: HeadRule::AlwaysUntied,
         reads_settings: &[EPSILON, HEAD_SIZE, QWEN_DENSE_LAYERS, QWEN3_NEXT],
         // The first is one that SGLang reads too.
@@ -85,6 +96,36 @@ pub(super) const CLASSES: &[ModelClass] = &[
         needs_an_expert_per_rank: true,
         holds_expert_copies: true,
         ..USUAL
+    },
+    ModelClass {
+        name: "Qwen3VLForConditionalGeneration",
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
+        ..QWEN_MULTIMODAL
+    },
+    ModelClass {
+        name: "Qwen3VLMoeForConditionalGeneration",
+        rank_names: rank_names(&[QWEN_TEXT, QWEN_TOWER, QWEN_HEAD, ROUTER]),
+        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, QWEN_DENSE_LAYERS],
+        needed_keys: missing_renormalization_key,
+        stack_problem: wants_transposed_stacks,
+        also_quantizes: &[Role::Router],
+        needs_an_expert_per_rank: true,
+        holds_expert_copies: true,
+        ..QWEN_MULTIMODAL
+    },
+    ModelClass { name: "Qwen3_5ForCausalLM", reads_settings: QWEN3_5_SETTINGS, ..USUAL },
+    ModelClass { name: "Qwen3_5ForConditionalGeneration", reads_settings: QWEN3_5_SETTINGS, ..QWEN_MULTIMODAL },
+    ModelClass {
+        name: "Qwen3_5MoeForCausalLM",
+        rank_names: rank_names(&[ROUTER, SHARED_EXPERT_GATE, QWEN_SHARED_EXPERT]),
+        ..QWEN3_5_MIXTURE
+    },
+    ModelClass {
+        name: "Qwen3_5MoeForConditionalGeneration",
+        rank_names: rank_names(&[QWEN_TEXT, QWEN_TOWER, QWEN_HEAD, ROUTER, SHARED_EXPERT_GATE, QWEN_SHARED_EXPERT]),
+        names_written: QWEN_MULTIMODAL.names_written,
+        names_read: QWEN_MULTIMODAL.names_read,
+        ..QWEN3_5_MIXTURE
     },
     ModelClass {
         name: "MixtralForCausalLM",

@@ -111,7 +111,7 @@ fn describe(
         outline,
         options,
         ranks: RankWeights::new(outline, architecture),
-        cache: Cache::new(architecture, &sparsity.windows),
+        cache: Cache::new(architecture, &sparsity),
         context,
         experts_per_token: experts.per_token,
         indexed_keys: sparsity.indexed_keys,

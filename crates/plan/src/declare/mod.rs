@@ -38,7 +38,10 @@ pub(crate) fn output_config(outline: &Outline, notes: &mut Notes) -> Map<String,
 pub(crate) fn add_needed_keys(model: &Model, config: &mut Map<String, Value>, notes: &mut Notes) {
     for (key, value, engine) in keys_to_add(model) {
         notes.warnings.push(format!("config.json gains `{key}: {value}`, which {engine} needs"));
-        config.insert(key.into(), value);
+        match config.get_mut("text_config").filter(|_| key != "architectures") {
+            Some(Value::Object(text_config)) => text_config.insert(key.into(), value),
+            _ => config.insert(key.into(), value),
+        };
     }
 }
 

@@ -103,6 +103,11 @@ impl Item {
         self.unpadded().enumerate().flat_map(|(place, tensor)| [tensor].into_iter().chain(self.padding_after(place)))
     }
 
+    /// Whether each row that is written has a row of one weight and then one of the next, as where gate and up are `[in, out]`.
+    pub fn joins_pairs(&self) -> bool {
+        self.transposed && self.weights.len() == 2 * self.values.shape[0]
+    }
+
     /// The scales of its groups, if it is quantized.
     pub fn scales(&self) -> Option<&OutputTensor> {
         self.side_tensors.iter().find(|(component, _)| *component == Component::GroupScales).map(|(_, tensor)| tensor)

@@ -19,7 +19,7 @@ pub(crate) struct Naming<'a> {
     pub model: &'a Model<'a>,
     pub actions: &'a [Action],
     pub convention: Convention,
-    /// Set if the decoder's experts are stacked where their family is not published so.
+    /// Set if the decoder's experts are stacked, where their family has a choice.
     pub stacks: Option<Stacks>,
     /// Whether scales keep the type that the source gave them.
     pub is_repack: bool,
@@ -68,7 +68,9 @@ impl Naming<'_> {
         }
         let Some(format) = self.actions[index].format() else {
             let storage = self.model.family.map(|family| family.expert_storage);
-            let transposed = stack.is_some() && storage == Some(ExpertStorage::StackedAndTransposed);
+            let are_stacks_transposed = storage == Some(ExpertStorage::StackedAndTransposed)
+                || self.stacks.is_some_and(|stacks| stacks.are_transposed);
+            let transposed = stack.is_some() && are_stacks_transposed;
             if transposed {
                 shape.swap(1, 2);
             }

@@ -8,6 +8,8 @@ use tokenizers::{ModelWrapper, Tokenizer};
 const PLAIN_CLASSES: [&str; 4] = ["PreTrainedTokenizer", "TokenizersBackend", "PythonBackend", TIKTOKEN.class];
 const QWEN2_SPLIT: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Here combining marks stay with their letters.
+const QWEN3_5_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// SentencePiece's symbol for a space.
 const SPACE: &str = "\u{2581}";
 
@@ -51,17 +53,15 @@ impl Class {
             byte_fallback: false,
             resets_special_tokens: false,
         };
+        let qwen = |pattern: &str| {
+            let steps = [split(json!({"Regex": pattern}), "Isolated"), bytes(false)];
+            let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
+            Self { normalizer: json!({"type": "NFC"}), pre_tokenizer, ..plain }
+        };
         Some(match name {
             "GPT2Tokenizer" => Self { pre_tokenizer: bytes(true), ..plain },
-            "Qwen2Tokenizer" => {
-                let steps = [split(json!({"Regex": QWEN2_SPLIT}), "Isolated"), bytes(false)];
-                Self {
-                    normalizer: json!({"type": "NFC"}),
-                    pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-                    resets_special_tokens: true,
-                    ..plain
-                }
-            }
+            "Qwen2Tokenizer" => Self { resets_special_tokens: true, ..qwen(QWEN2_SPLIT) },
+            "Qwen3_5Tokenizer" => qwen(QWEN3_5_SPLIT),
             "LlamaTokenizer" => {
                 // Only a legacy one puts a space after each special token too.
                 let prepend = match (flag("add_prefix_space"), flag("legacy")) {

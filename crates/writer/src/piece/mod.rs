@@ -40,7 +40,8 @@ pub(crate) fn pieces<'a>(plan: &'a Plan<'a>, item: &'a Item) -> impl Iterator<It
         let weight = &plan.model.weights[index];
         let action = plan.actions[index];
         let cut = item.cuts.get(position);
-        let is_raw = action == Action::Copy && cut.is_none() && weight.transposed == item.transposed;
+        let is_raw =
+            action == Action::Copy && cut.is_none() && weight.transposed == item.transposed && !item.joins_pairs();
         let [rows, columns] = weight.matrix();
         let whole = match cut {
             Some(cut) => cut.rows.clone(),
@@ -84,7 +85,9 @@ impl Piece<'_> {
         let mapped = if self.weight.transposed { self.weight.bytes() } else { self.source_bytes() };
         let [_, columns] = self.weight.matrix();
         let as_floats = (self.range.len() * columns * self.float_bytes()) as u64;
-        mapped + self.source_bytes().max(as_floats)
+        // Gate waits for up, and the two are then copied side by side.
+        let joined = if self.item.joins_pairs() { 3 * as_floats } else { 0 };
+        mapped + self.source_bytes().max(as_floats) + joined
     }
 
     /// The size of a value that is written unquantized.

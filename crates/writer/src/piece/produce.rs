@@ -99,7 +99,14 @@ impl Piece<'_> {
         let band = stash.band(self.weight, rows)?.expect("it has a loss");
         let scales = band.scale_bytes().to_vec();
         let source_digest = self.source_digest()?;
-        let values = if self.is_raw && !self.weight.is_measured() {
+        let values = if self.item.transposed {
+            // The stash has every matrix as `[out, in]`.
+            let element = element_of(self.weight.unquantized_dtype()).expect("an expert holds floats");
+            let [rows, columns] = self.weight.matrix();
+            let mut turned = vec![0; band.data().len()];
+            transpose(element, band.data(), columns, [rows, columns], &mut turned, rows);
+            Bytes::Made(if self.is_raw { turned[self.range.clone()].to_vec() } else { turned })
+        } else if self.is_raw && !self.weight.is_measured() {
             Bytes::Made(band.data()[self.range.clone()].to_vec())
         } else {
             band.into_data()

@@ -99,11 +99,16 @@ class Audit(TorchDispatchMode):
                 self.problems.append(f"unwritten: {name}[{box}] of {list(holes.shape)}")
         self.arrived |= self.origin(*model.parameters(), *model.buffers())
 
-    def finish(self, folder: Path, config: Any) -> list[str]:
-        """All the problems, once every rank has been loaded. `config` is transformers' config of the text model."""
+    def finish_draft(self, folder: Path) -> list[str]:
+        """The problems of a draft model, which takes its embedding and its head from its target."""
+        problems = self.finish(folder, lambda name: not name.startswith("mtp."))
+        return [problem for problem in problems if "embed_tokens" not in problem and "lm_head" not in problem]
+
+    def finish(self, folder: Path, may_go_unread: Callable[[str], bool]) -> list[str]:
+        """All the problems, once every rank has been loaded."""
         names_by_file = [safe_open(file, "pt").keys() for file in sorted(folder.glob("*.safetensors"))]
         for name in chain.from_iterable(names_by_file):
-            if is_spare(name, config):
+            if may_go_unread(name):
                 continue
             if name not in self.arrived:
                 self.problems.append(f"dropped: {name}")
@@ -112,8 +117,8 @@ class Audit(TorchDispatchMode):
         return list(dict.fromkeys(self.problems))
 
 
-def is_spare(name: str, config: Any) -> bool:
-    """Draft layers and the copy of a tied head may go unread."""
+def is_spare(config: Any, name: str) -> bool:
+    """Draft layers and the copy of a tied head may go unread. `config` is transformers' config of the text model."""
     drafts = range(getattr(config, "num_nextn_predict_layers", 0))
     roots = ("mtp.", *(f"model.layers.{config.num_hidden_layers + index}." for index in drafts))
     tied = getattr(config, "tie_word_embeddings", False)

@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
 
-from audit import Audit
+from audit import Audit, is_spare
 from fingerprint import fingerprint
 from gpus import Gpu
 from protocol import Jobs, serve
@@ -33,7 +34,7 @@ def configure(command: str, rank: int = 0) -> Any:
 
 
 @contextmanager
-def on_rank(command: str, rank: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+def on_rank(command: str, rank: int, *, is_draft: bool = False) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Gives one rank's model loader, and the arguments of its steps."""
     from sglang.srt import runtime_context
     from sglang.srt.configs.device_config import DeviceConfig
@@ -51,7 +52,7 @@ def on_rank(command: str, rank: int) -> Iterator[tuple[Any, dict[str, Any]]]:
     initialize_moe_config()
     initialize_fp8_gemm_config()
 
-    config = ModelConfig.from_server_args(arguments)
+    config = ModelConfig.from_server_args(arguments, is_draft_model=is_draft)
     load_config = LoadConfig()
     with (
         runtime_context.get_model().override(shared_experts=resolve_model_shared_experts(config, load_config)),
@@ -99,9 +100,9 @@ def padding(layer: Any, name: str) -> int:
     return size - used
 
 
-def audit_rank(command: str, rank: int, audit: Audit) -> Any:
+def audit_rank(command: str, rank: int, audit: Audit, *, is_draft: bool = False) -> Any:
     """Gives the model's config."""
-    with on_rank(command, rank) as (loader, step_arguments):
+    with on_rank(command, rank, is_draft=is_draft) as (loader, step_arguments):
         from_disk = loader._get_all_weights
         loader._get_all_weights = lambda *arguments: audit.watch(from_disk(*arguments))
         loader.load_weights_and_postprocess = lambda model, weights, _: model.load_weights(weights)
@@ -116,12 +117,19 @@ def load(command: str) -> list[str]:
     """The audit's problems, over all ranks."""
     audit = Audit()
     configs = [audit_rank(command, rank, audit) for rank in range(configure(command).tp_size)]
-    return audit.finish(Path(configs[0].model_path), configs[0].hf_text_config)
+    return audit.finish(Path(configs[0].model_path), partial(is_spare, configs[0].hf_text_config))
+
+
+def load_draft(command: str) -> list[str]:
+    """The audit's problems in the draft model of speculative decoding."""
+    audit = Audit()
+    config = audit_rank(command, 0, audit, is_draft=True)
+    return audit.finish_draft(Path(config.model_path))
 
 
 def prepare(gpu: Gpu) -> Jobs:
     pose_as(gpu)
-    return {"parse": parse, "settings": settings, "load": load}
+    return {"parse": parse, "settings": settings, "load": load, "load_draft": load_draft}
 
 
 if __name__ == "__main__":

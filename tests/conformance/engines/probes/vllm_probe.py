@@ -1,10 +1,11 @@
 """Asks vLLM, on a CPU posing as a GPU, what it makes of a command. `protocol.py` says how."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from audit import Audit, raw
+from audit import Audit, is_spare, raw
 from fingerprint import fingerprint
 from gpus import Gpu
 from protocol import Jobs, serve
@@ -69,12 +70,12 @@ def padding(layer: Any, name: str) -> int:
     return parameter.numel() - used
 
 
-def audit_rank(config: Any, rank: int, audit: Audit) -> None:
+def audit_rank(config: Any, model_config: Any, rank: int, audit: Audit) -> None:
     with on_rank(config, rank) as loader:
         from_disk = loader.get_all_weights
         loader.get_all_weights = lambda *arguments: audit.watch(from_disk(*arguments))
-        model = loader.create_model(config, config.model_config)
-        audit.run(model, lambda: loader.load_weights(model, config.model_config), padding)
+        model = loader.create_model(config, model_config)
+        audit.run(model, lambda: loader.load_weights(model, model_config), padding)
     for name, layer in model.named_modules():
         block = getattr(layer, "weight_block_size", None)
         # Where vLLM waives its own check, rows of scales overlap.
@@ -89,8 +90,16 @@ def load(command: str) -> list[str]:
     config = configure(command)
     audit = Audit()
     for rank in range(config.parallel_config.tensor_parallel_size):
-        audit_rank(config, rank, audit)
-    return audit.finish(Path(config.model_config.model), config.model_config.hf_text_config)
+        audit_rank(config, config.model_config, rank, audit)
+    return audit.finish(Path(config.model_config.model), partial(is_spare, config.model_config.hf_text_config))
+
+
+def load_draft(command: str) -> list[str]:
+    """The audit's problems in the draft model of speculative decoding."""
+    config = configure(f"{command} --speculative-config.method mtp --speculative-config.num_speculative_tokens 1")
+    audit = Audit()
+    audit_rank(config, config.speculative_config.draft_model_config, 0, audit)
+    return audit.finish_draft(Path(config.model_config.model))
 
 
 def loaded_state(config: Any, rank: int) -> dict[str, torch.Tensor]:
@@ -131,6 +140,7 @@ def prepare(gpu: Gpu) -> Jobs:
         "build": build,
         "settings": settings,
         "load": load,
+        "load_draft": load_draft,
         "compare": compare,
         "state_shapes": state_shapes,
     }

@@ -1,6 +1,6 @@
 //! The scales that vLLM's attention layers have for an FP8 cache. The loader wants them all, measured or not.
 
-use narrowcast_arch::{Mixer, Role};
+use narrowcast_arch::{Layer, Mixer, Role};
 use narrowcast_checkpoint::{Axis, Dtype, RankTensor, TensorPart};
 use narrowcast_weights::Convention;
 
@@ -55,10 +55,12 @@ impl StateBuilder<'_> {
 
         let mut measured = Vec::new();
         let mut constants = Vec::new();
-        let layers = model.architecture.as_ref().map_or(0, |known| known.layers.len());
-        for layer in (0..layers).filter(|&layer| self.outline.attention_heads(Some(layer)).is_some()) {
+        let layers = model.architecture.iter().flat_map(|known| &known.layers).enumerate();
+        for (layer, Layer { prefix, .. }) in
+            layers.filter(|&(layer, _)| self.outline.attention_heads(Some(layer)).is_some())
+        {
             for &(leaf, dtype, shape, value) in parameters.iter().chain(&BUFFERS) {
-                let name = format!("model.layers.{layer}.{}.{leaf}", self.names.attention);
+                let name = format!("{}{}.{leaf}", self.own_name(prefix), self.names.attention);
                 let is_such = |&&index: &&usize| {
                     let spec = &self.weight(index).spec;
                     spec.site.layer == Some(layer) && spec.name.ends_with(&format!(".{leaf}"))

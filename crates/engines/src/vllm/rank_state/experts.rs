@@ -139,7 +139,7 @@ impl StateBuilder<'_> {
     fn stack_name(self, weight: &Weight, leaf: &str) -> String {
         let module = experts_module(&weight.spec.name).expect("an expert's name has its module");
         let (_, stack) = self.fusion_of(weight).expect("experts are fused");
-        format!("{module}.routed_experts.{stack}_{leaf}")
+        self.own_name(&format!("{module}.routed_experts.{stack}_{leaf}"))
     }
 
     fn slices(self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_arch::{Mixer, Parameter, Role, Split};
+use narrowcast_arch::{Role, Split};
 use narrowcast_checkpoint::{Axis, Dtype, RankTensor, Slicing, Tensor, TensorPart, as_matrix};
 use narrowcast_codec::Component;
 use narrowcast_weights::Weight;
@@ -42,7 +42,7 @@ impl StateBuilder<'_> {
     fn name_of(self, group: &[usize]) -> String {
         let first = self.weight(group[0]);
         if first.spec.role == Role::Embedding && self.shares_embedding_with_head() {
-            return "lm_head.weight".to_owned();
+            return self.own_name("lm_head.weight");
         }
         let name = match (self.fusion_of(first), &first.spec.name.rsplitn(3, '.').collect::<Vec<_>>()[..]) {
             (Some((_, fused)), [leaf, _, parent]) => format!("{parent}.{fused}.{leaf}"),
@@ -51,23 +51,21 @@ impl StateBuilder<'_> {
         self.own_name(&name)
     }
 
-    /// The runs of rows that are each sliced on their own. Gated DeltaNet convolves queries, keys and values.
+    /// The runs that are each sliced on their own, of a weight's values, codes or scales, which have so many rows.
     fn segments(self, Weight { spec, .. }: &Weight, rows: usize) -> Vec<Range<usize>> {
-        let layer =
-            self.outline.model.architecture.as_ref().zip(spec.site.layer).map(|(known, layer)| &known.layers[layer]);
-        match layer.and_then(|layer| layer.mixer()) {
-            Some(Mixer::DeltaNet(delta)) if spec.role == Role::DeltaState && spec.parameter == Parameter::Weight => {
-                let keys = delta.key_heads * delta.key_size;
-                vec![0..keys, keys..2 * keys, 2 * keys..rows]
-            }
-            _ => Vec::from_iter(std::iter::once(0..rows)),
-        }
+        let tower = self.outline.model.architecture.as_ref().and_then(|known| known.vision_tower);
+        let of_tower = tower.filter(|tower| tower.is_fused_attention(&spec.name)).map(|_| [1; 3]);
+        let Some(shares) = of_tower.or(self.outline.row_segments(spec.site, spec.role, spec.parameter)) else {
+            return Vec::from_iter(std::iter::once(0..rows));
+        };
+        let end = |count: usize| rows * shares[..count].iter().sum::<usize>() / shares.iter().sum::<usize>();
+        (0..shares.len()).map(|index| end(index)..end(index + 1)).collect()
     }
 
     /// That of a weight's values, codes or scales, which have this shape.
     fn slicing(self, Weight { spec, .. }: &Weight, [rows, columns]: [usize; 2]) -> Slicing {
         let ranks = self.split.ranks;
-        match (spec.role, spec.role.split()) {
+        match (spec.role, self.outline.split_of(spec)) {
             (Role::Embedding | Role::Head, _) => {
                 let each = rows.next_multiple_of(VOCAB_PADDING) / ranks;
                 Slicing { axis: Axis::Rows, ways: ranks, each, min_rows: each }
@@ -76,9 +74,8 @@ impl StateBuilder<'_> {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ranks, |[_, kv_heads]| kv_heads);
                 evenly(Axis::Rows, rows, ranks.min(kv_heads))
             }
-            (Role::Sinks | Role::DeltaGates | Role::DeltaState, _) | (_, Some(Split::Rows)) => {
-                evenly(Axis::Rows, rows, ranks)
-            }
+            (role, _) if role.is_delta_parameter() => evenly(Axis::Rows, rows, ranks),
+            (Role::Sinks, _) | (_, Some(Split::Rows)) => evenly(Axis::Rows, rows, ranks),
             // A bias, or a scale for each row, is whole on every rank.
             (_, Some(Split::Columns)) if columns > 1 => evenly(Axis::Columns, columns, ranks),
             _ => evenly(Axis::Rows, rows, 1),

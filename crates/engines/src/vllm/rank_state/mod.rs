@@ -146,7 +146,10 @@ impl StateBuilder<'_> {
             role if role.is_routed() => Some((Role::ExpertUp, "w13")),
             role if matches!(spec.parameter, Parameter::Weight | Parameter::Bias) => {
                 let group = self.outline.model.fusion_group(role)?;
-                self.outline.find(spec.site.layer, group.marker).map(|_| (group.marker, group.modules[0]))
+                // The outline lists only the layers that may be quantized.
+                let is_whole =
+                    group.marker.split().is_none() || self.outline.find(spec.site.layer, group.marker).is_some();
+                is_whole.then(|| (group.marker, group.modules[0]))
             }
             _ => None,
         }

@@ -118,7 +118,8 @@ impl<'a> Prepared<'a> {
     pub fn files_outside_layers(&self) -> Vec<&'a str> {
         let model = self.plan.model;
         let weights = model.weights.iter().filter(|weight| weight.spec.site.layer.is_none());
-        weights.flat_map(Weight::spans).map(|span| model.checkpoint.shards[span.shard].file.as_str()).collect()
+        let shards = weights.flat_map(Weight::spans).flat_map(|span| model.checkpoint.shards_of(span));
+        shards.map(|shard| model.checkpoint.shards[shard].file.as_str()).collect()
     }
 }
 
