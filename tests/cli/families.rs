@@ -6,11 +6,13 @@ use serde_json::json;
 use crate::support::{FAMILIES, Model, Tensor, Work, assert_close, files_of};
 
 /// The linear layers that engines take quantized, by the last part of their names.
-const ELIGIBLE: [&str; 20] = [
+const ELIGIBLE: [&str; 22] = [
     "q_proj",
     "k_proj",
     "v_proj",
+    "qkv_proj",
     "o_proj",
+    "gate_up_proj",
     "gate_proj",
     "up_proj",
     "down_proj",
@@ -239,6 +241,29 @@ fn an_unknown_architecture_converts_and_says_what_it_assumed() {
     assert!(out.is_quantized("model.layers.1.mlp.experts.3.up_proj"));
     for module in ["model.layers.0.mixer", "audio_tower.layers.0.self_attn.q_proj", "model.layers.0.mlp.gate"] {
         assert!(!out.is_quantized(module) && out.ignored().contains(&module));
+    }
+}
+
+#[test]
+fn an_unknown_architecture_says_when_much_of_it_stays_unquantized() {
+    for (rows, is_said) in [(128, false), (1024, true)] {
+        let mut source = Model::of("llama");
+        source.config["model_type"] = "novel".into();
+        source.add("model.layers.0.mixer.weight", &[rows, 256]);
+        let run = Work::with(&source).run("convert source out --scheme fp8-block").succeeds();
+        assert_eq!(run.stderr.contains("17% of the weights STAY UNQUANTIZED"), is_said, "{}", run.stderr);
+    }
+}
+
+#[test]
+fn weights_that_training_did_not_gather_are_refused_in_any_architecture() {
+    let query = "model.layers.0.self_attn.q_proj.weight";
+    let cases = [(query, 0), (query, 512 * 256), ("model.norm.weight", 0), ("model.layers.0._flat_param", 64)];
+    for (family, (name, length)) in ["llama", "novel"].into_iter().flat_map(|family| cases.map(|case| (family, case))) {
+        let mut source = Model::of("llama");
+        source.config["model_type"] = family.into();
+        source.add(name, &[length]);
+        Work::with(&source).refuses("--scheme fp8-channel", &[name, "without gathering", "ZeRO-3"]);
     }
 }
 

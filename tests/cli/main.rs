@@ -29,6 +29,7 @@ mod kv_scales;
 mod limits;
 mod logits;
 mod messy_input;
+mod mistral_and_phi;
 mod output;
 mod parts;
 mod properties;

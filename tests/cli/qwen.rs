@@ -128,6 +128,25 @@ fn a_key_that_sglang_needs_goes_into_the_text_config() {
 }
 
 #[test]
+fn sglang_warns_of_a_draft_layer_that_it_would_misread() {
+    for (family, flags, is_misread) in [
+        ("qwen3_5_moe", "--scheme mxfp4", true),
+        ("qwen3_5_moe", "--scheme mxfp4 --keep-role mtp", false),
+        ("qwen3_5_text", "--scheme fp8-block --keep model.layers.0", true),
+        ("qwen3_5", "--scheme fp8-block --keep model.language_model.layers.0", false),
+    ] {
+        let report = Work::with(&Model::of(family).with_mtp()).convert(&format!("source out {flags}"));
+        assert_eq!(report["engines"][1]["reasons"].to_string().contains("speculative"), is_misread, "{family} {flags}");
+    }
+}
+
+/// Marlin pads the hidden size to a multiple of 256.
+#[test]
+fn sglang_takes_no_native_mxfp4_experts_that_it_would_pad() {
+    Work::with(&Model::of("qwen3_vl_moe")).refuses("--scheme mxfp4-fp8 --engine sglang", &["sglang", "MXFP4 experts"]);
+}
+
+#[test]
 fn each_of_queries_keys_and_values_must_be_whole_blocks_on_a_rank() {
     let mut config = Model::of("qwen3_5_text").config;
     // All of `in_proj_qkv` is 768 rows, which would divide.

@@ -26,6 +26,15 @@ GEMMA3_ROTARY = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 2e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
+# One of the two sequences is longer than the trained length, and one is not.
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1 + pair / 32 for pair in range(48)],
+    "long_factor": [2 + pair / 4 for pair in range(48)],
+}
 GRANITE = {"embedding_multiplier": 9.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5}
 
 # A name, then its family and what differs from that family's tiny model.
@@ -42,6 +51,11 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_5": ("qwen3_5", {"linear_num_value_heads": 6, "tie_word_embeddings": True}),
     "qwen3_5_moe_text": ("qwen3_5_moe_text", {"num_experts_per_tok": 3}),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
+    "mistral": ("mistral", WINDOW),
+    "ministral3": ("ministral3", WINDOW),
+    "mistral3": ("mistral3", {"tie_word_embeddings": True}),
+    "mistral3_small": ("mistral3_small", {}),
+    "phi3": ("phi3", WINDOW | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}),
     "mixtral": ("mixtral", WINDOW),
     "granitemoe": ("granitemoe", GRANITE | {"tie_word_embeddings": True}),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),

@@ -41,6 +41,21 @@ QWEN_ROTARY = {"rope_type": "default", "rope_theta": 1e5, "mrope_interleaved": T
 QWEN3_VL = COMMON | {"rope_parameters": QWEN_ROTARY | {"mrope_section": [24, 20, 20]}}
 QWEN3_5 = COMMON | DELTA_NET | {"rope_parameters": QWEN_ROTARY | {"mrope_section": [6, 5, 5]}}
 QWEN3_5_ROUTED = QWEN3_5 | QWEN_ROUTED | {"shared_expert_intermediate_size": 128}
+MISTRAL = COMMON | {"sliding_window": None}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL3 = COMMON | {"rope_parameters": YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}}
+PIXTRAL = {"model_type": "pixtral", "hidden_size": 64, "image_size": 16, "patch_size": 8}
+# Its config class takes a head to be as wide as the hidden size over their number.
+PHI3 = {key: value for key, value in COMMON.items() if key != "head_dim"} | {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "original_max_position_embeddings": 256,
+}
+
+
+def beside_pixtral(text: dict[str, Any], model_type: str) -> dict[str, Any]:
+    text_config = text | {"model_type": model_type}
+    return {"text_config": text_config, "vision_config": TOWER | PIXTRAL, "tie_word_embeddings": False}
 
 
 def beside_qwen_tower(text: dict[str, Any], deepstack: list[int]) -> dict[str, Any]:
@@ -65,6 +80,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3_5": ("Qwen3_5ForConditionalGeneration", beside_qwen_tower(QWEN3_5, [])),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", QWEN3_5_ROUTED),
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", beside_qwen_tower(QWEN3_5_ROUTED, [])),
+    "mistral": ("MistralForCausalLM", MISTRAL),
+    "ministral3": ("Ministral3ForCausalLM", MINISTRAL3),
+    "mistral3": ("Mistral3ForConditionalGeneration", beside_pixtral(MINISTRAL3, "ministral3")),
+    "mistral3_small": ("Mistral3ForConditionalGeneration", beside_pixtral(MISTRAL, "mistral")),
+    "phi3": ("Phi3ForCausalLM", PHI3),
     # SGLang takes its heads to be as wide as the hidden size over their number.
     "mixtral": ("MixtralForCausalLM", COMMON | ROUTED | {"num_attention_heads": 2, "intermediate_size": 128}),
     "granitemoe": ("GraniteMoeForCausalLM", COMMON | ROUTED | {"head_dim": 64, "intermediate_size": 128}),

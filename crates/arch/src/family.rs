@@ -10,10 +10,14 @@ use crate::tensor::TensorSpec;
 /// Far above any model, and low enough that the list of tensors fits in memory.
 const MAX_EXPERTS_IN_MODEL: usize = 1 << 20;
 
+type TowerTensors = fn(&Architecture, Config, Config) -> Result<Vec<TensorSpec>, Error>;
+
 /// A model family whose every tensor is known.
 pub struct Family {
     /// The config's `model_type`, which is also its name in reports.
     pub model_type: &'static str,
+    /// Set if that type wraps several kinds of text model: the `model_type` of this one's `text_config`.
+    pub(crate) text_model_type: Option<&'static str>,
     /// The class that engines load it with. Their rules are kept under this name.
     pub class: &'static str,
     pub(crate) read_architecture: fn(Config) -> Result<Architecture, Error>,
@@ -38,8 +42,8 @@ pub struct Family {
     pub needs_remote_code: bool,
     /// The class that transformers builds its tokenizer with.
     pub tokenizer: TokenizerChoice,
-    /// The tensors of its vision tower, given `vision_config`, for sizing a model from its config alone.
-    pub tower_tensors: fn(&Architecture, Config) -> Result<Vec<TensorSpec>, Error>,
+    /// The tensors of its vision tower, given the config and its `vision_config`, for sizing a model from its config alone.
+    pub tower_tensors: TowerTensors,
 }
 
 /// How a family's routed experts are published.
@@ -93,6 +97,7 @@ impl Family {
     ) -> Self {
         Self {
             model_type,
+            text_model_type: None,
             class,
             read_architecture,
             forward: ForwardRules::USUAL,
@@ -105,7 +110,7 @@ impl Family {
             declares_draft_layers: |_| true,
             needs_remote_code: false,
             tokenizer: TokenizerChoice::Named(None),
-            tower_tensors: |_, _| Ok(Vec::new()),
+            tower_tensors: |_, _, _| Ok(Vec::new()),
         }
     }
 

@@ -23,7 +23,8 @@ impl FusionGroup {
         marker: Role::QueryLatent,
         modules: &["fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"],
     };
-    pub(crate) const GATE_UP: Self =
+    /// A dense feed-forward's gate and up.
+    pub const GATE_UP: Self =
         Self { roles: &[Role::MlpGate, Role::MlpUp], marker: Role::MlpGate, modules: &["gate_up_proj"] };
     pub(crate) const SHARED_GATE_UP: Self =
         Self { roles: &[Role::SharedGate, Role::SharedUp], marker: Role::SharedGate, modules: &["gate_up_proj"] };

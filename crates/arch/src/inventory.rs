@@ -134,11 +134,9 @@ impl<'a> Inventory<'a> {
         let hidden = self.hidden;
         let within = |leaf: &str| format!("{}.{leaf}", attention.module);
         let queries = attention.heads * attention.head_size;
-        let keys = attention.kv_heads * attention.head_size;
-        let queries_and_gates = if attention.output_gate { 2 * queries } else { queries };
-        self.linear(&within("q_proj"), Role::Query, [queries_and_gates, hidden], attention.input_bias);
-        self.linear(&within("k_proj"), Role::Key, [keys, hidden], attention.input_bias);
-        self.linear(&within("v_proj"), Role::Value, [keys, hidden], attention.input_bias);
+        for (module, role, rows) in attention.input_projections() {
+            self.linear(&within(module), role, [rows, hidden], attention.input_bias);
+        }
         if attention.qk_norm {
             self.norm(&within("q_norm"), Norm::Query, attention.head_size);
             self.norm(&within("k_norm"), Norm::Key, attention.head_size);

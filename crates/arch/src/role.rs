@@ -47,6 +47,7 @@ roles! {
     Query "query" in "attention" split Rows => "The query projection; under latent attention, its second half.",
     Key "key" in "attention" split Rows => "The key projection.",
     Value "value" in "attention" split Rows => "The value projection.",
+    QueryKeyValue "query-key-value" in "attention" split Rows => "All queries, then all keys, then all values.",
     AttentionOutput "attention-output" in "attention" split Columns => "The projection after attention.",
     QueryLatent "query-latent" in "attention" split Whole => "Latent attention's `q_a_proj`.",
     KvLatent "kv-latent" in "attention" split Whole => "Latent attention's `kv_a_proj_with_mqa`.",
@@ -64,6 +65,7 @@ roles! {
     DeltaOutput "delta-output" in "linear-attention" split Columns => "Gated DeltaNet's `out_proj`.",
     MlpGate "mlp-gate" in "mlp" split Rows => "A dense feed-forward's gate.",
     MlpUp "mlp-up" in "mlp" split Rows => "A dense feed-forward's up projection.",
+    MlpGateUp "mlp-gate-up" in "mlp" split Rows => "A dense feed-forward's gate, then its up projection.",
     MlpDown "mlp-down" in "mlp" split Columns => "A dense feed-forward's down projection.",
     Router "router" in "router" => "Chooses the experts.",
     ExpertGate "expert-gate" in "experts" split Rows => "A routed expert's gate.",
@@ -88,6 +90,15 @@ impl Role {
     /// Whether it is one of Gated DeltaNet's tensors that ranks divide by rows, though it is never quantized.
     pub fn is_delta_parameter(self) -> bool {
         matches!(self, Self::DeltaGates | Self::DeltaDecayGate | Self::DeltaState)
+    }
+
+    /// The roles whose rows it holds, if it is stored fused. A recipe's name for any of them selects it.
+    fn parts(self) -> &'static [Self] {
+        match self {
+            Self::QueryKeyValue => &[Self::Query, Self::Key, Self::Value],
+            Self::MlpGateUp => &[Self::MlpGate, Self::MlpUp],
+            _ => &[],
+        }
     }
 
     /// Whether it belongs to a shared expert.
@@ -134,7 +145,9 @@ impl RoleSet {
     /// Whether it selects a tensor.
     pub fn contains(self, role: Role, in_mtp: bool) -> bool {
         match self {
-            Self::Named(name) => name == role.name() || name == role.group(),
+            Self::Named(name) => {
+                name == role.name() || name == role.group() || role.parts().iter().any(|part| part.name() == name)
+            }
             Self::Mtp => in_mtp,
         }
     }

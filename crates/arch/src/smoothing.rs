@@ -57,11 +57,14 @@ impl Visitor for SiteFinder {
         let columns = 0..mixer.output_width();
         match mixer {
             Mixer::Attention(attention) => {
-                self.sites[input].consumers.extend([Role::Query, Role::Key, Role::Value]);
+                self.sites[input].consumers.extend(attention.input_projections().into_iter().map(|(_, role, _)| role));
+                let [queries, keys, _] = attention.input_rows();
+                let (producer, first) =
+                    if attention.is_fused { (Role::QueryKeyValue, queries + keys) } else { (Role::Value, 0) };
                 let size = attention.head_size;
                 let value_head = |column: usize| column / size * attention.kv_heads / attention.heads;
-                let channels = columns.map(|column| value_head(column) * size + column % size);
-                self.add(Producer::Rows(Role::Value), &[Role::AttentionOutput], channels);
+                let channels = columns.map(|column| first + value_head(column) * size + column % size);
+                self.add(Producer::Rows(producer), &[Role::AttentionOutput], channels);
             }
             Mixer::Latent(latent) => {
                 self.latents(latent, input);
@@ -121,6 +124,9 @@ impl SiteFinder {
         consumers.extend(mlp.output_gate.map(|_| Role::SharedWeight));
         match mlp.layout {
             MlpLayout::Gated { up, down, .. } => _ = self.add(Producer::Rows(up.role), &[down.role], 0..mlp.width),
+            MlpLayout::Fused { gate_up, down } => {
+                self.add(Producer::Rows(gate_up.role), &[down.role], mlp.width..2 * mlp.width);
+            }
             // Its activation clamps the up projection and adds one to it, so the output is not linear in those rows.
             MlpLayout::Interleaved { .. } => {}
         }

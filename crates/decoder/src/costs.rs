@@ -106,7 +106,11 @@ fn temporary_values(mixer: &Mixer) -> usize {
     let outputs = mixer.output_width();
     match mixer {
         // The queries, their gates, the heads' outputs and those once gated, and the keys and the values.
-        Mixer::Attention(attention) => 4 * outputs + 2 * attention.kv_heads * attention.head_size,
+        // A fused projection is held whole while its parts are copied out.
+        Mixer::Attention(attention) => {
+            let copies = if attention.is_fused { 2 } else { 1 };
+            4 * outputs + copies * 2 * attention.kv_heads * attention.head_size
+        }
         Mixer::Latent(latent) => {
             let queries_and_keys = 2 * latent.heads * latent.key_size();
             let values_and_outputs = 2 * outputs;

@@ -1,6 +1,6 @@
 //! The little that engine rules need to know about a checkpoint, planned or stored.
 
-use narrowcast_arch::{ExpertStorage, Parameter, Role, Site, Split, TensorSpec};
+use narrowcast_arch::{ExpertStorage, Parameter, Role, RowSegment, Site, Split, TensorSpec};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Convention, KvScaleName, Model};
 
@@ -173,8 +173,8 @@ impl<'a> Outline<'a> {
     }
 
     /// The runs of a tensor's rows that ranks divide one by one, if it has several.
-    pub(crate) fn row_segments(&self, site: Site, role: Role, parameter: Parameter) -> Option<[usize; 3]> {
-        self.model.architecture.as_ref()?.layers.get(site.layer?)?.mixer()?.row_segments(role, parameter)
+    pub(crate) fn row_segments(&self, site: Site, role: Role, parameter: Parameter) -> Option<Vec<RowSegment>> {
+        self.model.architecture.as_ref()?.layers.get(site.layer?)?.row_segments(role, parameter)
     }
 
     /// How ranks divide a tensor, if it is a linear layer's, in the text model or in the tower.

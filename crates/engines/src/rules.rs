@@ -202,6 +202,8 @@ pub(crate) struct ModelClass {
     /// The names under which it finds a module in a config's lists.
     pub names_read: &'static [Renaming],
     pub draft_name: DraftName,
+    /// What its draft model would get wrong.
+    pub draft_finding: fn(&Outline) -> Option<Finding>,
     /// Set if rank files can be written for it.
     pub rank_names: Option<RankNames>,
     /// The config's keys that it follows, beside those that every class does. transformers defines what each means.
@@ -249,6 +251,7 @@ impl ModelClass {
         names_written: &[],
         names_read: &[&[]],
         draft_name: DraftName::AsPublished,
+        draft_finding: |_| None,
         rank_names: None,
         reads_settings: &[],
         applies_rotary_scaling: true,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use narrowcast_arch::Role;
-use narrowcast_weights::Model;
+use narrowcast_weights::{Model, Weight};
 
 use crate::assign::follows_scales_option;
 use crate::{Action, Notes, Recipe, Scheme};
@@ -46,6 +46,13 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
         let kind = model.config().text("model_type").unwrap_or("with no model_type");
         let quantized = planned().filter(|(_, action)| action.format().is_some());
         let names: BTreeSet<_> = quantized.filter_map(|(weight, _)| weight.spec.module().rsplit('.').next()).collect();
+        notes.warnings.extend(unrecognized_share(model, actions).map(|share| {
+            format!(
+                "{:.0}% of the weights STAY UNQUANTIZED, since their names do not show them to be linear layers. \
+                 `narrowcast inspect` lists them under the role `other`",
+                100.0 * share
+            )
+        }));
         notes.assumptions.push(format!("the architecture ({kind}) is not a known one: roles come from names, and shapes were not checked against the config"));
         if !names.is_empty() {
             notes.assumptions.extend([
@@ -54,6 +61,15 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
             ]);
         }
     }
+}
+
+/// The share of the values that no role was guessed for, if that is large and anything is quantized at all.
+fn unrecognized_share(model: &Model, actions: &[Action]) -> Option<f64> {
+    const LARGE_SHARE: f64 = 0.1;
+    let values = |weight: &Weight| weight.values() as f64;
+    let unrecognized: f64 = model.weights.iter().filter(|weight| weight.spec.role == Role::Other).map(values).sum();
+    let share = unrecognized / model.weights.iter().map(values).sum::<f64>();
+    (share > LARGE_SHARE && actions.iter().any(|action| action.format().is_some())).then_some(share)
 }
 
 /// What a trainer left in the source, and the output does not have.

@@ -33,7 +33,7 @@ impl<'a> Model<'a> {
         let mut specs = architecture.tensors();
         specs.retain(|spec| !spec.optional || spec.site.draft);
         if let Some(tower) = config.section("vision_config") {
-            specs.extend((family.tower_tensors)(&architecture, tower).map_err(fault)?);
+            specs.extend((family.tower_tensors)(&architecture, config, tower).map_err(fault)?);
         }
         let values_of = |spec: &TensorSpec| spec.shape.iter().map(|&side| side as u128).product::<u128>();
         if specs.iter().map(values_of).sum::<u128>() > MAX_VALUES {

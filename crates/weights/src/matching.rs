@@ -69,6 +69,19 @@ fn reason_to_drop(name: &str, is_known_family: bool) -> Option<&'static str> {
     }
 }
 
+/// ZeRO-3 leaves empty tensors where it has not gathered them, and FSDP leaves flat ones.
+fn is_ungathered(name: &str, shape: &[usize], should_be_matrix: bool) -> bool {
+    let is_empty = name.ends_with(".weight") && shape.contains(&0);
+    is_empty || (should_be_matrix && shape.len() < 2) || name.ends_with("flat_param")
+}
+
+fn ungathered(shape: &[usize]) -> String {
+    format!(
+        "has shape {shape:?}, as when sharded training is saved without gathering its weights. Save the model again with \
+         ZeRO-3's stage3_gather_16bit_weights_on_model_save, or with FSDP's full state dict"
+    )
+}
+
 /// The tensors that have no role yet.
 struct Unmatched<'a> {
     checkpoint: &'a Checkpoint<'a>,
@@ -122,6 +135,9 @@ impl<'a> Unmatched<'a> {
                 return Err(Error::config(self.checkpoint, problem));
             };
             let stored = &self.checkpoint.tensors[paired.source];
+            if is_ungathered(&spec.name, &paired.shape, spec.is_matrix()) {
+                return Err(self.fault(&paired, ungathered(&paired.shape)));
+            }
             if paired.shape != spec.shape {
                 let each = if stored.shape.len() > spec.shape.len() { " for each expert" } else { "" };
                 let problem = format!(
@@ -167,6 +183,11 @@ impl<'a> Unmatched<'a> {
         let mut weights = Vec::new();
         for (name, paired) in &self.by_name {
             let (role, site) = guess_role(name, layers);
+            let is_of_matrix =
+                name.ends_with(".weight") && (role.split().is_some() || matches!(role, Role::Embedding | Role::Head));
+            if is_ungathered(name, &paired.shape, is_of_matrix) {
+                return Err(self.fault(paired, ungathered(&paired.shape)));
+            }
             if paired.format.is_some() && paired.shape.len() != 2 {
                 return Err(self.fault(paired, "is a quantized stack whose layout is not known for this architecture"));
             }

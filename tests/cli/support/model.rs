@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{read_json, repository};
 
-pub const FAMILIES: [&str; 19] = [
+pub const FAMILIES: [&str; 24] = [
     "llama",
     "qwen2",
     "qwen3",
@@ -23,6 +23,11 @@ pub const FAMILIES: [&str; 19] = [
     "qwen3_5",
     "qwen3_5_moe_text",
     "qwen3_5_moe",
+    "mistral",
+    "ministral3",
+    "mistral3",
+    "mistral3_small",
+    "phi3",
     "mixtral",
     "granitemoe",
     "deepseek_v3",

@@ -10,8 +10,9 @@ SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
 MIXTURES += ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe"]
 QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
+RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3"]
 CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES]
-CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5")]
+CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3")]
 
 
 @pytest.mark.parametrize(("family", "ranks"), CASES)
@@ -30,7 +31,7 @@ def test_what_is_said_to_load_does_and_the_rest_raises(probe, output, engine, fa
                 probe(engine).ask("load", command=f"{PROGRAMS[engine]} {folder}")
 
 
-@pytest.mark.parametrize("family", QWEN_FAMILIES)
+@pytest.mark.parametrize("family", RENAMED_OR_FUSED)
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_kept_layers_and_mixed_formats_are_found_under_the_engines_names(tmp_path, probe, output, engine, family):
     rules = tmp_path / "rules.toml"
@@ -74,7 +75,7 @@ def test_experts_in_either_layout(probe, output, engine, family):
     assert not any(wrong.values()), wrong
 
 
-@pytest.mark.parametrize("family", QWEN_FAMILIES)
+@pytest.mark.parametrize("family", [*RENAMED_OR_FUSED, "mistral", "ministral3"])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, output, engine, family):
     ids = tmp_path / "ids.jsonl"

@@ -62,6 +62,13 @@ QWEN_AXES: dict[str, Changes] = COMMON | {
     "rope_scaling": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
 }
 QWEN3_5: dict[str, Changes] = QWEN_AXES | BIAS | GELU | {"linear_conv_kernel_dim": {"linear_conv_kernel_dim": 3}}
+WINDOW: dict[str, Changes] = {"sliding_window": {"sliding_window": 16}}
+MINISTRAL3: dict[str, Changes] = (
+    {"rms_norm_eps": COMMON["rms_norm_eps"], "rope_theta": QWEN_AXES["rope_theta"]} | HEAD | GELU | WINDOW
+)
+LONG_ROPE: Changes = {"original_max_position_embeddings": 64} | rotary(
+    rope_type="longrope", short_factor=[2.0] * 64, long_factor=[4.0] * 64, original_max_position_embeddings=64
+)
 GRANITE_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 # What the variations start from, where the tiny config would hide one of them.
@@ -97,6 +104,14 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5 | TOP_K,
     "qwen3_5_moe": QWEN3_5 | TOP_K,
+    "mistral": COMMON | HEAD | GELU | WINDOW,
+    "ministral3": MINISTRAL3,
+    "mistral3": MINISTRAL3,
+    "mistral3_small": COMMON | HEAD | GELU | WINDOW,
+    "phi3": {key: COMMON[key] for key in ("rms_norm_eps", "rope_theta")}
+    | GELU
+    | WINDOW
+    | {"partial_rotary_factor": rotary(partial_rotary_factor=0.5), "longrope": LONG_ROPE},
     "mixtral": COMMON | HEAD | GELU | TOP_K | {"sliding_window": {"sliding_window": 16}},
     "granitemoe": COMMON | BIAS | HEAD | GELU | TOP_K | {key: {key: 0.5} for key in GRANITE_MULTIPLIERS},
     "deepseek_v3": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"rope_interleave": {"rope_interleave": False}},

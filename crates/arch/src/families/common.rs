@@ -10,6 +10,22 @@ const MAX_LAYERS: usize = 4096;
 const MODULES: OuterModules =
     OuterModules { embedding: "model.embed_tokens", final_norm: "model.norm", head: "lm_head" };
 
+/// Where most multimodal checkpoints have their text model.
+pub(super) const TEXT_FIRST: OuterModules = OuterModules {
+    embedding: "language_model.model.embed_tokens",
+    final_norm: "language_model.model.norm",
+    head: "language_model.lm_head",
+};
+
+/// From transformers' names in memory to those that go with [`TEXT_FIRST`].
+pub(super) fn text_first_name(name: &str) -> String {
+    match name.strip_prefix("model.") {
+        Some(inner) => inner.replacen("language_model.", "language_model.model.", 1),
+        None if name.starts_with("lm_head.") => format!("language_model.{name}"),
+        None => name.to_owned(),
+    }
+}
+
 pub(super) fn layer_count(config: Config) -> Result<usize, Error> {
     limited_layers("num_hidden_layers", config.size("num_hidden_layers")?)
 }
@@ -89,6 +105,7 @@ pub(super) fn attention(config: Config, default_head_size: Option<usize>) -> Res
         qk_norm: false,
         output_gate: false,
         sinks: false,
+        is_fused: false,
     })
 }
 

@@ -3,8 +3,9 @@
 //! Loaders disagree on its soft caps, apart from the text model's on the logits. The others are left unread here, which
 //! refuses them.
 
+use super::common;
 use super::gemma2::{self, Generation};
-use crate::architecture::{Architecture, OuterModules};
+use crate::architecture::Architecture;
 use crate::config::{Config, Error};
 use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
@@ -39,11 +40,7 @@ const GENERATION: Generation = Generation { default_vocab: 262_208, qk_norm: tru
 
 fn multimodal_architecture(config: Config) -> Result<Architecture, Error> {
     let mut model = gemma2::architecture(config, Generation { root: "language_model.", ..GENERATION })?;
-    model.modules = OuterModules {
-        embedding: "language_model.model.embed_tokens",
-        final_norm: "language_model.model.norm",
-        head: "language_model.lm_head",
-    };
+    model.modules = common::TEXT_FIRST;
     model.vision_tower = config.section("vision_config").map(siglip::read).transpose()?;
     Ok(model)
 }
@@ -58,11 +55,7 @@ fn read_scales_and_logit_cap(
 }
 
 fn published_name(name: &str) -> String {
-    let name = match name.strip_prefix("model.") {
-        Some(inner) => inner.replacen("language_model.", "language_model.model.", 1),
-        None if name.starts_with("lm_head.") => format!("language_model.{name}"),
-        None => name.to_owned(),
-    };
+    let name = common::text_first_name(name);
     match name.strip_prefix("vision_tower.") {
         Some(inner) if !inner.starts_with("vision_model.") => format!("vision_tower.vision_model.{inner}"),
         _ => name,

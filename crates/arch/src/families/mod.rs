@@ -9,7 +9,9 @@ mod gpt_oss;
 mod granite_moe;
 pub(crate) mod kimi_k2;
 mod llama;
+mod mistral;
 mod mixtral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
@@ -37,7 +39,12 @@ impl Family {
         qwen3_5::DENSE,
         qwen3_5::MIXTURE_TEXT_ONLY,
         qwen3_5::MIXTURE,
+        mistral::MISTRAL,
+        mistral::MINISTRAL3,
+        mistral::MISTRAL_WITH_TOWER,
+        mistral::MINISTRAL3_WITH_TOWER,
         mixtral::FAMILY,
+        phi3::FAMILY,
         granite_moe::FAMILY,
         deepseek_v3::FAMILY,
         deepseek_v32::FAMILY,
@@ -48,7 +55,7 @@ impl Family {
         gpt_oss::FAMILY,
     ];
 
-    /// The family that has this `model_type`.
+    /// The first family that has this `model_type`.
     pub fn named(model_type: &str) -> Option<&'static Self> {
         Self::ALL.iter().find(|family| family.model_type == model_type)
     }
@@ -57,7 +64,11 @@ impl Family {
     pub fn of(config: Config) -> Result<Option<&'static Self>, Error> {
         contradictions::check(config)?;
         let class = config.get("architectures").and_then(|list| list.get(0)).and_then(Value::as_str);
-        let family = config.text("model_type").and_then(Self::named);
+        let text_model_type = config.section("text_config").and_then(|text_config| text_config.text("model_type"));
+        let family = Self::ALL.iter().find(|family| {
+            config.text("model_type") == Some(family.model_type)
+                && family.text_model_type.zip(text_model_type).is_none_or(|(own, stated)| own == stated)
+        });
         // Another class on a known `model_type`, such as a classifier, has other tensors and another loader.
         Ok(family.filter(|family| class.is_none_or(|class| class == family.class)))
     }

@@ -17,9 +17,9 @@ const SHAPE_KEYS: &str = "model_type architectures vocab_size hidden_size interm
     num_nextn_predict_layers num_mtp_layers mtp_num_hidden_layers quantization_config compression_config";
 /// Keys for training, generation or bookkeeping, and those that published configs carry to no effect.
 const INERT_KEYS: &str = "auto_map dtype torch_dtype transformers_version use_cache cache_implementation \
-    initializer_range pretraining_tp ep_size attention_dropout router_jitter_noise router_aux_loss_coef \
+    initializer_range pretraining_tp ep_size attention_dropout embd_pdrop resid_pdrop router_jitter_noise router_aux_loss_coef \
     aux_loss_alpha seq_aux output_router_logits output_attentions output_hidden_states return_dict \
-    max_position_embeddings initial_context_length max_window_layers sliding_window_size attn_implementation \
+    max_position_embeddings original_max_position_embeddings initial_context_length max_window_layers sliding_window_size attn_implementation \
     experts_implementation use_flash_attention use_flash_attention_2 use_flash_attn chunk_size_feed_forward \
     is_llama_config transformers.js_config transformers_weights";
 /// A key with one of these among its words sets the forward pass in some model.

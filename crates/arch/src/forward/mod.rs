@@ -4,6 +4,7 @@
 //! A family states its `rules`, which read a config into `settings`. `fields` sees that no key which matters goes unread.
 
 pub(crate) mod fields;
+mod long_rope;
 pub(crate) mod rotary;
 pub(crate) mod routing;
 pub(crate) mod rules;

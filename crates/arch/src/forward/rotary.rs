@@ -6,10 +6,10 @@ use std::f64::consts::TAU;
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
+use super::long_rope;
 use crate::config::{Config, Error};
 use crate::layer::mixer::LatentAttention;
 
-const KINDS: [&str; 4] = ["default", "linear", "llama3", "yarn"];
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 const TRAINED_LENGTH: &str = "original_max_position_embeddings";
 const MISSING: &str = "is missing from the rotary scaling";
@@ -23,6 +23,34 @@ pub struct Rotary {
     pub magnitude: f32,
     /// Whether pair `j` is elements `2j` and `2j + 1`, rather than `j` and `j + pairs`.
     pub interleaved: bool,
+    /// Set if a sequence of more than so many tokens has other frequencies, at all its positions.
+    pub long: Option<(usize, Vec<f32>)>,
+    /// Set if queries grow with their position.
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Llama 4's temperature of attention, which Ministral 3 has too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    /// What multiplies the logarithm.
+    pub strength: f64,
+    /// It takes a step after so many positions.
+    pub period: usize,
+}
+
+impl QueryGrowth {
+    /// What multiplies the query at a position.
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.strength as f32 * ((position / self.period) as f32).ln_1p()
+    }
+}
+
+impl Rotary {
+    /// Those of a sequence of so many tokens.
+    pub fn frequencies_for(&self, tokens: usize) -> &[f32] {
+        let long = self.long.as_ref().filter(|(trained_length, _)| tokens > *trained_length);
+        long.map_or(&self.frequencies, |(_, frequencies)| frequencies)
+    }
 }
 
 /// A family's defaults.
@@ -37,6 +65,10 @@ pub(crate) struct RotaryRules {
     pub interleaved: fn(&Fields) -> Result<bool, Error>,
     /// Whether its pairs are shared out among time, height and width. For text those three positions are equal.
     pub has_position_axes: bool,
+    /// The scalings that its config may name.
+    pub kinds: &'static [&'static str],
+    /// Whether it reads `llama_4_scaling_beta`.
+    pub has_query_growth: bool,
 }
 
 /// The part of a head that turns.
@@ -56,6 +88,8 @@ impl RotaryRules {
         default_scaling: || Value::Null,
         interleaved: |_| Ok(false),
         has_position_axes: false,
+        kinds: &["default", "linear", "llama3", "yarn"],
+        has_query_growth: false,
     };
 
     /// Counts the rotary settings as read, for a model in which nothing turns.
@@ -97,14 +131,17 @@ impl RotaryRules {
         let own = &section.unwrap_or_else(|| Fields::new(Config(&unscaled)));
         let theta = own.positive("rope_theta")?.unwrap_or(theta);
         let width = self.width(top, own, part)?;
-        let frequency = |pair: usize| (theta as f32).powf((2 * pair) as f32 / width as f32).recip();
+        let period = |pair: usize| (theta as f32).powf((2 * pair) as f32 / width as f32);
         let mut rotary = Rotary {
-            frequencies: (0..width / 2).map(frequency).collect(),
+            frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(),
             magnitude: 1.0,
             interleaved: (self.interleaved)(top)?,
+            long: None,
+            query_growth: if self.has_query_growth { read_query_growth(top, own)? } else { None },
         };
         let mut score_factor = 1.0;
-        match own.word("rope_type", &KINDS)?.or(own.word("type", &KINDS)?) {
+        match own.word("rope_type", self.kinds)?.or(own.word("type", self.kinds)?) {
+            Some("longrope" | "su") => long_rope::scale(&mut rotary, top, own, period)?,
             Some("linear") => stretch(&mut rotary, required(own, "factor")?, |_, _| 1.0),
             Some("llama3") => scale_by_wavelength(&mut rotary, top, own)?,
             Some("yarn") => {
@@ -145,7 +182,15 @@ fn required(section: &Fields, key: &'static str) -> Result<f64, Error> {
     section.positive(key)?.ok_or_else(|| Error::new(key, MISSING))
 }
 
-fn trained_length(top: &Fields, own: &Fields) -> Result<f64, Error> {
+fn read_query_growth(top: &Fields, own: &Fields) -> Result<Option<QueryGrowth>, Error> {
+    // transformers' default section repeats the first. The second is vLLM's spelling of this setting.
+    own.ignore(&["max_position_embeddings"]);
+    top.ignore(&["llama_4_scaling"]);
+    let Some(strength) = own.nonzero("llama_4_scaling_beta")? else { return Ok(None) };
+    Ok(Some(QueryGrowth { strength, period: (trained_length(top, own)? as usize).max(1) }))
+}
+
+pub(super) fn trained_length(top: &Fields, own: &Fields) -> Result<f64, Error> {
     let stated = top.positive(TRAINED_LENGTH)?.or(own.positive(TRAINED_LENGTH)?);
     stated.or(top.positive("max_position_embeddings")?).ok_or_else(|| Error::new(TRAINED_LENGTH, MISSING))
 }

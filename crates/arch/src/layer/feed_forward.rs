@@ -29,6 +29,13 @@ pub enum MlpLayout {
         /// The projection onto the stream.
         down: Projection,
     },
+    /// The same, with the gate's rows and then those of the up projection in one matrix.
+    Fused {
+        /// That matrix.
+        gate_up: Projection,
+        /// The projection onto the stream.
+        down: Projection,
+    },
     /// Gate and up on alternate rows of one matrix.
     Interleaved {
         /// That matrix.
@@ -95,14 +102,16 @@ impl Mlp {
     pub fn input_projections(&self) -> Vec<(Projection, usize)> {
         match self.layout {
             MlpLayout::Gated { gate, up, .. } => vec![(gate, self.width), (up, self.width)],
-            MlpLayout::Interleaved { gate_up, .. } => vec![(gate_up, 2 * self.width)],
+            MlpLayout::Fused { gate_up, .. } | MlpLayout::Interleaved { gate_up, .. } => {
+                vec![(gate_up, 2 * self.width)]
+            }
         }
     }
 
     /// Its projection onto the stream.
     pub fn down(&self) -> Projection {
         match self.layout {
-            MlpLayout::Gated { down, .. } | MlpLayout::Interleaved { down, .. } => down,
+            MlpLayout::Gated { down, .. } | MlpLayout::Fused { down, .. } | MlpLayout::Interleaved { down, .. } => down,
         }
     }
 

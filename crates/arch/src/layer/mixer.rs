@@ -1,7 +1,6 @@
 //! The blocks that mix tokens. Each ends in a projection onto the residual stream.
 
 use crate::role::Role;
-use crate::tensor::Parameter;
 
 /// A block that mixes the tokens of a sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +34,8 @@ pub struct Attention {
     pub output_gate: bool,
     /// Whether each head has one extra logit, which takes weight and has no value.
     pub sinks: bool,
+    /// Whether the query, key and value projections are stored as one matrix.
+    pub is_fused: bool,
 }
 
 /// Multi-head latent attention.
@@ -120,20 +121,30 @@ impl Mixer {
         }
     }
 
-    /// If the rows of its tensor of this role are several runs that ranks divide one by one, their lengths.
-    pub fn row_segments(&self, role: Role, parameter: Parameter) -> Option<[usize; 3]> {
-        let Self::DeltaNet(delta) = self else { return None };
-        let is_convolution = role == Role::DeltaState && parameter == Parameter::Weight;
-        let feeds_it_alone = role == Role::DeltaInput && delta.projections == DeltaProjections::Separate;
-        let keys = delta.key_heads * delta.key_size;
-        (is_convolution || feeds_it_alone).then_some([keys, keys, delta.value_heads * delta.value_size])
-    }
-
     /// Its indexer, if it is sparse attention.
     pub fn indexer(&self) -> Option<Indexer> {
         match self {
             Self::Latent(latent) => latent.indexer,
             Self::Attention(_) | Self::DeltaNet(_) => None,
+        }
+    }
+}
+
+impl Attention {
+    /// The rows of its query, key and value projections.
+    pub fn input_rows(&self) -> [usize; 3] {
+        let queries = self.heads * self.head_size;
+        let keys = self.kv_heads * self.head_size;
+        [if self.output_gate { 2 * queries } else { queries }, keys, keys]
+    }
+
+    /// The matrices that read its input, each with its module, its role and its number of rows.
+    pub(crate) fn input_projections(&self) -> Vec<(&'static str, Role, usize)> {
+        let [queries, keys, values] = self.input_rows();
+        if self.is_fused {
+            vec![("qkv_proj", Role::QueryKeyValue, queries + keys + values)]
+        } else {
+            vec![("q_proj", Role::Query, queries), ("k_proj", Role::Key, keys), ("v_proj", Role::Value, values)]
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod feed_forward;
 pub(crate) mod mixer;
+pub(crate) mod segments;
 
 use self::feed_forward::{Experts, Mlp};
 use self::mixer::Mixer;

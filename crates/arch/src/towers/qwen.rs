@@ -22,7 +22,7 @@ pub(crate) fn read(tower: Config) -> Result<VisionTower, Error> {
     })
 }
 
-pub(crate) fn tensors(model: &Architecture, tower: Config) -> Result<Vec<TensorSpec>, Error> {
+pub(crate) fn tensors(model: &Architecture, _: Config, tower: Config) -> Result<Vec<TensorSpec>, Error> {
     let mlp_width = read(tower)?.mlp_width;
     let hidden = tower.size_or("hidden_size", 1152)?;
     let side = |key, default| tower.size_or(key, default).map(|side| side.min(MAX_PATCH_SIDE));

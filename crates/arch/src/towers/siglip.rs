@@ -24,7 +24,7 @@ pub(crate) fn read(tower: Config) -> Result<VisionTower, Error> {
     })
 }
 
-pub(crate) fn tensors(model: &Architecture, tower: Config) -> Result<Vec<TensorSpec>, Error> {
+pub(crate) fn tensors(model: &Architecture, _: Config, tower: Config) -> Result<Vec<TensorSpec>, Error> {
     let mlp_width = read(tower)?.mlp_width;
     let hidden = tower.size_or("hidden_size", 768)?;
     let patch = tower.size_or("patch_size", 16)?.min(MAX_PATCH_SIDE);

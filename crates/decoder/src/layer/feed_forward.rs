@@ -7,6 +7,8 @@ use super::project::TokenGroup;
 use super::runner::LayerRunner;
 use crate::Error;
 
+const FITTING_ACTIVATION: &str = "a family's activation is one that fits its layout";
+
 /// Some experts, with the tokens that visit each.
 #[derive(Default)]
 pub(super) struct Visits {
@@ -23,18 +25,22 @@ impl<B: Backend> LayerRunner<'_, B> {
     /// A feed-forward for each group, from its normalized input up to its down projection.
     pub fn activate(&self, mlp: &Mlp, input: View<B>, groups: &[TokenGroup]) -> Result<Matrix<B>, Error> {
         let project = |projection: Projection| self.project_groups(projection.role, input, groups);
-        let gated = |kind, gate, up| Ok(self.backend.gate(kind, project(gate)?.view(), project(up)?.view())?);
-        match (mlp.layout, self.settings.activation) {
-            (MlpLayout::Gated { gate, up, .. }, Activation::Silu) => gated(Gate::Silu, gate, up),
-            (MlpLayout::Gated { gate, up, .. }, Activation::GeluTanh) => gated(Gate::GeluTanh, gate, up),
-            (MlpLayout::Interleaved { gate_up, .. }, Activation::ClampedSwiglu { alpha, limit }) => {
-                Ok(self.backend.clamped_gate(project(gate_up)?.view(), alpha, limit)?)
+        let kind = match self.settings.activation {
+            Activation::Silu => Gate::Silu,
+            Activation::GeluTanh => Gate::GeluTanh,
+            Activation::ClampedSwiglu { alpha, limit } => {
+                let MlpLayout::Interleaved { gate_up, .. } = mlp.layout else { unreachable!("{FITTING_ACTIVATION}") };
+                return Ok(self.backend.clamped_gate(project(gate_up)?.view(), alpha, limit)?);
             }
-            (MlpLayout::Gated { .. }, Activation::ClampedSwiglu { .. })
-            | (MlpLayout::Interleaved { .. }, Activation::Silu | Activation::GeluTanh) => {
-                unreachable!("a family's activation is one that fits its layout")
+        };
+        Ok(match mlp.layout {
+            MlpLayout::Gated { gate, up, .. } => self.backend.gate(kind, project(gate)?.view(), project(up)?.view())?,
+            MlpLayout::Fused { gate_up, .. } => {
+                let both = project(gate_up)?;
+                self.backend.gate(kind, both.view().columns(0, mlp.width), both.view().columns(mlp.width, mlp.width))?
             }
-        }
+            MlpLayout::Interleaved { .. } => unreachable!("{FITTING_ACTIVATION}"),
+        })
     }
 
     /// For each token, the logit of the weight on a feed-forward's output, if it has such a gate.

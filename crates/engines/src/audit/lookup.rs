@@ -74,10 +74,12 @@ impl LayerNames {
         let mut own: Vec<_> = renamings.iter().map(|renaming| renamed(module, renaming)).collect();
         own.dedup();
 
-        // A tower's layers all have one role, so only their names tell its attention.
-        let is_tower_attention = weight.spec.role == Role::Vision
-            && ["q_proj", "k_proj", "v_proj"].iter().any(|leaf| module.ends_with(leaf));
-        let group = if is_tower_attention { Some(&FusionGroup::QKV) } else { model.fusion_group(weight.spec.role) };
+        // A tower's layers all have one role, so only their names tell which are fused.
+        let group = match (weight.spec.role, module.rsplit('.').next()) {
+            (Role::Vision, Some("q_proj" | "k_proj" | "v_proj")) => Some(&FusionGroup::QKV),
+            (Role::Vision, Some("gate_proj" | "up_proj")) => Some(&FusionGroup::GATE_UP),
+            (role, _) => model.fusion_group(role),
+        };
         let fused = match group {
             Some(group) if engine.is_server() => own.iter().flat_map(|name| group.fused_names(name)).collect(),
             _ => Vec::new(),

@@ -1,5 +1,6 @@
 //! What several engines' modules say alike.
 
+use narrowcast_arch::QueryGrowth;
 use narrowcast_codec::{Format, Group};
 use narrowcast_weights::Model;
 
@@ -16,6 +17,15 @@ pub(crate) const GEMMA3_MULTIMODAL_NAMES: &[Renaming] = &[
     &[("language_model.model.", "model.language_model."), ("vision_tower.", "model.vision_tower.")],
     &[("vision_tower.vision_model.", "model.vision_tower.")],
     &[("vision_tower.vision_model.", "vision_tower.")],
+];
+
+/// Likewise for Mistral 3.
+pub(crate) const MISTRAL3_NAMES: &[Renaming] = &[&[], MISTRAL3_IN_MEMORY];
+pub(crate) const MISTRAL3_IN_MEMORY: Renaming = &[
+    ("language_model.model.", "model.language_model."),
+    ("language_model.lm_head", "lm_head"),
+    ("vision_tower.", "model.vision_tower."),
+    ("multi_modal_projector.", "model.multi_modal_projector."),
 ];
 
 // Settings that several classes read, for their `reads_settings`.
@@ -66,6 +76,12 @@ pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<Need
     let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")].into_iter();
     let missing = keys.filter(|(key, _)| model.config().get(key).is_none());
     missing.map(|(key, value)| NeededKey { key, value: value.into(), without_it }).collect()
+}
+
+/// How Ministral 3's queries grow with their position, if they do.
+pub(crate) fn query_growth(model: &Model) -> Option<QueryGrowth> {
+    let (settings, _) = model.family?.forward_settings(model.architecture.as_ref()?, model.config()).ok()?;
+    settings.attention.into_iter().flatten().next()?.rotary.query_growth
 }
 
 /// Both servers turn every stack of Qwen3-VL's, whatever its shape.

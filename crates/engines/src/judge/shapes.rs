@@ -1,6 +1,6 @@
 //! Whether heads, widths and groups divide as a server needs, on a number of ranks.
 
-use narrowcast_arch::{Mixer, Parameter, Role, Split};
+use narrowcast_arch::{Mixer, Parameter, Role, RowSegment, Split};
 use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::Convention;
 
@@ -111,16 +111,18 @@ fn linear_finding(server: &dyn Server, case: Case, linear: &Linear, is_expert: b
         Split::Rows | Split::Columns => ranks,
     };
     let (side, unit) = if split == Split::Columns { (columns, "columns") } else { (rows, "rows") };
-    if !side.is_multiple_of(ways) {
-        return Some(Finding::new(Refused, format!("the {side} {unit} of {module} do not divide among {ways} ranks")));
+    let segments = outline.row_segments(linear.site, role, Parameter::Weight).unwrap_or(vec![RowSegment::new(side)]);
+    if let Some(odd) = segments.iter().find(|segment| !segment.rows.is_multiple_of(segment.ways(ways))) {
+        let reason = format!("the {} {unit} of {module} do not divide among {ways} ranks", odd.rows);
+        return Some(Finding::new(Refused, reason));
     }
 
     let [row_step, column_step] = format?.slice_steps();
     let step = if split == Split::Columns { column_step } else { row_step };
-    let segments = outline.row_segments(linear.site, role, Parameter::Weight).map_or(vec![side], Vec::from);
-    let slice = segments.into_iter().map(|segment| segment / ways).find(|slice| !slice.is_multiple_of(step))?;
+    let mut slices = segments.iter().map(|segment| segment.rows / segment.ways(ways)).enumerate();
+    let (index, slice) = slices.find(|(_, slice)| !slice.is_multiple_of(step))?;
     let reason = format!("{module} puts {slice} {unit} on a rank, which is not whole blocks of {step}");
-    if precedes_a_fused_part(outline, linear) {
+    if index + 1 < segments.len() || precedes_a_fused_part(outline, linear) {
         Some(Finding::new(server.misaligned_fusion(outline.convention), reason))
     } else {
         // A matrix that is not cut may end in a partial block.
@@ -141,6 +143,15 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
         return Some(Finding::new(Refused, format!("an expert's width of {width} does not divide among {ways} ranks")));
     }
     let slice = width / ways;
+    let kernel = server.kernel(case, LayerKind { format: down.format?, is_routed: true });
+    let [_, padded_hidden] = kernel.map_or([slice, down.rows], |kernel| kernel.padded(slice, down.rows));
+    if outline.convention == Convention::NativeFp8WithMxfp4Experts && padded_hidden != down.rows {
+        let reason = format!(
+            "it pads these experts' hidden size of {} to {padded_hidden}, and cannot load them into that",
+            down.rows
+        );
+        return Some(Finding::new(Refused, reason));
+    }
     let [_, group_step] = down.format?.slice_steps();
     let step = match outline.convention {
         // These are dealt out in whole groups, with the last rank short.
@@ -157,7 +168,6 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
         return Some(Finding::new(Refused, cut));
     }
     // A kernel that pads the slice keeps whole blocks, and has a finding of its own.
-    let kernel = server.kernel(case, LayerKind { format: down.format?, is_routed: true });
     let is_padded = kernel.is_ok_and(|kernel| matches!(kernel.slices, SliceRule::PaddedTo(_)));
     let reason = format!("{cut}: it falls back to finer blocks and slower kernels, which expert parallelism avoids");
     (!is_padded).then(|| Finding::new(Caveat, reason))

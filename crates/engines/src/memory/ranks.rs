@@ -125,6 +125,10 @@ impl<'a> RankWeights<'a> {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
                 [rows.div_ceil(ways.min(kv_heads)), columns]
             }
+            (Role::QueryKeyValue, _) => {
+                let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter).unwrap_or_default();
+                [segments.iter().map(|segment| segment.rows.div_ceil(segment.ways(ways))).sum(), columns]
+            }
             (role, _) if role.is_delta_parameter() => [rows.div_ceil(ways), columns],
             (Role::Sinks, _) | (_, Some(Split::Rows)) => [rows.div_ceil(ways), columns],
             (_, Some(Split::Columns)) => [rows, columns.div_ceil(ways)],

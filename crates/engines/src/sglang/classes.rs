@@ -5,10 +5,11 @@ use narrowcast_codec::Format;
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
 
+use super::drafts;
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN3_5,
-    QWEN3_NEXT, missing_renormalization_key, missing_router_keys, wants_transposed_stacks,
+    QWEN3_NEXT, missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
 };
 use crate::outline::{Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
@@ -40,6 +41,15 @@ const DEEPSEEK: ModelClass = ModelClass {
     ..LARGE_MIXTURE
 };
 
+/// Several classes are this one under another name, and so have no sliding window.
+const LLAMA: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
+    convention_finding: drops_native_scales,
+    takes_any_scale_inv: true,
+    ..USUAL
+};
+const PIXTRAL_OUTPUT: &[Renaming] = &[&[(".attention.o_proj", ".attention.proj")]];
+
 const GEMMA: ModelClass = ModelClass {
     head: HeadRule::SkipsHead("its Gemma loaders skip lm_head, and this model has one of its own"),
     needs_bf16: true,
@@ -59,6 +69,7 @@ const QWEN3_5_DENSE: ModelClass = ModelClass {
     reads_settings: &[EPSILON, HEAD_SIZE, QWEN3_NEXT, QWEN3_5],
     config_finding: irregular_layer_types,
     needed_keys: qwen3_5_keys,
+    draft_finding: drafts::of_qwen3_5,
     quantizes_tower: false,
     ..USUAL
 };
@@ -66,19 +77,24 @@ const QWEN3_5_MIXTURE: ModelClass = ModelClass {
     reads_settings: QWEN3_5_DENSE.reads_settings,
     config_finding: irregular_layer_types,
     needed_keys: qwen3_5_keys,
+    draft_finding: drafts::of_qwen3_5,
     quantizes_tower: false,
     stack_problem: qwen3_5_stack_problem,
     ..LARGE_MIXTURE
 };
 
 pub(super) const CLASSES: &[ModelClass] = &[
+    ModelClass { name: "LlamaForCausalLM", ..LLAMA },
+    ModelClass { name: "MistralForCausalLM", ..LLAMA },
+    ModelClass { name: "Ministral3ForCausalLM", needed_keys: query_growth_key, ..LLAMA },
     ModelClass {
-        name: "LlamaForCausalLM",
-        reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
-        convention_finding: drops_native_scales,
-        takes_any_scale_inv: true,
-        ..USUAL
+        name: "Mistral3ForConditionalGeneration",
+        needed_keys: query_growth_key,
+        names_written: PIXTRAL_OUTPUT,
+        names_read: PIXTRAL_OUTPUT,
+        ..LLAMA
     },
+    ModelClass { name: "Phi3ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE, &["partial_rotary_factor"]], ..LLAMA },
     ModelClass { name: "Qwen2ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE], reads_kv_scales: &[Kernel], ..USUAL },
     ModelClass {
         name: "Qwen3ForCausalLM",
@@ -105,6 +121,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         convention_finding: cannot_find_packed_experts,
         fuses_shared_expert: |_| true,
         draft_name: DraftName::FirstLayer,
+        draft_finding: drafts::of_qwen3_next,
         needed_keys: |model| {
             attention_interval_key(model)
                 .into_iter()
@@ -300,6 +317,15 @@ fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
 pub(super) fn lost_prefix(model: &Model) -> Option<&'static str> {
     let class = model.config().get("architectures")?.get(0)?.as_str()?;
     class.starts_with("Qwen3VL").then_some("model.language_model.")
+}
+
+/// It takes the period of the queries' growth from outside the rotary settings, and has a default of its own.
+fn query_growth_key(model: &Model) -> Vec<NeededKey> {
+    const DEFAULT_PERIOD: usize = 16_384;
+    let key = "original_max_position_embeddings";
+    let is_missing = model.config().text_config().get(key).is_none();
+    let growth = query_growth(model).filter(|growth| is_missing && growth.period != DEFAULT_PERIOD);
+    Vec::from_iter(growth.map(|growth| NeededKey { key, value: growth.period.into(), without_it: Misreads }))
 }
 
 fn activation_key(model: &Model) -> Option<NeededKey> {

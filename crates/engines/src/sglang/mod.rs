@@ -1,6 +1,7 @@
 //! SGLang.
 
 mod classes;
+mod drafts;
 mod kernels;
 mod server;
 mod shared_expert;
@@ -14,9 +15,8 @@ use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
 use serde_json::{Value, json};
 
 use self::server::SglangServer;
-use crate::Status;
 use crate::judge::common::{CONVERT_FOR_SGLANG, has_blocks, skipped_kv_scales};
-use crate::rules::{Case, ConfigReading, DraftName, Loader, Matching, ModelClass, Server, StopKey};
+use crate::rules::{Case, ConfigReading, Loader, Matching, ModelClass, Server, StopKey};
 use crate::verdict::Finding;
 
 pub(crate) struct Sglang;
@@ -74,7 +74,11 @@ impl Loader for Sglang {
     }
 
     fn own_findings(&self, case: Case) -> Vec<Finding> {
-        shared_expert::finding(case).into_iter().chain(draft_finding(case)).chain(wide_ep::finding(case)).collect()
+        shared_expert::finding(case)
+            .into_iter()
+            .chain((case.class.draft_finding)(case.outline))
+            .chain(wide_ep::finding(case))
+            .collect()
     }
 
     fn unread_kv_scales(&self, case: Case) -> Option<Finding> {
@@ -93,15 +97,4 @@ impl Loader for Sglang {
     fn server(&self) -> Option<&'static dyn Server> {
         Some(&SglangServer)
     }
-}
-
-fn draft_finding(Case { outline, class, .. }: Case) -> Option<Finding> {
-    if class.draft_name != DraftName::FirstLayer {
-        return None;
-    }
-    let mut drafts = outline.linears.iter().filter(|linear| linear.site.draft);
-    let draft =
-        drafts.find(|draft| outline.find(Some(0), draft.role).is_some_and(|first| first.format != draft.format))?;
-    let reason = format!("not for speculative decoding: it would read {} in the format of layer 0", draft.module);
-    Some(Finding::new(Status::Caveat, reason))
 }

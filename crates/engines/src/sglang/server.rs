@@ -35,7 +35,8 @@ pub(super) struct SglangServer;
 impl Server for SglangServer {
     /// Its groups in a mixture of experts have only their attention and their embedding to themselves.
     fn ranks_dividing(&self, role: Role, parallel: Parallel, has_experts: bool) -> usize {
-        let is_common = matches!(role, Role::Head | Role::MlpGate | Role::MlpUp | Role::MlpDown) || role.is_shared();
+        let is_common = matches!(role, Role::Head | Role::MlpGate | Role::MlpUp | Role::MlpGateUp | Role::MlpDown)
+            || role.is_shared();
         if has_experts && is_common && !wide_ep::applies(parallel) { parallel.tp } else { parallel.attention_ranks() }
     }
 

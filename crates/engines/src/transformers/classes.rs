@@ -4,7 +4,7 @@ use narrowcast_arch::Role;
 use narrowcast_weights::{Convention, KvScaleName};
 
 use crate::Status::{self, Misreads};
-use crate::judge::common::GEMMA3_MULTIMODAL_NAMES;
+use crate::judge::common::{GEMMA3_MULTIMODAL_NAMES, MISTRAL3_IN_MEMORY, MISTRAL3_NAMES};
 use crate::outline::{Linear, Outline, Stacks};
 use crate::rules::{ModelClass, Renaming};
 use crate::verdict::Finding;
@@ -29,6 +29,15 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "Qwen3_5ForConditionalGeneration", ..USUAL },
     ModelClass { name: "Qwen3_5MoeForCausalLM", ..USUAL },
     ModelClass { name: "Qwen3_5MoeForConditionalGeneration", ..USUAL },
+    ModelClass { name: "MistralForCausalLM", ..USUAL },
+    ModelClass { name: "Ministral3ForCausalLM", ..USUAL },
+    ModelClass {
+        name: "Mistral3ForConditionalGeneration",
+        names_written: &[MISTRAL3_IN_MEMORY],
+        names_read: MISTRAL3_NAMES,
+        ..USUAL
+    },
+    ModelClass { name: "Phi3ForCausalLM", ..USUAL },
     ModelClass { name: "MixtralForCausalLM", names_written: &[MOE_BLOCK], names_read: &[&[], MOE_BLOCK], ..USUAL },
     ModelClass { name: "GraniteMoeForCausalLM", convention_finding: misses_quantized_experts, ..USUAL },
     ModelClass { name: "DeepseekV3ForCausalLM", ..USUAL },

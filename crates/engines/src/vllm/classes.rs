@@ -1,15 +1,20 @@
 //! A row for each of vLLM's model classes that has been checked.
 
 use narrowcast_arch::Role;
+use narrowcast_codec::Format;
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
+use narrowcast_weights::{Convention, Model};
+use serde_json::json;
 
 use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES,
-    GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT, missing_renormalization_key,
-    missing_router_keys, wants_transposed_stacks,
+    GRANITE_MULTIPLIERS, HEAD_SIZE, MISTRAL3_NAMES, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
+    missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
 };
-use crate::rules::{ExpertDivision, HeadRule, ModelClass, RankNames, Renaming};
+use crate::outline::Outline;
+use crate::rules::{ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
+use crate::verdict::Finding;
 
 const USUAL: ModelClass = ModelClass::PLAIN;
 
@@ -59,6 +64,9 @@ const QWEN_MULTIMODAL: ModelClass =
 const QWEN3_5_SETTINGS: &[&[&str]] = &[EPSILON, HEAD_SIZE, QWEN3_NEXT, QWEN3_5];
 const QWEN3_5_MIXTURE: ModelClass =
     ModelClass { reads_settings: QWEN3_5_SETTINGS, needs_an_expert_per_rank: true, holds_expert_copies: true, ..USUAL };
+
+const MISTRAL: ModelClass =
+    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]], needed_keys: query_growth_key, ..USUAL };
 
 pub(super) const CLASSES: &[ModelClass] = &[
     // It runs this class and the next through transformers' own code.
@@ -127,6 +135,20 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_read: QWEN_MULTIMODAL.names_read,
         ..QWEN3_5_MIXTURE
     },
+    ModelClass { name: "MistralForCausalLM", ..MISTRAL },
+    ModelClass { name: "Ministral3ForCausalLM", ..MISTRAL },
+    ModelClass {
+        name: "Mistral3ForConditionalGeneration",
+        names_read: MISTRAL3_NAMES,
+        convention_finding: renames_native_scales,
+        ..MISTRAL
+    },
+    // This one also runs through transformers' own code.
+    ModelClass {
+        name: "Phi3ForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window", "partial_rotary_factor", "hidden_act"]],
+        ..USUAL
+    },
     ModelClass {
         name: "MixtralForCausalLM",
         rank_names: rank_names(&[]),
@@ -181,3 +203,18 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..USUAL
     },
 ];
+
+/// It reads this as Mistral's own `params.json` has it, and not from the rotary settings.
+fn query_growth_key(model: &Model) -> Vec<NeededKey> {
+    let key = "llama_4_scaling";
+    let growth = query_growth(model).filter(|_| model.config().text_config().get(key).is_none());
+    let value =
+        growth.map(|growth| json!({"beta": growth.strength, "original_max_position_embeddings": growth.period}));
+    Vec::from_iter(value.map(|value| NeededKey { key, value, without_it: Misreads }))
+}
+
+fn renames_native_scales(outline: &Outline) -> Option<Finding> {
+    let reason = "its Mistral 3 loader takes every weight_scale_inv for a whole tensor's scale";
+    let applies = outline.convention == Convention::NativeFp8 && outline.uses(Format::Fp8Block);
+    applies.then(|| Finding::new(Refused, reason))
+}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use narrowcast_arch::{Role, Split};
+use narrowcast_arch::{Role, RowSegment, Split};
 use narrowcast_checkpoint::{Axis, Dtype, RankTensor, Slicing, Tensor, TensorPart, as_matrix};
 use narrowcast_codec::Component;
 use narrowcast_weights::Weight;
@@ -54,12 +54,13 @@ impl StateBuilder<'_> {
     /// The runs that are each sliced on their own, of a weight's values, codes or scales, which have so many rows.
     fn segments(self, Weight { spec, .. }: &Weight, rows: usize) -> Vec<Range<usize>> {
         let tower = self.outline.model.architecture.as_ref().and_then(|known| known.vision_tower);
-        let of_tower = tower.filter(|tower| tower.is_fused_attention(&spec.name)).map(|_| [1; 3]);
-        let Some(shares) = of_tower.or(self.outline.row_segments(spec.site, spec.role, spec.parameter)) else {
+        let of_tower = tower.filter(|tower| tower.is_fused_attention(&spec.name)).map(|_| vec![RowSegment::new(1); 3]);
+        let Some(runs) = of_tower.or(self.outline.row_segments(spec.site, spec.role, spec.parameter)) else {
             return Vec::from_iter(std::iter::once(0..rows));
         };
-        let end = |count: usize| rows * shares[..count].iter().sum::<usize>() / shares.iter().sum::<usize>();
-        (0..shares.len()).map(|index| end(index)..end(index + 1)).collect()
+        let share = |count: usize| runs[..count].iter().map(|run| run.rows).sum::<usize>();
+        let end = |count: usize| rows * share(count) / share(runs.len());
+        (0..runs.len()).map(|index| end(index)..end(index + 1)).collect()
     }
 
     /// That of a weight's values, codes or scales, which have this shape.
