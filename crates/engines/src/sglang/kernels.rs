@@ -114,7 +114,7 @@ fn expert_mxfp4_beside_native_fp8(generation: Generation) -> KernelEntry {
     let otherwise = "it gives their codes to an FP8 kernel";
     match generation {
         Ampere | Ada => Err(NoKernel::read("it has no kernel before SM90")),
-        Hopper | BlackwellRtx => Ok(MARLIN.with_flag(MARLIN_EXPERTS, otherwise)),
+        Hopper | BlackwellRtx => Ok(MARLIN_MXFP4.with_flag(MARLIN_EXPERTS, otherwise)),
         Blackwell => Ok(TENSORRT_MXFP4.with_flag(FLASHINFER_EXPERTS, otherwise)),
         Cdna3 | Cdna4 | Other => Err(NoKernel::UNKNOWN),
     }
