@@ -36,7 +36,7 @@ fn published(family: &str) -> Model {
     if family == "gemma3" {
         model.rename("vision_tower.", "vision_tower.vision_model.");
     }
-    let has_draft_layer = ["deepseek", "qwen3_next", "qwen3_5"].iter().any(|start| family.starts_with(start));
+    let has_draft_layer = ["deepseek", "glm", "qwen3_next", "qwen3_5"].iter().any(|start| family.starts_with(start));
     if has_draft_layer { model.with_mtp() } else { model }
 }
 

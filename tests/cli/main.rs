@@ -19,6 +19,7 @@ mod families;
 mod formats;
 #[cfg(target_os = "linux")]
 mod gate;
+mod glm_and_minimax;
 mod gpu;
 mod hub;
 #[cfg(target_os = "linux")]

@@ -26,7 +26,7 @@ def test_transformers_loads_an_output_whole_or_quotes_why_not(tmp_path, convert,
     # Both expectations are from the table in docs/engines.md.
     is_refused = family == "gpt_oss" and scheme.startswith("fp8")
     is_stopped = (family in ("granitemoe", "qwen3_vl_moe") and scheme != "bf16") or (
-        family.startswith("deepseek") and scheme == "fp8-block"
+        family.startswith(("deepseek", "glm_moe_dsa")) and scheme == "fp8-block"
     )
     out, report = convert(source, "--scheme", scheme, may_refuse=is_refused)
     if is_refused:

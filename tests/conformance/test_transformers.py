@@ -29,7 +29,7 @@ def is_refused(family, case):
         return case != "bf16"
     if family == "gpt_oss":
         return case.startswith("fp8")
-    return family.startswith("deepseek") and case == "fp8-block"
+    return family.startswith(("deepseek", "glm_moe_dsa")) and case == "fp8-block"
 
 
 def logits(family, folder):

@@ -34,6 +34,7 @@ DEEPSEEK = {key: value for key, value in COMMON.items() if key != "head_dim"} | 
     "n_group": 2,
     "topk_group": 1,
 }
+GLM_ROUTED = {"moe_intermediate_size": 128, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 TOWER = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = {"depth": 1, "hidden_size": 64, "intermediate_size": 80, "num_heads": 4, "patch_size": 2}
@@ -90,6 +91,9 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "granitemoe": ("GraniteMoeForCausalLM", COMMON | ROUTED | {"head_dim": 64, "intermediate_size": 128}),
     "deepseek_v3": ("DeepseekV3ForCausalLM", DEEPSEEK),
     "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK | {"index_n_heads": 2, "index_topk": 64}),
+    "glm4_moe": ("Glm4MoeForCausalLM", COMMON | GLM_ROUTED | {"attention_bias": True, "use_qk_norm": True}),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", DEEPSEEK | GLM_ROUTED | {"index_n_heads": 2, "index_topk": 64}),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", COMMON | ROUTED | {"intermediate_size": 128, "rotary_dim": 64}),
     "gemma2": ("Gemma2ForCausalLM", COMMON),
     "gemma3_text": ("Gemma3ForCausalLM", COMMON),
     "gemma3": (

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use crate::architecture::Architecture;
 use crate::layer::feed_forward::{Experts, Mlp};
-use crate::layer::mixer::{Attention, DeltaNet, LatentAttention, Mixer};
+use crate::layer::mixer::{Attention, DeltaNet, LatentAttention, Mixer, NormSpan};
 use crate::layer::{Branch, Layer, Visitor};
 use crate::role::Role;
 use crate::tensor::{Norm, Parameter, Site, TensorSpec};
@@ -137,9 +137,12 @@ impl<'a> Inventory<'a> {
         for (module, role, rows) in attention.input_projections() {
             self.linear(&within(module), role, [rows, hidden], attention.input_bias);
         }
-        if attention.qk_norm {
-            self.norm(&within("q_norm"), Norm::Query, attention.head_size);
-            self.norm(&within("k_norm"), Norm::Key, attention.head_size);
+        if let Some(span) = attention.qk_norm {
+            let size = |heads: usize| {
+                if span == NormSpan::AllHeads { heads * attention.head_size } else { attention.head_size }
+            };
+            self.norm(&within("q_norm"), Norm::Query, size(attention.heads));
+            self.norm(&within("k_norm"), Norm::Key, size(attention.kv_heads));
         }
         if attention.sinks {
             self.tensor(&within("sinks"), Role::Sinks, Parameter::Weight, &[attention.heads]);

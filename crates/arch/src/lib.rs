@@ -48,7 +48,7 @@ pub use forward::settings::{Activation, AttentionSettings, ForwardSettings};
 pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};
 pub use layer::feed_forward::{Experts, Mlp, MlpLayout, Projection};
-pub use layer::mixer::{Attention, DeltaNet, DeltaProjections, Indexer, LatentAttention, Mixer};
+pub use layer::mixer::{Attention, DeltaNet, DeltaProjections, Indexer, LatentAttention, Mixer, NormSpan};
 pub use layer::segments::RowSegment;
 pub use layer::{Block, Branch, Layer, Visitor};
 pub use role::{Role, RoleSet, Split};

@@ -59,9 +59,9 @@ pub enum Norm {
     BranchInput(u8),
     /// After that branch.
     BranchOutput(u8),
-    /// Over each query head.
+    /// Over queries.
     Query,
-    /// Over each key head.
+    /// Over keys.
     Key,
     /// Over latent attention's query latent.
     QueryLatent,

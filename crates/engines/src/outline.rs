@@ -172,7 +172,7 @@ impl<'a> Outline<'a> {
         self.routed().all(|linear| linear.format.is_none() || linear.site.draft)
     }
 
-    /// The runs of a tensor's rows that ranks divide one by one, if it has several.
+    /// The runs of a tensor's rows that ranks divide one by one, where its role does not tell.
     pub(crate) fn row_segments(&self, site: Site, role: Role, parameter: Parameter) -> Option<Vec<RowSegment>> {
         self.model.architecture.as_ref()?.layers.get(site.layer?)?.row_segments(role, parameter)
     }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{read_json, repository};
 
-pub const FAMILIES: [&str; 24] = [
+pub const FAMILIES: [&str; 27] = [
     "llama",
     "qwen2",
     "qwen3",
@@ -32,6 +32,9 @@ pub const FAMILIES: [&str; 24] = [
     "granitemoe",
     "deepseek_v3",
     "deepseek_v32",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "minimax_m2",
     "gemma2",
     "gemma3_text",
     "gemma3",
@@ -216,9 +219,9 @@ impl Model {
         self.tensors.insert(name.to_owned(), Tensor::random(name, shape));
     }
 
-    /// Adds the multi-token-prediction layer that DeepSeek and Qwen publish and transformers omits.
+    /// Adds the multi-token-prediction layer that DeepSeek, GLM and Qwen publish and transformers omits.
     pub fn with_mtp(mut self) -> Self {
-        let deepseek = self.config["model_type"].as_str().unwrap().starts_with("deepseek");
+        let deepseek = !self.config["model_type"].as_str().unwrap().starts_with("qwen");
         let (root, layer) = if deepseek { ("model.layers.2.", "model.layers.2.") } else { ("mtp.", "mtp.layers.0.") };
         for (name, tensor) in self.unstacked().tensors {
             if let Some((_, within)) = name.split_once("model.layers.1.") {

@@ -13,6 +13,9 @@ from safetensors.torch import load_file, save_file
 CHANGES = {
     "deepseek_v3": {"moe_intermediate_size": 256},
     "deepseek_v32": {"moe_intermediate_size": 256, "kv_lora_rank": 512, "index_n_heads": 16, "index_topk": 2048},
+    "glm_moe_dsa": {"moe_intermediate_size": 256, "kv_lora_rank": 512, "index_n_heads": 16, "index_topk": 2048}
+    | {"index_topk_pattern": "FS"},
+    "glm4_moe": {"moe_intermediate_size": 256},
     "qwen3_next": {"shared_expert_intermediate_size": 256},
     **{family: {"shared_expert_intermediate_size": 256} for family in ("qwen3_5_moe", "qwen3_5_moe_text")},
     "granitemoe": {"num_attention_heads": 2, "head_dim": 128, "tie_word_embeddings": True, "vocab_size": 131},
@@ -21,8 +24,8 @@ CHANGES = {
 RUNNING_PROBES = 3
 
 
-def add_draft_layer(folder):
-    """Qwen3.5's, which transformers does not build: a copy of the last layer, with its experts one by one."""
+def add_draft_layer(folder, family):
+    """transformers builds none. This one is a copy of the last layer, with its experts one by one."""
     tensors = load_file(folder / "model.safetensors")
     last = {name.partition(".layers.1.")[2]: tensor for name, tensor in tensors.items() if ".layers.1." in name}
     for expert, gate_up in enumerate(last.pop("mlp.experts.gate_up_proj", [])):
@@ -31,10 +34,19 @@ def add_draft_layer(folder):
         last |= {f"mlp.experts.{expert}.{part}_proj.weight": matrix for part, matrix in parts}
     last.pop("mlp.experts.down_proj", None)
     norm = last["input_layernorm.weight"]
-    draft = {f"layers.0.{name}": tensor for name, tensor in last.items()}
-    draft |= {f"{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    draft["fc.weight"] = torch.randn(len(norm), 2 * len(norm)).bfloat16()
-    tensors |= {f"mtp.{name}": tensor.clone() for name, tensor in draft.items()}
+    joining = torch.randn(len(norm), 2 * len(norm)).bfloat16()
+    if family.startswith("qwen"):
+        own = {"fc": joining} | dict.fromkeys(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), norm)
+        draft = {f"mtp.layers.0.{name}": tensor for name, tensor in last.items()}
+        draft |= {f"mtp.{module}.weight": tensor for module, tensor in own.items()}
+    else:
+        own = {"eh_proj": joining} | dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), norm)
+        last |= {name.partition(".layers.0.")[2]: tensor for name, tensor in tensors.items() if ".indexer." in name}
+        last |= {f"{module}.weight": tensor for module, tensor in own.items()}
+        draft = {f"model.layers.2.{name}": tensor for name, tensor in last.items()}
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    tensors |= {name: tensor.clone() for name, tensor in draft.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -72,8 +84,8 @@ def source(tmp_path_factory):
     def get(family):
         folder = tmp_path_factory.mktemp(family)
         tiny.write(tiny.build(family, CHANGES.get(family, {})), folder, published_names=True)
-        if family.startswith("qwen3_5"):
-            add_draft_layer(folder)
+        if family.startswith(("qwen3_5", "glm")):
+            add_draft_layer(folder, family)
         return folder
 
     return get

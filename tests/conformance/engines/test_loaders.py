@@ -8,9 +8,9 @@ from client import PROGRAMS, USABLE, EngineError, verdict_of
 
 SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
-MIXTURES += ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe"]
+MIXTURES += ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe", "glm4_moe", "glm_moe_dsa", "minimax_m2"]
 QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
-RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3"]
+RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3", "glm4_moe", "minimax_m2"]
 CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES]
 CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3")]
 
@@ -44,7 +44,7 @@ def test_kept_layers_and_mixed_formats_are_found_under_the_engines_names(tmp_pat
         assert probe(engine).ask("load", command=verdict["command"]) == [], recipe
 
 
-@pytest.mark.parametrize("family", [family for family in QWEN_FAMILIES if family.startswith("qwen3_5")])
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family.startswith(("qwen3_5", "glm"))])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engine, family):
     recipes = [("--scheme", scheme) for scheme in SCHEMES]
@@ -62,7 +62,7 @@ def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engin
     assert not wrong
 
 
-@pytest.mark.parametrize("family", [family for family in QWEN_FAMILIES if "moe" in family])
+@pytest.mark.parametrize("family", [family for family in MIXTURES if family.startswith(("qwen3_5", "qwen3_vl", "glm", "mini"))])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_experts_in_either_layout(probe, output, engine, family):
     wrong = {}
@@ -71,11 +71,11 @@ def test_experts_in_either_layout(probe, output, engine, family):
             if made := output(family, "--scheme", scheme, "--layout", layout, "--engine", engine):
                 wrong[scheme, layout] = probe(engine).ask("load", command=verdict_of(made[1], engine)["command"])
             else:
-                assert layout == "stacked" and scheme != "bf16"
+                assert layout == "stacked" and (scheme != "bf16" or family not in QWEN_FAMILIES)
     assert not any(wrong.values()), wrong
 
 
-@pytest.mark.parametrize("family", [*RENAMED_OR_FUSED, "mistral", "ministral3"])
+@pytest.mark.parametrize("family", [*RENAMED_OR_FUSED, "mistral", "ministral3", "glm_moe_dsa"])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, output, engine, family):
     ids = tmp_path / "ids.jsonl"

@@ -56,15 +56,15 @@ GEMMA3: dict[str, Changes] = GEMMA | {
     "rope_scaling": gemma3_rotary(rope_type="linear", factor=8.0),
     "rope_local_base_freq": gemma3_rotary(sliding_theta=777.0),
 }
-# These keep the sections of the rotary embedding, which must add up to a head's pairs.
-QWEN_AXES: dict[str, Changes] = COMMON | {
+# These keep the other rotary settings, such as sections that must add up to a head's pairs.
+KEEPING_ROTARY: dict[str, Changes] = COMMON | {
     "rope_theta": {"rope_parameters": {"rope_theta": 777.0}},
     "rope_scaling": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
 }
-QWEN3_5: dict[str, Changes] = QWEN_AXES | BIAS | GELU | {"linear_conv_kernel_dim": {"linear_conv_kernel_dim": 3}}
+QWEN3_5: dict[str, Changes] = KEEPING_ROTARY | BIAS | GELU | {"linear_conv_kernel_dim": {"linear_conv_kernel_dim": 3}}
 WINDOW: dict[str, Changes] = {"sliding_window": {"sliding_window": 16}}
 MINISTRAL3: dict[str, Changes] = (
-    {"rms_norm_eps": COMMON["rms_norm_eps"], "rope_theta": QWEN_AXES["rope_theta"]} | HEAD | GELU | WINDOW
+    {"rms_norm_eps": COMMON["rms_norm_eps"], "rope_theta": KEEPING_ROTARY["rope_theta"]} | HEAD | GELU | WINDOW
 )
 LONG_ROPE: Changes = {"original_max_position_embeddings": 64} | rotary(
     rope_type="longrope", short_factor=[2.0] * 64, long_factor=[4.0] * 64, original_max_position_embeddings=64
@@ -98,8 +98,8 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     | TOP_K
     | QWEN_LAYERS
     | {"norm_topk_prob": {"norm_topk_prob": False}},
-    "qwen3_vl": QWEN_AXES | BIAS | GELU,
-    "qwen3_vl_moe": QWEN_AXES | BIAS | GELU | TOP_K | {"mlp_only_layers": {"mlp_only_layers": [0]}},
+    "qwen3_vl": KEEPING_ROTARY | BIAS | GELU,
+    "qwen3_vl_moe": KEEPING_ROTARY | BIAS | GELU | TOP_K | {"mlp_only_layers": {"mlp_only_layers": [0]}},
     "qwen3_5_text": QWEN3_5,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe_text": QWEN3_5 | TOP_K,
@@ -116,6 +116,19 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     "granitemoe": COMMON | BIAS | HEAD | GELU | TOP_K | {key: {key: 0.5} for key in GRANITE_MULTIPLIERS},
     "deepseek_v3": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"rope_interleave": {"rope_interleave": False}},
     "deepseek_v32": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"index_topk": {"index_topk": 128}},
+    "glm4_moe": COMMON
+    | {"rope_theta": {"rope_parameters": {"rope_theta": 777.0}}, "attention_bias": {"attention_bias": False}}
+    | HEAD
+    | GELU
+    | TOP_K
+    | {key: DEEPSEEK[key] for key in ("norm_topk_prob", "routed_scaling_factor", "n_shared_experts")}
+    | {"use_qk_norm": {"use_qk_norm": False}, "first_k_dense_replace": {"first_k_dense_replace": 0}},
+    "glm_moe_dsa": COMMON
+    | GELU
+    | TOP_K
+    | {key: DEEPSEEK[key] for key in ("norm_topk_prob", "routed_scaling_factor", "n_shared_experts")}
+    | {"index_topk": {"index_topk": 128}, "indexer_types": {"indexer_types": ["full", "full"]}},
+    "minimax_m2": KEEPING_ROTARY | GELU | TOP_K,
     "gemma2": COMMON | BIAS | HEAD | GEMMA | {"attn_logit_softcapping": {"attn_logit_softcapping": 10.0}},
     "gemma3_text": COMMON | BIAS | HEAD | GEMMA3,
     "gemma3": {key: value for key, value in (COMMON | BIAS | HEAD | GEMMA3).items() if "softcapping" not in key},

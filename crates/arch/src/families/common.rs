@@ -102,7 +102,7 @@ pub(super) fn attention(config: Config, default_head_size: Option<usize>) -> Res
         head_size: config.size_or("head_dim", default_head_size.unwrap_or(hidden / heads).max(1))?,
         input_bias: bias,
         output_bias: bias,
-        qk_norm: false,
+        qk_norm: None,
         output_gate: false,
         sinks: false,
         is_fused: false,

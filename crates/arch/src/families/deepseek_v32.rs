@@ -8,7 +8,7 @@ use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
 use crate::forward::rules::ForwardRules;
 use crate::forward::windows::{LAYER_TYPES, Windows};
-use crate::layer::mixer::Indexer;
+use crate::layer::mixer::{Indexer, LatentAttention, Mixer};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "deepseek_v32",
@@ -25,9 +25,16 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn architecture(config: Config) -> Result<Architecture, Error> {
-    let indexer =
-        Indexer { heads: config.size_or("index_n_heads", 64)?, head_size: config.size_or("index_head_dim", 128)? };
-    deepseek_v3::architecture(config, Some(indexer))
+    let attention = deepseek_v3::latent_attention(config, deepseek_v3::LATENT_DEFAULTS)?;
+    let attention = LatentAttention { indexer: Some(indexer(config, 64)?), ..attention };
+    deepseek_v3::decoder(config, deepseek_v3::DENSE_LAYERS, |_| Mixer::Latent(attention))
+}
+
+pub(super) fn indexer(config: Config, default_heads: usize) -> Result<Indexer, Error> {
+    Ok(Indexer {
+        heads: config.size_or("index_n_heads", default_heads)?,
+        head_size: config.size_or("index_head_dim", 128)?,
+    })
 }
 
 fn interleaved(fields: &Fields) -> Result<bool, Error> {

@@ -10,7 +10,7 @@ use crate::forward::fields::Fields;
 use crate::forward::rules::{ForwardRules, read_activation};
 use crate::forward::settings::{Activation, ForwardSettings};
 use crate::forward::windows::{self, Windows};
-use crate::layer::mixer::{Attention, Mixer};
+use crate::layer::mixer::{Attention, Mixer, NormSpan};
 use crate::layer::{Block, Branch, Layer};
 
 pub(super) const FAMILY: Family = Family {
@@ -51,7 +51,8 @@ pub(super) fn architecture(config: Config, generation: Generation) -> Result<Arc
     settings.extend(config.text_config().0.clone());
     let text = Config(&settings);
 
-    let attention = Attention { qk_norm: generation.qk_norm, ..common::attention(text, Some(256))? };
+    let attention =
+        Attention { qk_norm: generation.qk_norm.then_some(NormSpan::EachHead), ..common::attention(text, Some(256))? };
     let mlp = common::dense_mlp(text)?;
     let branches = [
         Branch::between_norms("input_layernorm", Block::Mixer(Mixer::Attention(attention)), "post_attention_layernorm"),

@@ -5,10 +5,13 @@ mod deepseek_v3;
 mod deepseek_v32;
 mod gemma2;
 mod gemma3;
+mod glm4_moe;
+mod glm_moe_dsa;
 mod gpt_oss;
 mod granite_moe;
 pub(crate) mod kimi_k2;
 mod llama;
+mod minimax_m2;
 mod mistral;
 mod mixtral;
 mod phi3;
@@ -49,6 +52,9 @@ impl Family {
         deepseek_v3::FAMILY,
         deepseek_v32::FAMILY,
         kimi_k2::FAMILY,
+        glm4_moe::FAMILY,
+        glm_moe_dsa::FAMILY,
+        minimax_m2::FAMILY,
         gemma2::FAMILY,
         gemma3::TEXT_ONLY,
         gemma3::MULTIMODAL,

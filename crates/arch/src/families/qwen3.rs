@@ -5,7 +5,7 @@ use crate::architecture::Architecture;
 use crate::config::{Config, Error};
 use crate::family::{Family, TokenizerChoice};
 use crate::layer::Block;
-use crate::layer::mixer::Attention;
+use crate::layer::mixer::{Attention, NormSpan};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
@@ -16,6 +16,6 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn architecture(config: Config) -> Result<Architecture, Error> {
-    let attention = Attention { qk_norm: true, ..common::attention(config, Some(128))? };
+    let attention = Attention { qk_norm: Some(NormSpan::EachHead), ..common::attention(config, Some(128))? };
     common::uniform_decoder(config, attention, Block::Mlp(common::dense_mlp(config)?))
 }

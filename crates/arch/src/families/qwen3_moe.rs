@@ -9,7 +9,7 @@ use crate::forward::rules::ForwardRules;
 use crate::forward::windows;
 use crate::layer::Block;
 use crate::layer::feed_forward::{Experts, Mlp, MlpLayout};
-use crate::layer::mixer::{Attention, Mixer};
+use crate::layer::mixer::{Attention, Mixer, NormSpan};
 
 pub(super) const FAMILY: Family = Family {
     forward: ForwardRules {
@@ -23,7 +23,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn architecture(config: Config) -> Result<Architecture, Error> {
-    let attention = Attention { qk_norm: true, ..common::attention(config, None)? };
+    let attention = Attention { qk_norm: Some(NormSpan::EachHead), ..common::attention(config, None)? };
     let sparse = [Block::Experts(experts(config)?)];
     common::decoder(config, |index| {
         Ok(common::layer(common::prefix(index), Mixer::Attention(attention), feed_forward(config, index, &sparse)?))

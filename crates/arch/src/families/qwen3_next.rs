@@ -11,7 +11,7 @@ use crate::forward::rules::ForwardRules;
 use crate::forward::windows::{LAYER_TYPES, Windows};
 use crate::layer::Block;
 use crate::layer::feed_forward::{Mlp, MlpLayout};
-use crate::layer::mixer::{Attention, DeltaNet, DeltaProjections, Mixer};
+use crate::layer::mixer::{Attention, DeltaNet, DeltaProjections, Mixer, NormSpan};
 use crate::role::Role;
 use crate::tensor::TensorSpec;
 
@@ -64,7 +64,7 @@ pub(super) fn hybrid_decoder(
 }
 
 fn gated_attention(config: Config) -> Result<Attention, Error> {
-    Ok(Attention { qk_norm: true, output_gate: true, ..common::attention(config, Some(256))? })
+    Ok(Attention { qk_norm: Some(NormSpan::EachHead), output_gate: true, ..common::attention(config, Some(256))? })
 }
 
 pub(super) fn sparse_blocks(config: Config) -> Result<Vec<Block>, Error> {

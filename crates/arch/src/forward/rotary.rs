@@ -60,6 +60,8 @@ pub(crate) struct RotaryRules {
     pub sliding_theta: Option<f64>,
     /// Set if only a share of each head may turn: the default share.
     pub partial_factor: Option<f64>,
+    /// Set if the config may instead give the number of elements that turn: its key.
+    pub width_key: Option<&'static str>,
     /// The scaling of a config that gives none.
     pub default_scaling: fn() -> Value,
     pub interleaved: fn(&Fields) -> Result<bool, Error>,
@@ -85,6 +87,7 @@ impl RotaryRules {
         theta: 1e4,
         sliding_theta: None,
         partial_factor: None,
+        width_key: None,
         default_scaling: || Value::Null,
         interleaved: |_| Ok(false),
         has_position_axes: false,
@@ -167,7 +170,18 @@ impl RotaryRules {
             return Err(Error::unsupported(PARTIAL_FACTOR, format!("is {share}, which this family does not define")));
         }
         let (key, width, indexer) = match part {
-            RotatedPart::ShareOf(head_size) => ("head_dim", (head_size as f64 * share) as usize, None),
+            RotatedPart::ShareOf(head_size) => {
+                let of_share = (head_size as f64 * share) as usize;
+                let key = self.width_key.filter(|&key| top.get(key).is_some());
+                let width = key.map_or(Ok(of_share), |key| top.size_or(key, of_share))?;
+                if let Some(key) = key.filter(|_| width > head_size || (stated.is_some() && width != of_share)) {
+                    return Err(Error::new(
+                        key,
+                        format!("is {width}, which does not fit `head_dim` and `{PARTIAL_FACTOR}`"),
+                    ));
+                }
+                (key.unwrap_or("head_dim"), width, None)
+            }
             RotatedPart::Latent(latent) => ("qk_rope_head_dim", latent.rotary_size, latent.indexer),
         };
         if width == 0 || !width.is_multiple_of(2) || indexer.is_some_and(|indexer| indexer.head_size < width) {

@@ -90,6 +90,7 @@ impl ForwardRules {
             logit_cap: None,
             attention,
             indexed_keys: sparsity.indexed_keys,
+            is_indexer_interleaved: false,
             activation: (self.activation)(fields)?,
             routing: self.read_routing(model, fields)?,
         };

@@ -51,6 +51,8 @@ pub struct ForwardSettings {
     pub attention: Vec<Option<AttentionSettings>>,
     /// How many keys the sparse-attention indexer keeps.
     pub indexed_keys: Option<usize>,
+    /// Whether the indexer's rotary pairs are interleaved, rather than half-split.
+    pub is_indexer_interleaved: bool,
     /// That of every feed-forward.
     pub activation: Activation,
     /// How experts are chosen.

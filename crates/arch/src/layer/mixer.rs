@@ -28,14 +28,23 @@ pub struct Attention {
     pub input_bias: bool,
     /// Whether the output projection has one.
     pub output_bias: bool,
-    /// Whether each query and key head is normalized.
-    pub qk_norm: bool,
+    /// Set if queries and keys are normalized.
+    pub qk_norm: Option<NormSpan>,
     /// Whether each query head is followed by a sigmoid gate for that head's output.
     pub output_gate: bool,
     /// Whether each head has one extra logit, which takes weight and has no value.
     pub sinks: bool,
     /// Whether the query, key and value projections are stored as one matrix.
     pub is_fused: bool,
+}
+
+/// What one norm of queries or of keys runs over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormSpan {
+    /// Each head by itself, with one weight for all of them.
+    EachHead,
+    /// All heads together.
+    AllHeads,
 }
 
 /// Multi-head latent attention.
@@ -55,8 +64,10 @@ pub struct LatentAttention {
     pub value_size: usize,
     /// Whether the projections onto the latents and onto the stream have biases.
     pub bias: bool,
-    /// What chooses the keys, if attention is sparse.
+    /// What chooses the keys, if attention is sparse and the layer makes that choice itself.
     pub indexer: Option<Indexer>,
+    /// Whether it attends to the keys that an earlier layer's indexer has chosen.
+    pub shares_indexer: bool,
 }
 
 /// The indexer of sparse attention.
@@ -121,7 +132,7 @@ impl Mixer {
         }
     }
 
-    /// Its indexer, if it is sparse attention.
+    /// Its indexer, if it has one.
     pub fn indexer(&self) -> Option<Indexer> {
         match self {
             Self::Latent(latent) => latent.indexer,
@@ -150,6 +161,11 @@ impl Attention {
 }
 
 impl LatentAttention {
+    /// Whether a token attends only to the keys that some indexer has chosen.
+    pub fn is_sparse(&self) -> bool {
+        self.indexer.is_some() || self.shares_indexer
+    }
+
     /// The size of a query or key head.
     pub fn key_size(&self) -> usize {
         self.plain_size + self.rotary_size

@@ -1,9 +1,9 @@
-//! Tensors whose rows are several runs, each of which ranks divide on its own.
+//! Tensors whose role does not tell how ranks divide their rows. Those are runs, each of which is divided on its own.
 
 use super::Layer;
-use super::mixer::{DeltaProjections, Mixer};
+use super::mixer::{Attention, DeltaProjections, Mixer, NormSpan};
 use crate::role::Role;
-use crate::tensor::Parameter;
+use crate::tensor::{Norm, Parameter};
 
 /// One run of a tensor's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,15 +26,25 @@ impl RowSegment {
     }
 }
 
+impl Attention {
+    fn segments(&self) -> [RowSegment; 3] {
+        let [queries, keys, _] = self.input_rows();
+        let keys = RowSegment { rows: keys, copied_heads: Some(self.kv_heads) };
+        [RowSegment::new(queries), keys, keys]
+    }
+}
+
 impl Layer {
-    /// The runs of one of its tensors, if that has several.
+    /// The runs of one of its tensors, if it is such a tensor.
     pub fn row_segments(&self, role: Role, parameter: Parameter) -> Option<Vec<RowSegment>> {
         match (role, self.mixer()?) {
             (Role::MlpGateUp, _) => Some(vec![RowSegment::new(self.mlp()?.width); 2]),
-            (Role::QueryKeyValue, Mixer::Attention(attention)) => {
-                let [queries, keys, _] = attention.input_rows();
-                let keys = RowSegment { rows: keys, copied_heads: Some(attention.kv_heads) };
-                Some(vec![RowSegment::new(queries), keys, keys])
+            (Role::QueryKeyValue, Mixer::Attention(attention)) => Some(attention.segments().into()),
+            (Role::Norm, Mixer::Attention(attention)) if attention.qk_norm == Some(NormSpan::AllHeads) => {
+                let [queries, keys, _] = attention.segments();
+                [(Norm::Query, queries), (Norm::Key, keys)]
+                    .into_iter()
+                    .find_map(|(norm, segment)| (parameter == Parameter::Norm(norm)).then(|| vec![segment]))
             }
             (_, Mixer::DeltaNet(delta)) => {
                 let is_convolution = role == Role::DeltaState && parameter == Parameter::Weight;

@@ -22,7 +22,7 @@ impl<B: Backend> LayerRunner<'_, B> {
             gates = Some(self.of_each_head(queries.view(), heads, head_size, head_size)?);
             queries = self.of_each_head(queries.view(), heads, 0, head_size)?;
         }
-        if qk_norm {
+        if qk_norm.is_some() {
             queries = self.norm(Norm::Query, queries.view())?;
             keys = self.norm(Norm::Key, keys.view())?;
         }

@@ -33,6 +33,12 @@ impl<B: Backend> LayerRunner<'_, B> {
         self.note_cached([keys.view().columns(plain, latent.rotary_size); 2])?;
         // The indexer has no effect until a sequence is longer than what it keeps.
         let kept = self.settings.indexed_keys.filter(|kept| sequences.iter().any(|length| length > kept));
+        if let Some(kept) = kept.filter(|_| latent.shares_indexer) {
+            let problem = format!(
+                "shares an indexer among layers, which can be run here only where it keeps every key. Pass --length {kept} or less"
+            );
+            return Err(narrowcast_weights::Error::config(&self.decoder.runnable.model.checkpoint, problem).into());
+        }
         let index = kept.map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
         let attention = AttentionOperands {
             queries: queries.view(),
@@ -78,14 +84,16 @@ impl<B: Backend> LayerRunner<'_, B> {
         ])
     }
 
-    /// The indexer's queries, keys and weights. It turns the first elements of a head, half-split.
+    /// The indexer's queries, keys and weights. It turns the first elements of a head.
     fn index_inputs(&self, input: View<B>, query_input: View<B>, sequences: &[usize]) -> Result<[Matrix<B>; 3], Error> {
         let mut queries = self.project(Role::IndexerQuery, query_input)?;
         let mut keys = self.norm(Norm::IndexerKey, self.project(Role::IndexerKey, input)?.view())?;
-        let half_split =
-            Rotation { interleaved: false, ..rotation(&self.attention_settings().rotary, keys.columns, 0) };
+        let own_rotation = Rotation {
+            interleaved: self.settings.is_indexer_interleaved,
+            ..rotation(&self.attention_settings().rotary, keys.columns, 0)
+        };
         for turning in [&mut queries, &mut keys] {
-            self.backend.rotate(turning, sequences, &half_split)?;
+            self.backend.rotate(turning, sequences, &own_rotation)?;
         }
         Ok([queries, keys, self.project(Role::IndexerWeights, input)?])
     }

@@ -1,6 +1,6 @@
 //! What several engines' modules say alike.
 
-use narrowcast_arch::QueryGrowth;
+use narrowcast_arch::{QueryGrowth, Rotary};
 use narrowcast_codec::{Format, Group};
 use narrowcast_weights::Model;
 
@@ -68,6 +68,8 @@ pub(crate) const DEEPSEEK_SETTINGS: &[&str] = &[
     "index_head_dim",
     "index_topk",
 ];
+pub(crate) const GLM4_ATTENTION: &[&str] = &["attention_bias", "use_qk_norm", "partial_rotary_factor"];
+pub(crate) const SHARED_INDEXERS: &[&str] = &["index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
 pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
 pub(crate) const GEMMA3_LAYERS: &[&str] = &["layer_types", "sliding_window_pattern", "rope_local_base_freq"];
 
@@ -78,10 +80,38 @@ pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<Need
     missing.map(|(key, value)| NeededKey { key, value: value.into(), without_it }).collect()
 }
 
+/// Those of some keys that the config lacks.
+fn missing_keys<const COUNT: usize>(model: &Model, keys: [NeededKey; COUNT]) -> Vec<NeededKey> {
+    keys.into_iter().filter(|needed| model.config().text_config().get(needed.key).is_none()).collect()
+}
+
+/// transformers knows only one indexer for GLM-5, and the servers take DeepSeek's unless they are told.
+pub(crate) fn missing_indexer_key(model: &Model) -> Vec<NeededKey> {
+    missing_keys(model, [NeededKey { key: "indexer_rope_interleave", value: true.into(), without_it: Misreads }])
+}
+
+/// transformers takes all of these for granted in MiniMax-M2.
+pub(crate) fn missing_minimax_keys(model: &Model) -> Vec<NeededKey> {
+    let Some(rotary) = first_rotary(model) else { return Vec::new() };
+    missing_keys(
+        model,
+        [
+            NeededKey { key: "scoring_func", value: "sigmoid".into(), without_it: Refused },
+            NeededKey { key: "use_routing_bias", value: true.into(), without_it: Misreads },
+            NeededKey { key: "use_qk_norm", value: true.into(), without_it: Misreads },
+            NeededKey { key: "rotary_dim", value: (2 * rotary.frequencies.len()).into(), without_it: Misreads },
+        ],
+    )
+}
+
+fn first_rotary(model: &Model) -> Option<Rotary> {
+    let (settings, _) = model.family?.forward_settings(model.architecture.as_ref()?, model.config()).ok()?;
+    Some(settings.attention.into_iter().flatten().next()?.rotary)
+}
+
 /// How Ministral 3's queries grow with their position, if they do.
 pub(crate) fn query_growth(model: &Model) -> Option<QueryGrowth> {
-    let (settings, _) = model.family?.forward_settings(model.architecture.as_ref()?, model.config()).ok()?;
-    settings.attention.into_iter().flatten().next()?.rotary.query_growth
+    first_rotary(model)?.query_growth
 }
 
 /// Both servers turn every stack of Qwen3-VL's, whatever its shape.
@@ -91,9 +121,7 @@ pub(crate) fn wants_transposed_stacks(_: &Outline, stacks: Stacks) -> Option<(St
 
 /// transformers does not save this for Qwen3-VL, since it always renormalizes.
 pub(crate) fn missing_renormalization_key(model: &Model) -> Vec<NeededKey> {
-    let key = "norm_topk_prob";
-    let is_missing = model.config().text_config().get(key).is_none();
-    Vec::from_iter(is_missing.then(|| NeededKey { key, value: true.into(), without_it: Refused }))
+    missing_keys(model, [NeededKey { key: "norm_topk_prob", value: true.into(), without_it: Refused }])
 }
 
 pub(crate) fn only_sglang_reads() -> Finding {

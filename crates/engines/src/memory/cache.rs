@@ -102,10 +102,22 @@ impl<'a> Cache<'a> {
         self.architecture.mixers().any(|mixer| matches!(mixer, Mixer::Latent(_)))
     }
 
-    /// The bytes of a token in one layer on one of `ranks`, as engines store them.
+    /// The bytes of a token in one layer on one of `ranks`, as engines store them. Where only some layers have an
+    /// indexer, its keys are spread over all.
     pub fn token_bytes(&self, dtype: KvDtype, ranks: usize, generation: Generation) -> TokenBytes {
         let sizes = self.architecture.mixers().map(|mixer| token_bytes(mixer, dtype, ranks, generation));
-        sizes.max_by_key(|bytes| bytes.total()).unwrap_or_default()
+        let sizes = Vec::from_iter(sizes);
+        TokenBytes {
+            attention: sizes.iter().map(|bytes| bytes.attention).max().unwrap_or(0),
+            indexer: sizes.iter().map(|bytes| bytes.indexer).sum::<usize>().div_ceil(sizes.len().max(1)),
+        }
+    }
+
+    /// The layers that have an indexer, and the bytes of a token's key in each: in BF16, and in FP8 as engines store it.
+    pub fn indexer_keys(&self) -> Option<(usize, [usize; 2])> {
+        let indexers = Vec::from_iter(self.architecture.mixers().filter_map(Mixer::indexer));
+        let size = indexers.first()?.head_size;
+        Some((indexers.len(), [BF16_BYTES * size, with_scales(size)]))
     }
 
     /// A request's convolution and state in one linear layer on one of `ranks`. A value of the state has so many bytes,
@@ -137,12 +149,16 @@ impl<'a> Cache<'a> {
     }
 }
 
+/// The bytes of so many FP8 values and their scales.
+fn with_scales(values: usize) -> usize {
+    values + size_of::<f32>() * values.div_ceil(SCALED_RUN)
+}
+
 fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize, generation: Generation) -> TokenBytes {
     let value_bytes = match dtype {
         KvDtype::Bf16 => BF16_BYTES,
         KvDtype::Fp8 => 1,
     };
-    let with_scales = |values: usize| values + size_of::<f32>() * values.div_ceil(SCALED_RUN);
     match mixer {
         Mixer::Attention(attention) => {
             let keys = (attention.kv_heads / ranks).max(1) * attention.head_size;
@@ -151,7 +167,7 @@ fn token_bytes(mixer: &Mixer, dtype: KvDtype, ranks: usize, generation: Generati
         Mixer::Latent(latent) => {
             // FlashMLA's sparse kernel keeps scales, and the rotary part in BF16. The others take plain FP8.
             let has_plain_entries = generation == Generation::Blackwell || generation.is_amd();
-            let attention = if latent.indexer.is_some() && dtype == KvDtype::Fp8 && !has_plain_entries {
+            let attention = if latent.is_sparse() && dtype == KvDtype::Fp8 && !has_plain_entries {
                 with_scales(latent.kv_rank) + latent.rotary_size * BF16_BYTES
             } else {
                 (latent.kv_rank + latent.rotary_size) * value_bytes

@@ -8,8 +8,9 @@ use narrowcast_weights::{Convention, Model};
 use super::drafts;
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
-    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GRANITE_MULTIPLIERS, HEAD_SIZE, QWEN3_5,
-    QWEN3_NEXT, missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GLM4_ATTENTION, GRANITE_MULTIPLIERS,
+    HEAD_SIZE, QWEN3_5, QWEN3_NEXT, SHARED_INDEXERS, missing_indexer_key, missing_minimax_keys,
+    missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
 };
 use crate::outline::{Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
@@ -48,6 +49,7 @@ const LLAMA: ModelClass = ModelClass {
     takes_any_scale_inv: true,
     ..USUAL
 };
+const USUAL_EXPERT_NAMES: Renaming = &[(".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")];
 const PIXTRAL_OUTPUT: &[Renaming] = &[&[(".attention.o_proj", ".attention.proj")]];
 
 const GEMMA: ModelClass = ModelClass {
@@ -164,10 +166,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         convention_finding: cannot_find_packed_experts,
         stack_problem: skips_stacks,
         // It probes the first expert under the usual names, and leaves the root out of every name.
-        names_written: &[
-            &[(".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")],
-            &[("model.layers.", "layers.")],
-        ],
+        names_written: &[USUAL_EXPERT_NAMES, &[("model.layers.", "layers.")]],
         names_read: &[&[
             ("model.layers.", "layers."),
             (".w1", ".gate_proj"),
@@ -187,6 +186,38 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
     ModelClass { name: "DeepseekV32ForCausalLM", ..DEEPSEEK },
+    ModelClass {
+        name: "GlmMoeDsaForCausalLM",
+        reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, SHARED_INDEXERS, &["indexer_types"]],
+        needed_keys: |model| deepseek_keys(model).into_iter().chain(missing_indexer_key(model)).collect(),
+        ..DEEPSEEK
+    },
+    ModelClass {
+        name: "Glm4MoeForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
+        head: HeadRule::AlwaysUntied,
+        reads_kv_scales: &[],
+        convention_finding: cannot_find_packed_experts,
+        stack_problem: skips_stacks,
+        fuses_shared_expert: |_| true,
+        draft_name: DraftName::Decoder,
+        // Its router does not follow a map of experts.
+        obeys_placement: false,
+        holds_expert_copies: false,
+        ..LARGE_MIXTURE
+    },
+    ModelClass {
+        name: "MiniMaxM2ForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, &["rotary_dim"]],
+        needed_keys: missing_minimax_keys,
+        head: HeadRule::AlwaysUntied,
+        convention_finding: skips_packed_experts,
+        stack_problem: skips_stacks,
+        names_written: &[USUAL_EXPERT_NAMES],
+        names_read: &[USUAL_EXPERT_NAMES],
+        needs_an_expert_per_rank: true,
+        ..USUAL
+    },
     ModelClass {
         name: "Gemma2ForCausalLM",
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA_SETTINGS, &["attn_logit_softcapping"]],
@@ -225,7 +256,7 @@ fn has_packed_experts(outline: &Outline) -> bool {
 }
 
 fn skips_packed_experts(outline: &Outline) -> Option<Finding> {
-    let reason = "its Qwen3-MoE loader skips compressed-tensors MXFP4 experts and serves zeros";
+    let reason = "its loader for this family skips compressed-tensors MXFP4 experts and serves zeros";
     has_packed_experts(outline).then(|| Finding::new(Misreads, reason))
 }
 

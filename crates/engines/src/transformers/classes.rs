@@ -42,6 +42,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "GraniteMoeForCausalLM", convention_finding: misses_quantized_experts, ..USUAL },
     ModelClass { name: "DeepseekV3ForCausalLM", ..USUAL },
     ModelClass { name: "DeepseekV32ForCausalLM", ..USUAL },
+    ModelClass { name: "Glm4MoeForCausalLM", ..USUAL },
+    ModelClass { name: "GlmMoeDsaForCausalLM", ..USUAL },
+    ModelClass { name: "MiniMaxM2ForCausalLM", names_written: &[MOE_BLOCK], names_read: &[&[], MOE_BLOCK], ..USUAL },
     ModelClass { name: "Gemma2ForCausalLM", ..USUAL },
     ModelClass { name: "Gemma3ForCausalLM", ..USUAL },
     ModelClass {

@@ -6,13 +6,14 @@ use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
 use serde_json::json;
 
-use crate::Status::{Misreads, Refused};
+use crate::Status::{self, Misreads, Refused};
 use crate::judge::common::{
-    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES,
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES, GLM4_ATTENTION,
     GRANITE_MULTIPLIERS, HEAD_SIZE, MISTRAL3_NAMES, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
-    missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
+    SHARED_INDEXERS, missing_indexer_key, missing_minimax_keys, missing_renormalization_key, missing_router_keys,
+    query_growth, wants_transposed_stacks,
 };
-use crate::outline::Outline;
+use crate::outline::{Outline, Stacks};
 use crate::rules::{ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
 use crate::verdict::Finding;
 
@@ -50,6 +51,14 @@ const DEEPSEEK: ModelClass = ModelClass {
     also_quantizes: &[Role::Embedding],
     holds_expert_copies: true,
     ..USUAL
+};
+
+const SPARSE_DEEPSEEK: ModelClass = ModelClass {
+    rank_names: Some(RankNames {
+        renaming: &[ROUTER, (".mlp.shared_experts.", SHARED_EXPERT)],
+        attention: "self_attn",
+    }),
+    ..DEEPSEEK
 };
 
 const GEMMA3: ModelClass = ModelClass {
@@ -153,9 +162,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         name: "MixtralForCausalLM",
         rank_names: rank_names(&[]),
         reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]],
-        stack_problem: |_, stacks| {
-            (!stacks.as_w13).then_some((Misreads, "its Mixtral loader skips stacks that are not named w13 and w2"))
-        },
+        stack_problem: wants_w13,
         wants_w13: true,
         holds_expert_copies: true,
         ..USUAL
@@ -167,13 +174,33 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..USUAL
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
+    ModelClass { name: "DeepseekV32ForCausalLM", ..SPARSE_DEEPSEEK },
     ModelClass {
-        name: "DeepseekV32ForCausalLM",
-        rank_names: Some(RankNames {
-            renaming: &[ROUTER, (".mlp.shared_experts.", SHARED_EXPERT)],
-            attention: "self_attn",
-        }),
-        ..DEEPSEEK
+        name: "GlmMoeDsaForCausalLM",
+        reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, SHARED_INDEXERS],
+        needed_keys: |model| {
+            missing_router_keys(model, Misreads).into_iter().chain(missing_indexer_key(model)).collect()
+        },
+        ..SPARSE_DEEPSEEK
+    },
+    ModelClass {
+        name: "Glm4MoeForCausalLM",
+        rank_names: rank_names(&[(".mlp.shared_experts.", SHARED_EXPERT)]),
+        head: HeadRule::AlwaysUntied,
+        reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
+        holds_expert_copies: true,
+        ..USUAL
+    },
+    ModelClass {
+        name: "MiniMaxM2ForCausalLM",
+        rank_names: rank_names(&[]),
+        head: HeadRule::AlwaysUntied,
+        reads_settings: &[EPSILON, HEAD_SIZE, &["rotary_dim", "partial_rotary_factor"]],
+        needed_keys: missing_minimax_keys,
+        needs_an_expert_per_rank: true,
+        stack_problem: wants_w13,
+        wants_w13: true,
+        ..USUAL
     },
     ModelClass {
         name: "Gemma2ForCausalLM",
@@ -211,6 +238,10 @@ fn query_growth_key(model: &Model) -> Vec<NeededKey> {
     let value =
         growth.map(|growth| json!({"beta": growth.strength, "original_max_position_embeddings": growth.period}));
     Vec::from_iter(value.map(|value| NeededKey { key, value, without_it: Misreads }))
+}
+
+fn wants_w13(_: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
+    (!stacks.as_w13).then_some((Misreads, "its loader for this family skips stacks that are not named w13 and w2"))
 }
 
 fn renames_native_scales(outline: &Outline) -> Option<Finding> {

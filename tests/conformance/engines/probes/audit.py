@@ -99,10 +99,10 @@ class Audit(TorchDispatchMode):
                 self.problems.append(f"unwritten: {name}[{box}] of {list(holes.shape)}")
         self.arrived |= self.origin(*model.parameters(), *model.buffers())
 
-    def finish_draft(self, folder: Path) -> list[str]:
-        """The problems of a draft model, which takes its embedding and its head from its target."""
-        problems = self.finish(folder, lambda name: not name.startswith("mtp."))
-        return [problem for problem in problems if "embed_tokens" not in problem and "lm_head" not in problem]
+    def finish_draft(self, folder: Path, layers: int) -> list[str]:
+        """The problems of a draft model, which takes its embedding and its head from a target of so many layers."""
+        problems = self.finish(folder, lambda name: not name.startswith(("mtp.", f"model.layers.{layers}.")))
+        return [problem for problem in problems if not re.search(r"embed_tokens|lm_head|shared_head\.head", problem)]
 
     def finish(self, folder: Path, may_go_unread: Callable[[str], bool]) -> list[str]:
         """All the problems, once every rank has been loaded."""

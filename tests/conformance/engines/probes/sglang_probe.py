@@ -124,7 +124,7 @@ def load_draft(command: str) -> list[str]:
     """The audit's problems in the draft model of speculative decoding."""
     audit = Audit()
     config = audit_rank(command, 0, audit, is_draft=True)
-    return audit.finish_draft(Path(config.model_path))
+    return audit.finish_draft(Path(config.model_path), config.hf_text_config.num_hidden_layers)
 
 
 def prepare(gpu: Gpu) -> Jobs:

@@ -99,7 +99,7 @@ def load_draft(command: str) -> list[str]:
     config = configure(f"{command} --speculative-config.method mtp --speculative-config.num_speculative_tokens 1")
     audit = Audit()
     audit_rank(config, config.speculative_config.draft_model_config, 0, audit)
-    return audit.finish_draft(Path(config.model_config.model))
+    return audit.finish_draft(Path(config.model_config.model), config.model_config.hf_text_config.num_hidden_layers)
 
 
 def loaded_state(config: Any, rank: int) -> dict[str, torch.Tensor]:

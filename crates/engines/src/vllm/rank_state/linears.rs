@@ -75,6 +75,10 @@ impl StateBuilder<'_> {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ranks, |[_, kv_heads]| kv_heads);
                 evenly(Axis::Rows, rows, ranks.min(kv_heads))
             }
+            (Role::Norm, _) => {
+                let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter);
+                evenly(Axis::Rows, rows, segments.map_or(1, |segments| segments[0].ways(ranks)))
+            }
             (role, _) if role.is_delta_parameter() => evenly(Axis::Rows, rows, ranks),
             (Role::Sinks, _) | (_, Some(Split::Rows)) => evenly(Axis::Rows, rows, ranks),
             // A bias, or a scale for each row, is whole on every rank.
