@@ -28,17 +28,11 @@ fn a_shared_indexer_runs_while_it_keeps_every_key_and_is_refused_beyond() {
         let work = Work::with(&sharing(settings));
         work.write_ids("ids.jsonl", &[13]);
         assert_eq!(largest_difference(&work.logits("source --text ids.jsonl")["logits.0"], &expected["logits.0"]), 0.0);
+        assert_eq!(work.converted("--scheme fp8-block").config["indexer_rope_interleave"], true);
         work.write_ids("long.jsonl", &[14]);
         work.run("logits source --text long.jsonl --out long.safetensors")
             .fails_with(&["shares an indexer", "--length 13"]);
     }
-}
-
-#[test]
-fn vllm_does_not_read_the_list_of_shared_indexers() {
-    Work::with(&sharing(json!({"indexer_types": ["full", "shared"]})))
-        .refuses("--scheme fp8-block", &["vllm", "indexer_types"]);
-    Work::with(&sharing(json!({"index_topk_pattern": "FS"}))).converted("--scheme fp8-block");
 }
 
 #[test]

@@ -17,6 +17,14 @@ fn each_server_gets_the_growth_of_queries_in_its_own_spelling() {
 }
 
 #[test]
+fn a_kept_layer_is_listed_under_each_loaders_name() {
+    let out = Work::with(&Model::of("mistral3")).converted("--scheme fp8-channel --keep '*.down_proj'");
+    for root in ["language_model.model", "model.language_model", "model"] {
+        assert!(out.ignored().contains(&format!("{root}.layers.1.mlp.down_proj").as_str()), "{root}");
+    }
+}
+
+#[test]
 fn the_wrapper_of_another_text_model_is_of_no_known_family() {
     let mut model = Model::of("mistral3");
     model.config["text_config"]["model_type"] = "novel".into();

@@ -69,7 +69,8 @@ pub(crate) const DEEPSEEK_SETTINGS: &[&str] = &[
     "index_topk",
 ];
 pub(crate) const GLM4_ATTENTION: &[&str] = &["attention_bias", "use_qk_norm", "partial_rotary_factor"];
-pub(crate) const SHARED_INDEXERS: &[&str] = &["index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
+pub(crate) const SHARED_INDEXERS: &[&str] =
+    &["indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
 pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
 pub(crate) const GEMMA3_LAYERS: &[&str] = &["layer_types", "sliding_window_pattern", "rope_local_base_freq"];
 

@@ -50,7 +50,9 @@ const LLAMA: ModelClass = ModelClass {
     ..USUAL
 };
 const USUAL_EXPERT_NAMES: Renaming = &[(".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")];
-const PIXTRAL_OUTPUT: &[Renaming] = &[&[(".attention.o_proj", ".attention.proj")]];
+/// Its Llama names its layers as if there were no wrapper around them.
+const MISTRAL3_MODULES: &[Renaming] =
+    &[&[("language_model.model.", "model."), (".attention.o_proj", ".attention.proj")]];
 
 const GEMMA: ModelClass = ModelClass {
     head: HeadRule::SkipsHead("its Gemma loaders skip lm_head, and this model has one of its own"),
@@ -92,8 +94,8 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass {
         name: "Mistral3ForConditionalGeneration",
         needed_keys: query_growth_key,
-        names_written: PIXTRAL_OUTPUT,
-        names_read: PIXTRAL_OUTPUT,
+        names_written: MISTRAL3_MODULES,
+        names_read: MISTRAL3_MODULES,
         ..LLAMA
     },
     ModelClass { name: "Phi3ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE, &["partial_rotary_factor"]], ..LLAMA },
@@ -188,7 +190,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "DeepseekV32ForCausalLM", ..DEEPSEEK },
     ModelClass {
         name: "GlmMoeDsaForCausalLM",
-        reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, SHARED_INDEXERS, &["indexer_types"]],
+        reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, SHARED_INDEXERS],
         needed_keys: |model| deepseek_keys(model).into_iter().chain(missing_indexer_key(model)).collect(),
         ..DEEPSEEK
     },
@@ -197,7 +199,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[],
-        convention_finding: cannot_find_packed_experts,
+        convention_finding: skips_packed_experts,
         stack_problem: skips_stacks,
         fuses_shared_expert: |_| true,
         draft_name: DraftName::Decoder,

@@ -185,7 +185,10 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass {
         name: "Glm4MoeForCausalLM",
-        rank_names: rank_names(&[(".mlp.shared_experts.", SHARED_EXPERT)]),
+        rank_names: rank_names(&[
+            (".mlp.gate.e_score_correction_bias", ".mlp.experts.routed_experts.e_score_correction_bias"),
+            (".mlp.shared_experts.", SHARED_EXPERT),
+        ]),
         head: HeadRule::AlwaysUntied,
         reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
         holds_expert_copies: true,

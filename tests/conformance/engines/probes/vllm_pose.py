@@ -92,7 +92,7 @@ def claim_kernel_packages(gpu: Gpu) -> None:
         mock_packages("flash_attn")
         return
     # Humming's own rules for inputs do run, so only its kernels and its view of the device are replaced.
-    mock_packages("humming.ops", "humming.device", "flashinfer", "deep_gemm", "cuda")
+    mock_packages("humming.ops", "humming.device", "flashinfer", "deep_gemm", "cuda", "cutlass", "quack")
     import_module("humming.device").current_device.sm_version = 10 * gpu.capability[0] + gpu.capability[1]
     from vllm.utils import deep_gemm, flashinfer
 
