@@ -268,6 +268,17 @@ fn weights_that_training_did_not_gather_are_refused_in_any_architecture() {
 }
 
 #[test]
+fn a_reward_head_is_listed_under_the_empty_name_that_vllm_gives_it() {
+    let mut source = Model::of("qwen2");
+    source.config["architectures"] = json!(["Qwen2ForRewardModel"]);
+    source.add("score.0.weight", &[256, 256]);
+    for scheme in ["fp8-block", "fp8-channel", "mxfp4"] {
+        let out = Work::with(&source).converted(&format!("--scheme {scheme}"));
+        assert!(!out.is_quantized("score.0") && out.ignored().contains(&"score.0") && out.ignored().contains(&"re:^$"));
+    }
+}
+
+#[test]
 fn an_unknown_architectures_stacked_experts_are_not_guessed_at() {
     let mut source = Model::fixture("qwen3_moe", "in_memory");
     source.config["model_type"] = "novel".into();

@@ -3,36 +3,52 @@
 use serde_json::{Value, json};
 
 use crate::capacity::sized;
-use crate::support::{Model, Work, count, largest_difference};
+use crate::support::{Model, Work, count, forward_fixture, largest_difference};
 
-/// Its second layer has no indexer, and these settings say so.
+const SHARING: &str = "glm_moe_dsa_shared";
+
+/// Its second layer has no indexer, and only these settings say so.
 fn sharing(settings: Value) -> Model {
-    let mut model = Model::lively("glm_moe_dsa");
-    model.tensors.retain(|name, _| !name.contains("layers.1.self_attn.indexer."));
+    let mut model = Model::lively(SHARING);
     let config = model.config.as_object_mut().unwrap();
-    config.remove("indexer_types");
+    config.retain(|key, _| key != "indexer_types" && key != "index_topk_pattern");
     config.extend(settings.as_object().unwrap().clone());
     model
 }
 
 #[test]
-fn a_shared_indexer_runs_while_it_keeps_every_key_and_is_refused_beyond() {
-    let own = Work::with(&Model::lively("glm_moe_dsa"));
-    own.write_ids("ids.jsonl", &[13]);
-    let expected = own.logits("source --text ids.jsonl");
+fn each_way_to_share_an_indexer_gives_transformers_logits() {
     for settings in [
         json!({"indexer_types": ["full", "shared"]}),
         json!({"index_topk_pattern": "FS"}),
         json!({"index_topk_freq": 2, "index_skip_topk_offset": 1}),
     ] {
-        let work = Work::with(&sharing(settings));
-        work.write_ids("ids.jsonl", &[13]);
-        assert_eq!(largest_difference(&work.logits("source --text ids.jsonl")["logits.0"], &expected["logits.0"]), 0.0);
-        assert_eq!(work.converted("--scheme fp8-block").config["indexer_rope_interleave"], true);
-        work.write_ids("long.jsonl", &[14]);
-        work.run("logits source --text long.jsonl --out long.safetensors")
-            .fails_with(&["shares an indexer", "--length 13"]);
+        let report = Work::with(&sharing(settings)).verify(&format!("source '{}'", forward_fixture(SHARING)));
+        assert!(report["mean_kl"].as_f64().unwrap() < 1e-6, "{}", report["mean_kl"]);
     }
+}
+
+#[test]
+fn a_shared_indexers_inputs_wait_between_layers_as_the_stream_does() {
+    let work = Work::with(&Model::lively(SHARING));
+    work.write_ids("ids.jsonl", &[[60, 5, 40]; 12].concat());
+    let roomy = work.logits("source --text ids.jsonl");
+    let least = work.least_memory("logits source --text ids.jsonl --out tight.safetensors");
+    let tight = work.logits(&format!("source --text ids.jsonl --memory {least}MiB"));
+    for name in roomy.keys().filter(|name| name.starts_with("logits")) {
+        assert!(largest_difference(&roomy[name], &tight[name]) < 1e-4, "{name}");
+    }
+}
+
+#[test]
+fn a_shared_indexer_is_calibrated_only_while_it_keeps_every_key() {
+    let work = Work::with(&Model::lively(SHARING));
+    work.write_ids("ids.jsonl", &[14; 32]);
+    work.refuses("--scheme mxfp4 --calibration ids.jsonl", &["shares an indexer", "--length 13"]);
+    assert_eq!(
+        work.converted("--scheme mxfp4 --calibration ids.jsonl --length 13").config["indexer_rope_interleave"],
+        true
+    );
 }
 
 #[test]

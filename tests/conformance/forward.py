@@ -63,6 +63,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "deepseek_v32": ("deepseek_v32", DEEPSEEK | {"index_n_heads": 16, "index_topk": 13}),
     "glm4_moe": ("glm4_moe", {"routed_scaling_factor": 1.5}),
     "glm_moe_dsa": ("glm_moe_dsa", {"index_n_heads": 16, "index_topk": 13}),
+    "glm_moe_dsa_shared": ("glm_moe_dsa", {"index_n_heads": 16, "index_topk": 13, "index_topk_pattern": "FS"}),
     "minimax_m2": ("minimax_m2", {}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3_text": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROTARY}),

@@ -44,7 +44,7 @@ def test_sequences_of_several_tiles_under_in_memory_names(tmp_path, logits, case
     assert differences.shape == (700 + 1 + 130,) and differences.isfinite().all()
     off = differences > 1e-3
     # Among so many keys, the indexer meets near ties, which the order of a sum decides.
-    assert off.sum() <= (8 if case in ("deepseek_v32", "glm_moe_dsa") else 0)
+    assert off.sum() <= (8 if case.startswith(("deepseek_v32", "glm_moe_dsa")) else 0)
 
 
 @pytest.mark.parametrize("name", [SMOLLM, GRANITE])

@@ -61,6 +61,12 @@ impl Architecture {
         self.layers.iter().filter_map(Layer::mixer)
     }
 
+    /// The values for each token that one layer's indexer leaves to the layers that share it. That is 0 in most models.
+    pub fn shared_indexer_width(&self) -> usize {
+        let is_shared = self.mixers().any(|mixer| matches!(mixer, Mixer::Latent(latent) if latent.shares_indexer));
+        self.mixers().find_map(Mixer::indexer).filter(|_| is_shared).map_or(0, |indexer| indexer.widths().iter().sum())
+    }
+
     /// The routed experts, if any layer has them. They have one shape in every such layer.
     pub fn experts(&self) -> Option<&Experts> {
         self.all_layers().find_map(Layer::experts)

@@ -34,6 +34,8 @@ pub struct LayerCosts {
     pub(crate) experts: usize,
     /// Bytes of a routed expert's matrix, at most.
     pub(crate) expert_matrix: usize,
+    /// The values for each token that pass between layers which share an indexer.
+    pub(crate) shared_indexer: usize,
     has_indexer: bool,
 }
 
@@ -47,6 +49,7 @@ impl LayerCosts {
         hidden: 1,
         experts: 0,
         expert_matrix: 0,
+        shared_indexer: 0,
         has_indexer: false,
     };
 
@@ -78,6 +81,7 @@ impl LayerCosts {
             hidden,
             experts: model.experts().map_or(0, |experts| experts.count),
             expert_matrix: F32_BYTES * hidden * expert_width,
+            shared_indexer: model.shared_indexer_width(),
             has_indexer: model.mixers().any(|mixer| mixer.indexer().is_some()),
         }
     }
@@ -114,8 +118,8 @@ fn temporary_values(mixer: &Mixer) -> usize {
         Mixer::Latent(latent) => {
             let queries_and_keys = 2 * latent.heads * latent.key_size();
             let values_and_outputs = 2 * outputs;
-            // Each head's query and weight, and the key before and after its norm.
-            let index = latent.indexer.map_or(0, |indexer| (indexer.heads + 2) * (indexer.head_size + 1));
+            // The indexer's inputs, before and after they are put side by side.
+            let index = latent.indexer.map_or(0, |indexer| 2 * indexer.widths().iter().sum::<usize>());
             let latents_and_norms = 2 * (latent.query_rank.unwrap_or(0) + latent.kv_rank);
             queries_and_keys + values_and_outputs + index + latents_and_norms
         }

@@ -51,6 +51,18 @@ impl<'a> RunnableModel<'a> {
         self.family.class == other.family.class && self.architecture.has_shapes_of(other.architecture)
     }
 
+    /// Refuses a sequence that needs more than the residual stream to pass from layer to layer, which is all that a
+    /// calibration keeps.
+    pub fn check_calibration_length(&self, tokens: usize) -> Result<(), Error> {
+        let kept = self.settings.indexed_keys.filter(|_| self.architecture.shared_indexer_width() > 0);
+        let Some(kept) = kept.filter(|&kept| tokens > kept) else { return Ok(()) };
+        let problem = format!(
+            "shares an indexer among layers, so it is calibrated only on sequences of which that keeps every key. Pass \
+             --length {kept} or less"
+        );
+        Err(narrowcast_weights::Error::config(&self.model.checkpoint, problem).into())
+    }
+
     /// Names the keys of its config that mean nothing to its family.
     pub fn warning(&self) -> Option<String> {
         let config = self.model.checkpoint.store.describe(CONFIG);

@@ -94,14 +94,17 @@ impl Schedule {
         let tokens: usize = lengths.iter().sum();
         let largest_batch = longest.max(MAX_BATCH_MULTIPLE * profile.batch_tokens).min(tokens);
 
-        // For each token of a batch: the models' streams, the norm of one, and the router's logits and scores.
-        let batch_token_bytes = F32_BYTES * ((models + 1) * costs.hidden + 2 * costs.experts);
+        // For each token of a batch: the models' streams, the norm of one, the router's logits and scores, and
+        // the inputs of a shared indexer.
+        let batch_token_bytes =
+            F32_BYTES * ((models + 1) * costs.hidden + 2 * costs.experts + models * costs.shared_indexer);
         let least_feed_forward = MIN_FEED_FORWARD_TOKENS * costs.dense.max(costs.expert);
         let least_work = (longest * costs.mixer).max(least_feed_forward).max(costs.head_bytes(tokens, models));
         let minimum = MinimumMemory {
             fixed: held_bytes + costs.fixed_bytes(threads, longest),
             matrices: longest * batch_token_bytes + least_work,
-            transfers: (models + 1) * DEVICE_MAPPED_BYTES + F32_BYTES * costs.hidden * largest_batch,
+            transfers: (models + 1) * DEVICE_MAPPED_BYTES
+                + F32_BYTES * (costs.hidden + costs.shared_indexer) * largest_batch,
             longest,
         };
         let usual_limit = if profile.memory.is_some() { MemoryBudget::share_of_machine() } else { DEFAULT_MEMORY };
@@ -118,8 +121,10 @@ impl Schedule {
         let mut tiers = Tiers::default();
         if batch_tokens_in(spare) < tokens {
             let format = RowFormat::f32(costs.hidden);
-            let block_size = BlockSize::suiting(tokens * format.bytes(), costs.hidden);
-            let blocks = models * block_size.blocks_for(tokens, format);
+            let block_size = BlockSize::suiting(tokens * format.bytes(), costs.hidden.max(costs.shared_indexer));
+            let widths = [costs.hidden, costs.shared_indexer].into_iter().filter(|&width| width > 0);
+            let blocks =
+                models * widths.map(|width| block_size.blocks_for(tokens, RowFormat::f32(width))).sum::<usize>();
             tiers = Tiers::divide(blocks, block_size, SpareMemory { device: spare / 2, host });
         }
         let batch_tokens = batch_tokens_in(spare - tiers.in_memory.device);

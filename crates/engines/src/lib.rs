@@ -48,7 +48,8 @@ pub use launch::{HEAD_NODE, Launch, ServeCommand, quoted_path};
 pub use names::experts_module;
 pub use outline::{Linear, Outline, Stacks};
 pub use queries::{
-    keys_to_add, kv_scale_name, needs_head_on_disk, obeys_placement, reason_to_leave_unquantized, refuses_head_on_disk,
+    has_nameless_head, keys_to_add, kv_scale_name, needs_head_on_disk, obeys_placement, reason_to_leave_unquantized,
+    refuses_head_on_disk,
 };
 pub use verdict::{Evidence, GpuVerdict, Judgement, KernelReport, Status, Verdict};
 pub use vllm::rank_state::{ConstantTensor, Origin, RankState, SlicedTensor, VLLM_VERSION};

@@ -45,6 +45,12 @@ pub fn keys_to_add(model: &Model) -> Vec<(&'static str, Value, Engine)> {
     keys
 }
 
+/// Whether vLLM builds this model's head as the config says, and with an empty name, which no plain entry of a list matches.
+pub fn has_nameless_head(model: &Model) -> bool {
+    let class = model.config().get("architectures").and_then(|classes| classes.get(0)?.as_str());
+    class.is_some_and(|class| crate::vllm::NAMELESS_HEADS.contains(&class))
+}
+
 /// Why a layer of this role must not have this format, if it must not.
 pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: Format) -> Option<&'static str> {
     let is_undecodable = |engine: &Engine| (engine.loader().config_reading().fails_after_loading)(role, format);

@@ -13,6 +13,8 @@ use crate::{Error, LayerReport, Stage};
 struct RunningModel<'a, B: Backend> {
     decoder: &'a Decoder<'a, B>,
     stream: Stream<B>,
+    /// If its layers share indexers, what the last one had for every token.
+    indexer_inputs: Option<Stream<B>>,
 }
 
 enum Stream<B: Backend> {
@@ -71,29 +73,43 @@ impl<'a, B: Backend> Run<'a, B> {
 
     /// Adds a model before the first layer, and gives its place.
     pub fn start(&mut self, decoder: &'a Decoder<'a, B>) -> Result<usize, Error> {
-        self.add(decoder, |run, tokens| decoder.embed(&run.session.ids[tokens]))
+        let architecture = decoder.runnable.architecture;
+        let stream = self.stream_of(architecture.hidden, |tokens| decoder.embed(&self.session.ids[tokens]))?;
+        let width = architecture.shared_indexer_width();
+        let zeros = |tokens: Range<usize>| Ok(self.backend.zeros(tokens.len(), width)?);
+        let indexer_inputs = (width > 0).then(|| self.stream_of(width, zeros)).transpose()?;
+        Ok(self.add(RunningModel { decoder, stream, indexer_inputs }))
     }
 
     /// Adds a model that has had the same weights as another so far, and gives its place.
     pub fn fork(&mut self, decoder: &'a Decoder<'a, B>, other: usize) -> Result<usize, Error> {
-        self.add(decoder, |run, tokens| run.models[other].stream.copy(run.backend, tokens))
+        let architecture = decoder.runnable.architecture;
+        let other = &self.models[other];
+        let copy = |stream: &Stream<B>, width| self.stream_of(width, |tokens| stream.copy(self.backend, tokens));
+        let stream = copy(&other.stream, architecture.hidden)?;
+        let inputs = other.indexer_inputs.as_ref();
+        let indexer_inputs = inputs.map(|inputs| copy(inputs, architecture.shared_indexer_width())).transpose()?;
+        Ok(self.add(RunningModel { decoder, stream, indexer_inputs }))
     }
 
-    fn add(
-        &mut self,
-        decoder: &'a Decoder<'a, B>,
-        values_of: impl Fn(&Self, Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error>,
-    ) -> Result<usize, Error> {
-        let format = RowFormat::f32(decoder.runnable.architecture.hidden);
+    fn add(&mut self, model: RunningModel<'a, B>) -> usize {
+        self.models.push(model);
+        self.models.len() - 1
+    }
+
+    fn stream_of(
+        &self,
+        width: usize,
+        values_of: impl Fn(Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error>,
+    ) -> Result<Stream<B>, Error> {
         let mut stream = match self.session.schedule.batches.len() {
             1 => Stream::Whole(None),
-            _ => Stream::Stored(ActivationStore::new(&self.pool, self.session.ids.len(), format)?),
+            _ => Stream::Stored(ActivationStore::new(&self.pool, self.session.ids.len(), RowFormat::f32(width))?),
         };
         for batch in &self.session.schedule.batches {
-            stream.put(batch.tokens.start, values_of(self, batch.tokens.clone())?)?;
+            stream.put(batch.tokens.start, values_of(batch.tokens.clone())?)?;
         }
-        self.models.push(RunningModel { decoder, stream });
-        Ok(self.models.len() - 1)
+        Ok(stream)
     }
 
     /// Takes every token through a layer. Gives how far apart the compared models are afterwards.
@@ -125,7 +141,12 @@ impl<'a, B: Backend> Run<'a, B> {
                 let peaks = watched.and_then(|(watched_place, peaks)| (watched_place == place).then_some(peaks));
                 let runner = model.decoder.layer(layer).watched(peaks);
                 let mut values = model.stream.take(batch.tokens.clone())?;
-                routes.push(runner.advance(&mut values, &batch.lengths)?);
+                let mut inputs =
+                    model.indexer_inputs.as_mut().map(|inputs| inputs.take(batch.tokens.clone())).transpose()?;
+                routes.push(runner.advance_sharing(&mut values, inputs.as_mut(), &batch.lengths)?);
+                if let Some((stream, inputs)) = model.indexer_inputs.as_mut().zip(inputs) {
+                    stream.put(batch.tokens.start, inputs)?;
+                }
                 outputs.push(values);
             }
             if let Some([source, candidate]) = self.compared {

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import tiny
+import torch
 from client import PROGRAMS, USABLE, EngineError, verdict_of
+from safetensors.torch import save_file
 
 SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
@@ -84,6 +86,18 @@ def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, outp
     ids.write_text("".join(json.dumps({"input_ids": list(range(start, start + 32))}) + "\n" for start in range(4)))
     for scheme in ("fp8-block", "fp8-channel"):
         _, report = output(family, "--scheme", scheme, "--engine", engine, "--kv-scales", "--calibration", ids)
+        assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
+
+
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_a_reward_head_stays_exact(tmp_path, probe, report_of, engine):
+    model = tiny.build("qwen2", {"architectures": ["Qwen2ForRewardModel"], "num_labels": 1})
+    model.config.save_pretrained(tmp_path / "model")
+    head = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)).bfloat16()
+    tensors = model.model.state_dict(prefix="model.") | head.state_dict(prefix="score.")
+    save_file(tensors, tmp_path / "model/model.safetensors", {"format": "pt"})
+    for scheme in ("fp8-block", "fp8-channel", "mxfp4"):
+        report = report_of("convert", tmp_path / "model", tmp_path / scheme, "--scheme", scheme)
         assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
 
 

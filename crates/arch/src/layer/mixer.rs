@@ -172,6 +172,13 @@ impl LatentAttention {
     }
 }
 
+impl Indexer {
+    /// The values of a token's queries, of its key, and of the weights of its heads.
+    pub fn widths(self) -> [usize; 3] {
+        [self.heads * self.head_size, self.head_size, self.heads]
+    }
+}
+
 impl DeltaNet {
     /// The matrices that read its input, each with its module, its role and its number of rows.
     pub(crate) fn input_projections(&self) -> Vec<(&'static str, Role, usize)> {

@@ -1,11 +1,19 @@
 //! Latent attention and its sparse indexer, up to the output projection.
 
-use narrowcast_arch::{LatentAttention, Norm, Parameter, Role};
+use narrowcast_arch::{LatentAttention, Mixer, Norm, Parameter, Role};
 use narrowcast_compute::{AttentionOperands, Backend, IndexerOperands, Matrix, Rotation, View};
 
 use super::attention::rotation;
 use super::runner::LayerRunner;
 use crate::Error;
+
+/// Where a layer with an indexer leaves that one's inputs, and where the layers that share it find them.
+pub(super) struct SharedIndexer<'a, B: Backend> {
+    /// A row for each token of a batch.
+    pub inputs: &'a mut Matrix<B>,
+    /// The row of the first token that is being mixed.
+    pub first: usize,
+}
 
 impl<B: Backend> LayerRunner<'_, B> {
     pub(super) fn latent_attention(
@@ -13,6 +21,7 @@ impl<B: Backend> LayerRunner<'_, B> {
         latent: &LatentAttention,
         input: View<B>,
         sequences: &[usize],
+        shared: Option<SharedIndexer<B>>,
     ) -> Result<Matrix<B>, Error> {
         let heads = latent.heads;
         let plain = latent.plain_size;
@@ -33,13 +42,19 @@ impl<B: Backend> LayerRunner<'_, B> {
         self.note_cached([keys.view().columns(plain, latent.rotary_size); 2])?;
         // The indexer has no effect until a sequence is longer than what it keeps.
         let kept = self.settings.indexed_keys.filter(|kept| sequences.iter().any(|length| length > kept));
-        if let Some(kept) = kept.filter(|_| latent.shares_indexer) {
-            let problem = format!(
-                "shares an indexer among layers, which can be run here only where it keeps every key. Pass --length {kept} or less"
-            );
-            return Err(narrowcast_weights::Error::config(&self.decoder.runnable.model.checkpoint, problem).into());
-        }
-        let index = kept.map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
+        let own = kept.and(latent.indexer).map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
+        let index = match (&own, shared) {
+            (Some(own), Some(SharedIndexer { inputs, first })) => {
+                self.backend.place(inputs, first, own.view())?;
+                Some(own.view())
+            }
+            (Some(own), None) => Some(own.view()),
+            (None, Some(SharedIndexer { inputs, first })) => Some(inputs.view().rows(first..first + input.rows)),
+            (None, None) => {
+                assert!(kept.is_none(), "a sequence that needs an earlier layer's indexer was refused");
+                None
+            }
+        };
         let attention = AttentionOperands {
             queries: queries.view(),
             keys: keys.view(),
@@ -50,12 +65,7 @@ impl<B: Backend> LayerRunner<'_, B> {
             cap: None,
             window: None,
             sinks: None,
-            indexer: index.as_ref().zip(kept).map(|([queries, keys, weights], kept)| IndexerOperands {
-                queries: queries.view(),
-                keys: keys.view(),
-                weights: weights.view(),
-                kept,
-            }),
+            indexer: index.zip(kept).map(|(inputs, kept)| self.indexer_operands(inputs, kept)),
         };
         Ok(self.backend.attend(sequences, &attention)?)
     }
@@ -84,8 +94,8 @@ impl<B: Backend> LayerRunner<'_, B> {
         ])
     }
 
-    /// The indexer's queries, keys and weights. It turns the first elements of a head.
-    fn index_inputs(&self, input: View<B>, query_input: View<B>, sequences: &[usize]) -> Result<[Matrix<B>; 3], Error> {
+    /// The indexer's queries, keys and weights, side by side. It turns the first elements of a head.
+    fn index_inputs(&self, input: View<B>, query_input: View<B>, sequences: &[usize]) -> Result<Matrix<B>, Error> {
         let mut queries = self.project(Role::IndexerQuery, query_input)?;
         let mut keys = self.norm(Norm::IndexerKey, self.project(Role::IndexerKey, input)?.view())?;
         let own_rotation = Rotation {
@@ -95,6 +105,18 @@ impl<B: Backend> LayerRunner<'_, B> {
         for turning in [&mut queries, &mut keys] {
             self.backend.rotate(turning, sequences, &own_rotation)?;
         }
-        Ok([queries, keys, self.project(Role::IndexerWeights, input)?])
+        let weights = self.project(Role::IndexerWeights, input)?;
+        Ok(self.backend.splice(&[queries.view(), keys.view(), weights.view()])?)
+    }
+
+    fn indexer_operands<'a>(&self, inputs: View<'a, B>, kept: usize) -> IndexerOperands<'a, B> {
+        let indexer = self.decoder.runnable.architecture.mixers().find_map(Mixer::indexer);
+        let [queries, keys, weights] = indexer.expect("a model that keeps some keys has an indexer").widths();
+        IndexerOperands {
+            queries: inputs.columns(0, queries),
+            keys: inputs.columns(queries, keys),
+            weights: inputs.columns(queries + keys, weights),
+            kept,
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use narrowcast_arch::{Branch, Experts, Mixer, Mlp, Visitor};
 use narrowcast_compute::{Backend, Gate, Matrix, Routes, View, tiles};
 
+use super::latent::SharedIndexer;
 use super::project::TokenGroup;
 use super::runner::LayerRunner;
 use crate::Error;
@@ -13,7 +14,18 @@ use crate::schedule::pack;
 impl<B: Backend> LayerRunner<'_, B> {
     /// Takes sequences of these lengths through the layer. Gives the routes, if it has experts.
     pub fn advance(&self, stream: &mut Matrix<B>, sequences: &[usize]) -> Result<Option<Routes>, Error> {
-        let mut pass = ForwardPass { runner: self, stream, sequences, routes: None };
+        self.advance_sharing(stream, None, sequences)
+    }
+
+    /// [`Self::advance`], with a matrix that passes from layer to layer beside the stream, if layers share an indexer. It is
+    /// [`Architecture::shared_indexer_width`](narrowcast_arch::Architecture::shared_indexer_width) wide.
+    pub fn advance_sharing(
+        &self,
+        stream: &mut Matrix<B>,
+        indexer_inputs: Option<&mut Matrix<B>>,
+        sequences: &[usize],
+    ) -> Result<Option<Routes>, Error> {
+        let mut pass = ForwardPass { runner: self, stream, indexer_inputs, sequences, routes: None };
         self.decoder.runnable.architecture.layers[self.index()].walk(&mut pass)?;
         Ok(pass.routes)
     }
@@ -22,7 +34,7 @@ impl<B: Backend> LayerRunner<'_, B> {
     pub fn mix(&self, mixer: &Mixer, input: View<B>, sequences: &[usize]) -> Result<Matrix<B>, Error> {
         match mixer {
             Mixer::Attention(attention) => self.attention(attention, input, sequences),
-            Mixer::Latent(latent) => self.latent_attention(latent, input, sequences),
+            Mixer::Latent(latent) => self.latent_attention(latent, input, sequences, None),
             Mixer::DeltaNet(delta) => self.delta_net(delta, input, sequences),
         }
     }
@@ -31,6 +43,7 @@ impl<B: Backend> LayerRunner<'_, B> {
 struct ForwardPass<'a, B: Backend> {
     runner: &'a LayerRunner<'a, B>,
     stream: &'a mut Matrix<B>,
+    indexer_inputs: Option<&'a mut Matrix<B>>,
     sequences: &'a [usize],
     routes: Option<Routes>,
 }
@@ -46,7 +59,14 @@ impl<B: Backend> Visitor for ForwardPass<'_, B> {
     fn mixer(&mut self, branch: &Branch, mixer: &Mixer, input: &Matrix<B>) -> Result<(), Error> {
         let runner = self.runner;
         for batch in pack(self.sequences, runner.decoder.limits.mixer_tokens) {
-            let mixed = runner.mix(mixer, input.view().rows(batch.tokens.clone()), &batch.lengths)?;
+            let input = input.view().rows(batch.tokens.clone());
+            let mixed = match (mixer, self.indexer_inputs.as_deref_mut()) {
+                (Mixer::Latent(latent), Some(inputs)) => {
+                    let shared = SharedIndexer { inputs, first: batch.tokens.start };
+                    runner.latent_attention(latent, input, &batch.lengths, Some(shared))?
+                }
+                _ => runner.mix(mixer, input, &batch.lengths)?,
+            };
             let output = runner.project(mixer.output_role(), mixed.view())?;
             drop(mixed);
             self.add_to_stream(branch, batch.tokens, output)?;

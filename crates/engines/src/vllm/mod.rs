@@ -18,6 +18,9 @@ use crate::verdict::Finding;
 
 pub(crate) struct Vllm;
 
+/// Classes of no known family that build the layers of their head without names.
+pub(crate) const NAMELESS_HEADS: [&str; 2] = ["Qwen2ForRewardModel", "Qwen2ForProcessRewardModel"];
+
 const CONFIG_READING: ConfigReading = ConfigReading {
     ignore_keys: [IgnoreKey::IgnoredLayers, IgnoreKey::ModulesToNotConvert],
     skips_empty_ignore_list: true,

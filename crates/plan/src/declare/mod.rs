@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use narrowcast_arch::Role;
 use narrowcast_codec::Format;
-use narrowcast_engines::{Engine, Outline, experts_module, keys_to_add};
+use narrowcast_engines::{Engine, Outline, experts_module, has_nameless_head, keys_to_add};
 use narrowcast_weights::conventions::compressed_tensors::{
     CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, KvCache, PATTERN_MARK,
 };
@@ -75,6 +75,9 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
         let towers: BTreeSet<_> =
             ignore.iter().filter_map(|module| narrowcast_arch::tower(module)).map(regex::escape).collect();
         ignore.extend(towers.into_iter().map(|tower| format!(r"{PATTERN_MARK}(.*\.)?{tower}\..*")));
+    }
+    if has_nameless_head(outline.model) {
+        ignore.push(format!("{PATTERN_MARK}^$"));
     }
     let has_kv_scales = outline.model.weights.iter().any(|weight| weight.spec.role == Role::KvScale);
     QuantizationConfig::CompressedTensors(CompressedTensorsConfig {
