@@ -36,6 +36,8 @@ pub struct Family {
     pub native_mxfp4_ignore_list: Option<&'static [&'static str]>,
     /// Whether its norms are published as F32.
     pub has_f32_norms: bool,
+    /// Whether the servers hold its routers in F32, whatever is stored.
+    pub has_f32_routers: bool,
     /// Whether a config says how many draft layers there are. Otherwise its checkpoint may or may not hold them.
     pub declares_draft_layers: fn(Config) -> bool,
     /// Whether its tokenizer exists only as code in the model's repository.
@@ -107,6 +109,7 @@ impl Family {
             expert_storage: ExpertStorage::OneByOne,
             native_mxfp4_ignore_list: None,
             has_f32_norms: false,
+            has_f32_routers: false,
             declares_draft_layers: |_| true,
             needs_remote_code: false,
             tokenizer: TokenizerChoice::Named(None),

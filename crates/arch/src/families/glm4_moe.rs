@@ -17,6 +17,7 @@ pub(super) const FAMILY: Family = Family {
         ..ForwardRules::USUAL
     },
     default_positions: 131_072,
+    has_f32_routers: true,
     tokenizer: TokenizerChoice::FileAlone,
     ..Family::new("glm4_moe", "Glm4MoeForCausalLM", architecture)
 };

@@ -27,6 +27,7 @@ pub(super) const FAMILY: Family = Family {
     },
     default_positions: 196_608,
     published_name: mixtral::FAMILY.published_name,
+    has_f32_routers: true,
     tokenizer: TokenizerChoice::FileAlone,
     ..Family::new("minimax_m2", "MiniMaxM2ForCausalLM", architecture)
 };

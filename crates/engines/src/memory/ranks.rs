@@ -119,25 +119,27 @@ impl<'a> RankWeights<'a> {
         let [rows, columns] = weight.matrix();
         let has_experts = self.architecture.experts().is_some();
         let ways = deployment.server().ranks_dividing(spec.role, deployment.parallel, has_experts);
+        let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter);
         let shape = match (spec.role, self.outline.split_of(spec)) {
             (Role::Embedding | Role::Head, _) => [rows.next_multiple_of(VOCAB_PADDING).div_ceil(ways), columns],
             (Role::Key | Role::Value, _) => {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
                 [rows.div_ceil(ways.min(kv_heads)), columns]
             }
-            (Role::QueryKeyValue, _) => {
-                let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter).unwrap_or_default();
-                [segments.iter().map(|segment| segment.rows.div_ceil(segment.ways(ways))).sum(), columns]
+            (Role::QueryKeyValue | Role::Norm, _) if segments.is_some() => {
+                [segments.iter().flatten().map(|segment| segment.rows.div_ceil(segment.ways(ways))).sum(), columns]
             }
             (role, _) if role.is_delta_parameter() => [rows.div_ceil(ways), columns],
             (Role::Sinks, _) | (_, Some(Split::Rows)) => [rows.div_ceil(ways), columns],
             (_, Some(Split::Columns)) => [rows, columns.div_ceil(ways)],
             _ => [rows, columns],
         };
-        let is_held_as_f32 = matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay)
+        let has_f32_routers = self.outline.model.family.is_some_and(|family| family.has_f32_routers);
+        let is_held_as_f32 = (spec.role == Role::Router && has_f32_routers)
+            || matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay)
             || spec.name.contains(".indexer.k_norm.");
         if is_held_as_f32 {
-            return Held { loaded: size_of::<f32>() * shape[0], widened: 0 };
+            return Held { loaded: size_of::<f32>() * shape[0] * shape[1], widened: 0 };
         }
         let mut held = matrix_bytes(shape, format, kernel, FP8_BLOCK);
         // Engines run these two from a BF16 copy.
