@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work, count, engine_for, files_of, flip_a_bit, forward_cases, read_json};
+use crate::support::{Model, Work, count, distinct_cases, engine_for, files_of, flip_a_bit, read_json};
 
 const CALIBRATE: &str = "--scheme mxfp4 --calibration data.jsonl";
 
@@ -42,7 +42,7 @@ fn uneven(mut model: Model) -> Model {
 
 #[test]
 fn every_family_comes_nearer_than_plain_rounding_and_verifies() {
-    for case in forward_cases() {
+    for case in distinct_cases() {
         let mut model = uneven(Model::lively(&case));
         // Such a model is calibrated only where its indexer keeps every key.
         if case == "glm_moe_dsa_shared" {

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Work, count, edit_json, engine_for, forward_cases};
+use crate::support::{Model, Work, count, distinct_cases, edit_json, engine_for};
 
 const ARGUMENTS: &str = "source out --text ids.jsonl";
 const WORDS: [&str; 12] = ["<user>", "<assistant>", "<end>", "a", "b", "c", "d", "e", "f", "g", "h", "i"];
@@ -51,7 +51,7 @@ fn the_baseline_is_what_a_plain_conversion_measures() {
 
 #[test]
 fn sound_conversions_pass_against_a_reference_alone() {
-    for case in forward_cases() {
+    for case in distinct_cases() {
         let model = Model::lively(&case);
         let work = prepared(&model);
         work.run("reference source --text ids.jsonl --out reference.safetensors").succeeds();

@@ -43,6 +43,44 @@ fn a_missing_window_is_mistrals_default_and_a_null_one_is_none() {
 }
 
 #[test]
+fn sglang_is_judged_on_the_window_that_the_model_has() {
+    let mut config = Model::of("mistral").config;
+    config["max_position_embeddings"] = 8192.into();
+    let status =
+        |config: &serde_json::Value| sized(config.clone(), "--engine sglang --tp 1")["setup"]["status"].clone();
+    assert_eq!(status(&config), "loads");
+    config["sliding_window"] = 4096.into();
+    assert_eq!(status(&config), "misreads");
+    config.as_object_mut().unwrap().remove("sliding_window");
+    assert_eq!(status(&config), "misreads");
+}
+
+#[test]
+fn the_unused_keys_of_phi_4_mini_do_not_stop_it() {
+    let mut model = Model::of("phi3");
+    model.config["full_attn_mod"] = 1.into();
+    model.config["interpolate_factor"] = 1.into();
+    assert_eq!(statuses(&Work::with(&model).convert("source out --scheme fp8-channel")), "loads loads loads");
+}
+
+/// The large scales of the up projection's rows must not hide the small ones of the norm before it.
+#[test]
+fn smoothing_on_both_sides_of_a_fused_matrix_verifies() {
+    let mut model = Model::lively("phi3");
+    let work = Work::with(&model);
+    let of_input = |channel: usize| [1.0, 1.125][channel % 2];
+    let of_row = |row: usize| if row < 256 { 1.0 } else { 0.125 };
+    model.tensor("model.layers.0.post_attention_layernorm.weight").map(|at, value| value / of_input(at));
+    model.tensor("model.layers.0.mlp.gate_up_proj.weight").map(|at, value| value * of_input(at) * of_row(at / 256));
+    model.tensor("model.layers.0.mlp.down_proj.weight").map(|_, value| value * 8.0);
+    model.save(&work.path("smoothed"));
+    work.convert("smoothed out --scheme fp8-channel");
+    work.write_ids("ids.jsonl", &[40]);
+    let report = work.verify("source out --text ids.jsonl");
+    assert_eq!(report["tensors"]["rescaled"], 3, "{:#}", report["failures"]);
+}
+
+#[test]
 fn the_name_of_a_part_selects_a_fused_matrix() {
     let out = Work::with(&Model::of("phi3")).converted("--scheme fp8-channel --keep-role key,mlp-up");
     let quantized = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]

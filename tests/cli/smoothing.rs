@@ -3,7 +3,7 @@
 use narrowcast_arch::{Config, Family, Parameter, Producer, Role, TensorSpec};
 use safetensors::Dtype;
 
-use crate::support::{Model, Tensor, Work, count, forward_cases, largest_difference};
+use crate::support::{Model, Tensor, Work, count, distinct_cases, largest_difference};
 
 /// Multiplies a weight, which may be part of a stack, by a factor for each row and column.
 fn rescale(model: &mut Model, spec: &TensorSpec, factor: impl Fn(usize, usize) -> f32) {
@@ -31,7 +31,7 @@ fn rescale(model: &mut Model, spec: &TensorSpec, factor: impl Fn(usize, usize) -
 #[test]
 fn every_site_of_every_family_keeps_the_function() {
     let factor = |channel: usize| [0.5, 1.0, 4.0, 2.0, 0.25, 1.0, 2.0][channel % 7];
-    for case in forward_cases() {
+    for case in distinct_cases() {
         let mut model = Model::lively(&case).unstacked();
         model.tensors.values_mut().for_each(|tensor| *tensor = Tensor::new(Dtype::F32, &tensor.shape, tensor.values()));
         let work = Work::with(&model);

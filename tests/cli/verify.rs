@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Model, Tensor, Work, count, edit_json, engine_for, forward_cases, forward_fixture};
+use crate::support::{Model, Tensor, Work, count, distinct_cases, edit_json, engine_for, forward_fixture};
 
 const ARGUMENTS: &str = "source out --text ids.jsonl";
 
@@ -37,7 +37,7 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
 
 #[test]
 fn sound_conversions_of_every_family_pass() {
-    for case in forward_cases() {
+    for case in distinct_cases() {
         for scheme in ["fp8-block", "mxfp4"].into_iter().skip(usize::from(case == "gpt_oss")) {
             let report = prepared(&Model::lively(&case), scheme).0.verify(ARGUMENTS);
             assert!(

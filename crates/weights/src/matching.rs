@@ -71,7 +71,7 @@ fn reason_to_drop(name: &str, is_known_family: bool) -> Option<&'static str> {
 
 /// ZeRO-3 leaves empty tensors where it has not gathered them, and FSDP leaves flat ones.
 fn is_ungathered(name: &str, shape: &[usize], should_be_matrix: bool) -> bool {
-    let is_empty = name.ends_with(".weight") && shape.contains(&0);
+    let is_empty = name.ends_with(".weight") && shape.iter().max() == Some(&0);
     is_empty || (should_be_matrix && shape.len() < 2) || name.ends_with("flat_param")
 }
 

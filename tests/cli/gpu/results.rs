@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{counts, emulated, on_gpu, set};
 use crate::support::{
-    Model, Tensor, Work, count, files_of, forward_cases, forward_fixture, largest_difference, read_tensors,
+    Model, Tensor, Work, count, distinct_cases, files_of, forward_fixture, largest_difference, read_tensors,
 };
 
 #[test]
@@ -21,7 +21,7 @@ fn doctor_holds_every_operation_and_whole_jobs_against_the_cpu() {
 
 #[test]
 fn every_family_gives_transformers_logits() {
-    for case in forward_cases() {
+    for case in distinct_cases() {
         let work = on_gpu(Work::with(&Model::lively(&case)));
         let expected = read_tensors(forward_fixture(&case));
         work.write("ids.jsonl", json!({"input_ids": expected["input_ids.0"].ids()}).to_string());

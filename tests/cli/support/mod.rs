@@ -8,5 +8,5 @@ mod model;
 mod run;
 
 pub use decode::{assert_close, largest_difference, relative_error};
-pub use model::{FAMILIES, Model, Tensor, engine_for, forward_cases, forward_fixture, read_tensors};
+pub use model::{FAMILIES, Model, Tensor, distinct_cases, engine_for, forward_cases, forward_fixture, read_tensors};
 pub use run::{Work, count, edit_json, files_of, flip_a_bit, read_json, repository, statuses};

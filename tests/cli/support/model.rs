@@ -105,6 +105,13 @@ pub fn forward_cases() -> Vec<String> {
     files.keys().map(|file| file.replace(".safetensors", "")).collect()
 }
 
+/// Those for slow tests. Each that is left out has only parts that another has, with or without a wrapper.
+pub fn distinct_cases() -> Vec<String> {
+    let repeats =
+        ["qwen3_vl", "qwen3_5_text", "qwen3_5_moe_text", "mistral", "ministral3", "mistral3_small", "glm_moe_dsa"];
+    forward_cases().into_iter().filter(|case| !repeats.contains(&case.as_str())).collect()
+}
+
 /// vLLM's class does not follow one case's rotary setting.
 pub fn engine_for(model: &Model) -> &'static str {
     if model.config["rope_interleave"] == false { "--engine sglang" } else { "" }

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
-MIXTURES += ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe", "glm4_moe", "glm_moe_dsa", "minimax_m2"]
+STACKED_OR_NOT = ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe", "glm4_moe", "glm_moe_dsa", "minimax_m2"]
+MIXTURES += STACKED_OR_NOT
 QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
 RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3", "glm4_moe", "minimax_m2"]
 CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES]
@@ -66,7 +67,7 @@ def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engin
     assert not wrong
 
 
-@pytest.mark.parametrize("family", [family for family in MIXTURES if family.startswith(("qwen3_5", "qwen3_vl", "glm", "mini"))])
+@pytest.mark.parametrize("family", STACKED_OR_NOT)
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_experts_in_either_layout(probe, output, engine, family):
     wrong = {}

@@ -17,6 +17,11 @@ pub(super) const FAMILY: Family = Family {
         norm_epsilon: ("rms_norm_eps", 1e-5),
         rotary: RotaryRules { partial_factor: Some(1.0), kinds: &["default", "longrope", "su"], ..RotaryRules::USUAL },
         windows: |fields, layers| windows::in_every_layer(fields, layers, windows::width(fields, None)?),
+        adjust: |_, _, fields| {
+            // Phi-4-mini's config has these, and no loader reads them.
+            fields.ignore(&["full_attn_mod", "interpolate_factor"]);
+            Ok(())
+        },
         ..ForwardRules::USUAL
     },
     default_positions: 4096,

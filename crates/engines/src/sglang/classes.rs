@@ -49,6 +49,9 @@ const LLAMA: ModelClass = ModelClass {
     takes_any_scale_inv: true,
     ..USUAL
 };
+/// Mistral has a window unless its config says otherwise, so the key is judged by a rule of its own.
+const MISTRAL: ModelClass =
+    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]], config_finding: ignores_window, ..LLAMA };
 const USUAL_EXPERT_NAMES: Renaming = &[(".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")];
 /// Its Llama names its layers as if there were no wrapper around them.
 const MISTRAL3_MODULES: &[Renaming] =
@@ -89,14 +92,14 @@ const QWEN3_5_MIXTURE: ModelClass = ModelClass {
 
 pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "LlamaForCausalLM", ..LLAMA },
-    ModelClass { name: "MistralForCausalLM", ..LLAMA },
-    ModelClass { name: "Ministral3ForCausalLM", needed_keys: query_growth_key, ..LLAMA },
+    ModelClass { name: "MistralForCausalLM", ..MISTRAL },
+    ModelClass { name: "Ministral3ForCausalLM", needed_keys: query_growth_key, ..MISTRAL },
     ModelClass {
         name: "Mistral3ForConditionalGeneration",
         needed_keys: query_growth_key,
         names_written: MISTRAL3_MODULES,
         names_read: MISTRAL3_MODULES,
-        ..LLAMA
+        ..MISTRAL
     },
     ModelClass { name: "Phi3ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE, &["partial_rotary_factor"]], ..LLAMA },
     ModelClass { name: "Qwen2ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE], reads_kv_scales: &[Kernel], ..USUAL },
@@ -111,7 +114,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, &["norm_topk_prob"]],
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[],
-        convention_finding: skips_packed_experts,
+        convention_finding: |outline| skips_packed_experts(outline, "Qwen3-MoE"),
         stack_problem: skips_stacks,
         ..LARGE_MIXTURE
     },
@@ -199,7 +202,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
         head: HeadRule::AlwaysUntied,
         reads_kv_scales: &[],
-        convention_finding: skips_packed_experts,
+        convention_finding: |outline| skips_packed_experts(outline, "GLM-4.5"),
         stack_problem: skips_stacks,
         fuses_shared_expert: |_| true,
         draft_name: DraftName::Decoder,
@@ -213,7 +216,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[EPSILON, HEAD_SIZE, &["rotary_dim"]],
         needed_keys: missing_minimax_keys,
         head: HeadRule::AlwaysUntied,
-        convention_finding: skips_packed_experts,
+        convention_finding: |outline| skips_packed_experts(outline, "MiniMax"),
         stack_problem: skips_stacks,
         names_written: &[USUAL_EXPERT_NAMES],
         names_read: &[USUAL_EXPERT_NAMES],
@@ -253,12 +256,20 @@ fn drops_native_scales(outline: &Outline) -> Option<Finding> {
     (outline.convention == Convention::NativeFp8).then(|| Finding::new(Misreads, reason))
 }
 
+fn ignores_window(model: &Model) -> Option<Finding> {
+    let family = model.family?;
+    let positions = family.max_positions(model.config()).ok()?;
+    let windows = family.sparsity(model.architecture.as_ref()?, model.config()).ok()?.windows;
+    let window = windows.into_iter().flatten().find(|&window| window < positions)?;
+    Some(Finding::new(Misreads, format!("its class does not follow the `sliding_window` of {window}")))
+}
+
 fn has_packed_experts(outline: &Outline) -> bool {
     outline.convention == Convention::CompressedTensors && outline.experts_use(Format::Mxfp4)
 }
 
-fn skips_packed_experts(outline: &Outline) -> Option<Finding> {
-    let reason = "its loader for this family skips compressed-tensors MXFP4 experts and serves zeros";
+fn skips_packed_experts(outline: &Outline, family: &str) -> Option<Finding> {
+    let reason = format!("its {family} loader skips compressed-tensors MXFP4 experts and serves zeros");
     has_packed_experts(outline).then(|| Finding::new(Misreads, reason))
 }
 

@@ -6,14 +6,14 @@ use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
 use serde_json::json;
 
-use crate::Status::{self, Misreads, Refused};
+use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES, GLM4_ATTENTION,
     GRANITE_MULTIPLIERS, HEAD_SIZE, MISTRAL3_NAMES, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
     SHARED_INDEXERS, missing_indexer_key, missing_minimax_keys, missing_renormalization_key, missing_router_keys,
     query_growth, wants_transposed_stacks,
 };
-use crate::outline::{Outline, Stacks};
+use crate::outline::Outline;
 use crate::rules::{ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
 use crate::verdict::Finding;
 
@@ -162,7 +162,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
         name: "MixtralForCausalLM",
         rank_names: rank_names(&[]),
         reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]],
-        stack_problem: wants_w13,
+        stack_problem: |_, stacks| {
+            (!stacks.as_w13).then_some((Misreads, "its Mixtral loader skips stacks that are not named w13 and w2"))
+        },
         wants_w13: true,
         holds_expert_copies: true,
         ..USUAL
@@ -201,7 +203,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[EPSILON, HEAD_SIZE, &["rotary_dim", "partial_rotary_factor"]],
         needed_keys: missing_minimax_keys,
         needs_an_expert_per_rank: true,
-        stack_problem: wants_w13,
+        stack_problem: |_, stacks| {
+            (!stacks.as_w13).then_some((Misreads, "its MiniMax loader skips stacks that are not named w13 and w2"))
+        },
         wants_w13: true,
         ..USUAL
     },
@@ -241,10 +245,6 @@ fn query_growth_key(model: &Model) -> Vec<NeededKey> {
     let value =
         growth.map(|growth| json!({"beta": growth.strength, "original_max_position_embeddings": growth.period}));
     Vec::from_iter(value.map(|value| NeededKey { key, value, without_it: Misreads }))
-}
-
-fn wants_w13(_: &Outline, stacks: Stacks) -> Option<(Status, &'static str)> {
-    (!stacks.as_w13).then_some((Misreads, "its loader for this family skips stacks that are not named w13 and w2"))
 }
 
 fn renames_native_scales(outline: &Outline) -> Option<Finding> {

@@ -108,21 +108,42 @@ fn undo_in_norm(
     let consumers = find(pairs, &site.consumers, Parameter::Weight);
     let mut changes = remeasure_consumers(measure, site, &scales, &consumers, pairs)?;
 
-    // A consumer whose own rows may have been smoothed is far from its source either way, so the others decide.
+    // A consumer whose own rows may have been smoothed is far from its source either way, so the others decide. Where
+    // there are none, as behind a fused projection, the directions of its rows do.
     let is_producer = |change: &&Remeasured| {
         let role = pairs[change.index].source().spec.role;
         all_sites.iter().any(|other| other.producer == Producer::Rows(role))
     };
     let (producing, others): (Vec<_>, Vec<_>) = changes.iter().partition(is_producer);
-    let deciding = if others.is_empty() { producing } else { others };
-    let gain = |change: &Remeasured| pairs[change.index].difference.whole.powi(2) - change.difference.whole.powi(2);
-    let is_nearer = deciding.into_iter().map(gain).sum::<f64>() > 0.0;
+    let mut gain = 0.0;
+    for change in &others {
+        gain += pairs[change.index].difference.whole.powi(2) - change.difference.whole.powi(2);
+    }
+    for change in producing.iter().filter(|_| others.is_empty()) {
+        let pair = &pairs[change.index];
+        gain += alignment(measure, pair, &change.factors)? - alignment(measure, pair, &pair.factors)?;
+    }
+    let is_nearer = gain > 0.0;
     if !is_nearer {
         return Ok(Vec::new());
     }
     let factors = Factors { rows: reciprocals(&scales), columns: Vec::new() };
     changes.push(Remeasured { index: producer, factors, difference: Difference::default() });
     Ok(changes)
+}
+
+/// The sum over a pair's rows of the cosine between the source's and the candidate's, which no scale of a row changes.
+fn alignment(measure: &Measure, pair: &Pair, factors: &Factors) -> Result<f64, Error> {
+    let dot =
+        |left: &[f32], right: &[f32]| left.iter().zip(right).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum::<f64>();
+    let mut total = 0.0;
+    for rows in bands(pair.weights) {
+        measure.each_row(pair.weights, rows, factors, |row| {
+            let lengths = (dot(row.source, row.source) * dot(row.candidate, row.candidate)).sqrt();
+            total += dot(row.source, row.candidate) / lengths.max(f64::MIN_POSITIVE);
+        })?;
+    }
+    Ok(total)
 }
 
 /// A matrix's rows were rounded after they were smoothed, so the scales are estimated by least squares.
