@@ -69,6 +69,15 @@ MINISTRAL3: dict[str, Changes] = (
 LONG_ROPE: Changes = {"original_max_position_embeddings": 64} | rotary(
     rope_type="longrope", short_factor=[2.0] * 64, long_factor=[4.0] * 64, original_max_position_embeddings=64
 )
+GLM_ROUTING = ("norm_topk_prob", "routed_scaling_factor", "n_shared_experts")
+GLM: dict[str, Changes] = COMMON | GELU | TOP_K | {key: DEEPSEEK[key] for key in GLM_ROUTING}
+GLM4: dict[str, Changes] = {
+    "rope_theta": KEEPING_ROTARY["rope_theta"],
+    "attention_bias": {"attention_bias": False},
+    "use_qk_norm": {"use_qk_norm": False},
+    "first_k_dense_replace": {"first_k_dense_replace": 0},
+}
+GLM5: dict[str, Changes] = {"index_topk": {"index_topk": 128}, "indexer_types": {"indexer_types": ["full", "full"]}}
 GRANITE_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 # What the variations start from, where the tiny config would hide one of them.
@@ -116,18 +125,8 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     "granitemoe": COMMON | BIAS | HEAD | GELU | TOP_K | {key: {key: 0.5} for key in GRANITE_MULTIPLIERS},
     "deepseek_v3": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"rope_interleave": {"rope_interleave": False}},
     "deepseek_v32": COMMON | BIAS | GELU | TOP_K | DEEPSEEK | {"index_topk": {"index_topk": 128}},
-    "glm4_moe": COMMON
-    | {"rope_theta": {"rope_parameters": {"rope_theta": 777.0}}, "attention_bias": {"attention_bias": False}}
-    | HEAD
-    | GELU
-    | TOP_K
-    | {key: DEEPSEEK[key] for key in ("norm_topk_prob", "routed_scaling_factor", "n_shared_experts")}
-    | {"use_qk_norm": {"use_qk_norm": False}, "first_k_dense_replace": {"first_k_dense_replace": 0}},
-    "glm_moe_dsa": COMMON
-    | GELU
-    | TOP_K
-    | {key: DEEPSEEK[key] for key in ("norm_topk_prob", "routed_scaling_factor", "n_shared_experts")}
-    | {"index_topk": {"index_topk": 128}, "indexer_types": {"indexer_types": ["full", "full"]}},
+    "glm4_moe": GLM | HEAD | GLM4,
+    "glm_moe_dsa": GLM | GLM5,
     "minimax_m2": KEEPING_ROTARY | GELU | TOP_K,
     "gemma2": COMMON | BIAS | HEAD | GEMMA | {"attn_logit_softcapping": {"attn_logit_softcapping": 10.0}},
     "gemma3_text": COMMON | BIAS | HEAD | GEMMA3,
