@@ -36,6 +36,21 @@ LONG_ROPE = {
     "long_factor": [2 + pair / 4 for pair in range(48)],
 }
 GRANITE = {"embedding_multiplier": 9.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+GEMMA4_SHARING = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * SLIDING_FIRST["layer_types"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+DEEPSEEK_V4 = {
+    "head_dim": 128,
+    "partial_rotary_factor": 0.25,
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 12},
+    "index_n_heads": 16,
+    "index_topk": 5,
+    "swiglu_limit": 1.5,
+    "rope_parameters": YARN,
+}
 
 # A name, then its family and what differs from that family's tiny model.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -68,12 +83,21 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3_text": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA3_ROTARY}),
     "gemma3": ("gemma3", {"text_config": tiny.COMMON | GEMMA}),
+    "gemma4_text": ("gemma4_text", WINDOW | GEMMA4_SHARING | {"final_logit_softcapping": 3.0}),
+    "gemma4": ("gemma4", WINDOW),
+    "llama4_text": ("llama4_text", {"attention_chunk_size": 11, "use_qk_norm": False, "num_experts_per_tok": 2}),
+    "llama4": ("llama4", {"attention_chunk_size": 11, "floor_scale": 8, "attn_scale": 0.5}),
+    "kimi_k25": ("kimi_k25", DEEPSEEK),
+    "deepseek_v4": ("deepseek_v4", WINDOW | DEEPSEEK_V4),
+    "nemotron_h": ("nemotron_h", {"routed_scaling_factor": 1.5}),
     "gpt_oss": ("gpt_oss", WINDOW),
 }
 
 
 def noise(name: str, shape: list[int], centre: float, spread: float) -> torch.Tensor:
     """Triangular values from SplitMix64, seeded by the name."""
+    if name.endswith("tid2eid"):
+        return tiny.expert_table(shape)
     seed = 1
     for byte in name.encode():
         seed = (seed * 1_099_511_628_211 ^ byte) % 2**64
@@ -90,8 +114,11 @@ def centre_and_spread(family: str, name: str, shape: list[int]) -> tuple[float, 
         return -1.5, 0.5
     if name.endswith("bias"):
         return 0.0, 0.25
+    if family.startswith("gemma4") and name.endswith("k_norm.weight"):
+        # Nothing else scales its scores.
+        return 0.078125, 0.03125
     if len(shape) == 1:
-        adds_one = family.startswith(("gemma", "qwen3_next", "qwen3_5")) and "linear_attn" not in name
+        adds_one = family.startswith(("gemma2", "gemma3", "qwen3_next", "qwen3_5")) and "linear_attn" not in name
         return (0.0 if adds_one else 1.0), 0.375
     gains = {"gate_up_proj": 5, "down_proj": 0.125} if family == "gpt_oss" else {}
     gain = gains.get(name.rpartition(".")[2], 1.25)

@@ -1,6 +1,8 @@
 """Small random models of every family, built and saved by transformers."""
 
 import copy
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,55 @@ PHI3 = {key: value for key, value in COMMON.items() if key != "head_dim"} | {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "original_max_position_embeddings": 256,
+}
+
+GEMMA4 = COMMON | {"global_head_dim": 256, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 128}
+GEMMA4_ROUTED = GEMMA4 | {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 128,
+}
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 24, "patch_size": 4, "position_embedding_size": 16}
+LLAMA4 = COMMON | {
+    "hidden_size": 384,
+    "intermediate_size": 128,
+    "intermediate_size_mlp": 256,
+    "num_local_experts": 4,
+    "interleave_moe_layer_step": 2,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": 64,
+}
+LLAMA4_TOWER = TOWER | {"intermediate_size": 192, "image_size": 28, "patch_size": 14}
+LLAMA4_PROJECTOR = dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 64)
+# The servers read the tower's sizes under the second names, as it is published.
+MOON_VIT = TOWER | {f"vt_{key}": size for key, size in TOWER.items()} | {"mm_hidden_size": 48, "text_hidden_size": 256}
+MOON_VIT |= {f"{prefix}pos_emb_{side}": 4 for prefix in ("", "init_") for side in ("height", "width")}
+DEEPSEEK_V4 = {key: value for key, value in COMMON.items() if key != "intermediate_size"} | {
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "q_lora_rank": 128,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "index_n_heads": 2,
+    "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+    "mlp_layer_types": ["hash_moe", "moe"],
+}
+NEMOTRON = {key: value for key, value in COMMON.items() if key != "num_hidden_layers"} | GLM_ROUTED | {
+    "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "n_groups": 2,
+    "ssm_state_size": 64,
+    "moe_latent_size": 128,
+    "moe_shared_expert_intermediate_size": 256,
 }
 
 
@@ -105,9 +156,32 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
             "image_token_index": 127,
         },
     ),
+    "gemma4_text": ("Gemma4ForCausalLM", GEMMA4_SMALL),
+    "gemma4": ("Gemma4ForConditionalGeneration", {"text_config": GEMMA4_ROUTED, "vision_config": GEMMA4_TOWER}),
+    "llama4_text": ("Llama4ForCausalLM", LLAMA4),
+    "llama4": ("Llama4ForConditionalGeneration", {"text_config": LLAMA4, "vision_config": LLAMA4_TOWER | LLAMA4_PROJECTOR}),
+    "kimi_k25": (
+        "Kimi_K25ForConditionalGeneration",
+        {"text_config": DEEPSEEK | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 0}, "vision_config": MOON_VIT}
+        | {"projection_hidden_size": 48, "tie_word_embeddings": False},
+    ),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
+    "nemotron_h": ("NemotronHForCausalLM", NEMOTRON),
     # Square experts, as published: no shape gives a missed transpose away.
     "gpt_oss": ("GptOssForCausalLM", COMMON | ROUTED | {"head_dim": 64, "hidden_size": 160, "intermediate_size": 160}),
 }
+
+
+# Where transformers' "original format" is not the published one.
+MISSED_RENAMINGS = {
+    "kimi_k25": {r"model\.blocks": "model.layers", r"encoder\.patch_embed": "patch_embed"},
+    "deepseek_v4": {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm"},
+}
+
+
+def expert_table(shape: list[int]) -> torch.Tensor:
+    """DeepSeek-V4's experts for each token id: neighbours among four."""
+    return (torch.arange(shape[0])[:, None] + torch.arange(shape[1])) % 4
 
 
 def build(family: str, changes: dict[str, Any]) -> transformers.PreTrainedModel:
@@ -122,7 +196,16 @@ def build(family: str, changes: dict[str, Any]) -> transformers.PreTrainedModel:
         for parameter in model.parameters():
             if parameter.dim() > 1:
                 parameter.normal_(std=0.06)
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):
+                buffer.copy_(expert_table(list(buffer.shape)))
     return model.to(torch.bfloat16)
+
+
+def as_published(family: str, name: str) -> str:
+    for pattern, replacement in MISSED_RENAMINGS.get(family, {}).items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def write(model: transformers.PreTrainedModel, folder: Path, *, published_names: bool, shard_size: str = "1GB") -> Path:
@@ -131,12 +214,16 @@ def write(model: transformers.PreTrainedModel, folder: Path, *, published_names:
     # Qwen3.5 is published as transformers holds it, and its "original format" is another.
     is_original = published_names != family.startswith("qwen3_5")
     model.save_pretrained(folder, save_original_format=is_original, max_shard_size=shard_size)
-    if family == "qwen3_vl_moe" and published_names:
-        held = model.state_dict()
+    if published_names and family in ("qwen3_vl_moe", *MISSED_RENAMINGS):
         for shard in folder.glob("*.safetensors"):
-            stored = load_file(shard)
-            turned = {name: held[name].mT.contiguous() for name in stored if ".experts." in name}
-            save_file(stored | turned, shard, {"format": "pt"})
+            stored = {as_published(family, name): tensor for name, tensor in load_file(shard).items()}
+            if family == "qwen3_vl_moe":
+                stored |= {name: model.state_dict()[name].mT.contiguous() for name in stored if ".experts." in name}
+            save_file(stored, shard, {"format": "pt"})
+        for index in folder.glob("*.index.json"):
+            content = json.loads(index.read_text())
+            content["weight_map"] = {as_published(family, name): file for name, file in content["weight_map"].items()}
+            index.write_text(json.dumps(content))
     return folder
 
 

@@ -1,8 +1,9 @@
 //! The layers and sizes of a decoder, as its config gives them.
 
+use crate::head::Head;
 use crate::layer::Layer;
 use crate::layer::feed_forward::Experts;
-use crate::layer::mixer::Mixer;
+use crate::layer::mixer::{Mixer, Sharing};
 use crate::tensor::TensorSpec;
 use crate::towers::VisionTower;
 
@@ -11,12 +12,18 @@ use crate::towers::VisionTower;
 pub struct Architecture {
     /// The width of the residual stream.
     pub hidden: usize,
+    /// How many such streams there are. Hyper-connections mix them, where there are several.
+    pub streams: usize,
     /// Rows of the embedding.
     pub vocab: usize,
+    /// What it gives for each token.
+    pub head: Head,
     /// Whether the head is the embedding.
     pub tied: bool,
     /// The decoder layers, without draft layers.
     pub layers: Vec<Layer>,
+    /// Set if each layer also reads an embedding of its own: the rows of their table.
+    pub per_layer_vocab: Option<usize>,
     /// The vision tower, if there is one.
     pub vision_tower: Option<VisionTower>,
     pub(crate) modules: OuterModules,
@@ -32,6 +39,13 @@ pub(crate) struct OuterModules {
     pub head: &'static str,
 }
 
+impl OuterModules {
+    /// What the names of the layers, and of the modules beside them, start with.
+    pub fn root(self) -> &'static str {
+        self.embedding.trim_end_matches(|letter| letter != '.')
+    }
+}
+
 /// A decoder layer for multi-token prediction, with the tensors that are listed before and after its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DraftLayer {
@@ -43,7 +57,10 @@ pub(crate) struct DraftLayer {
 impl Architecture {
     /// Whether both have the same tensors, apart from the embedding, the head and draft layers.
     pub fn has_shapes_of(&self, other: &Self) -> bool {
-        self.hidden == other.hidden && self.layers == other.layers && self.vision_tower == other.vision_tower
+        self.hidden == other.hidden
+            && self.streams == other.streams
+            && self.layers == other.layers
+            && self.vision_tower == other.vision_tower
     }
 
     /// Whether a checkpoint may hold multi-token-prediction layers.
@@ -61,10 +78,12 @@ impl Architecture {
         self.layers.iter().filter_map(Layer::mixer)
     }
 
-    /// The values for each token that one layer's indexer leaves to the layers that share it. That is 0 in most models.
-    pub fn shared_indexer_width(&self) -> usize {
-        let is_shared = self.mixers().any(|mixer| matches!(mixer, Mixer::Latent(latent) if latent.shares_indexer));
-        self.mixers().find_map(Mixer::indexer).filter(|_| is_shared).map_or(0, |indexer| indexer.widths().iter().sum())
+    /// The values for each token in each matrix that passes from layer to layer: the residual streams side by side, and
+    /// then each slot that layers share.
+    pub fn state_widths(&self) -> Vec<usize> {
+        let leaver_of = |slot| self.mixers().find(|mixer| mixer.sharing() == Some(Sharing::Leaves(slot)));
+        let shared = (0..).map_while(leaver_of).map(Mixer::shared_width);
+        [self.streams * self.hidden].into_iter().chain(shared).collect()
     }
 
     /// The routed experts, if any layer has them. They have one shape in every such layer.

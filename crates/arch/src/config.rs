@@ -66,6 +66,11 @@ impl<'a> Config<'a> {
         self.get(key)?.as_str()
     }
 
+    /// The class that it names.
+    pub fn class(self) -> Option<&'a str> {
+        self.get("architectures")?.get(0)?.as_str()
+    }
+
     /// A nested object.
     pub fn section(self, key: &str) -> Option<Self> {
         self.get(key)?.as_object().map(Self)
@@ -122,18 +127,30 @@ impl<'a> Config<'a> {
 
     /// For a list with one of two kinds of word for each layer, which layers have a word of `yes`.
     pub(crate) fn per_layer(self, key: &str, layers: usize, yes: &str, no: &str) -> Result<Option<Vec<bool>>, Error> {
+        self.meanings(key, layers, &[(yes, true), (no, false)])
+    }
+
+    /// For a list with a word for each layer, what each of those means.
+    pub(crate) fn meanings<T: Copy>(
+        self,
+        key: &str,
+        layers: usize,
+        known: &[(&str, T)],
+    ) -> Result<Option<Vec<T>>, Error> {
         let Some(list) = self.list(key)? else { return Ok(None) };
         if list.len() < layers {
             return Err(Error::new(key, format!("has {} entries for {layers} layers", list.len())));
         }
-        let read = |value: &Value| match value.as_str() {
-            Some(word) if word == yes || word == no => Ok(word == yes),
-            _ => Err(Error::new(key, format!("holds {value}, and this family has only {yes:?} and {no:?}"))),
+        let read = |value: &Value| {
+            known.iter().find(|(word, _)| value == word).map(|&(_, meaning)| meaning).ok_or_else(|| {
+                let words = Vec::from_iter(known.iter().map(|(word, _)| format!("{word:?}"))).join(" and ");
+                Error::new(key, format!("holds {value}, and this family has only {words}"))
+            })
         };
         list[..layers].iter().map(read).collect::<Result<_, _>>().map(Some)
     }
 
-    fn list(self, key: &str) -> Result<Option<&'a [Value]>, Error> {
+    pub(crate) fn list(self, key: &str) -> Result<Option<&'a [Value]>, Error> {
         let read =
             |value: &'a Value| value.as_array().map(Vec::as_slice).ok_or_else(|| Error::new(key, "is not a list"));
         self.get(key).map(read).transpose()

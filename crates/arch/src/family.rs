@@ -5,6 +5,7 @@ use crate::config::{Config, Error};
 use crate::forward::rules::{ForwardRules, Sparsity};
 use crate::forward::settings::ForwardSettings;
 use crate::fusion::FusionGroup;
+use crate::head::Head;
 use crate::tensor::TensorSpec;
 
 /// Far above any model, and low enough that the list of tensors fits in memory.
@@ -20,6 +21,8 @@ pub struct Family {
     pub(crate) text_model_type: Option<&'static str>,
     /// The class that engines load it with. Their rules are kept under this name.
     pub class: &'static str,
+    /// The name under which transformers saves that class, if it is another.
+    pub saved_class: Option<&'static str>,
     pub(crate) read_architecture: fn(Config) -> Result<Architecture, Error>,
     pub(crate) forward: ForwardRules,
     /// `max_position_embeddings`, where the config omits it.
@@ -34,6 +37,8 @@ pub struct Family {
     /// Set if it is published with `quant_method: mxfp4`, which engines then take as its only quantized form: what that
     /// config lists as unquantized.
     pub native_mxfp4_ignore_list: Option<&'static [&'static str]>,
+    /// Whether its FP8 is published as DeepSeek-V4's is, which engines then take in the place of the usual native form.
+    pub has_deepseek_v4_names: bool,
     /// Whether its norms are published as F32.
     pub has_f32_norms: bool,
     /// Whether the servers hold its routers in F32, whatever is stored.
@@ -101,6 +106,7 @@ impl Family {
             model_type,
             text_model_type: None,
             class,
+            saved_class: None,
             read_architecture,
             forward: ForwardRules::USUAL,
             default_positions: 2048,
@@ -108,6 +114,7 @@ impl Family {
             published_name: str::to_owned,
             expert_storage: ExpertStorage::OneByOne,
             native_mxfp4_ignore_list: None,
+            has_deepseek_v4_names: false,
             has_f32_norms: false,
             has_f32_routers: false,
             declares_draft_layers: |_| true,
@@ -125,7 +132,10 @@ impl Family {
             let problem = format!("times {experts} experts is over the limit of {MAX_EXPERTS_IN_MODEL}");
             return Err(Error::new("num_hidden_layers", problem));
         }
-        Ok(architecture)
+        Ok(match Head::of_class(self.class, config)? {
+            Some(head) => architecture.with_head(head),
+            None => architecture,
+        })
     }
 
     /// Reads the settings of the forward pass, and refuses any that cannot be run. Also gives the config's keys that mean

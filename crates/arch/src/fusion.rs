@@ -23,6 +23,15 @@ impl FusionGroup {
         marker: Role::QueryLatent,
         modules: &["fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"],
     };
+    /// The two that compressed attention starts with.
+    pub(crate) const QUERY_LATENT_AND_KEY: Self = Self { modules: &["fused_wqa_wkv", "wqkv_a"], ..Self::LATENTS };
+    pub(crate) const COMPRESSOR: Self = Self {
+        roles: &[Role::CompressorValue, Role::CompressorGate],
+        marker: Role::CompressorGate,
+        modules: &["fused_wkv_wgate"],
+    };
+    pub(crate) const INDEXER_COMPRESSOR: Self =
+        Self { roles: &[Role::IndexerValue, Role::IndexerGate], marker: Role::IndexerGate, ..Self::COMPRESSOR };
     /// A dense feed-forward's gate and up.
     pub const GATE_UP: Self =
         Self { roles: &[Role::MlpGate, Role::MlpUp], marker: Role::MlpGate, modules: &["gate_up_proj"] };

@@ -1,7 +1,7 @@
 //! Model families: from `config.json` to the layers that a model has, its tensors, and what each is for. No I/O.
 //!
 //! A [`Family`] is one file in `families/`. It reads a config into an [`Architecture`], whose every [`Layer`] is a list
-//! of [`Branch`]es with shapes of their own. [`Layer::walk`] takes a [`Visitor`] through them: that one walk gives the
+//! of [`Connection`]s, whose [`Branch`]es have shapes of their own. [`Layer::walk`] takes a [`Visitor`] through them: that one walk gives the
 //! [tensors](Architecture::tensors) and the [smoothing sites](Layer::smoothing_sites) here, and the forward pass and
 //! calibration in other crates. [`ForwardSettings`] holds what the forward pass needs beyond the shapes, and `towers/` the
 //! vision towers that families share. For a model of no known family, [`guess_role`] goes by names.
@@ -29,6 +29,7 @@ mod family;
 mod forward;
 mod fusion;
 mod guess;
+mod head;
 mod inventory;
 mod layer;
 mod role;
@@ -42,16 +43,19 @@ pub use config::{Config, Error, STOP_MARK};
 pub use families::kimi_k2::TIKTOKEN;
 pub use family::{ExpertStorage, Family, TiktokenRules, TokenizerChoice, renamed};
 pub use forward::rotary::{QueryGrowth, Rotary};
-pub use forward::routing::Routing;
+pub use forward::routing::{Routing, Scoring};
 pub use forward::rules::{DEFAULT_INDEXED_KEYS, Sparsity};
-pub use forward::settings::{Activation, AttentionSettings, ForwardSettings};
+pub use forward::settings::{Activation, AttentionSettings, ForwardSettings, HyperSettings};
 pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};
-pub use layer::feed_forward::{Experts, Mlp, MlpLayout, Projection};
-pub use layer::mixer::{Attention, DeltaNet, DeltaProjections, Indexer, LatentAttention, Mixer, NormSpan};
+pub use head::{Head, ScoreHead};
+pub use layer::compressed::{CompressedAttention, Compressor};
+pub use layer::feed_forward::{ExpertLatent, Experts, Mlp, MlpLayout, Projection};
+pub use layer::mixer::{Attention, Indexer, LatentAttention, Mixer, NormSpan, Sharing};
+pub use layer::recurrent::{DeltaNet, DeltaProjections, Mamba};
 pub use layer::segments::RowSegment;
-pub use layer::{Block, Branch, Layer, Visitor};
+pub use layer::{Block, Branch, Connection, Layer, ResidualRule, Visitor};
 pub use role::{Role, RoleSet, Split};
 pub use smoothing::{Producer, SmoothingSite};
-pub use tensor::{Norm, Parameter, Site, TensorSpec};
+pub use tensor::{HyperPart, Norm, Parameter, Site, TensorSpec};
 pub use towers::VisionTower;

@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 
+use crate::layer::compressed::CompressedAttention;
 use crate::layer::feed_forward::{Experts, Mlp, MlpLayout};
 use crate::layer::mixer::{LatentAttention, Mixer};
 use crate::layer::{Branch, Layer, Visitor};
@@ -58,6 +59,10 @@ impl Visitor for SiteFinder {
         match mixer {
             Mixer::Attention(attention) => {
                 self.sites[input].consumers.extend(attention.input_projections().into_iter().map(|(_, role, _)| role));
+                // A norm after the value projection would undo no scale but one for the whole head.
+                if attention.normalizes_values {
+                    return Ok(());
+                }
                 let [queries, keys, _] = attention.input_rows();
                 let (producer, first) =
                     if attention.is_fused { (Role::QueryKeyValue, queries + keys) } else { (Role::Value, 0) };
@@ -74,6 +79,14 @@ impl Visitor for SiteFinder {
                     columns.map(|column| first_value(column / latent.value_size) + column % latent.value_size);
                 self.add(Producer::Rows(Role::KvExpand), &[Role::AttentionOutput], channels);
             }
+            Mixer::Compressed(compressed) => {
+                self.compressed_attention(compressed, input);
+                self.add(Producer::Rows(Role::GroupedOutput), &[Role::AttentionOutput], columns);
+            }
+            Mixer::Mamba(_) => {
+                self.sites[input].consumers.push(Role::MambaInput);
+                self.add(Producer::Norm(Norm::Mamba), &[Role::MambaOutput], columns);
+            }
             Mixer::DeltaNet(delta) => {
                 self.sites[input].consumers.extend(delta.input_projections().into_iter().map(|(_, role, _)| role));
                 // One norm serves every head.
@@ -85,13 +98,20 @@ impl Visitor for SiteFinder {
     }
 
     fn mlp(&mut self, _: &Branch, mlp: &Mlp, &input: &usize) -> Result<(), Infallible> {
-        self.feed_forward(mlp, input);
+        self.feed_forward_input(mlp, input);
+        self.feed_forward_output(mlp);
         Ok(())
     }
 
-    fn experts(&mut self, experts: &Experts, &input: &usize) -> Result<(), Infallible> {
-        self.sites[input].consumers.push(Role::Router);
-        self.feed_forward(&experts.mlp, input);
+    fn experts(&mut self, _: &Branch, experts: &Experts, &input: &usize) -> Result<(), Infallible> {
+        if experts.router_norm.is_none() {
+            self.sites[input].consumers.push(Role::Router);
+        }
+        match experts.latent {
+            Some(_) => self.sites[input].consumers.push(Role::LatentInput),
+            None => self.feed_forward_input(&experts.mlp, input),
+        }
+        self.feed_forward_output(&experts.mlp);
         Ok(())
     }
 }
@@ -118,17 +138,33 @@ impl SiteFinder {
         self.add(Producer::Norm(Norm::KvLatent), &[Role::KvExpand], 0..latent.kv_rank);
     }
 
-    fn feed_forward(&mut self, mlp: &Mlp, input: usize) {
+    fn compressed_attention(&mut self, attention: &CompressedAttention, input: usize) {
+        self.sites[input].consumers.extend([Role::QueryLatent, Role::KvLatent]);
+        let latent = self.add(Producer::Norm(Norm::QueryLatent), &[Role::Query], 0..attention.query_rank);
+        if attention.compressor.is_some() {
+            self.sites[input].consumers.extend([Role::CompressorValue, Role::CompressorGate]);
+        }
+        if attention.indexer.is_some() {
+            self.sites[input].consumers.extend([Role::IndexerValue, Role::IndexerGate, Role::IndexerWeights]);
+            self.sites[latent].consumers.push(Role::IndexerQuery);
+        }
+    }
+
+    fn feed_forward_input(&mut self, mlp: &Mlp, input: usize) {
         let consumers = &mut self.sites[input].consumers;
         consumers.extend(mlp.input_projections().iter().map(|(projection, _)| projection.role));
         consumers.extend(mlp.output_gate.map(|_| Role::SharedWeight));
+    }
+
+    fn feed_forward_output(&mut self, mlp: &Mlp) {
         match mlp.layout {
+            _ if mlp.is_clamped => {}
             MlpLayout::Gated { up, down, .. } => _ = self.add(Producer::Rows(up.role), &[down.role], 0..mlp.width),
             MlpLayout::Fused { gate_up, down } => {
                 self.add(Producer::Rows(gate_up.role), &[down.role], mlp.width..2 * mlp.width);
             }
-            // Its activation clamps the up projection and adds one to it, so the output is not linear in those rows.
-            MlpLayout::Interleaved { .. } => {}
+            // The up projection is squared, or clamped and shifted, so the output is not linear in those rows.
+            MlpLayout::Ungated { .. } | MlpLayout::Interleaved { .. } => {}
         }
     }
 }

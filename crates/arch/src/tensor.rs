@@ -26,7 +26,7 @@ pub struct TensorSpec {
     pub site: Site,
     /// Its shape.
     pub shape: Vec<usize>,
-    /// Whether a checkpoint may omit it, as a copy of another tensor.
+    /// Whether a checkpoint may omit it, as a copy of another tensor or as one that nothing reads.
     pub optional: bool,
 }
 
@@ -59,6 +59,8 @@ pub enum Norm {
     BranchInput(u8),
     /// After that branch.
     BranchOutput(u8),
+    /// Over the sum of the branches of the connection that has this index.
+    Sum(u8),
     /// Over queries.
     Query,
     /// Over keys.
@@ -67,10 +69,20 @@ pub enum Norm {
     QueryLatent,
     /// Over its key and value latent.
     KvLatent,
-    /// The indexer's layer norm.
+    /// Over the keys that a compressor has pooled.
+    Pooled,
+    /// Over the indexer's keys.
     IndexerKey,
     /// Over each head of Gated DeltaNet's output.
     Delta,
+    /// Over each group of Mamba-2's output.
+    Mamba,
+    /// Before a router that reads the stream itself.
+    Router,
+    /// Over each layer's part of the projected embedding.
+    PerLayerInput,
+    /// Over what a layer makes of that.
+    PerLayerOutput,
     /// Before the head.
     Final,
 }
@@ -87,6 +99,29 @@ pub enum Parameter {
     Norm(Norm),
     /// Added to the router's scores for choosing experts, and not for weighing them.
     ChoiceBias,
-    /// Gated DeltaNet's `A_log`.
+    /// Multiplies each expert's routing weight.
+    ExpertScale,
+    /// The numbers of the experts for each token id.
+    ExpertTable,
+    /// A recurrent mixer's `A_log`.
     Decay,
+    /// Mamba-2's `dt_bias`.
+    StepBias,
+    /// Mamba-2's `D`.
+    Skip,
+    /// Added to a compressor's logits, by a token's place in its run.
+    PositionBias,
+    /// A tensor of the hyper-connection that has this index in its layer.
+    Hyper(u8, HyperPart),
+}
+
+/// One of a hyper-connection's tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum HyperPart {
+    /// The matrix from all streams to the logits of their weights.
+    Projection,
+    /// Added to those logits.
+    Base,
+    /// Multiplies each kind of them first.
+    Scale,
 }

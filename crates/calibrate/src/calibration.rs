@@ -1,15 +1,16 @@
-//! The state between layers: each model's residual stream, and the findings.
+//! The state between layers: each model's activations, and the findings.
 
 use std::sync::{Arc, Mutex};
 
 use narrowcast_arch::Role;
 use narrowcast_codec::{E4M3, Loss};
-use narrowcast_compute::{Backend, RowFormat, tiles};
-use narrowcast_decoder::{ActivationPool, ActivationStore, Batch, CachePeaks, Decoder, LayerRunner};
+use narrowcast_compute::{Backend, tiles};
+use narrowcast_decoder::{ActivationPool, CachePeaks, Decoder};
 use narrowcast_weights::{StashedWeight, Weight};
 
-use crate::layer::{BothModels, LayerCalibration};
+use crate::layer::LayerCalibration;
 use crate::plain_rounding::PlainRounding;
+use crate::states::States;
 use crate::survey::{digest, survey};
 use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out};
 
@@ -28,9 +29,9 @@ pub struct Calibration<'a, B: Backend> {
     /// The source, with the stash's weights in place of its own.
     quantized: Decoder<'a, B>,
     /// The source's and the quantized model's. Without GPTQ, the second alone.
-    streams: Vec<ActivationStore<B>>,
-    /// Those two on the held-out tokens, and the plainly rounded model's. Empty if no tokens are held out.
-    held_out_streams: Vec<ActivationStore<B>>,
+    states: States<'a, B>,
+    /// Those two on the held-out tokens, and the plainly rounded model's.
+    held_out_states: States<'a, B>,
     /// What it has learned.
     pub findings: Findings,
 }
@@ -44,8 +45,8 @@ impl<'a, B: Backend> Calibration<'a, B> {
         // The streams come first and so get the fastest memory, since experts read and change their rows out of order.
         Ok(Self {
             setup,
-            streams: new_streams(&pool, setup, setup.sequences, stream_count)?,
-            held_out_streams: new_streams(&pool, setup, setup.held_out, HELD_OUT_STREAMS)?,
+            states: States::new(&pool, setup, setup.sequences, stream_count)?,
+            held_out_states: States::new(&pool, setup, setup.held_out, HELD_OUT_STREAMS)?,
             source: setup.decoder(&backend),
             quantized: setup.decoder(&backend).with_overrides(setup.stash),
             backend,
@@ -73,7 +74,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
         if self.is_finished() {
             return Ok(());
         }
-        for stream in self.streams.iter().chain(&self.held_out_streams) {
+        for stream in self.states.parts.iter().chain(&self.held_out_states.parts).flatten() {
             for rows in tiles(0..stream.rows, self.setup.memory.sizes.chunk_tokens) {
                 let values = self.backend.download(stream.read(rows)?.view()).map_err(Error::from)?;
                 write(bytemuck::cast_slice(&values))?;
@@ -87,7 +88,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
         if self.is_finished() {
             return Ok(());
         }
-        for stream in self.streams.iter_mut().chain(&mut self.held_out_streams) {
+        for stream in self.states.parts.iter_mut().chain(&mut self.held_out_states.parts).flatten() {
             let hidden = stream.format.columns;
             for rows in tiles(0..stream.rows, self.setup.memory.sizes.chunk_tokens) {
                 let mut values = vec![0.0; rows.len() * hidden];
@@ -106,16 +107,15 @@ impl<'a, B: Backend> Calibration<'a, B> {
         (setup.begin_phase)(Phase::Reading);
         let weights = survey(setup, index)?;
         if index == 0 {
-            embed(setup, &self.source, setup.sequences, &mut self.streams)?;
-            embed(setup, &self.source, setup.held_out, &mut self.held_out_streams)?;
+            self.states.start(&self.source)?;
+            self.held_out_states.start(&self.source)?;
         }
         let plain_rounding = PlainRounding::new(setup, index);
         let plainly_rounded = setup.decoder(&self.backend).with_overrides(&plain_rounding);
         let peaks = self.kv_scales(index).next().map(|_| CachePeaks::new(&self.backend)).transpose()?;
 
         let loads = if setup.gptq {
-            let streams: &mut BothModels<B> =
-                self.streams.as_mut_slice().try_into().expect("GPTQ keeps a stream for each of its two models");
+            let (streams, shared) = self.states.parts.split_first_mut().expect("a state starts with its stream");
             let layer = LayerCalibration {
                 backend: &self.backend,
                 setup,
@@ -124,20 +124,22 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 weights: &weights,
                 sites: setup.layer(index).smoothing_sites(setup.runnable.architecture.hidden),
                 chunks: &setup.chunks(setup.sequences),
+                ids: &self.states.ids,
+                shared: Mutex::new(shared),
                 decoders: [&self.source, &self.quantized],
                 layers: [self.source.layer(index), self.quantized.layer(index).watched(peaks.as_ref())],
                 findings: Mutex::new(&mut self.findings),
             };
-            layer.run(streams)?
+            layer.run(streams.as_mut_slice().try_into().expect("GPTQ keeps a stream for each of its two models"))?
         } else {
             let layer = plainly_rounded.layer(index).watched(peaks.as_ref());
-            advance(setup, index, &layer, &setup.passes(setup.sequences), &mut self.streams[0])?
+            self.states.advance(0, index, &layer)?
         };
 
         (setup.begin_phase)(Phase::HeldOut);
         let decoders = [&self.source, &self.quantized, &plainly_rounded];
-        for (decoder, stream) in decoders.into_iter().zip(&mut self.held_out_streams) {
-            advance(setup, index, &decoder.layer(index), &setup.passes(setup.held_out), stream)?;
+        for (model, decoder) in decoders.into_iter().enumerate() {
+            self.held_out_states.advance(model, index, &decoder.layer(index))?;
         }
         if let Some(peaks) = peaks {
             self.stash_kv_scales(index, peaks.get()?)?;
@@ -178,67 +180,13 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 self.findings.record_fallback(DRAFT_LAYER, weight);
             }
         }
-        if !self.held_out_streams.is_empty() {
+        if let Some(streams) = self.held_out_states.parts.first() {
             let counted = self.setup.counted_held_out;
             let pass_tokens = self.setup.memory.sizes.pass_tokens;
-            self.findings.held_out =
-                held_out::evaluate(&self.backend, &self.source, &self.held_out_streams, counted, pass_tokens)?;
+            self.findings.held_out = held_out::evaluate(&self.backend, &self.source, streams, counted, pass_tokens)?;
         }
-        self.streams.clear();
-        self.held_out_streams.clear();
+        self.states.parts.clear();
+        self.held_out_states.parts.clear();
         Ok(())
     }
-}
-
-/// `count` streams for some sequences, or none if those have no tokens.
-fn new_streams<B: Backend>(
-    pool: &Arc<ActivationPool<B>>,
-    setup: &CalibrationSetup,
-    sequences: &[Vec<u32>],
-    count: usize,
-) -> Result<Vec<ActivationStore<B>>, Error> {
-    let tokens: usize = sequences.iter().map(Vec::len).sum();
-    if tokens == 0 {
-        return Ok(Vec::new());
-    }
-    (0..count).map(|_| ActivationStore::new(pool, tokens, RowFormat::f32(setup.runnable.architecture.hidden))).collect()
-}
-
-/// Starts the streams of some sequences from the source's embedding.
-fn embed<B: Backend>(
-    setup: &CalibrationSetup,
-    source: &Decoder<B>,
-    sequences: &[Vec<u32>],
-    streams: &mut [ActivationStore<B>],
-) -> Result<(), Error> {
-    let ids = sequences.concat();
-    for Batch { tokens, .. } in setup.chunks(sequences) {
-        let values = source.embed(&ids[tokens.clone()])?;
-        for stream in streams.iter_mut() {
-            stream.write(tokens.start, values.view())?;
-        }
-    }
-    Ok(())
-}
-
-/// Takes a stream through a layer as it stands. Gives each expert's load.
-fn advance<B: Backend>(
-    setup: &CalibrationSetup,
-    index: usize,
-    layer: &LayerRunner<B>,
-    chunks: &[Batch],
-    stream: &mut ActivationStore<B>,
-) -> Result<Vec<u64>, Error> {
-    let expert_count = setup.layer(index).experts().map_or(0, |experts| experts.count);
-    let mut loads = vec![0; expert_count];
-    for Batch { tokens, lengths } in chunks {
-        let mut values = stream.read(tokens.clone())?;
-        if let Some(routes) = layer.advance(&mut values, lengths)? {
-            for expert in routes.experts {
-                loads[expert as usize] += 1;
-            }
-        }
-        stream.write(tokens.start, values.view())?;
-    }
-    Ok(loads)
 }

@@ -58,7 +58,7 @@ fn compare_with_source<B: Backend>(
     let [tile_tokens, tile_columns] = HEAD_TILE;
     let row_tiles = Vec::from_iter(tiles(0..tokens.len(), tile_tokens));
     let mut sums = [(); 2].map(|()| vec![Vec::new(); row_tiles.len()]);
-    for vocabulary in tiles(0..decoder.runnable.architecture.vocab, tile_columns) {
+    for vocabulary in tiles(0..decoder.runnable.classes(), tile_columns) {
         let head = decoder.head_tile(vocabulary.clone())?;
         for (index, rows) in row_tiles.iter().enumerate() {
             let source_logits = head.logits(source_states.view().rows(rows.clone()))?;

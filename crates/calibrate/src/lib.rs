@@ -31,6 +31,7 @@ mod plain_rounding;
 mod setup;
 mod sizes;
 mod smoothing;
+mod states;
 mod survey;
 
 pub use narrowcast_decoder::Error;

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use narrowcast_arch::{Architecture, Block, Branch, TensorSpec};
+use narrowcast_arch::{Architecture, Block, Branch, Connection, Mixer, ResidualRule, TensorSpec};
 use narrowcast_compute::{MemoryBudget, MinimumMemory, Precision, RowFormat, SpareMemory};
 use narrowcast_decoder::{BlockSize, DEVICE_MAPPED_BYTES, HEAD_TILE, LayerCosts, Tiers};
 
@@ -35,6 +35,8 @@ const EXPERT_KINDS: usize = 4;
 pub struct CalibrationSize<'a> {
     /// The model's shapes.
     pub architecture: &'a Architecture,
+    /// The widths of the matrices that it passes from layer to layer.
+    pub state_widths: Vec<usize>,
     /// Its tensors.
     pub tensors: Vec<&'a TensorSpec>,
     /// The routed experts that a token visits.
@@ -130,19 +132,24 @@ impl MemoryPlan {
         let chunk_tokens = sizes.chunk_tokens.min(tokens.max(held_out)).max(longest);
         let most_visits = sizes.most_padded_visits(tokens.max(held_out) * experts_per_token, expert_count);
         let chunk_visits = sizes.chunk_visits.min(most_visits);
-        let dense_bytes = dense.bytes(1, chunk_tokens, costs.mixer.max(costs.dense), [hidden, dense.inputs]);
+        let state_values: usize = size.state_widths.iter().sum();
+        // A chunk has all its streams while they are mixed, and a grouped projection a Hessian for each group.
+        let dense_bytes = dense.bytes(1, chunk_tokens, costs.mixer.max(costs.dense), [hidden, dense.inputs])
+            + F32_BYTES * (chunk_tokens * (state_values - hidden) + grouped_hessian_values(architecture));
         let stack_bytes = expert.bytes(stacked, chunk_visits, costs.expert, [hidden, expert_width]);
         // A plain forward pass holds its tokens' states, and beside them one stage's temporaries or a tile of logits.
         let pass_tokens = sizes.pass_tokens.min(tokens.max(held_out)).max(longest);
         let stage_bytes = (chunk_tokens * costs.mixer.max(costs.dense)).max(chunk_visits * costs.expert);
-        let pass_bytes = F32_BYTES * pass_tokens * ((HELD_OUT_MODELS + 1) * hidden + 2 * expert_count)
-            + stage_bytes.max(costs.head_bytes(HEAD_TILE[0], HELD_OUT_MODELS));
+        let pass_bytes =
+            F32_BYTES * pass_tokens * (HELD_OUT_MODELS * hidden + state_values + costs.apart + 2 * expert_count)
+                + stage_bytes.max(costs.head_bytes(HEAD_TILE[0], HELD_OUT_MODELS));
         let work = dense_bytes.max(stack_bytes).max(pass_bytes);
 
         // Each token's routes, or the size of its stream, are gathered on the device.
         let token_values = (2 * experts_per_token).max(1) * tokens;
-        let chunk_values =
-            (chunk_tokens * costs.widest_input).max(pass_tokens * hidden).max(chunk_visits * hidden.max(expert_width));
+        let chunk_values = (chunk_tokens * costs.widest_input)
+            .max(pass_tokens * state_values)
+            .max(chunk_visits * hidden.max(expert_width));
         let minimum = MinimumMemory {
             fixed: held_bytes + TOKEN_BYTES * (experts_per_token + 1) * tokens + costs.fixed_bytes(threads, longest),
             matrices: work + F32_BYTES * (NORM_STATISTICS * hidden * hidden + token_values),
@@ -163,11 +170,19 @@ impl MemoryPlan {
             peak_bytes: budget.resident(&minimum, used),
             device_bytes: budget.on_device(&minimum, used),
             tiers,
-            state_bytes: F32_BYTES * hidden * (CALIBRATED_MODELS * tokens + HELD_OUT_MODELS * held_out),
+            state_bytes: F32_BYTES * state_values * (CALIBRATED_MODELS * tokens + HELD_OUT_MODELS * held_out),
             sizes,
             concurrent_stacks,
         })
     }
+}
+
+fn grouped_hessian_values(architecture: &Architecture) -> usize {
+    let of_mixer = |mixer: &Mixer| match mixer {
+        Mixer::Compressed(attention) => attention.groups * attention.group_width().pow(2),
+        _ => 0,
+    };
+    architecture.mixers().map(of_mixer).max().unwrap_or(0)
 }
 
 impl CalibrationSize<'_> {
@@ -175,7 +190,7 @@ impl CalibrationSize<'_> {
         self.lengths.each_ref().map(|lengths| lengths.iter().sum())
     }
 
-    /// The activations are the streams, and what the output projections of one branch read.
+    /// The activations are the states, what one connection keeps apart, and what the output projections of one branch read.
     fn divide_activations(&self, sizes: &StepSizes, widest: usize, spare: SpareMemory) -> Tiers {
         let [tokens, held_out] = self.token_counts();
         let stream = RowFormat::f32(self.architecture.hidden);
@@ -185,20 +200,44 @@ impl CalibrationSize<'_> {
             typical_store =
                 typical_store.min(stack_visits * projection_inputs(experts.mlp.width, self.precision).bytes());
         }
-        let block_size = BlockSize::suiting(typical_store, widest);
+        let block_size = BlockSize::suiting(typical_store, self.state_widths.iter().copied().fold(widest, usize::max));
 
-        let stream_blocks = CALIBRATED_MODELS * block_size.blocks_for(tokens, stream)
-            + HELD_OUT_MODELS * block_size.blocks_for(held_out, stream);
-        let branches = self.architecture.layers.iter().flat_map(|layer| layer.branches());
-        let branch_blocks = branches.map(|branch| self.branch_blocks(branch, sizes, block_size)).max().unwrap_or(0);
-        Tiers::divide(stream_blocks + branch_blocks, block_size, spare)
+        let of_part = |&width: &usize| {
+            CALIBRATED_MODELS * block_size.blocks_for(tokens, RowFormat::f32(width))
+                + HELD_OUT_MODELS * block_size.blocks_for(held_out, RowFormat::f32(width))
+        };
+        let state_blocks: usize = self.state_widths.iter().map(of_part).sum();
+        let connections = self.architecture.layers.iter().flat_map(|layer| layer.connections());
+        let connection_blocks =
+            connections.map(|connection| self.connection_blocks(connection, sizes, block_size)).max();
+        Tiers::divide(state_blocks + connection_blocks.unwrap_or(0), block_size, spare)
     }
 
-    fn branch_blocks(&self, branch: &Branch, sizes: &StepSizes, block_size: BlockSize) -> usize {
+    fn connection_blocks(&self, connection: &Connection, sizes: &StepSizes, block_size: BlockSize) -> usize {
+        let [tokens, _] = self.token_counts();
+        let stores = |width| CALIBRATED_MODELS * block_size.blocks_for(tokens, RowFormat::f32(width));
+        let hidden = self.architecture.hidden;
+        let apart = match connection.rule {
+            ResidualRule::Add => 0,
+            ResidualRule::NormalizedSum(_) => stores(hidden),
+            ResidualRule::Hyper(_) => 2 * stores(hidden),
+        };
+        // Experts that are summed apart have their latent input or their sum, one after the other.
+        let of_branch = |branch: &Branch| {
+            let of_experts = match branch.blocks() {
+                [Block::Experts(experts), ..] if branch.sums_apart(experts) => stores(experts.hidden(hidden)),
+                _ => 0,
+            };
+            of_experts + self.branch_blocks(branch, connection.rule, sizes, block_size)
+        };
+        apart + connection.branches().iter().map(of_branch).max().unwrap_or(0)
+    }
+
+    fn branch_blocks(&self, branch: &Branch, rule: ResidualRule, sizes: &StepSizes, block_size: BlockSize) -> usize {
         let [tokens, _] = self.token_counts();
         let blocks_for = |rows, width| block_size.blocks_for(rows, projection_inputs(width, self.precision));
         // In a branch of one dense block, the quantized model's values take the place of the source's.
-        let dense_stores = if branch.blocks().len() == 1 { 1 } else { CALIBRATED_MODELS };
+        let dense_stores = if branch.blocks().len() == 1 && rule == ResidualRule::Add { 1 } else { CALIBRATED_MODELS };
         let blocks_of = |block: &Block| match block {
             Block::Mixer(mixer) => dense_stores * blocks_for(tokens, mixer.output_width()),
             Block::Mlp(mlp) => dense_stores * blocks_for(tokens, mlp.width),

@@ -62,6 +62,11 @@ impl<'a> CalibrationSetup<'a> {
         &self.runnable.architecture.layers[index]
     }
 
+    /// The widths of the matrices that each model passes from layer to layer.
+    pub(crate) fn state_widths(&self) -> Vec<usize> {
+        self.runnable.state_widths(self.sequences.iter().chain(self.held_out).map(Vec::len).max().unwrap_or(0))
+    }
+
     pub(crate) fn decoder<B: Backend>(&self, backend: &B) -> Decoder<'a, B> {
         Decoder::new(self.runnable, backend, self.memory.sizes.limits, false)
     }

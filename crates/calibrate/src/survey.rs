@@ -48,7 +48,9 @@ fn belongs_to_layer(weight: &Weight, layer: usize) -> bool {
     let spec = &weight.spec;
     match spec.role {
         Role::Vision | Role::KvScale | Role::Other => false,
-        Role::Embedding => layer == 0 && !spec.site.draft,
+        Role::Embedding | Role::PerLayerEmbedding | Role::PerLayerProjection => layer == 0 && !spec.site.draft,
+        // A table of experts holds no floats, and is checked as it is read.
+        _ if !weight.is_readable() => false,
         _ => spec.site.layer == Some(layer),
     }
 }

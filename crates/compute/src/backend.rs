@@ -6,7 +6,8 @@ use narrowcast_codec::{Format, Rounding, Stored};
 
 use crate::{
     AttentionOperands, Axis, BackendTypes, BlockPlace, DeltaRuleOperands, DeviceProfile, Error, Gate, GptqProblem,
-    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
+    HyperOperands, LogitSums, Matrix, Normalization, PoolingOperands, Precision, Product, Rotation, RouterOperands,
+    RowFormat, RowPlace, StateSpaceOperands, View,
 };
 
 type Result<T> = std::result::Result<T, Error>;
@@ -61,11 +62,29 @@ pub trait Backend: BackendTypes + Clone + Send + Sync {
     /// Causal softmax attention, in memory that is linear in the length.
     fn attend(&self, sequences: &[usize], attention: &AttentionOperands<Self>) -> Result<Matrix<Self>>;
 
-    /// A causal convolution of each channel over time, then SiLU. `taps` is one row of `[channel, tap]`.
-    fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>>;
+    /// A causal convolution of each channel over time, then SiLU. `taps` is one row of `[channel, tap]`, and `bias` one row.
+    fn convolve(
+        &self,
+        input: View<Self>,
+        sequences: &[usize],
+        taps: View<Self>,
+        bias: Option<View<Self>>,
+    ) -> Result<Matrix<Self>>;
 
     /// The gated delta rule, from a state of zeros in each sequence.
     fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>>;
+
+    /// The selective state space, from a state of zeros in each sequence.
+    fn state_space(&self, sequences: &[usize], space: &StateSpaceOperands<Self>) -> Result<Matrix<Self>>;
+
+    /// An entry for each whole run of each sequence. They fill its first rows, and its other rows are zero.
+    fn pool(&self, sequences: &[usize], pooling: &PoolingOperands<Self>) -> Result<Matrix<Self>>;
+
+    /// Each token's weights for a hyper-connection.
+    fn hyper_weights(&self, logits: View<Self>, hyper: &HyperOperands<Self>) -> Result<Matrix<Self>>;
+
+    /// Weighted sums of the `count` streams that lie side by side in each row. That row of `weights` is `[stream, sum]`.
+    fn mix_streams(&self, streams: View<Self>, count: usize, weights: View<Self>) -> Result<Matrix<Self>>;
 
     /// `kind(gates) * values`. A single column of gates serves the whole row.
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>>;

@@ -45,8 +45,8 @@ pub use error::Error;
 pub use logit_sums::LogitSums;
 pub use matrix::{Matrix, View, positions, tiles};
 pub use operands::{
-    AttentionOperands, Axis, DeltaRuleOperands, Gate, GptqProblem, IndexerOperands, Normalization, Product, Rotation,
-    RouterOperands, WeightOperand,
+    AttentionOperands, Axis, DeltaRuleOperands, Gate, GptqProblem, HyperOperands, IndexerOperands, Normalization,
+    PooledKeys, PoolingOperands, Product, Rotation, RouterOperands, Score, StateSpaceOperands, WeightOperand,
 };
 pub use profile::{DeviceMemory, DeviceProfile, Precision};
 pub use report::DeviceReport;

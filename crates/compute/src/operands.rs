@@ -101,8 +101,38 @@ pub struct AttentionOperands<'a, B: BackendTypes> {
     pub window: Option<usize>,
     /// One row, with an extra logit for each head that takes weight and has no value.
     pub sinks: Option<View<'a, B>>,
-    /// Restricts each token to some keys.
+    /// Further keys, in the same softmax.
+    pub pooled: Option<PooledKeys<'a, B>>,
+    /// Restricts each token to some keys: of the pooled ones, if there are such.
     pub indexer: Option<IndexerOperands<'a, B>>,
+}
+
+/// Entries that each stand for a run of tokens, and are the key and the value of every head. A token sees those whose
+/// runs have ended.
+pub struct PooledKeys<'a, B: BackendTypes> {
+    /// As [`Backend::pool`](crate::Backend::pool) gives them.
+    pub entries: View<'a, B>,
+    /// The tokens in a run.
+    pub ratio: usize,
+}
+
+/// Pools runs of tokens. Each channel of an entry is the mean of its run's values, weighed by the softmax of their logits.
+pub struct PoolingOperands<'a, B: BackendTypes> {
+    /// The values.
+    pub values: View<'a, B>,
+    /// A logit for each.
+    pub logits: View<'a, B>,
+    /// A row for each place in a run, which is added to the logits there.
+    pub position_bias: View<'a, B>,
+    /// Whether an entry is half as wide. It then pools the first halves of the run before with the second of its own.
+    pub overlaps: bool,
+}
+
+impl<B: BackendTypes> PoolingOperands<'_, B> {
+    /// The values of an entry.
+    pub fn entry_size(&self) -> usize {
+        if self.overlaps { self.values.columns / 2 } else { self.values.columns }
+    }
 }
 
 /// Ranks key `s` for token `t` by the sum over heads of `weights[t, h] * relu(queries[t, h] . keys[s])`.
@@ -133,8 +163,54 @@ pub struct DeltaRuleOperands<'a, B: BackendTypes> {
     pub key_size: usize,
 }
 
+/// Mamba-2's recurrence. With a time step `t`, a head's state becomes `exp(-rate * t) * state + t * input * B^T`, and
+/// its output is `state * C + skip * input`.
+pub struct StateSpaceOperands<'a, B: BackendTypes> {
+    /// All heads' inputs, then each group's `B`, then each group's `C`.
+    pub channels: View<'a, B>,
+    /// For each head, the logit of the time step.
+    pub steps: View<'a, B>,
+    /// One row: the logarithm of each head's decay rate.
+    pub decay: View<'a, B>,
+    /// One row, added to the logits of the time step.
+    pub step_bias: View<'a, B>,
+    /// One row, with a value for each head.
+    pub skip: View<'a, B>,
+    /// Groups of heads.
+    pub groups: usize,
+    /// The size of a group's `B` and of its `C`.
+    pub state_size: usize,
+    /// No time step is shorter.
+    pub least_step: f32,
+}
+
+impl<B: BackendTypes> StateSpaceOperands<'_, B> {
+    /// The channels of all heads.
+    pub fn width(&self) -> usize {
+        self.channels.columns - 2 * self.groups * self.state_size
+    }
+}
+
+/// Turns a hyper-connection's logits into weights (Xie et al., 2025).
+///
+/// The logits are one for each stream that it reads and, unless it only reads, one for each that it writes and then a
+/// matrix from stream to stream. The weights have that matrix before those for writing, so that the two together mix
+/// the streams and an output.
+pub struct HyperOperands<'a, B: BackendTypes> {
+    /// How many streams there are.
+    pub streams: usize,
+    /// One row, with a factor for each kind of logit.
+    pub scales: View<'a, B>,
+    /// One row, added to the scaled logits.
+    pub base: View<'a, B>,
+    /// Keeps weights and their sums above zero.
+    pub epsilon: f32,
+    /// The steps of Sinkhorn's iteration.
+    pub iterations: usize,
+}
+
 /// The function of a gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gate {
     /// `x * sigmoid(x)`.
     Silu,
@@ -142,14 +218,31 @@ pub enum Gate {
     GeluTanh,
     /// `1 / (1 + exp(-x))`.
     Sigmoid,
+    /// `max(x, 0)`.
+    Relu,
+    /// SiLU, where a gate is at most this limit, and a value lies within it of zero.
+    ClampedSilu(f32),
+}
+
+/// How a router's logit becomes a score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Score {
+    /// By the softmax over all experts.
+    Softmax,
+    /// By its sigmoid.
+    Sigmoid,
+    /// By the root of its softplus.
+    SqrtSoftplus,
 }
 
 /// How logits choose experts. Ties go to the lower number.
 pub struct RouterOperands<'a, B: BackendTypes> {
     /// Experts for each token.
     pub chosen: usize,
-    /// Whether a score is the logit's sigmoid, rather than the softmax over all experts.
-    pub sigmoid: bool,
+    /// What gives the scores.
+    pub score: Score,
+    /// A row with the numbers of each token's experts in ascending order, if the scores only weigh them.
+    pub listed: Option<View<'a, B>>,
     /// One row, added to the scores for choosing and not for weighing.
     pub bias: Option<View<'a, B>>,
     /// How many equal groups there are, and how many are kept, by the sum of their two best.

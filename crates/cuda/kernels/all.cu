@@ -1,6 +1,7 @@
 #include "common.cuh"
 #include "codec.cuh"
 #include "descent.cuh"
+#include "hyper.cuh"
 #include "matrix.cuh"
 #include "mixers.cuh"
 #include "rows.cuh"

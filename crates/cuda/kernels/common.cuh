@@ -60,5 +60,10 @@ DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFF
 
 DEVICE float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
 
+DEVICE float softplus(float value) { return fmaxf(value, 0.0f) + log1pf(expf(-fabsf(value))); }
+
+// The comparisons pass a NaN on.
+DEVICE float clamp(float value, float low, float high) { return value > high ? high : value < low ? low : value; }
+
 // A cap of 0 is none.
 DEVICE float soft_cap(float value, float cap) { return cap == 0.0f ? value : cap * tanhf(value / cap); }

@@ -27,21 +27,21 @@ KERNEL(rotate, View heads; const u32 *positions; const float *frequencies; i64 p
     }
 }
 
-enum { SILU, GELU_TANH, SIGMOID };
+enum { SILU, GELU_TANH, SIGMOID, RELU };
 
-KERNEL(gate, View to, gates, values; i64 kind;) {
+// Gates are at most `limit`, and values lie within it of zero.
+KERNEL(gate, View to, gates, values; i64 kind; double limit;) {
     ELEMENT_OF(p->to);
-    float x = AT(p->gates, row, p->gates.columns == 1 ? 0 : column);
+    const float limit = (float)p->limit, x = clamp(AT(p->gates, row, p->gates.columns == 1 ? 0 : column), -INFINITE, limit);
     float share = sigmoid(p->kind == GELU_TANH ? 1.5957691f * (x + 0.044715f * x * x * x) : x);
-    AT(p->to, row, column) = AT(p->values, row, column) * (p->kind == SIGMOID ? share : x * share);
+    float factor = p->kind == SIGMOID ? share : p->kind == RELU ? clamp(x, 0.0f, INFINITE) : x * share;
+    AT(p->to, row, column) = clamp(AT(p->values, row, column), -limit, limit) * factor;
 }
 
-// The comparisons pass a NaN on.
 KERNEL(clamped_gate, View to, pairs; double alpha, limit;) {
     ELEMENT_OF(p->to);
-    float x = AT(p->pairs, row, 2 * column), value = AT(p->pairs, row, 2 * column + 1), limit = (float)p->limit;
-    x = x > limit ? limit : x;
-    value = value > limit ? limit : value < -limit ? -limit : value;
+    const float limit = (float)p->limit, x = clamp(AT(p->pairs, row, 2 * column), -INFINITE, limit);
+    const float value = clamp(AT(p->pairs, row, 2 * column + 1), -limit, limit);
     AT(p->to, row, column) = x * sigmoid((float)p->alpha * x) * (value + 1.0f);
 }
 
@@ -53,19 +53,25 @@ DEVICE i64 take_best(u32 *keys, i64 count) {
     return best;
 }
 
+enum { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
+
+// That of a softmax is not yet divided by the sum.
+DEVICE float score_of(float logit, float peak, i64 kind) {
+    return kind == BY_SOFTMAX ? expf(logit - peak) : kind == BY_SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit));
+}
+
 // A thread for each token. Its row of `room` has a key for each expert and for each group. Its row of `to` gets its
-// experts, and then their weights.
-KERNEL(route, View to; u32 *room; View logits; const float *bias;
-       i64 is_sigmoid, groups, kept, renormalize; double scale;) {
+// experts, and then their weights. `listed` has the experts of each token, if they are not to be chosen.
+KERNEL(route, View to; u32 *room; View logits; const float *bias; View listed;
+       i64 kind, groups, kept, renormalize; double scale;) {
     const i64 count = p->logits.columns, size = count / p->groups, chosen = p->to.columns / 2;
     float *experts = &AT(p->to, index, 0), *weights = experts + chosen;
     const float *logits = &AT(p->logits, index, 0);
     u32 *keys = p->room + index * (count + p->groups), *group_keys = keys + count;
     float peak = -INFINITE, total = 0.0f, divisor = 0.0f;
-    for (i64 at = 0; at < count; at++) {
-        peak = fmaxf(peak, logits[at]);
-        keys[at] = larger(1, ordered((p->is_sigmoid ? sigmoid(logits[at]) : logits[at]) + (p->bias ? p->bias[at] : 0.0f)));
-    }
+    for (i64 at = 0; at < count; at++) peak = fmaxf(peak, logits[at]);
+    for (i64 at = 0; at < count; at++)
+        keys[at] = larger(1, ordered(p->bias ? score_of(logits[at], peak, p->kind) + p->bias[at] : logits[at]));
     if (p->kept < p->groups) {
         for (i64 group = 0; group < p->groups; group++) {
             u32 first = 0, second = 0;
@@ -80,14 +86,15 @@ KERNEL(route, View to; u32 *room; View logits; const float *bias;
     }
     for (i64 turn = 0; turn < chosen; turn++) take_best(keys, count);
     for (i64 at = 0, slot = 0; at < count; at++) {
-        float score = p->is_sigmoid ? sigmoid(logits[at]) : expf(logits[at] - peak);
-        total += score;
-        if (keys[at]) continue;
-        experts[slot] = (float)at;
-        weights[slot++] = score;
-        divisor += score;
+        total += score_of(logits[at], peak, p->kind);
+        if (!keys[at]) experts[slot++] = (float)at;
     }
-    divisor = p->renormalize ? divisor + 1e-20f : p->is_sigmoid ? 1.0f : total;
+    for (i64 slot = 0; slot < chosen; slot++) {
+        if (p->listed.at) experts[slot] = AT(p->listed, index, slot);
+        weights[slot] = score_of(logits[(i64)experts[slot]], peak, p->kind);
+        divisor += weights[slot];
+    }
+    divisor = p->renormalize ? divisor + 1e-20f : p->kind == BY_SOFTMAX ? total : 1.0f;
     for (i64 slot = 0; slot < chosen; slot++) weights[slot] = weights[slot] / divisor * (float)p->scale;
 }
 

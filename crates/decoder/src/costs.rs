@@ -1,6 +1,6 @@
 //! The memory that a model's shapes take in the forward pass.
 
-use narrowcast_arch::{Architecture, Block, Layer, Mixer};
+use narrowcast_arch::{Architecture, Block, Branch, Connection, Indexer, Layer, Mixer, ResidualRule};
 use narrowcast_compute::Cpu;
 
 pub(crate) const MIB: usize = 1 << 20;
@@ -30,12 +30,12 @@ pub struct LayerCosts {
     pub expert: usize,
     /// The most inputs that a matrix has.
     pub widest_input: usize,
+    /// The most values for each token that a connection keeps beside the state and a branch's normalized input.
+    pub apart: usize,
     pub(crate) hidden: usize,
     pub(crate) experts: usize,
     /// Bytes of a routed expert's matrix, at most.
     pub(crate) expert_matrix: usize,
-    /// The values for each token that pass between layers which share an indexer.
-    pub(crate) shared_indexer: usize,
     has_indexer: bool,
 }
 
@@ -49,7 +49,7 @@ impl LayerCosts {
         hidden: 1,
         experts: 0,
         expert_matrix: 0,
-        shared_indexer: 0,
+        apart: 0,
         has_indexer: false,
     };
 
@@ -60,11 +60,15 @@ impl LayerCosts {
         let mut mixer_width = 0;
         let mut dense_width = 0;
         let mut expert_width = 0;
+        let mut grouped_width = 0;
         for block in model.layers.iter().flat_map(Layer::blocks) {
             match block {
                 Block::Mixer(mixer) => {
                     mixer_values = mixer_values.max(temporary_values(mixer));
                     mixer_width = mixer_width.max(mixer.output_width());
+                    if let Mixer::Compressed(compressed) = mixer {
+                        grouped_width = grouped_width.max(compressed.group_width());
+                    }
                 }
                 Block::Mlp(mlp) => dense_width = dense_width.max(mlp.width),
                 Block::Experts(experts) => expert_width = expert_width.max(experts.mlp.width),
@@ -72,16 +76,23 @@ impl LayerCosts {
         }
         // A feed-forward holds its input and its output, and the gate, the up projection and their product.
         let feed_forward = |width: usize| F32_BYTES * (2 * hidden + 3 * width);
+        // A hyper-connection holds the streams with an output beside them, and their mixture. A per-layer input holds the
+        // embedding, an output and its norm, and a few rows of its own width.
+        let of_streams = if model.streams > 1 { (2 * model.streams + 1) * hidden } else { 0 };
+        let of_layer_input = model.layers[0].per_layer_input.map_or(0, |width| 3 * hidden + 5 * width);
+        let connections = model.layers.iter().flat_map(Layer::connections);
         Self {
             // Beside its own temporaries, a mixer holds its input, its output, and the norm of that.
             mixer: F32_BYTES * (3 * hidden + mixer_values),
-            dense: feed_forward(dense_width),
+            dense: feed_forward(dense_width).max(F32_BYTES * of_streams.max(of_layer_input)),
             expert: feed_forward(expert_width),
-            widest_input: hidden.max(mixer_width).max(dense_width).max(expert_width),
+            widest_input: [model.streams * hidden, mixer_width, grouped_width, dense_width, expert_width]
+                .into_iter()
+                .fold(0, usize::max),
+            apart: connections.map(|connection| values_apart(connection, hidden)).max().unwrap_or(0),
             hidden,
             experts: model.experts().map_or(0, |experts| experts.count),
             expert_matrix: F32_BYTES * hidden * expert_width,
-            shared_indexer: model.shared_indexer_width(),
             has_indexer: model.mixers().any(|mixer| mixer.indexer().is_some()),
         }
     }
@@ -105,14 +116,25 @@ impl LayerCosts {
     }
 }
 
+fn values_apart(connection: &Connection, hidden: usize) -> usize {
+    // The sum of its outputs, and what it reads or that sum's norm.
+    let of_rule = if connection.rule == ResidualRule::Add { 0 } else { 2 * hidden };
+    // The experts' latent input, their sum, and what follows it.
+    let of_branch = |branch: &Branch| match branch.blocks() {
+        [Block::Experts(experts), ..] if branch.sums_apart(experts) => 2 * experts.hidden(hidden) + hidden,
+        _ => 0,
+    };
+    of_rule + connection.branches().iter().map(of_branch).max().unwrap_or(0)
+}
+
 /// The values for each token that a mixer holds at its fullest.
 fn temporary_values(mixer: &Mixer) -> usize {
     let outputs = mixer.output_width();
     match mixer {
         // The queries, their gates, the heads' outputs and those once gated, and the keys and the values.
-        // A fused projection is held whole while its parts are copied out.
+        // A fused projection is held whole while its parts are copied out, and shared keys are copied too.
         Mixer::Attention(attention) => {
-            let copies = if attention.is_fused { 2 } else { 1 };
+            let copies = if attention.is_fused || attention.normalizes_values { 2 } else { 1 };
             4 * outputs + copies * 2 * attention.kv_heads * attention.head_size
         }
         Mixer::Latent(latent) => {
@@ -123,6 +145,16 @@ fn temporary_values(mixer: &Mixer) -> usize {
             let latents_and_norms = 2 * (latent.query_rank.unwrap_or(0) + latent.kv_rank);
             queries_and_keys + values_and_outputs + index + latents_and_norms
         }
+        Mixer::Compressed(compressed) => {
+            // The key, and a compressor's values and logits at twice its size, with their entries and the norm of those.
+            const ROWS_PER_KEY: usize = 7;
+            let of_indexer =
+                |indexer: Indexer| indexer.widths().iter().sum::<usize>() + ROWS_PER_KEY * indexer.head_size;
+            let queries_and_outputs = 2 * (compressed.heads * compressed.head_size + compressed.query_rank + outputs);
+            queries_and_outputs + ROWS_PER_KEY * compressed.head_size + compressed.indexer.map_or(0, of_indexer)
+        }
+        // Its projection, the convolution's output, and the heads' outputs once gated and once normalized.
+        Mixer::Mamba(mamba) => mamba.input_rows().iter().sum::<usize>() + mamba.convolved_channels() + 2 * outputs,
         // Queries, keys and values before and after the convolution, and the gates, the outputs and their norm.
         Mixer::DeltaNet(delta) => 2 * delta.convolved_channels() + 3 * outputs,
     }

@@ -49,18 +49,39 @@ impl<'a, B: Backend> Decoder<'a, B> {
         Ok(overridden.map_or_else(|| self.runnable.model.unchecked_band(weight, rows), Ok)?)
     }
 
-    /// The residual stream before the first layer. Every id is below the vocabulary's size.
-    pub fn embed(&self, ids: &[u32]) -> Result<Matrix<B>, Error> {
+    /// The state before the first layer, with [`RunnableModel::state_widths`]. Every id is below the vocabulary's size.
+    pub fn start(&self, ids: &[u32], widths: &[usize]) -> Result<Vec<Matrix<B>>, Error> {
+        let mut stream = self.embed(ids)?;
+        let streams = self.runnable.architecture.streams;
+        if streams > 1 {
+            stream = self.backend.splice(&vec![stream.view(); streams])?;
+        }
+        let shared = widths[1..].iter().map(|&width| Ok(self.backend.zeros(ids.len(), width)?));
+        [Ok(stream)].into_iter().chain(shared).collect()
+    }
+
+    pub(crate) fn embed(&self, ids: &[u32]) -> Result<Matrix<B>, Error> {
         let RunnableModel { architecture, settings, .. } = self.runnable;
-        let table = self.tensors.outside(Role::Embedding);
+        self.look_up(Role::Embedding, ids, 0..architecture.hidden, settings.embedding_scale)
+    }
+
+    /// Some columns of each token's row of a table, times a factor.
+    pub(crate) fn look_up(
+        &self,
+        role: Role,
+        ids: &[u32],
+        columns: Range<usize>,
+        factor: f32,
+    ) -> Result<Matrix<B>, Error> {
+        let table = self.tensors.outside(role);
         let kernels = Kernels::best();
-        let hidden = architecture.hidden;
+        let width = columns.len();
         let mut distinct = ids.to_vec();
         distinct.sort_unstable();
         distinct.dedup();
 
         // Each band of the table is mapped once, and each row that the text has crosses to the device once.
-        let mut values = vec![0.0; distinct.len() * hidden];
+        let mut values = vec![0.0; distinct.len() * width];
         let index_of = |id: usize| distinct.partition_point(|&other| (other as usize) < id);
         for rows in table.bands(MAPPED_BYTES) {
             let wanted = index_of(rows.start)..index_of(rows.end);
@@ -69,11 +90,17 @@ impl<'a, B: Backend> Decoder<'a, B> {
             }
             let band = self.band(table, rows)?;
             let stored = band.stored();
-            let wanted_rows = values[wanted.start * hidden..].par_chunks_mut(hidden).zip(&distinct[wanted]);
-            wanted_rows.for_each(|(row, &id)| stored.decode(kernels, id as usize..id as usize + 1, row));
+            let wanted_rows = values[wanted.start * width..].par_chunks_mut(width).zip(&distinct[wanted]);
+            wanted_rows.for_each_init(
+                || vec![0.0; stored.columns],
+                |whole, (row, &id)| {
+                    stored.decode(kernels, id as usize..id as usize + 1, whole);
+                    row.copy_from_slice(&whole[columns.clone()]);
+                },
+            );
         }
-        let mut embeddings = self.backend.upload(values, hidden)?;
-        self.backend.scale(&mut embeddings, settings.embedding_scale, None)?;
+        let mut embeddings = self.backend.upload(values, width)?;
+        self.backend.scale(&mut embeddings, factor, None)?;
         let indices = Vec::from_iter(ids.iter().map(|&id| index_of(id as usize)));
         Ok(self.backend.gather(embeddings.view(), &indices)?)
     }

@@ -10,11 +10,11 @@
 //! # use narrowcast_compute::{Cpu, Matrix};
 //! # fn logits(decoder: &narrowcast_decoder::Decoder<Cpu>, ids: &[u32]) -> Result<Matrix<Cpu>, narrowcast_decoder::Error> {
 //! let architecture = decoder.runnable.architecture;
-//! let mut stream = decoder.embed(ids)?;
+//! let mut state = decoder.start(ids, &decoder.runnable.state_widths(ids.len()))?;
 //! for layer in 0..architecture.layers.len() {
-//!     decoder.layer(layer).advance(&mut stream, &[ids.len()])?;
+//!     decoder.layer(layer).advance(&mut state, ids, &[ids.len()])?;
 //! }
-//! decoder.head_tile(0..architecture.vocab)?.logits(decoder.finish(stream.view())?.view())
+//! decoder.head_tile(0..architecture.vocab)?.logits(decoder.finish(state[0].view())?.view())
 //! # }
 //! ```
 
@@ -24,6 +24,7 @@ mod decoder;
 mod error;
 mod head;
 mod layer;
+mod readout;
 mod runnable;
 mod schedule;
 mod staging;
@@ -37,5 +38,7 @@ pub use head::HeadTile;
 pub use layer::peaks::CachePeaks;
 pub use layer::project::TokenGroup;
 pub use layer::runner::LayerRunner;
+pub use layer::walk::Mixed;
+pub use readout::Readout;
 pub use runnable::RunnableModel;
 pub use schedule::{Batch, DEVICE_MAPPED_BYTES, Schedule, StageLimits, Workload, pack};

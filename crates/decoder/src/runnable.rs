@@ -7,7 +7,7 @@ use narrowcast_checkpoint::CONFIG;
 use narrowcast_codec::Rounding;
 use narrowcast_weights::{Model, Weight};
 
-use crate::Error;
+use crate::{Error, Readout};
 
 /// The names and records that are kept for each stored tensor, as measured on a model with 70,000 of them.
 const BYTES_PER_TENSOR: usize = 1200;
@@ -38,9 +38,6 @@ impl<'a> RunnableModel<'a> {
                 format!("model_type {kind} with architectures {class} is of no family that can be run here. {advice}");
             return Err(fault(problem).into());
         };
-        if model.head().is_none() {
-            return Err(fault(format!("describes a backbone without a head, so it gives no logits. {advice}")).into());
-        }
         let (settings, unknown_keys) =
             family.forward_settings(architecture, model.config()).map_err(|error| fault(error.to_string()))?;
         Ok(Self { model, family, architecture, settings, unknown_keys, input_roundings: HashMap::new() })
@@ -48,19 +45,20 @@ impl<'a> RunnableModel<'a> {
 
     /// Whether both are loaded by one class and have the same tensors, apart from the vocabulary and draft layers.
     pub fn has_body_of(&self, other: &Self) -> bool {
-        self.family.class == other.family.class && self.architecture.has_shapes_of(other.architecture)
+        self.family.class == other.family.class
+            && self.architecture.head == other.architecture.head
+            && self.architecture.has_shapes_of(other.architecture)
     }
 
-    /// Refuses a sequence that needs more than the residual stream to pass from layer to layer, which is all that a
-    /// calibration keeps.
-    pub fn check_calibration_length(&self, tokens: usize) -> Result<(), Error> {
-        let kept = self.settings.indexed_keys.filter(|_| self.architecture.shared_indexer_width() > 0);
-        let Some(kept) = kept.filter(|&kept| tokens > kept) else { return Ok(()) };
-        let problem = format!(
-            "shares an indexer among layers, so it is calibrated only on sequences of which that keeps every key. Pass \
-             --length {kept} or less"
-        );
-        Err(narrowcast_weights::Error::config(&self.model.checkpoint, problem).into())
+    /// The widths of the matrices that pass from layer to layer, for sequences of at most so many tokens. The first is
+    /// the residual stream.
+    pub fn state_widths(&self, longest: usize) -> Vec<usize> {
+        let mut widths = self.architecture.state_widths();
+        // An indexer has no effect until a sequence is longer than what it keeps.
+        if self.settings.indexed_keys.is_some_and(|kept| longest <= kept) {
+            widths.truncate(1);
+        }
+        widths
     }
 
     /// Names the keys of its config that mean nothing to its family.
@@ -80,9 +78,14 @@ impl<'a> RunnableModel<'a> {
         self.family.max_positions(self.model.config()).ok()
     }
 
-    /// The matrix that gives the logits.
+    /// How many logits it gives for each token.
+    pub fn classes(&self) -> usize {
+        Readout::of(self.architecture).map_or(self.architecture.vocab, Readout::classes)
+    }
+
+    /// The matrix that gives the logits, in a model that predicts tokens.
     pub fn head(&self) -> &'a Weight {
-        self.model.head().expect("a model without a head was refused")
+        self.model.head().expect("the model predicts tokens")
     }
 
     /// Sets how the inputs of its quantized matrices are rounded, in a run that rounds them.

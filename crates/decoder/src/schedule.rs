@@ -24,6 +24,8 @@ const MIN_FEED_FORWARD_TOKENS: usize = 64;
 pub struct Workload<'a> {
     /// The models' shapes, if any model runs.
     pub architecture: Option<&'a Architecture>,
+    /// The widths of the matrices that each passes from layer to layer.
+    pub state_widths: &'a [usize],
     /// How many models run side by side.
     pub models: usize,
     /// The length of each sequence.
@@ -88,23 +90,21 @@ impl Schedule {
     /// its own may take a share of the machine's for activations.
     pub fn new(workload: &Workload, budget: MemoryBudget) -> Result<Self, Error> {
         let profile = budget.profile;
-        let Workload { architecture, models, lengths, threads, held_bytes } = *workload;
+        let Workload { architecture, state_widths, models, lengths, threads, held_bytes } = *workload;
         let costs = architecture.map_or(LayerCosts::NO_MODEL, LayerCosts::of);
         let longest = lengths.iter().copied().max().unwrap_or(1);
         let tokens: usize = lengths.iter().sum();
         let largest_batch = longest.max(MAX_BATCH_MULTIPLE * profile.batch_tokens).min(tokens);
 
-        // For each token of a batch: the models' streams, the norm of one, the router's logits and scores, and
-        // the inputs of a shared indexer.
-        let batch_token_bytes =
-            F32_BYTES * ((models + 1) * costs.hidden + 2 * costs.experts + models * costs.shared_indexer);
+        // For each token of a batch: the models' states, what a branch reads and keeps, and the router's logits and scores.
+        let state_values = state_widths.iter().sum::<usize>().max(1);
+        let batch_token_bytes = F32_BYTES * (models * state_values + costs.hidden + costs.apart + 2 * costs.experts);
         let least_feed_forward = MIN_FEED_FORWARD_TOKENS * costs.dense.max(costs.expert);
         let least_work = (longest * costs.mixer).max(least_feed_forward).max(costs.head_bytes(tokens, models));
         let minimum = MinimumMemory {
             fixed: held_bytes + costs.fixed_bytes(threads, longest),
             matrices: longest * batch_token_bytes + least_work,
-            transfers: (models + 1) * DEVICE_MAPPED_BYTES
-                + F32_BYTES * (costs.hidden + costs.shared_indexer) * largest_batch,
+            transfers: (models + 1) * DEVICE_MAPPED_BYTES + F32_BYTES * state_values * largest_batch,
             longest,
         };
         let usual_limit = if profile.memory.is_some() { MemoryBudget::share_of_machine() } else { DEFAULT_MEMORY };
@@ -121,10 +121,10 @@ impl Schedule {
         let mut tiers = Tiers::default();
         if batch_tokens_in(spare) < tokens {
             let format = RowFormat::f32(costs.hidden);
-            let block_size = BlockSize::suiting(tokens * format.bytes(), costs.hidden.max(costs.shared_indexer));
-            let widths = [costs.hidden, costs.shared_indexer].into_iter().filter(|&width| width > 0);
-            let blocks =
-                models * widths.map(|width| block_size.blocks_for(tokens, RowFormat::f32(width))).sum::<usize>();
+            let block_size =
+                BlockSize::suiting(tokens * format.bytes(), state_widths.iter().copied().fold(1, usize::max));
+            let blocks = models
+                * state_widths.iter().map(|&width| block_size.blocks_for(tokens, RowFormat::f32(width))).sum::<usize>();
             tiers = Tiers::divide(blocks, block_size, SpareMemory { device: spare / 2, host });
         }
         let batch_tokens = batch_tokens_in(spare - tiers.in_memory.device);

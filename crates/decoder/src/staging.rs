@@ -5,6 +5,7 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, RwLock};
 use std::thread;
 
+use narrowcast_arch::Role;
 use narrowcast_compute::Backend;
 use narrowcast_weights::Weight;
 
@@ -75,7 +76,10 @@ impl<'a, B: Backend> Decoder<'a, B> {
     }
 
     fn stage(&self, weights: &[&Weight]) -> Result<(), Error> {
-        for weight in weights.iter().filter(|weight| self.staged.get(weight).is_none()) {
+        // A grouped projection is read a group at a time, and staged bands are cut at other rows.
+        let is_wanted =
+            |weight: &&&Weight| self.staged.get(weight).is_none() && weight.spec.role != Role::GroupedOutput;
+        for weight in weights.iter().filter(is_wanted) {
             let mut bands = Vec::new();
             for rows in weight.bands(self.limits.mapped_bytes) {
                 bands.push((rows.start, self.backend.stage(&self.band(weight, rows)?.stored())?));

@@ -1,7 +1,7 @@
 //! The other names under which loaders look a module up in a config. A missing name makes a loader take a BF16 layer
 //! for a quantized one, without an error. A spare name does no harm.
 
-use narrowcast_arch::{Role, Site, renamed};
+use narrowcast_arch::{Mixer, Role, Site, renamed};
 
 use crate::Engine;
 use crate::outline::Outline;
@@ -17,10 +17,20 @@ impl Outline<'_> {
             names.extend(new);
         };
         // Some of SGLang's classes leave the root out of every name, and some rename the entries that have it.
-        if !Engine::Sglang.knows(self.model.family)
+        if !Engine::Sglang.knows(self.model)
             && ["model.layers.", "model.language_model."].iter().any(|root| module.starts_with(root))
         {
             also(&[("model.", "")]);
+        }
+        if let Some(known) = &self.model.architecture {
+            if known.has_bare_names() {
+                also(&[("layers.", "model.layers.")]);
+            }
+            // Engines load such a key into the value's part too, and look both parts up.
+            let mixer = site.layer.and_then(|layer| known.layers.get(layer)?.mixer());
+            if role == Role::Key && matches!(mixer, Some(Mixer::Attention(attention)) if attention.keys_are_values) {
+                also(&[(".k_proj", ".v_proj")]);
+            }
         }
         for class in Engine::ALL.map(|engine| engine.class(self.model.family)) {
             // Loaders ask about a layer's first expert alone.
@@ -30,6 +40,9 @@ impl Outline<'_> {
             match class.draft_name {
                 DraftName::Decoder if site.draft => {
                     also(&[(&format!("model.layers.{}.", site.layer.unwrap_or_default()), "model.decoder.")]);
+                }
+                DraftName::Renamed(renaming) if site.draft => {
+                    also(renaming);
                 }
                 DraftName::FirstLayer
                     if site.draft && module.contains(".self_attn.") && self.find(Some(0), role).is_none() =>

@@ -90,6 +90,8 @@ pub(crate) enum Head {
     TiedCopy,
     /// A matrix of its own.
     Untied,
+    /// Nothing: it gives scores or embeddings.
+    Absent,
 }
 
 impl<'a> Outline<'a> {
@@ -104,6 +106,7 @@ impl<'a> Outline<'a> {
             }
         }
         let head = match model.outside_layers(Role::Head) {
+            _ if model.has_other_head() => Head::Absent,
             _ if !model.is_tied() => Head::Untied,
             Some(_) => Head::TiedCopy,
             None => Head::Tied,

@@ -47,8 +47,7 @@ pub fn keys_to_add(model: &Model) -> Vec<(&'static str, Value, Engine)> {
 
 /// Whether vLLM builds this model's head as the config says, and with an empty name, which no plain entry of a list matches.
 pub fn has_nameless_head(model: &Model) -> bool {
-    let class = model.config().get("architectures").and_then(|classes| classes.get(0)?.as_str());
-    class.is_some_and(|class| crate::vllm::NAMELESS_HEADS.contains(&class))
+    model.config().class().is_some_and(|class| crate::vllm::NAMELESS_HEADS.contains(&class))
 }
 
 /// Why a layer of this role must not have this format, if it must not.
@@ -58,6 +57,8 @@ pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: 
         Some("left unquantized: engines take only gpt-oss's experts quantized")
     } else if role == Role::IndexerKey && format != Format::Fp8Block {
         Some("left unquantized: engines take the indexer's key projection only in FP8 blocks")
+    } else if role == Role::GroupedOutput && format != Format::Fp8Block {
+        Some("left unquantized: engines multiply by wo_a group by group, which they can only in FP8 blocks")
     } else if Engine::ALL.iter().any(is_undecodable) {
         Some("left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4")
     } else {

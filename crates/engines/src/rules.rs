@@ -176,6 +176,8 @@ pub(crate) struct RotaryScaling {
 pub(crate) struct ModelClass {
     /// As `architectures` names it.
     pub name: &'static str,
+    /// The classes with its body and another head that have been checked, and that follow its rules.
+    pub other_heads: &'static [&'static str],
     pub head: HeadRule,
     /// The names under which it finds KV-cache scales. The first is the one to write.
     pub reads_kv_scales: &'static [KvScaleName],
@@ -237,6 +239,7 @@ impl ModelClass {
     /// A class that has no rule of its own.
     pub const PLAIN: Self = Self {
         name: "",
+        other_heads: &[],
         head: HeadRule::FollowsTie,
         reads_kv_scales: &[KvScaleName::Attention, KvScaleName::Projection, KvScaleName::Kernel],
         refuses_kv_scales: &[],
@@ -299,6 +302,8 @@ pub(crate) enum DraftName {
     Decoder,
     /// That of layer 0, and so with that layer's formats.
     FirstLayer,
+    /// What this makes of its published name.
+    Renamed(Renaming),
 }
 
 /// How one of vLLM's classes names its tensors. Where a tensor has several names, the loader takes the first by the alphabet.
@@ -352,6 +357,8 @@ pub(crate) struct ConfigReading {
     pub tensor_scale_suffix: &'static str,
     pub mxfp4_experts_flag: Mxfp4ExpertsFlag,
     pub mxfp4_experts_scale_suffix: &'static str,
+    /// Whether it takes DeepSeek-V4's experts to be MXFP4, given what the config says and what they are.
+    pub takes_v4_experts_as_mxfp4: fn(Option<bool>, bool) -> bool,
     /// Whether it has `quant_method: mxfp4` for families that are not published so.
     pub has_general_native_mxfp4: bool,
     /// For compressed-tensors' ignore list.

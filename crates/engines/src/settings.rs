@@ -46,7 +46,7 @@ pub(crate) fn findings(model: &Model, engine: Engine) -> Vec<Finding> {
         findings.extend(missing_class(model));
         findings.extend((class.config_finding)(model));
     }
-    if engine.is_server() && engine.knows(model.family) {
+    if engine.is_server() && engine.knows(model) {
         findings.extend(unread_setting(model, class));
         findings.extend(unread_rotary_scaling(model.config(), class));
         findings.extend(unknown_setting(model));
@@ -57,7 +57,10 @@ pub(crate) fn findings(model: &Model, engine: Engine) -> Vec<Finding> {
 /// The keys that an engine needs, and that transformers does not save or does not need.
 pub(crate) fn needed_keys(model: &Model, engine: Engine) -> Vec<NeededKey> {
     let mut keys = (engine.class(model.family).needed_keys)(model);
-    if let Some(family) = model.family.filter(|_| engine.is_server() && !names_a_class(model.config())) {
+    let class = model.config().class();
+    if let Some(family) =
+        model.family.filter(|family| engine.is_server() && (class.is_none() || class == family.saved_class))
+    {
         keys.push(NeededKey { key: ARCHITECTURES, value: [family.class].into(), without_it: Refused });
     }
     keys
@@ -68,14 +71,10 @@ pub(crate) fn dtype(config: Config<'_>) -> Option<&str> {
     [config, config.text_config()].into_iter().find_map(|part| part.text("dtype").or(part.text("torch_dtype")))
 }
 
-fn names_a_class(config: Config) -> bool {
-    config.get(ARCHITECTURES).and_then(|list| list.get(0)).is_some_and(Value::is_string)
-}
-
 /// A known family's class is added as a needed key.
 fn missing_class(model: &Model) -> Option<Finding> {
     let reason = "config.json has no `architectures`, by which it chooses a class. Add the model's";
-    (model.family.is_none() && !names_a_class(model.config())).then(|| Finding::new(Refused, reason))
+    (model.family.is_none() && model.config().class().is_none()).then(|| Finding::new(Refused, reason))
 }
 
 /// What no engine can build or run.

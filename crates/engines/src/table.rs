@@ -1,6 +1,7 @@
 //! Finds an engine's module, and a family's row in it.
 
 use narrowcast_arch::Family;
+use narrowcast_weights::Model;
 
 use crate::Engine;
 use crate::rules::{Loader, ModelClass, Server};
@@ -27,10 +28,14 @@ impl Engine {
         self.server().is_some()
     }
 
-    /// Whether its loader has been checked on a family.
+    /// Whether its loader has been checked on a model's class.
     #[doc(hidden)]
-    pub fn knows(self, family: Option<&Family>) -> bool {
-        self.row(family).is_some()
+    pub fn knows(self, model: &Model) -> bool {
+        let is_checked = |row: &ModelClass| match model.config().class() {
+            Some(class) if model.has_other_head() => class == row.name || row.other_heads.contains(&class),
+            _ => true,
+        };
+        self.row(model.family).is_some_and(is_checked)
     }
 
     /// The family's row. Without one, no rule of a class applies.

@@ -60,6 +60,11 @@ impl Export<'_> {
         runnable: &RunnableModel,
         name: &str,
     ) -> Result<u64, Error> {
+        // Scores and embeddings are no larger than hidden states, and need no head.
+        if matches!(self.content, Content::Reference { .. }) && session.readout.is_some() {
+            return Self { content: Content::Logits { activations: false }, ..*self }
+                .write(backend, session, runnable, name);
+        }
         let output = self.create(session, runnable, name)?;
         let rounds_inputs = matches!(self.content, Content::Logits { activations: true });
         let decoder = Decoder::new(runnable, backend, session.schedule.limits, rounds_inputs);
@@ -74,8 +79,8 @@ impl Export<'_> {
         run.finish(|tokens, states| {
             for columns in tiles(0..width, tile_columns) {
                 let head = match self.content {
-                    Content::Logits { .. } => Some(decoder.head_tile(columns.clone())?),
-                    Content::Reference { .. } => None,
+                    Content::Logits { .. } if session.readout.is_none() => Some(decoder.head_tile(columns.clone())?),
+                    Content::Logits { .. } | Content::Reference { .. } => None,
                 };
                 for rows in tiles(0..tokens.len(), tile_tokens) {
                     let hidden_states = states[0].view().rows(rows.clone());
@@ -98,7 +103,7 @@ impl Export<'_> {
     /// How many values the file holds for each token.
     fn width(&self, runnable: &RunnableModel) -> usize {
         match self.content {
-            Content::Logits { .. } => runnable.architecture.vocab,
+            Content::Logits { .. } => runnable.architecture.outputs(),
             Content::Reference { .. } => runnable.architecture.hidden,
         }
     }

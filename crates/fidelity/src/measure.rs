@@ -1,7 +1,7 @@
 //! Runs the two sides, the baseline and any base on the same tokens, and sums up each token's distributions.
 
 use narrowcast_compute::{Backend, LogitSums};
-use narrowcast_decoder::{CachePeaks, Decoder, RunnableModel};
+use narrowcast_decoder::{CachePeaks, Decoder, Readout, RunnableModel};
 use narrowcast_weights::Overrides;
 use serde::{Deserialize, Serialize};
 
@@ -86,7 +86,12 @@ pub(crate) fn measure<B: Backend>(
         comparison,
         decoders: &decoders,
         run: Run::new(backend, session, layers),
-        sides: Sides { backend, session, vocab: comparison.vocab, sides: Vec::new() },
+        sides: Sides {
+            backend,
+            session,
+            vocab: session.readout.map_or(comparison.vocab, Readout::classes),
+            sides: Vec::new(),
+        },
         tensors,
         baseline_side: None,
     };

@@ -9,12 +9,17 @@ use narrowcast_decoder::{ActivationPool, ActivationStore, CachePeaks, Decoder};
 use crate::session::Session;
 use crate::{Error, LayerReport, Stage};
 
-/// A model, and its residual stream for every token.
+/// A model, and its state for every token.
 struct RunningModel<'a, B: Backend> {
     decoder: &'a Decoder<'a, B>,
-    stream: Stream<B>,
-    /// If its layers share indexers, what the last one had for every token.
-    indexer_inputs: Option<Stream<B>>,
+    /// The residual stream, and then what its layers share.
+    state: Vec<Stream<B>>,
+}
+
+impl<B: Backend> RunningModel<'_, B> {
+    fn put(&mut self, first: usize, batch: Vec<Matrix<B>>) -> Result<(), Error> {
+        self.state.iter_mut().zip(batch).try_for_each(|(stream, values)| stream.put(first, values))
+    }
 }
 
 enum Stream<B: Backend> {
@@ -73,23 +78,18 @@ impl<'a, B: Backend> Run<'a, B> {
 
     /// Adds a model before the first layer, and gives its place.
     pub fn start(&mut self, decoder: &'a Decoder<'a, B>) -> Result<usize, Error> {
-        let architecture = decoder.runnable.architecture;
-        let stream = self.stream_of(architecture.hidden, |tokens| decoder.embed(&self.session.ids[tokens]))?;
-        let width = architecture.shared_indexer_width();
-        let zeros = |tokens: Range<usize>| Ok(self.backend.zeros(tokens.len(), width)?);
-        let indexer_inputs = (width > 0).then(|| self.stream_of(width, zeros)).transpose()?;
-        Ok(self.add(RunningModel { decoder, stream, indexer_inputs }))
+        let session = self.session;
+        let model = self.running(decoder, |tokens| decoder.start(&session.ids[tokens], &session.state_widths))?;
+        Ok(self.add(model))
     }
 
     /// Adds a model that has had the same weights as another so far, and gives its place.
     pub fn fork(&mut self, decoder: &'a Decoder<'a, B>, other: usize) -> Result<usize, Error> {
-        let architecture = decoder.runnable.architecture;
-        let other = &self.models[other];
-        let copy = |stream: &Stream<B>, width| self.stream_of(width, |tokens| stream.copy(self.backend, tokens));
-        let stream = copy(&other.stream, architecture.hidden)?;
-        let inputs = other.indexer_inputs.as_ref();
-        let indexer_inputs = inputs.map(|inputs| copy(inputs, architecture.shared_indexer_width())).transpose()?;
-        Ok(self.add(RunningModel { decoder, stream, indexer_inputs }))
+        let streams = &self.models[other].state;
+        let model = self.running(decoder, |tokens| {
+            streams.iter().map(|stream| stream.copy(self.backend, tokens.clone())).collect()
+        })?;
+        Ok(self.add(model))
     }
 
     fn add(&mut self, model: RunningModel<'a, B>) -> usize {
@@ -97,19 +97,21 @@ impl<'a, B: Backend> Run<'a, B> {
         self.models.len() - 1
     }
 
-    fn stream_of(
+    fn running(
         &self,
-        width: usize,
-        values_of: impl Fn(Range<usize>) -> Result<Matrix<B>, narrowcast_decoder::Error>,
-    ) -> Result<Stream<B>, Error> {
-        let mut stream = match self.session.schedule.batches.len() {
-            1 => Stream::Whole(None),
-            _ => Stream::Stored(ActivationStore::new(&self.pool, self.session.ids.len(), RowFormat::f32(width))?),
+        decoder: &'a Decoder<'a, B>,
+        state_of: impl Fn(Range<usize>) -> Result<Vec<Matrix<B>>, narrowcast_decoder::Error>,
+    ) -> Result<RunningModel<'a, B>, Error> {
+        let Session { ids, schedule, state_widths, .. } = self.session;
+        let new_stream = |&width: &usize| match schedule.batches.len() {
+            1 => Ok(Stream::Whole(None)),
+            _ => ActivationStore::new(&self.pool, ids.len(), RowFormat::f32(width)).map(Stream::Stored),
         };
-        for batch in &self.session.schedule.batches {
-            stream.put(batch.tokens.start, values_of(batch.tokens.clone())?)?;
+        let mut model = RunningModel { decoder, state: state_widths.iter().map(new_stream).collect::<Result<_, _>>()? };
+        for batch in &schedule.batches {
+            model.put(batch.tokens.start, state_of(batch.tokens.clone())?)?;
         }
-        Ok(stream)
+        Ok(model)
     }
 
     /// Takes every token through a layer. Gives how far apart the compared models are afterwards.
@@ -140,24 +142,20 @@ impl<'a, B: Backend> Run<'a, B> {
             for (place, model) in self.models.iter_mut().enumerate() {
                 let peaks = watched.and_then(|(watched_place, peaks)| (watched_place == place).then_some(peaks));
                 let runner = model.decoder.layer(layer).watched(peaks);
-                let mut values = model.stream.take(batch.tokens.clone())?;
-                let mut inputs =
-                    model.indexer_inputs.as_mut().map(|inputs| inputs.take(batch.tokens.clone())).transpose()?;
-                routes.push(runner.advance_sharing(&mut values, inputs.as_mut(), &batch.lengths)?);
-                if let Some((stream, inputs)) = model.indexer_inputs.as_mut().zip(inputs) {
-                    stream.put(batch.tokens.start, inputs)?;
-                }
+                let taken = model.state.iter_mut().map(|stream| stream.take(batch.tokens.clone()));
+                let mut values = taken.collect::<Result<Vec<_>, _>>()?;
+                routes.push(runner.advance(&mut values, &self.session.ids[batch.tokens.clone()], &batch.lengths)?);
                 outputs.push(values);
             }
             if let Some([source, candidate]) = self.compared {
-                let distances = self.backend.distances(outputs[source].view(), outputs[candidate].view())?;
+                let distances = self.backend.distances(outputs[source][0].view(), outputs[candidate][0].view())?;
                 total_distance += distances.into_iter().map(f64::from).sum::<f64>();
                 if let [Some(source_routes), Some(candidate_routes)] = [&routes[source], &routes[candidate]] {
                     *rerouted.get_or_insert(0) += rerouted_tokens(source_routes, candidate_routes);
                 }
             }
             for (model, values) in self.models.iter_mut().zip(outputs) {
-                model.stream.put(batch.tokens.start, values)?;
+                model.put(batch.tokens.start, values)?;
             }
         }
         let tokens = self.session.ids.len() as f64;
@@ -174,7 +172,7 @@ impl<'a, B: Backend> Run<'a, B> {
             self.report_step("logits".into());
             let mut states = Vec::new();
             for model in &mut self.models {
-                states.push(model.decoder.finish(model.stream.take(batch.tokens.clone())?.view())?);
+                states.push(model.decoder.finish(model.state[0].take(batch.tokens.clone())?.view())?);
             }
             read(batch.tokens.clone(), states)?;
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use narrowcast_codec::Kernels;
 use narrowcast_compute::{DeviceReport, MemoryBudget};
-use narrowcast_decoder::{RunnableModel, Schedule, Workload};
+use narrowcast_decoder::{Readout, RunnableModel, Schedule, Workload};
 use narrowcast_text::{MAX_SEQUENCES, MAX_TOKENS, Sample, first_occurrences};
 
 use crate::{Error, TextReport};
@@ -50,6 +50,10 @@ pub struct Session<'a> {
     pub(crate) places: Vec<Place>,
     /// For each token, the first that has its context.
     pub(crate) first_occurrences: Vec<usize>,
+    /// The widths of the matrices that each model passes from layer to layer.
+    pub(crate) state_widths: Vec<usize>,
+    /// Set if the models predict no tokens.
+    pub(crate) readout: Option<Readout>,
     /// The batches.
     pub schedule: Schedule,
     /// Where it runs.
@@ -129,6 +133,8 @@ impl<'a> Session<'a> {
             }
         }
         warnings.extend(models.iter().filter_map(|model| model.warning()));
+        let readout = models.first().and_then(|model| Readout::of(model.architecture));
+        warnings.extend(readout.map(|readout| readout.explanation().to_owned()));
         let ids = sequences.concat();
         let lengths: Vec<_> = sequences.iter().map(Vec::len).collect();
         let mut places = Vec::new();
@@ -139,7 +145,12 @@ impl<'a> Session<'a> {
         let table_bytes: usize = models.iter().map(|model| model.table_bytes()).sum();
         let token_bytes = (BYTES_PER_TOKEN + BYTES_PER_TOKEN_AND_MODEL * running) * ids.len();
         let row_bytes = if running > 1 { BYTES_PER_VOCABULARY_ROW * vocab } else { 0 };
+        // Two configs may differ in how many keys an indexer keeps.
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let state_widths =
+            models.iter().map(|model| model.state_widths(longest)).max_by_key(Vec::len).unwrap_or_default();
         let workload = Workload {
+            state_widths: &state_widths,
             architecture: models.first().map(|model| model.architecture),
             models: running,
             lengths: &lengths,
@@ -155,6 +166,8 @@ impl<'a> Session<'a> {
             ids,
             places,
             first_occurrences,
+            state_widths,
+            readout,
             schedule,
             device,
             kernels,
@@ -163,10 +176,10 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// The id that follows a token in its sequence.
+    /// The id that follows a token in its sequence, if the models predict that.
     pub(crate) fn next_id(&self, token: usize) -> Option<u32> {
         let Place { sequence, position } = self.places[token];
-        self.sequences[sequence].get(position + 1).copied()
+        self.sequences[sequence].get(position + 1).copied().filter(|_| self.readout.is_none())
     }
 
     /// All its texts as one.

@@ -48,14 +48,15 @@ impl<'a, B: Backend> Sides<'a, B> {
         states: &[Matrix<B>],
         coverages: &mut [Coverage],
     ) -> Result<Vec<Vec<LogitSums>>, Error> {
-        let saved_states = self.saved_states(tokens.clone())?;
+        let saved_states = self.sides.iter().map(|side| self.saved_states(side, tokens.clone()));
+        let saved_states = saved_states.collect::<Result<Vec<_>, _>>()?;
         let [tile_tokens, tile_columns] = HEAD_TILE;
         let row_tiles = Vec::from_iter(tiles(0..tokens.len(), tile_tokens));
         let mut sums = vec![vec![Vec::new(); row_tiles.len()]; pairs.len()];
         let mut picked = vec![vec![Vec::new(); tokens.len()]; pairs.len()];
         for vocabulary in tiles(0..self.vocab, tile_columns) {
-            let source_of = |side| self.tile_source(side, vocabulary.clone(), states, saved_states.as_ref());
-            let sources = self.sides.iter().map(source_of).collect::<Result<Vec<_>, _>>()?;
+            let source_of = |(side, saved)| self.tile_source(side, vocabulary.clone(), states, Option::as_ref(saved));
+            let sources = self.sides.iter().zip(&saved_states).map(source_of).collect::<Result<Vec<_>, _>>()?;
             for (index, rows) in row_tiles.iter().enumerate() {
                 let tile = tokens.start + rows.start..tokens.start + rows.end;
                 let logits_of = |source| self.logits(source, rows.clone(), tile.clone(), vocabulary.clone());
@@ -88,11 +89,17 @@ impl<'a, B: Backend> Sides<'a, B> {
         Ok(sums)
     }
 
-    /// The source's final hidden states, if it is a reference.
-    fn saved_states(&self, tokens: Range<usize>) -> Result<Option<Matrix<B>>, Error> {
-        let Side::File(Saved::Reference(reference)) = self.sides[0] else { return Ok(None) };
-        let values = reference.states(&self.session.places[tokens], self.session.kernels)?;
-        Ok(Some(self.backend.upload(values, reference.hidden)?))
+    /// A reference's final hidden states, or the scores or embeddings that a logits file holds.
+    fn saved_states(&self, side: &Side<B>, tokens: Range<usize>) -> Result<Option<Matrix<B>>, Error> {
+        let Session { places, kernels, readout, .. } = self.session;
+        let (values, width) = match side {
+            Side::File(Saved::Reference(reference)) => (reference.states(&places[tokens], *kernels)?, reference.hidden),
+            Side::File(Saved::Logits(file)) if readout.is_some() => {
+                (file.tile(&places[tokens], 0..file.vocab, *kernels)?, file.vocab)
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(self.backend.upload(values, width)?))
     }
 
     /// A reference without a head borrows the candidate's. A server has no logits.
@@ -106,7 +113,10 @@ impl<'a, B: Backend> Sides<'a, B> {
         Ok(Some(match side {
             Side::Server(_) => return Ok(None),
             Side::Model(decoder, place) => TileSource::Head(decoder.head_tile(vocabulary)?, states[*place].view()),
-            Side::File(Saved::Logits(file)) => TileSource::File(file),
+            Side::File(Saved::Logits(file)) => match self.session.readout.zip(saved_states) {
+                Some((readout, outputs)) => TileSource::Head(readout.tile(self.backend, vocabulary)?, outputs.view()),
+                None => TileSource::File(file),
+            },
             Side::File(Saved::Reference(reference)) => {
                 let mut head = match (reference.head_tile(self.backend, vocabulary.clone())?, &self.sides[1]) {
                     (Some(head), _) => head,
@@ -115,7 +125,7 @@ impl<'a, B: Backend> Sides<'a, B> {
                 };
                 head.scale = reference.logit_scale;
                 head.cap = reference.logit_cap;
-                TileSource::Head(head, saved_states.expect("only the source can be a reference").view())
+                TileSource::Head(head, saved_states.expect("a reference has its states").view())
             }
         }))
     }

@@ -76,7 +76,8 @@ pub(crate) fn choose_convention(outline: &mut Outline, recipe: &Recipe, cluster:
 fn candidates(outline: &Outline) -> Vec<Convention> {
     let formats = outline.formats_used();
     let family = outline.model.family;
-    let is_checked = Engine::Sglang.knows(family);
+    let is_checked = Engine::Sglang.knows(outline.model);
+    let has_deepseek_v4_names = family.is_some_and(|family| family.has_deepseek_v4_names);
     let has_native_mxfp4 = family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
     let fits_native_mix = |linear: &Linear| {
         let native = if linear.role.is_routed() { Format::Mxfp4 } else { Format::Fp8Block };
@@ -88,7 +89,14 @@ fn candidates(outline: &Outline) -> Vec<Convention> {
         [Format::Fp8Block] if is_checked => vec![Convention::NativeFp8, Convention::CompressedTensors],
         // SGLang derives many classes from one that drops native scales.
         [Format::Fp8Block] => vec![Convention::CompressedTensors, Convention::NativeFp8],
-        _ if is_checked && outline.linears.iter().all(fits_native_mix) => {
+        // Its scales are exponents.
+        _ if has_deepseek_v4_names
+            && outline.linears.iter().all(fits_native_mix)
+            && !outline.has_float_block_scales =>
+        {
+            vec![Convention::DeepseekV4, Convention::CompressedTensors]
+        }
+        _ if is_checked && !has_deepseek_v4_names && outline.linears.iter().all(fits_native_mix) => {
             vec![Convention::CompressedTensors, Convention::NativeFp8WithMxfp4Experts]
         }
         // It can declare every format.

@@ -82,7 +82,9 @@ pub(crate) fn add_for_saving(model: &Model, notes: &mut Notes) {
             "config.json has a left-over quantization_config that does not describe its tensors, so it is ignored";
         notes.warnings.push(warning.into());
     }
-    if model.as_saved.is_bare_backbone {
+    if model.as_saved.is_bare_backbone && model.outside_layers(Role::Score).is_some() {
+        notes.warnings.push("the names of the source's backbone gain the prefix `model.`, which its class has".into());
+    } else if model.as_saved.is_bare_backbone {
         let warning = "the source is a backbone without a head, so its tensors gain the prefix `model.`. Serve it for \
                        embeddings: add --runner pooling in vLLM, or --is-embedding in SGLang";
         notes.warnings.push(warning.into());

@@ -1,6 +1,6 @@
 //! What trainers leave in a checkpoint that is no part of its model: wrappers' names and a stale quantization config.
 
-use narrowcast_arch::{Config, Family};
+use narrowcast_arch::{Architecture, Config, Family};
 use narrowcast_checkpoint::{Checkpoint, Tensor, element_of};
 use serde_json::Value;
 
@@ -12,6 +12,8 @@ const WRAPPERS: [&str; 4] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_w
 const OUTER_WRAPPERS: [&str; 2] = ["base_model.model.", "module."];
 /// What a backbone's names lack when it is saved by itself.
 const BACKBONE: &str = "model.";
+/// A head that lies beside the backbone.
+const SCORE_HEAD: &str = "score.";
 const BARE_EMBEDDING: &str = "embed_tokens.weight";
 /// The key that says of a backbone, once it has its usual names, that its head is not lost.
 const HEAD_KEY: &str = "has_lm_head";
@@ -23,19 +25,22 @@ const BITSANDBYTES_MARKS: [&str; 3] = [".absmax", ".quant_state", ".SCB"];
 pub struct AsSaved {
     /// What every name starts with, once it has lost the inner wrappers.
     outer_prefix: String,
-    /// Whether it is a backbone whose names lack `model.`, as embedding models are published.
+    /// Whether its backbone's names lack `model.`, where its class has that.
     pub is_bare_backbone: bool,
+    /// Whether its class has no such prefix.
+    wants_bare_names: bool,
     /// Whether its config declared a quantization that its tensors do not have.
     pub had_stale_quantization: bool,
 }
 
 impl AsSaved {
     /// Also takes a stale declaration out of the config.
-    pub(crate) fn read(checkpoint: &mut Checkpoint, family: Option<&Family>) -> Self {
+    pub(crate) fn read(checkpoint: &mut Checkpoint, known: Option<&Architecture>) -> Self {
         let mut saved = Self { had_stale_quantization: has_stale_quantization(checkpoint), ..Self::default() };
         if saved.had_stale_quantization {
             QuantizationConfig::remove_from(&mut checkpoint.config);
         }
+        saved.wants_bare_names = known.is_some_and(Architecture::has_bare_names);
         let tensors = &checkpoint.tensors;
         let all_start_with = |saved: &Self, prefix: &str| {
             !tensors.is_empty() && tensors.iter().all(|tensor| saved.unwrapped(&tensor.name).starts_with(prefix))
@@ -44,7 +49,8 @@ impl AsSaved {
             saved.outer_prefix += prefix;
         }
         let names = || tensors.iter().map(|tensor| saved.unwrapped(&tensor.name));
-        let is_bare = family.is_some()
+        let is_bare = known.is_some()
+            && !saved.wants_bare_names
             && tensors
                 .iter()
                 .any(|tensor| tensor.name.ends_with(BARE_EMBEDDING) && saved.unwrapped(&tensor.name) == BARE_EMBEDDING)
@@ -73,12 +79,13 @@ impl AsSaved {
     /// The name under which a stored tensor is published.
     pub(crate) fn published_name(&self, family: Option<&Family>, name: &str) -> String {
         let mut name = self.unwrapped(name);
-        if self.is_bare_backbone {
+        if self.is_bare_backbone && !name.starts_with(SCORE_HEAD) {
             name.insert_str(0, BACKBONE);
         }
-        match family {
-            Some(family) => (family.published_name)(&name),
-            None => name,
+        let name = family.map_or(name.clone(), |family| (family.published_name)(&name));
+        match name.strip_prefix(BACKBONE) {
+            Some(bare) if self.wants_bare_names => bare.to_owned(),
+            _ => name,
         }
     }
 }

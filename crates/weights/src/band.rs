@@ -43,6 +43,20 @@ impl Model<'_> {
         self.read_band(weight, rows, &|span| self.checkpoint.map(span))
     }
 
+    /// The values of a table of I64 or I32, which must be from 0 to below `limit`.
+    pub fn indices(&self, table: &Weight, limit: usize) -> Result<Vec<u32>, Error> {
+        let bytes = self.checkpoint.map(table.data)?;
+        let index_of = |stored: &[u8]| {
+            let (low, high) = stored.split_first_chunk()?;
+            Some(u32::from_le_bytes(*low))
+                .filter(|&index| (index as usize) < limit && high.iter().all(|&byte| byte == 0))
+        };
+        let indices: Option<_> = bytes.chunks(table.dtype.bitsize() / 8).map(index_of).collect();
+        indices.ok_or_else(|| {
+            self.fault(table, format!("holds a number outside 0 to {}. Restore the original", limit - 1))
+        })
+    }
+
     pub(crate) fn read_band(&self, weight: &Weight, rows: Range<usize>, read: ReadSpan) -> Result<Band, Error> {
         if let Some(merge) = &weight.merge {
             let values = merge.values(self, weight, rows.clone(), read)?;

@@ -9,7 +9,7 @@ use crate::{AsSaved, Error, Model, Weight};
 const MAX_VALUES: u128 = 1 << 50;
 
 impl<'a> Model<'a> {
-    /// Every tensor is BF16, apart from those that are published as F32.
+    /// Every tensor is BF16, apart from those that are published in a wider type.
     pub fn from_config(store: &'a dyn Store) -> Result<Self, Error> {
         let span = |len| Span { shard: 0, offset: 0, len };
         let checkpoint = Checkpoint {
@@ -42,8 +42,12 @@ impl<'a> Model<'a> {
         }
 
         let weights = specs.into_iter().map(|spec| {
-            let is_f32 = spec.parameter == Parameter::ChoiceBias || (spec.role == Role::Norm && family.has_f32_norms);
-            let dtype = if is_f32 { Dtype::F32 } else { Dtype::BF16 };
+            let dtype = match (spec.role, spec.parameter) {
+                (_, Parameter::ExpertTable) => Dtype::I64,
+                (_, Parameter::ChoiceBias | Parameter::PositionBias | Parameter::Hyper(..)) => Dtype::F32,
+                (Role::Norm, _) if family.has_f32_norms => Dtype::F32,
+                _ => Dtype::BF16,
+            };
             let data = span(values_of(&spec) as usize * dtype.bitsize() / 8);
             let transposed = family.expert_storage == ExpertStorage::StackedAndTransposed && spec.site.expert.is_some();
             Weight { transposed, ..Weight::unquantized(spec, 0, dtype, data) }

@@ -1,6 +1,7 @@
 //! Draft models for speculative decoding, such as EAGLE's. Engines build them with classes of their own, which give
 //! some layers no scales: vLLM casts a quantized `fc` to FP8 as it is.
 
+use narrowcast_arch::Config;
 use narrowcast_checkpoint::{Checkpoint, Tensor};
 
 use crate::Error;
@@ -10,7 +11,7 @@ const CLASS_WORDS: [&str; 3] = ["Eagle3", "Speculator", "DraftModel"];
 
 pub(crate) fn refuse(checkpoint: &Checkpoint) -> Result<(), Error> {
     let config = &checkpoint.config;
-    let class = config.get("architectures").and_then(|classes| classes[0].as_str()).unwrap_or_default();
+    let class = Config(config).class().unwrap_or_default();
     // This matrix joins several hidden states of the target model into one.
     let joins_states = |tensor: &Tensor| {
         let is_wide =

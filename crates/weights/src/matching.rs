@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use narrowcast_arch::{Architecture, Config, Family, Role, Site, TensorSpec, guess_role};
-use narrowcast_checkpoint::{Checkpoint, element_of, nearest_name};
+use narrowcast_arch::{Architecture, Config, Family, Head, Parameter, Role, Site, TensorSpec, guess_role};
+use narrowcast_checkpoint::{Checkpoint, Dtype, element_of, nearest_name};
 
 use crate::conventions::QuantizationConfig;
 use crate::pairing::{self, Paired};
 use crate::stacks::StackLayout;
-use crate::{AsSaved, Error, Weight, as_saved};
+use crate::{AsSaved, Error, Weight};
 
 /// What other quantizers store beside the scales of keys and values.
 const ATTENTION_STATISTICS: [&str; 7] =
@@ -37,7 +37,7 @@ pub(crate) fn match_tensors(
         if paired.name.contains(".lora_") {
             let problem = "belongs to a LoRA adapter. Merge it into the base first (PEFT's merge_and_unload)";
             return Err(Error::tensor(checkpoint, &checkpoint.tensors[paired.source], problem));
-        } else if let Some(reason) = reason_to_drop(&paired.name, known.is_some()) {
+        } else if let Some(reason) = reason_to_drop(&paired.name, architecture) {
             dropped.push(Dropped { name: paired.name, reason });
         } else {
             let name = as_saved.published_name(known.map(|(family, _)| family), &paired.name);
@@ -57,8 +57,11 @@ pub(crate) fn match_tensors(
     Ok((weights, dropped))
 }
 
-fn reason_to_drop(name: &str, is_known_family: bool) -> Option<&'static str> {
-    if is_known_family && name.ends_with(".rotary_emb.inv_freq") {
+fn reason_to_drop(name: &str, known: Option<&Architecture>) -> Option<&'static str> {
+    let is_known_family = known.is_some();
+    if name == "lm_head.weight" && known.is_some_and(|known| known.head != Head::Tokens) {
+        Some("a head over the vocabulary, which this model's class does not have")
+    } else if is_known_family && name.ends_with(".rotary_emb.inv_freq") {
         Some("rotary frequencies, which every loader computes from the config")
     } else if [".input_scale", ".input_scale_ub", ".activation_scale"].iter().any(|ending| name.ends_with(ending)) {
         Some("a static activation scale; the output scales activations dynamically")
@@ -121,8 +124,7 @@ impl<'a> Unmatched<'a> {
         let mut specs = specs.into_iter();
         while let Some(spec) = specs.next() {
             let Some(paired) = self.by_name.remove(&spec.name) else {
-                let is_absent_head = spec.role == Role::Head && as_saved::is_headless(self.checkpoint);
-                if spec.optional || is_absent_head || (spec.site.draft && !has_drafts) {
+                if spec.optional || (spec.site.draft && !has_drafts) {
                     continue;
                 }
                 let advice = match spec.role {
@@ -146,8 +148,12 @@ impl<'a> Unmatched<'a> {
                 );
                 return Err(self.fault(&paired, problem));
             }
-            if paired.format.is_none() && element_of(stored.dtype).is_none() {
-                return Err(self.fault(&paired, format!("is {}. Save it as BF16, F16 or F32", stored.dtype)));
+            let (has_right_type, types) = match spec.parameter {
+                Parameter::ExpertTable => (matches!(stored.dtype, Dtype::I64 | Dtype::I32), "I64 or I32"),
+                _ => (paired.format.is_some() || element_of(stored.dtype).is_some(), "BF16, F16 or F32"),
+            };
+            if !has_right_type {
+                return Err(self.fault(&paired, format!("is {}. Save it as {types}", stored.dtype)));
             }
             weights.push(self.weight(spec, paired));
         }

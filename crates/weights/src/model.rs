@@ -1,6 +1,6 @@
 //! A checkpoint as a list of weights.
 
-use narrowcast_arch::{Architecture, Config, Family, FusionGroup, Role};
+use narrowcast_arch::{Architecture, Config, Family, FusionGroup, Head, Role};
 use narrowcast_checkpoint::{Checkpoint, Store, Tensor};
 use narrowcast_codec::Component;
 
@@ -56,10 +56,13 @@ impl<'a> Model<'a> {
         let config = Config(&checkpoint.config);
         let fault = |error| Error::config(&checkpoint, error);
         let family = Family::of(config).map_err(fault)?;
-        let architecture = family.map(|family| family.architecture(config)).transpose().map_err(fault)?;
-        let as_saved = AsSaved::read(&mut checkpoint, family);
-        if as_saved.is_bare_backbone && architecture.as_ref().is_some_and(|known| !known.tied) {
+        let mut architecture = family.map(|family| family.architecture(config)).transpose().map_err(fault)?;
+        let as_saved = AsSaved::read(&mut checkpoint, architecture.as_ref());
+        if let Some(known) = architecture.as_mut().filter(|known| known.head == Head::Tokens && !known.tied)
+            && (as_saved.is_bare_backbone || as_saved::is_headless(&checkpoint))
+        {
             as_saved::declare_headless(&mut checkpoint);
+            known.head = Head::Embedding;
         }
         let quantization = read_quantization(&checkpoint)?;
         let known = family.zip(architecture.as_ref());
@@ -94,15 +97,15 @@ impl<'a> Model<'a> {
         self.quantization.as_ref().map(QuantizationConfig::method)
     }
 
-    /// The matrix that gives the logits. That is the embedding if the two are tied: see [`Self::use_trained_head`].
+    /// The matrix that gives logits over the vocabulary, if it gives any. That is the embedding if the two are tied: see [`Self::use_trained_head`].
     pub fn head(&self) -> Option<&Weight> {
         let role = if self.architecture.as_ref()?.tied { Role::Embedding } else { Role::Head };
         self.outside_layers(role)
     }
 
-    /// Whether it is a backbone that has no head at all, and so gives embeddings but no logits.
-    pub fn is_headless(&self) -> bool {
-        as_saved::is_headless(&self.checkpoint)
+    /// Whether it gives scores or embeddings, and no logits over the vocabulary.
+    pub fn has_other_head(&self) -> bool {
+        self.architecture.as_ref().is_some_and(|known| known.head != Head::Tokens)
     }
 
     /// Leaves some weights out, with the reason.

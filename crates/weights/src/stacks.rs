@@ -44,8 +44,9 @@ impl<'a> StackLayout<'a> {
         let is_upright = |stack: &Paired| {
             let Some((_, parts)) = parts_of_stack(experts, &stack.name) else { return false };
             let width = parts.len() * experts.mlp.width;
-            let upright = if stack.name.ends_with(DOWN_STACK) { [model.hidden, width] } else { [width, model.hidden] };
-            width != model.hidden && stack.shape.ends_with(&upright)
+            let hidden = experts.hidden(model.hidden);
+            let upright = if stack.name.ends_with(DOWN_STACK) { [hidden, width] } else { [width, hidden] };
+            width != hidden && stack.shape.ends_with(&upright)
         };
         let are_transposed = match storage {
             ExpertStorage::OneByOne | ExpertStorage::StackedUnlessQuantized(_) => false,

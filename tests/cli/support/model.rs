@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{read_json, repository};
 
-pub const FAMILIES: [&str; 27] = [
+pub const FAMILIES: [&str; 34] = [
     "llama",
     "qwen2",
     "qwen3",
@@ -38,9 +38,17 @@ pub const FAMILIES: [&str; 27] = [
     "gemma2",
     "gemma3_text",
     "gemma3",
+    "gemma4_text",
+    "gemma4",
+    "llama4_text",
+    "llama4",
+    "kimi_k25",
+    "deepseek_v4",
+    "nemotron_h",
     "gpt_oss",
 ];
 const SHARDS: usize = 3;
+const EXPERT_TABLE: &str = "tid2eid";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
@@ -62,6 +70,9 @@ impl Tensor {
 
     /// The generator of `tests/conformance/forward.py`.
     pub fn noise(name: &str, shape: &[usize], centre: f32, spread: f32) -> Self {
+        if name.ends_with(EXPERT_TABLE) {
+            return Self::expert_table(shape);
+        }
         let values = (0..).map(|index: u64| {
             let mut state = seed_of(name).wrapping_add(index.wrapping_mul(0x9E37_79B9_7F4A_7C15));
             for (shift, factor) in [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)] {
@@ -70,6 +81,12 @@ impl Tensor {
             centre + (f32::from((state >> 48) as u16) - f32::from((state >> 32) as u16)) / 32768.0 * spread
         });
         Self::new(Dtype::BF16, shape, values)
+    }
+
+    /// That of `tests/conformance/tiny.py`.
+    fn expert_table(shape: &[usize]) -> Self {
+        let experts = (0..shape[0]).flat_map(|id| (0..shape[1]).map(move |choice| (id + choice) as i64 % 4));
+        Self { dtype: Dtype::I64, shape: shape.to_vec(), data: experts.flat_map(i64::to_le_bytes).collect() }
     }
 
     /// Changes each value, given its index.
@@ -83,6 +100,9 @@ impl Tensor {
 
     /// Bell-shaped values that depend on the name, with a spread that varies from block to block.
     pub fn random(name: &str, shape: &[usize]) -> Self {
+        if name.ends_with(EXPERT_TABLE) {
+            return Self::expert_table(shape);
+        }
         let mut state = seed_of(name);
         let columns = shape.last().copied().unwrap_or(1);
         let values = (0..).map(|index: usize| {

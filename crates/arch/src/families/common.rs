@@ -2,12 +2,14 @@
 
 use crate::architecture::{Architecture, OuterModules};
 use crate::config::{Config, Error};
+use crate::forward::fields::Fields;
+use crate::head::Head;
 use crate::layer::feed_forward::{Mlp, MlpLayout};
 use crate::layer::mixer::{Attention, Mixer};
 use crate::layer::{Block, Branch, Layer};
 
 const MAX_LAYERS: usize = 4096;
-const MODULES: OuterModules =
+pub(super) const MODULES: OuterModules =
     OuterModules { embedding: "model.embed_tokens", final_norm: "model.norm", head: "lm_head" };
 
 /// Where most multimodal checkpoints have their text model.
@@ -15,6 +17,13 @@ pub(super) const TEXT_FIRST: OuterModules = OuterModules {
     embedding: "language_model.model.embed_tokens",
     final_norm: "language_model.model.norm",
     head: "language_model.lm_head",
+};
+
+/// Where the others have it, as transformers does in memory.
+pub(super) const MODEL_FIRST: OuterModules = OuterModules {
+    embedding: "model.language_model.embed_tokens",
+    final_norm: "model.language_model.norm",
+    head: "lm_head",
 };
 
 /// From transformers' names in memory to those that go with [`TEXT_FIRST`].
@@ -39,11 +48,18 @@ pub(super) fn limited_layers(key: &str, count: usize) -> Result<usize, Error> {
 
 /// A decoder whose layers `layer` gives by their index.
 pub(super) fn decoder(config: Config, layer: impl Fn(usize) -> Result<Layer, Error>) -> Result<Architecture, Error> {
+    decoder_of(config, (0..layer_count(config)?).map(layer).collect::<Result<_, _>>()?)
+}
+
+pub(super) fn decoder_of(config: Config, layers: Vec<Layer>) -> Result<Architecture, Error> {
     Ok(Architecture {
         hidden: config.size("hidden_size")?,
+        streams: 1,
         vocab: config.size("vocab_size")?,
+        head: Head::Tokens,
         tied: config.flag_or("tie_word_embeddings", false)?,
-        layers: (0..layer_count(config)?).map(layer).collect::<Result<_, _>>()?,
+        layers,
+        per_layer_vocab: None,
         vision_tower: None,
         modules: MODULES,
         draft_layers: Vec::new(),
@@ -69,12 +85,23 @@ pub(super) fn wrapped(
     tied_by_default: bool,
 ) -> Result<Architecture, Error> {
     let text_config = config.section("text_config").ok_or_else(|| Error::new("text_config", "is missing"))?;
-    let mut model = read(text_config)?;
-    let root = modules.embedding.trim_end_matches("embed_tokens");
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        layer.prefix = format!("{root}layers.{index}.");
+    let text_model = moved_to(read(text_config)?, modules);
+    Ok(Architecture { tied: config.flag_or("tie_word_embeddings", tied_by_default)?, ..text_model })
+}
+
+/// A model that has the usual names, under others.
+pub(crate) fn moved_to(mut model: Architecture, modules: OuterModules) -> Architecture {
+    let mut names = Vec::from_iter(model.layers.iter_mut().map(|layer| &mut layer.prefix));
+    for draft in &mut model.draft_layers {
+        names.push(&mut draft.layer.prefix);
+        names.extend(draft.before.iter_mut().chain(&mut draft.after).map(|tensor| &mut tensor.name));
     }
-    Ok(Architecture { tied: config.flag_or("tie_word_embeddings", tied_by_default)?, modules, ..model })
+    for name in names {
+        if let Some(within) = name.strip_prefix(MODULES.root()) {
+            *name = format!("{}{within}", modules.root());
+        }
+    }
+    Architecture { modules, ..model }
 }
 
 pub(super) fn prefix(index: usize) -> String {
@@ -106,9 +133,18 @@ pub(super) fn attention(config: Config, default_head_size: Option<usize>) -> Res
         output_gate: false,
         sinks: false,
         is_fused: false,
+        keys_are_values: false,
+        normalizes_values: false,
+        sharing: None,
     })
 }
 
 pub(super) fn dense_mlp(config: Config) -> Result<Mlp, Error> {
     Ok(Mlp::new("mlp", MlpLayout::DENSE, config.size("intermediate_size")?))
+}
+
+/// The bytes of a value of a recurrent state, if the config names their type under this key.
+pub(super) fn state_value_bytes(fields: &Fields, key: &'static str) -> Result<Option<usize>, Error> {
+    let dtype = fields.word(key, &["float32", "bfloat16", "float16"])?;
+    Ok(dtype.map(|dtype| if dtype == "float32" { size_of::<f32>() } else { size_of::<u16>() }))
 }

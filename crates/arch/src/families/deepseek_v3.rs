@@ -6,7 +6,7 @@ use crate::config::{Config, Error};
 use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
-use crate::forward::routing::Routing;
+use crate::forward::routing::{Routing, Scoring};
 use crate::forward::rules::ForwardRules;
 use crate::fusion::FusionGroup;
 use crate::layer::feed_forward::{Experts, Mlp, MlpLayout};
@@ -86,7 +86,7 @@ pub(super) fn latent_attention(config: Config, defaults: LatentDefaults) -> Resu
         value_size: config.size_or("v_head_dim", defaults.value_size)?,
         bias: config.flag_or("attention_bias", false)?,
         indexer: None,
-        shares_indexer: false,
+        sharing: None,
     })
 }
 
@@ -133,9 +133,10 @@ pub(super) fn routing(
     fields.word("topk_method", &["noaux_tc"])?;
     Ok(Routing {
         chosen,
-        sigmoid: true,
+        scoring: Scoring::Sigmoid,
         groups: [fields.size_or("n_group", groups)?, fields.size_or("topk_group", kept)?],
         renormalize: fields.flag_or("norm_topk_prob", true)?,
         scale: fields.positive("routed_scaling_factor")?.unwrap_or(scale) as f32,
+        weighs_inputs: false,
     })
 }

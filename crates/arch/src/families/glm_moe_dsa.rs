@@ -8,7 +8,7 @@ use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rules::ForwardRules;
 use crate::forward::settings::ForwardSettings;
-use crate::layer::mixer::{LatentAttention, Mixer};
+use crate::layer::mixer::{LatentAttention, Mixer, Sharing};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "glm_moe_dsa",
@@ -34,13 +34,19 @@ const OFFSET: &str = "index_skip_topk_offset";
 fn architecture(config: Config) -> Result<Architecture, Error> {
     let attention = deepseek_v3::latent_attention(config, LATENT_DEFAULTS)?;
     let with_indexer = LatentAttention { indexer: Some(deepseek_v32::indexer(config, 32)?), ..attention };
-    let sharing = LatentAttention { shares_indexer: true, ..attention };
+    let leaving = LatentAttention { sharing: Some(Sharing::Leaves(0)), ..with_indexer };
+    let taking = LatentAttention { sharing: Some(Sharing::Takes(0)), ..attention };
     let shares = layers_that_share(config)?;
     if shares[0] {
         return Err(Error::new(TYPES, "makes the first layer share an indexer, and there is none before it"));
     }
     // A draft layer always has its own.
-    let mixer = |index| Mixer::Latent(if shares.get(index) == Some(&true) { sharing } else { with_indexer });
+    let takes = |index: usize| shares.get(index) == Some(&true);
+    let mixer = |index| match (takes(index), takes(index + 1)) {
+        (true, _) => Mixer::Latent(taking),
+        (false, true) => Mixer::Latent(leaving),
+        (false, false) => Mixer::Latent(with_indexer),
+    };
     deepseek_v3::decoder(config, deepseek_v3::DENSE_LAYERS, mixer)
 }
 

@@ -6,7 +6,7 @@ use crate::config::{Config, Error};
 use crate::family::{Family, TokenizerChoice};
 use crate::forward::fields::Fields;
 use crate::forward::rotary::RotaryRules;
-use crate::forward::routing::Routing;
+use crate::forward::routing::{Routing, Scoring};
 use crate::forward::rules::ForwardRules;
 use crate::forward::settings::ForwardSettings;
 use crate::layer::Block;
@@ -64,7 +64,7 @@ fn architecture(config: Config) -> Result<Architecture, Error> {
 fn routing(fields: &Fields, chosen: usize) -> Result<Routing, Error> {
     fields.word("scoring_func", &["sigmoid"])?;
     fields.require_true("use_routing_bias")?;
-    Ok(Routing { sigmoid: true, ..Routing::softmax(chosen, true) })
+    Ok(Routing { scoring: Scoring::Sigmoid, ..Routing::softmax(chosen, true) })
 }
 
 fn check_norms(_: &mut ForwardSettings, _: &Architecture, fields: &Fields) -> Result<(), Error> {

@@ -12,7 +12,7 @@ use crate::forward::rules::ForwardRules;
 use crate::forward::settings::ForwardSettings;
 use crate::fusion::FusionGroup;
 use crate::layer::Block;
-use crate::layer::mixer::DeltaProjections;
+use crate::layer::recurrent::DeltaProjections;
 use crate::towers::qwen;
 
 const TOKENIZER: &str = "Qwen3_5Tokenizer";
@@ -23,7 +23,7 @@ pub(super) const DENSE_TEXT_ONLY: Family = Family {
         rotary: RotaryRules { has_position_axes: true, ..qwen3_next::FAMILY.forward.rotary },
         experts_per_token: |fields| routing::experts_per_token(fields, 8),
         routing: qwen3_vl::renormalized,
-        state_value_bytes,
+        state_value_bytes: |fields| common::state_value_bytes(fields, "mamba_ssm_dtype"),
         adjust: check_gates,
         ..qwen3_next::FAMILY.forward
     },
@@ -84,11 +84,6 @@ fn architecture(config: Config, feed_forward: &[Block]) -> Result<Architecture, 
     let drafts = common::limited_layers(DRAFT_LAYERS, config.count(DRAFT_LAYERS)?.unwrap_or(1))?;
     model.draft_layers = qwen3_next::draft_layers(config, drafts, feed_forward)?;
     Ok(model)
-}
-
-fn state_value_bytes(fields: &Fields) -> Result<Option<usize>, Error> {
-    let dtype = fields.word("mamba_ssm_dtype", &["float32", "bfloat16", "float16"])?;
-    Ok(dtype.map(|dtype| if dtype == "float32" { size_of::<f32>() } else { size_of::<u16>() }))
 }
 
 /// The servers take other values of these, and transformers has only one kind of each gate.

@@ -11,7 +11,8 @@ use crate::forward::rules::ForwardRules;
 use crate::forward::windows::{LAYER_TYPES, Windows};
 use crate::layer::Block;
 use crate::layer::feed_forward::{Mlp, MlpLayout};
-use crate::layer::mixer::{Attention, DeltaNet, DeltaProjections, Mixer, NormSpan};
+use crate::layer::mixer::{Attention, Mixer, NormSpan};
+use crate::layer::recurrent::{DeltaNet, DeltaProjections};
 use crate::role::Role;
 use crate::tensor::TensorSpec;
 

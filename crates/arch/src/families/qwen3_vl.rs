@@ -1,7 +1,7 @@
 //! Qwen3-VL: Qwen3 or Qwen3-MoE beside a vision tower.
 
 use super::{common, qwen3, qwen3_moe};
-use crate::architecture::{Architecture, OuterModules};
+use crate::architecture::Architecture;
 use crate::config::{Config, Error};
 use crate::family::{ExpertStorage, Family, TokenizerChoice};
 use crate::forward::fields::Fields;
@@ -34,11 +34,6 @@ pub(super) const MIXTURE: Family = Family {
     ..DENSE
 };
 
-const MODULES: OuterModules = OuterModules {
-    embedding: "model.language_model.embed_tokens",
-    final_norm: "model.language_model.norm",
-    head: "lm_head",
-};
 /// vLLM's prefixes, and those of the text model when transformers loads it alone, as for training an adapter.
 const OTHER_PREFIXES: [(&str, &str); 6] = [
     ("visual.", "model.visual."),
@@ -54,7 +49,7 @@ pub(super) fn with_tower(
     read_text_model: fn(Config) -> Result<Architecture, Error>,
 ) -> Result<Architecture, Error> {
     let vision_tower = config.section("vision_config").map(qwen::read).transpose()?;
-    Ok(Architecture { vision_tower, ..common::wrapped(config, read_text_model, MODULES, false)? })
+    Ok(Architecture { vision_tower, ..common::wrapped(config, read_text_model, common::MODEL_FIRST, false)? })
 }
 
 pub(super) fn renormalized(fields: &Fields, chosen: usize) -> Result<Routing, Error> {

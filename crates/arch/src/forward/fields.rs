@@ -21,7 +21,9 @@ const INERT_KEYS: &str = "auto_map dtype torch_dtype transformers_version use_ca
     aux_loss_alpha seq_aux output_router_logits output_attentions output_hidden_states return_dict \
     max_position_embeddings original_max_position_embeddings initial_context_length max_window_layers sliding_window_size attn_implementation \
     experts_implementation use_flash_attention use_flash_attention_2 use_flash_attn chunk_size_feed_forward \
-    is_llama_config transformers.js_config transformers_weights";
+    is_llama_config transformers.js_config transformers_weights num_labels classifier_dropout id2label label2id pruned_heads temperature top_k top_p \
+    typical_p max_length min_length num_beams num_beam_groups num_return_sequences diversity_penalty length_penalty \
+    repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size";
 /// A key with one of these among its words sets the forward pass in some model.
 const FORWARD_PASS_WORDS: &str = "act activation alibi attention attn bias cap causal clamp clip eps epsilon expert experts gate \
     gating head layer layernorm layers logit logits moe mrope mscale multiplier norm parallel position qk qkv \

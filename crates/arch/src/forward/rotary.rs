@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::fields::Fields;
 use super::long_rope;
 use crate::config::{Config, Error};
+use crate::layer::compressed::CompressedAttention;
 use crate::layer::mixer::LatentAttention;
 
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
@@ -17,7 +18,7 @@ const MISSING: &str = "is missing from the rotary scaling";
 /// Pair `j` of a head turns by `position * frequencies[j]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
-    /// One for each pair.
+    /// One for each pair. There are none where nothing turns.
     pub frequencies: Vec<f32>,
     /// Multiplies the cosine and the sine.
     pub magnitude: f32,
@@ -36,12 +37,14 @@ pub struct QueryGrowth {
     pub strength: f64,
     /// It takes a step after so many positions.
     pub period: usize,
+    /// The number from which it counts positions.
+    pub first_position: usize,
 }
 
 impl QueryGrowth {
     /// What multiplies the query at a position.
     pub fn at(self, position: usize) -> f32 {
-        1.0 + self.strength as f32 * ((position / self.period) as f32).ln_1p()
+        1.0 + self.strength as f32 * (((self.first_position + position) / self.period) as f32).ln_1p()
     }
 }
 
@@ -80,6 +83,8 @@ pub(super) enum RotatedPart {
     ShareOf(usize),
     /// Latent attention's rotary part.
     Latent(LatentAttention),
+    /// Compressed attention's.
+    Compressed(CompressedAttention),
 }
 
 impl RotaryRules {
@@ -105,9 +110,12 @@ impl RotaryRules {
         let theta = top.positive("rope_theta")?.unwrap_or(self.theta);
         let old = top.section("rope_scaling")?;
         let new = top.section("rope_parameters")?;
+        if let RotatedPart::Compressed(attention) = part {
+            return self.read_compressed(top, old.or(new), theta, attention);
+        }
+        let default = (self.default_scaling)();
+        let default = default.as_object().map(|section| Fields::new(Config(section)));
         let Some(sliding_theta) = self.sliding_theta else {
-            let default = (self.default_scaling)();
-            let default = default.as_object().map(|section| Fields::new(Config(section)));
             return self.read_section(top, old.or(new).or(default), theta, part);
         };
 
@@ -119,8 +127,41 @@ impl RotaryRules {
         let theta = full.as_ref().map_or(Ok(None), |full| full.positive("rope_theta"))?.unwrap_or(theta);
         let sliding_theta = top.positive("rope_local_base_freq")?.unwrap_or(sliding_theta);
         let of_sliding = self.read_section(top, sliding, sliding_theta, part)?;
-        let of_full = self.read_section(top, old.or(full), theta, part)?;
+        let of_full = self.read_section(top, old.or(full).or(default), theta, part)?;
         Ok(if is_sliding { of_sliding } else { of_full })
+    }
+
+    /// Layers with a compressor have a base of their own, and they alone are scaled. A config that transformers has saved
+    /// has a section for each kind.
+    fn read_compressed(
+        &self,
+        top: &Fields,
+        section: Option<Fields>,
+        theta: f64,
+        attention: CompressedAttention,
+    ) -> Result<(Rotary, f64), Error> {
+        const DEFAULT_COMPRESSED_THETA: f64 = 160_000.0;
+
+        let part = RotatedPart::Compressed(attention);
+        let compressed_theta = top.positive("compress_rope_theta")?.unwrap_or(DEFAULT_COMPRESSED_THETA);
+        let mut flat = Map::new();
+        let (plain, compressed) = match &section {
+            Some(both) if both.has("main") && both.has("compress") => {
+                (both.section("main")?, both.section("compress")?)
+            }
+            Some(scaling) => {
+                flat.extend(scaling.reading("rope_theta").0.clone());
+                flat.remove("rope_theta");
+                if [flat.get("rope_type"), flat.get("type")].contains(&Some(&"yarn".into())) {
+                    flat.entry("attention_factor").or_insert(1.into());
+                }
+                (None, Some(Fields::new(Config(&flat))))
+            }
+            None => (None, None),
+        };
+        let of_plain = self.read_section(top, plain, theta, part)?;
+        let of_compressed = self.read_section(top, compressed, compressed_theta, part)?;
+        Ok(if attention.compressor.is_some() { of_compressed } else { of_plain })
     }
 
     fn read_section(
@@ -133,7 +174,11 @@ impl RotaryRules {
         let unscaled = Map::new();
         let own = &section.unwrap_or_else(|| Fields::new(Config(&unscaled)));
         let theta = own.positive("rope_theta")?.unwrap_or(theta);
-        let width = self.width(top, own, part)?;
+        let kind = own.word("rope_type", self.kinds)?.or(own.word("type", self.kinds)?);
+        let width = match (kind, part) {
+            (Some("proportional"), RotatedPart::ShareOf(head_size)) if head_size.is_multiple_of(2) => head_size,
+            _ => self.width(top, own, part)?,
+        };
         let period = |pair: usize| (theta as f32).powf((2 * pair) as f32 / width as f32);
         let mut rotary = Rotary {
             frequencies: (0..width / 2).map(|pair| period(pair).recip()).collect(),
@@ -143,7 +188,8 @@ impl RotaryRules {
             query_growth: if self.has_query_growth { read_query_growth(top, own)? } else { None },
         };
         let mut score_factor = 1.0;
-        match own.word("rope_type", self.kinds)?.or(own.word("type", self.kinds)?) {
+        match kind {
+            Some("proportional") => keep_fastest_pairs(&mut rotary, own)?,
             Some("longrope" | "su") => long_rope::scale(&mut rotary, top, own, period)?,
             Some("linear") => stretch(&mut rotary, required(own, "factor")?, |_, _| 1.0),
             Some("llama3") => scale_by_wavelength(&mut rotary, top, own)?,
@@ -183,6 +229,7 @@ impl RotaryRules {
                 (key.unwrap_or("head_dim"), width, None)
             }
             RotatedPart::Latent(latent) => ("qk_rope_head_dim", latent.rotary_size, latent.indexer),
+            RotatedPart::Compressed(attention) => ("qk_rope_head_dim", attention.rotary_size, attention.indexer),
         };
         if width == 0 || !width.is_multiple_of(2) || indexer.is_some_and(|indexer| indexer.head_size < width) {
             let problem = format!("leaves {width} elements to rotate, which are not whole pairs of a head");
@@ -201,7 +248,7 @@ fn read_query_growth(top: &Fields, own: &Fields) -> Result<Option<QueryGrowth>, 
     own.ignore(&["max_position_embeddings"]);
     top.ignore(&["llama_4_scaling"]);
     let Some(strength) = own.nonzero("llama_4_scaling_beta")? else { return Ok(None) };
-    Ok(Some(QueryGrowth { strength, period: (trained_length(top, own)? as usize).max(1) }))
+    Ok(Some(QueryGrowth { strength, period: (trained_length(top, own)? as usize).max(1), first_position: 0 }))
 }
 
 pub(super) fn trained_length(top: &Fields, own: &Fields) -> Result<f64, Error> {
@@ -215,6 +262,18 @@ fn stretch(rotary: &mut Rotary, factor: f64, share: impl Fn(usize, f32) -> f64) 
         let share = share(pair, *frequency).clamp(0.0, 1.0) as f32;
         *frequency = *frequency / factor as f32 * share + *frequency * (1.0 - share);
     }
+}
+
+/// Under the `proportional` scaling, pairs span the whole head, and only a share of them turns.
+fn keep_fastest_pairs(rotary: &mut Rotary, own: &Fields) -> Result<(), Error> {
+    let pairs = rotary.frequencies.len();
+    let turning = (own.positive(PARTIAL_FACTOR)?.unwrap_or(1.0) * pairs as f64) as usize;
+    if turning > pairs {
+        return Err(Error::new(PARTIAL_FACTOR, "is over 1"));
+    }
+    rotary.frequencies[turning..].fill(0.0);
+    stretch(rotary, own.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
+    Ok(())
 }
 
 /// The `llama3` scaling slows the pairs that turn only a few times within the trained length.

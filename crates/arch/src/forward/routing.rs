@@ -3,24 +3,37 @@
 use super::fields::Fields;
 use crate::config::Error;
 
-/// A router's rule. Taking the top logits and then their softmax is `renormalize` without `sigmoid`.
+/// How a logit becomes an expert's score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    /// By the softmax over all experts.
+    Softmax,
+    /// By its sigmoid.
+    Sigmoid,
+    /// By the root of its softplus.
+    SqrtSoftplus,
+}
+
+/// A router's rule. Taking the top logits and then their softmax is a softmax with `renormalize`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routing {
     /// Experts for each token.
     pub chosen: usize,
-    /// Whether a score is the logit's sigmoid, rather than the softmax over all experts.
-    pub sigmoid: bool,
+    /// What gives the scores.
+    pub scoring: Scoring,
     /// How many equal groups the experts form, and how many of those a token may draw on.
     pub groups: [usize; 2],
     /// Whether the chosen scores are divided by their sum.
     pub renormalize: bool,
     /// Multiplies the weights.
     pub scale: f32,
+    /// Whether a weight multiplies the expert's input, rather than its output.
+    pub weighs_inputs: bool,
 }
 
 impl Routing {
     pub(crate) fn softmax(chosen: usize, renormalize: bool) -> Self {
-        Self { chosen, sigmoid: false, groups: [1, 1], renormalize, scale: 1.0 }
+        Self { chosen, scoring: Scoring::Softmax, groups: [1, 1], renormalize, scale: 1.0, weighs_inputs: false }
     }
 
     /// Refuses a rule that so many experts cannot follow.

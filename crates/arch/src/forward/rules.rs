@@ -12,6 +12,9 @@ use crate::layer::mixer::Mixer;
 /// The keys that sparse attention keeps for each query, where the config has no `index_topk`.
 pub const DEFAULT_INDEXED_KEYS: usize = 2048;
 
+/// transformers fixes this in most families, whatever the config says.
+const INNER_NORM_EPSILON: f32 = 1e-6;
+
 /// The defaults of a family's config class in transformers, and readers for the settings in which families differ.
 pub(crate) struct ForwardRules {
     /// The key of the norms' epsilon, and its default.
@@ -22,6 +25,8 @@ pub(crate) struct ForwardRules {
     /// Is given the number of layers.
     pub windows: fn(&Fields, usize) -> Result<Windows, Error>,
     pub activation: fn(&Fields) -> Result<Activation, Error>,
+    /// The default of `index_topk`.
+    pub indexed_keys: usize,
     pub experts_per_token: fn(&Fields) -> Result<usize, Error>,
     /// Is given the experts for each token.
     pub routing: fn(&Fields, usize) -> Result<Routing, Error>,
@@ -51,6 +56,7 @@ impl ForwardRules {
         rotary: RotaryRules::USUAL,
         windows: |fields, layers| windows::in_every_layer(fields, layers, None),
         activation: |fields| read_activation(fields, "hidden_act", Activation::Silu),
+        indexed_keys: DEFAULT_INDEXED_KEYS,
         experts_per_token: |fields| routing::experts_per_token(fields, 8),
         routing: routing::always_renormalized,
         state_value_bytes: |_| Ok(None),
@@ -65,7 +71,7 @@ impl ForwardRules {
         let has_indexer = model.mixers().any(|mixer| mixer.indexer().is_some());
         Ok(Sparsity {
             windows: (self.windows)(fields, model.layers.len())?,
-            indexed_keys: has_indexer.then(|| fields.size_or("index_topk", DEFAULT_INDEXED_KEYS)).transpose()?,
+            indexed_keys: has_indexer.then(|| fields.size_or("index_topk", self.indexed_keys)).transpose()?,
             experts_per_token: if model.experts().is_some() { (self.experts_per_token)(fields)? } else { 0 },
             state_value_bytes: (self.state_value_bytes)(fields)?,
         })
@@ -83,6 +89,7 @@ impl ForwardRules {
         let (epsilon_key, default_epsilon) = self.norm_epsilon;
         let mut settings = ForwardSettings {
             norm_epsilon: fields.positive(epsilon_key)?.unwrap_or(default_epsilon) as f32,
+            inner_norm_epsilon: INNER_NORM_EPSILON,
             norm_offset: self.norm_offset,
             embedding_scale: 1.0,
             branch_scale: 1.0,
@@ -93,6 +100,8 @@ impl ForwardRules {
             is_indexer_interleaved: false,
             activation: (self.activation)(fields)?,
             routing: self.read_routing(model, fields)?,
+            hyper: None,
+            least_time_step: 0.0,
         };
         if settings.each_attention().next().is_none() {
             RotaryRules::ignore(fields);
@@ -119,11 +128,19 @@ impl ForwardRules {
         let (key_size, part) = match mixer {
             Mixer::Attention(attention) => (attention.head_size, RotatedPart::ShareOf(attention.head_size)),
             Mixer::Latent(latent) => (latent.key_size(), RotatedPart::Latent(*latent)),
-            Mixer::DeltaNet(_) => return Ok(None),
+            Mixer::Compressed(compressed) => (compressed.head_size, RotatedPart::Compressed(*compressed)),
+            Mixer::DeltaNet(_) | Mixer::Mamba(_) => return Ok(None),
         };
         let (rotary, score_factor) = self.rotary.read(fields, part, window.is_some())?;
         let score_scale = (score_factor / (key_size as f64).sqrt()) as f32;
-        Ok(Some(AttentionSettings { window, rotary, score_scale, score_cap: None }))
+        Ok(Some(AttentionSettings {
+            window,
+            is_chunked: false,
+            rotary,
+            normalizes_heads: false,
+            score_scale,
+            score_cap: None,
+        }))
     }
 }
 
@@ -134,6 +151,9 @@ fn check_heads(mixer: &Mixer) -> Result<(), Error> {
         }
         Mixer::DeltaNet(delta) if !delta.value_heads.is_multiple_of(delta.key_heads) => {
             Err(Error::new("linear_num_key_heads", "does not divide the number of value heads"))
+        }
+        Mixer::Mamba(mamba) if !mamba.heads.is_multiple_of(mamba.groups) => {
+            Err(Error::new("n_groups", "does not divide the number of Mamba's heads"))
         }
         _ => Ok(()),
     }

@@ -11,6 +11,13 @@ pub enum Activation {
     Silu,
     /// `gelu(gate) * up`, by the tanh approximation.
     GeluTanh,
+    /// `relu(up)^2`, without a gate.
+    SquaredRelu,
+    /// `silu(gate) * up`, with both clamped first.
+    ClampedSilu {
+        /// The clamp.
+        limit: f32,
+    },
     /// `gate * sigmoid(alpha * gate) * (up + 1)`, with both clamped first.
     ClampedSwiglu {
         /// The sigmoid's slope.
@@ -25,12 +32,25 @@ pub enum Activation {
 pub struct AttentionSettings {
     /// How many positions a token sees, its own included. `None` is all.
     pub window: Option<usize>,
+    /// Whether the window starts at a multiple of its length, rather than sliding.
+    pub is_chunked: bool,
     /// The rotary embedding.
     pub rotary: Rotary,
+    /// Whether each query and key head is then normalized, without a weight.
+    pub normalizes_heads: bool,
     /// Multiplies the scores.
     pub score_scale: f32,
     /// Soft-caps the scores.
     pub score_cap: Option<f32>,
+}
+
+/// The settings of hyper-connections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HyperSettings {
+    /// Keeps weights and their sums above zero.
+    pub epsilon: f32,
+    /// The steps of Sinkhorn's iteration, which bring a matrix of weights to rows and columns that sum to 1.
+    pub iterations: usize,
 }
 
 /// The settings of the forward pass.
@@ -38,6 +58,8 @@ pub struct AttentionSettings {
 pub struct ForwardSettings {
     /// Added under the root of each RMS norm.
     pub norm_epsilon: f32,
+    /// The same in the norms over attention's latents and over the indexer's keys.
+    pub(crate) inner_norm_epsilon: f32,
     pub(super) norm_offset: f32,
     /// Multiplies the embedding, but not a tied head.
     pub embedding_scale: f32,
@@ -57,12 +79,22 @@ pub struct ForwardSettings {
     pub activation: Activation,
     /// How experts are chosen.
     pub routing: Option<Routing>,
+    /// Set if there are several residual streams.
+    pub hyper: Option<HyperSettings>,
+    /// The shortest time step of Mamba-2.
+    pub least_time_step: f32,
 }
 
 impl ForwardSettings {
     /// What is added to a norm's stored weight.
     pub fn norm_offset(&self, norm: Norm) -> f32 {
         if norm == Norm::Delta { 0.0 } else { self.norm_offset }
+    }
+
+    /// What is added under a norm's root.
+    pub fn epsilon_of(&self, norm: Norm) -> f32 {
+        let is_inner = matches!(norm, Norm::QueryLatent | Norm::KvLatent | Norm::IndexerKey);
+        if is_inner { self.inner_norm_epsilon } else { self.norm_epsilon }
     }
 
     pub(crate) fn each_attention(&mut self) -> impl Iterator<Item = &mut AttentionSettings> {
@@ -85,6 +117,12 @@ impl ForwardSettings {
             ("the sliding windows", attention_differs(|own, other| own.window != other.window)),
             ("the indexer's top-k", self.indexed_keys != other.indexed_keys),
             ("the rotary embedding", attention_differs(|own, other| own.rotary != other.rotary)),
+            (
+                "the norm of queries and keys",
+                attention_differs(|own, other| own.normalizes_heads != other.normalizes_heads),
+            ),
+            ("the hyper-connections", self.hyper != other.hyper),
+            ("the shortest time step", self.least_time_step != other.least_time_step),
             ("the activation", self.activation != other.activation),
             ("the routing", self.routing != other.routing),
         ];

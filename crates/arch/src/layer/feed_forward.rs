@@ -13,6 +13,8 @@ pub struct Mlp {
     pub width: usize,
     /// Whether its matrices have biases.
     pub bias: bool,
+    /// Whether its activation clamps the up projection.
+    pub is_clamped: bool,
     /// The module whose sigmoid weighs a shared expert's output, if there is one.
     pub output_gate: Option<&'static str>,
 }
@@ -33,6 +35,13 @@ pub enum MlpLayout {
     Fused {
         /// That matrix.
         gate_up: Projection,
+        /// The projection onto the stream.
+        down: Projection,
+    },
+    /// `down(activation(up(x)))`.
+    Ungated {
+        /// What the activation reads.
+        up: Projection,
         /// The projection onto the stream.
         down: Projection,
     },
@@ -69,18 +78,48 @@ pub struct Experts {
     pub choice_bias: Option<&'static str>,
     /// Whether experts form `n_group` groups, of which a token draws on a few.
     pub are_grouped: bool,
+    /// The name of a table that gives each token id its experts, if the scores do not, and how many it gives.
+    pub table: Option<(&'static str, usize)>,
+    /// Set if the router reads the stream through a norm of its own, and divides that by the root of its width: the
+    /// name of that norm's weight.
+    pub router_norm: Option<&'static str>,
+    /// The name of a factor on each expert's weight, if there is one.
+    pub expert_scale: Option<&'static str>,
+    /// Set if they read and write a projection of the stream.
+    pub latent: Option<ExpertLatent>,
+}
+
+/// A space, narrower than the stream, that routed experts work in. Their router still reads the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertLatent {
+    /// Its width.
+    pub width: usize,
+    /// The modules that project onto it, and back.
+    pub(crate) modules: [&'static str; 2],
+    /// Whether those have biases.
+    pub(crate) bias: bool,
 }
 
 impl MlpLayout {
     const USUAL_NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
     pub(crate) const DENSE: Self = Self::gated(Self::USUAL_NAMES, [Role::MlpGate, Role::MlpUp, Role::MlpDown]);
-    pub(crate) const SHARED: Self =
-        Self::gated(Self::USUAL_NAMES, [Role::SharedGate, Role::SharedUp, Role::SharedDown]);
+    pub(crate) const SHARED: Self = Self::shared(Self::USUAL_NAMES);
     pub(crate) const ROUTED: Self = Self::routed(Self::USUAL_NAMES);
 
     /// A routed expert with these names for its gate, up and down.
     pub(crate) const fn routed(names: [&'static str; 3]) -> Self {
         Self::gated(names, [Role::ExpertGate, Role::ExpertUp, Role::ExpertDown])
+    }
+
+    /// A shared expert with those.
+    pub(crate) const fn shared(names: [&'static str; 3]) -> Self {
+        Self::gated(names, [Role::SharedGate, Role::SharedUp, Role::SharedDown])
+    }
+
+    /// One with the usual names, and these roles for its up and down.
+    pub(crate) const fn ungated(up: Role, down: Role) -> Self {
+        let [_, up_name, down_name] = Self::USUAL_NAMES;
+        Self::Ungated { up: Projection { name: up_name, role: up }, down: Projection { name: down_name, role: down } }
     }
 
     const fn gated(names: [&'static str; 3], roles: [Role; 3]) -> Self {
@@ -95,13 +134,14 @@ impl MlpLayout {
 impl Mlp {
     /// One without biases.
     pub(crate) fn new(module: &'static str, layout: MlpLayout, width: usize) -> Self {
-        Self { module, layout, width, bias: false, output_gate: None }
+        Self { module, layout, width, bias: false, is_clamped: false, output_gate: None }
     }
 
     /// The matrices that read its input, each with its number of rows.
     pub fn input_projections(&self) -> Vec<(Projection, usize)> {
         match self.layout {
             MlpLayout::Gated { gate, up, .. } => vec![(gate, self.width), (up, self.width)],
+            MlpLayout::Ungated { up, .. } => vec![(up, self.width)],
             MlpLayout::Fused { gate_up, .. } | MlpLayout::Interleaved { gate_up, .. } => {
                 vec![(gate_up, 2 * self.width)]
             }
@@ -111,7 +151,10 @@ impl Mlp {
     /// Its projection onto the stream.
     pub fn down(&self) -> Projection {
         match self.layout {
-            MlpLayout::Gated { down, .. } | MlpLayout::Fused { down, .. } | MlpLayout::Interleaved { down, .. } => down,
+            MlpLayout::Gated { down, .. }
+            | MlpLayout::Ungated { down, .. }
+            | MlpLayout::Fused { down, .. }
+            | MlpLayout::Interleaved { down, .. } => down,
         }
     }
 
@@ -124,6 +167,22 @@ impl Mlp {
 impl Experts {
     /// With a router that has no bias and no groups.
     pub(crate) fn new(router: &'static str, count: usize, mlp: Mlp) -> Self {
-        Self { count, mlp, router, router_bias: false, choice_bias: None, are_grouped: false }
+        Self {
+            count,
+            mlp,
+            router,
+            router_bias: false,
+            choice_bias: None,
+            are_grouped: false,
+            table: None,
+            router_norm: None,
+            expert_scale: None,
+            latent: None,
+        }
+    }
+
+    /// How many values each reads and writes, in a model whose stream is `hidden` wide.
+    pub fn hidden(&self, hidden: usize) -> usize {
+        self.latent.map_or(hidden, |latent| latent.width)
     }
 }

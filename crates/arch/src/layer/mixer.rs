@@ -1,5 +1,7 @@
 //! The blocks that mix tokens. Each ends in a projection onto the residual stream.
 
+use super::compressed::CompressedAttention;
+use super::recurrent::{DeltaNet, Mamba};
 use crate::role::Role;
 
 /// A block that mixes the tokens of a sequence.
@@ -9,8 +11,22 @@ pub enum Mixer {
     Attention(Attention),
     /// Multi-head latent attention.
     Latent(LatentAttention),
+    /// Attention over a window, and over keys that are pooled from all earlier tokens.
+    Compressed(CompressedAttention),
     /// Gated DeltaNet, which is linear attention.
     DeltaNet(DeltaNet),
+    /// Mamba-2, which is a selective state space.
+    Mamba(Mamba),
+}
+
+/// How a mixer shares its keys and values, or the inputs of its indexer, with those of other layers. Those wait in a
+/// numbered slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// It leaves its own there.
+    Leaves(usize),
+    /// It has none of its own, and takes what was left there last.
+    Takes(usize),
 }
 
 /// Grouped-query attention.
@@ -36,6 +52,12 @@ pub struct Attention {
     pub sinks: bool,
     /// Whether the query, key and value projections are stored as one matrix.
     pub is_fused: bool,
+    /// Whether the key projection gives the values too.
+    pub keys_are_values: bool,
+    /// Whether each value head is normalized, without a weight.
+    pub normalizes_values: bool,
+    /// Set if it shares its keys and values.
+    pub sharing: Option<Sharing>,
 }
 
 /// What one norm of queries or of keys runs over.
@@ -66,8 +88,8 @@ pub struct LatentAttention {
     pub bias: bool,
     /// What chooses the keys, if attention is sparse and the layer makes that choice itself.
     pub indexer: Option<Indexer>,
-    /// Whether it attends to the keys that an earlier layer's indexer has chosen.
-    pub shares_indexer: bool,
+    /// Set if it shares an indexer.
+    pub sharing: Option<Sharing>,
 }
 
 /// The indexer of sparse attention.
@@ -79,38 +101,13 @@ pub struct Indexer {
     pub head_size: usize,
 }
 
-/// Gated DeltaNet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeltaNet {
-    /// Key heads.
-    pub key_heads: usize,
-    /// The size of a key head.
-    pub key_size: usize,
-    /// Value heads.
-    pub value_heads: usize,
-    /// The size of a value head.
-    pub value_size: usize,
-    /// Taps of the convolution.
-    pub taps: usize,
-    /// How its input projections are stored.
-    pub projections: DeltaProjections,
-}
-
-/// How Gated DeltaNet's input projections are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeltaProjections {
-    /// `in_proj_qkvz` and `in_proj_ba`, each with the rows of one key head after those of another.
-    ByKeyHead,
-    /// `in_proj_qkv`, which has all queries, then all keys and then all values, and `in_proj_z`, `in_proj_b` and `in_proj_a`.
-    Separate,
-}
-
 impl Mixer {
     /// The role of its projection onto the stream.
     pub fn output_role(&self) -> Role {
         match self {
-            Self::Attention(_) | Self::Latent(_) => Role::AttentionOutput,
+            Self::Attention(_) | Self::Latent(_) | Self::Compressed(_) => Role::AttentionOutput,
             Self::DeltaNet(_) => Role::DeltaOutput,
+            Self::Mamba(_) => Role::MambaOutput,
         }
     }
 
@@ -119,7 +116,9 @@ impl Mixer {
         match self {
             Self::Attention(attention) => attention.heads * attention.head_size,
             Self::Latent(latent) => latent.heads * latent.value_size,
+            Self::Compressed(compressed) => compressed.groups * compressed.group_rank,
             Self::DeltaNet(delta) => delta.value_heads * delta.value_size,
+            Self::Mamba(mamba) => mamba.channels(),
         }
     }
 
@@ -128,7 +127,8 @@ impl Mixer {
         match self {
             Self::Attention(attention) => Some([attention.heads, attention.kv_heads]),
             Self::Latent(latent) => Some([latent.heads; 2]),
-            Self::DeltaNet(_) => None,
+            Self::Compressed(compressed) => Some([compressed.heads, 1]),
+            Self::DeltaNet(_) | Self::Mamba(_) => None,
         }
     }
 
@@ -136,7 +136,25 @@ impl Mixer {
     pub fn indexer(&self) -> Option<Indexer> {
         match self {
             Self::Latent(latent) => latent.indexer,
-            Self::Attention(_) | Self::DeltaNet(_) => None,
+            Self::Compressed(compressed) => compressed.indexer,
+            Self::Attention(_) | Self::DeltaNet(_) | Self::Mamba(_) => None,
+        }
+    }
+
+    /// How it shares with other layers, if it does.
+    pub fn sharing(&self) -> Option<Sharing> {
+        match self {
+            Self::Attention(attention) => attention.sharing,
+            Self::Latent(latent) => latent.sharing,
+            Self::Compressed(_) | Self::DeltaNet(_) | Self::Mamba(_) => None,
+        }
+    }
+
+    /// The values for each token that it leaves to later layers, if it leaves any.
+    pub(crate) fn shared_width(&self) -> usize {
+        match self {
+            Self::Attention(attention) => 2 * attention.kv_heads * attention.head_size,
+            _ => self.indexer().map_or(0, |indexer| indexer.widths().iter().sum()),
         }
     }
 }
@@ -149,11 +167,18 @@ impl Attention {
         [if self.output_gate { 2 * queries } else { queries }, keys, keys]
     }
 
+    /// Whether its keys and values are those of an earlier layer.
+    pub fn takes_keys(&self) -> bool {
+        matches!(self.sharing, Some(Sharing::Takes(_)))
+    }
+
     /// The matrices that read its input, each with its module, its role and its number of rows.
     pub(crate) fn input_projections(&self) -> Vec<(&'static str, Role, usize)> {
         let [queries, keys, values] = self.input_rows();
         if self.is_fused {
             vec![("qkv_proj", Role::QueryKeyValue, queries + keys + values)]
+        } else if self.keys_are_values {
+            vec![("q_proj", Role::Query, queries), ("k_proj", Role::Key, keys)]
         } else {
             vec![("q_proj", Role::Query, queries), ("k_proj", Role::Key, keys), ("v_proj", Role::Value, values)]
         }
@@ -163,7 +188,7 @@ impl Attention {
 impl LatentAttention {
     /// Whether a token attends only to the keys that some indexer has chosen.
     pub fn is_sparse(&self) -> bool {
-        self.indexer.is_some() || self.shares_indexer
+        self.indexer.is_some() || self.sharing.is_some()
     }
 
     /// The size of a query or key head.
@@ -176,29 +201,5 @@ impl Indexer {
     /// The values of a token's queries, of its key, and of the weights of its heads.
     pub fn widths(self) -> [usize; 3] {
         [self.heads * self.head_size, self.head_size, self.heads]
-    }
-}
-
-impl DeltaNet {
-    /// The matrices that read its input, each with its module, its role and its number of rows.
-    pub(crate) fn input_projections(&self) -> Vec<(&'static str, Role, usize)> {
-        let values = self.value_heads * self.value_size;
-        match self.projections {
-            DeltaProjections::ByKeyHead => vec![
-                ("in_proj_qkvz", Role::DeltaInput, self.convolved_channels() + values),
-                ("in_proj_ba", Role::DeltaGates, 2 * self.value_heads),
-            ],
-            DeltaProjections::Separate => vec![
-                ("in_proj_qkv", Role::DeltaInput, self.convolved_channels()),
-                ("in_proj_z", Role::DeltaOutputGate, values),
-                ("in_proj_b", Role::DeltaGates, self.value_heads),
-                ("in_proj_a", Role::DeltaDecayGate, self.value_heads),
-            ],
-        }
-    }
-
-    /// The queries, keys and values, which pass the convolution.
-    pub fn convolved_channels(&self) -> usize {
-        2 * self.key_heads * self.key_size + self.value_heads * self.value_size
     }
 }

@@ -1,23 +1,51 @@
 //! A decoder layer as data, and the one walk through it.
 
+pub(crate) mod compressed;
 pub(crate) mod feed_forward;
 pub(crate) mod mixer;
+pub(crate) mod recurrent;
 pub(crate) mod segments;
 
 use self::feed_forward::{Experts, Mlp};
 use self::mixer::Mixer;
 use crate::tensor::Norm;
 
-/// A list of branches, each of which adds to the residual stream in turn. No two of its tensors have the same role and
+/// A list of residual connections, which change the stream in turn. No two of its tensors have the same role and
 /// parameter, apart from those of different routed experts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layer {
     /// What its tensors' names start with, such as `model.layers.3.`.
     pub prefix: String,
+    connections: Vec<Connection>,
+    /// Set if it then adds an embedding of its own, gated by the stream: the width of that.
+    pub per_layer_input: Option<usize>,
+    /// Whether it ends by multiplying the stream by a number of its own.
+    pub has_scalar: bool,
+}
+
+/// Branches that read the same state of the stream, and the rule by which their outputs join it. Most have one branch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Connection {
+    /// Its place in its layer.
+    pub index: u8,
+    /// How it reads and writes the stream.
+    pub rule: ResidualRule,
     branches: Vec<Branch>,
 }
 
-/// Normalizes the stream, gives the result to each of its blocks, and adds their outputs to the stream.
+/// How a connection reads and writes the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ResidualRule {
+    /// Its outputs are added to the stream.
+    Add,
+    /// Their sum passes the norm of this name first.
+    NormalizedSum(&'static str),
+    /// It reads a weighted sum of several streams, and then mixes those with each other and with its outputs
+    /// (Xie et al., 2025). The names of the tensors that give the weights start with this.
+    Hyper(&'static str),
+}
+
+/// Normalizes the stream, gives the result to each of its blocks, and adds up their outputs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Branch {
     index: u8,
@@ -44,6 +72,10 @@ pub trait Visitor {
     /// Why the walk stops.
     type Error;
 
+    /// Starts a connection.
+    fn open(&mut self, _connection: &Connection) -> Result<(), Self::Error> {
+        Ok(())
+    }
     /// Starts a branch.
     fn normalize(&mut self, branch: &Branch) -> Result<Self::Input, Self::Error>;
     /// Visits a mixer.
@@ -51,10 +83,30 @@ pub trait Visitor {
     /// Visits a dense feed-forward or a shared expert.
     fn mlp(&mut self, branch: &Branch, mlp: &Mlp, input: &Self::Input) -> Result<(), Self::Error>;
     /// Visits routed experts.
-    fn experts(&mut self, experts: &Experts, input: &Self::Input) -> Result<(), Self::Error>;
+    fn experts(&mut self, branch: &Branch, experts: &Experts, input: &Self::Input) -> Result<(), Self::Error>;
     /// Ends a branch, after all its blocks.
     fn finish(&mut self, _input: Self::Input) -> Result<(), Self::Error> {
         Ok(())
+    }
+    /// Ends a connection, after all its branches.
+    fn close(&mut self, _connection: &Connection) -> Result<(), Self::Error> {
+        Ok(())
+    }
+}
+
+impl Connection {
+    pub(crate) fn new(rule: ResidualRule, branches: Vec<Branch>) -> Self {
+        assert!(rule != ResidualRule::Add || branches.len() == 1, "a second branch would read the first one's output");
+        Self { index: 0, rule, branches }
+    }
+
+    pub(crate) fn plain(branch: Branch) -> Self {
+        Self::new(ResidualRule::Add, vec![branch])
+    }
+
+    /// Its branches.
+    pub fn branches(&self) -> &[Branch] {
+        &self.branches
     }
 }
 
@@ -64,9 +116,8 @@ impl Branch {
         Self { index: 0, input_norm_module: norm, output_norm_module: None, blocks }
     }
 
-    /// A mixer or a feed-forward with a norm after it as well as before.
+    /// A block with a norm after it as well as before.
     pub(crate) fn between_norms(before: &'static str, block: Block, after: &'static str) -> Self {
-        assert!(!matches!(block, Block::Experts(_)), "experts add to the stream one by one, so no norm can follow");
         Self { output_norm_module: Some(after), ..Self::new(before, vec![block]) }
     }
 
@@ -80,6 +131,11 @@ impl Branch {
         self.output_norm_module.map(|_| Norm::BranchOutput(self.index))
     }
 
+    /// Whether its routed experts are summed by themselves, since a norm or a projection follows them.
+    pub fn sums_apart(&self, experts: &Experts) -> bool {
+        self.output_norm_module.is_some() || experts.latent.is_some()
+    }
+
     /// What it computes.
     pub fn blocks(&self) -> &[Block] {
         &self.blocks
@@ -87,35 +143,49 @@ impl Branch {
 }
 
 impl Layer {
+    /// One whose branches each add to the stream in turn.
     pub(crate) fn new(prefix: String, branches: impl IntoIterator<Item = Branch>) -> Self {
-        let branches = (0..).zip(branches).map(|(index, branch)| Branch { index, ..branch });
-        Self { prefix, branches: branches.collect() }
+        Self::of_connections(prefix, branches.into_iter().map(Connection::plain).collect())
+    }
+
+    pub(crate) fn of_connections(prefix: String, mut connections: Vec<Connection>) -> Self {
+        for (index, connection) in (0..).zip(&mut connections) {
+            connection.index = index;
+        }
+        for (index, branch) in (0..).zip(connections.iter_mut().flat_map(|connection| &mut connection.branches)) {
+            branch.index = index;
+        }
+        Self { prefix, connections, per_layer_input: None, has_scalar: false }
     }
 
     /// Takes a visitor through every block, in the order that they run.
     pub fn walk<V: Visitor>(&self, visitor: &mut V) -> Result<(), V::Error> {
-        for branch in &self.branches {
-            let input = visitor.normalize(branch)?;
-            for block in &branch.blocks {
-                match block {
-                    Block::Mixer(mixer) => visitor.mixer(branch, mixer, &input)?,
-                    Block::Mlp(mlp) => visitor.mlp(branch, mlp, &input)?,
-                    Block::Experts(experts) => visitor.experts(experts, &input)?,
+        for connection in &self.connections {
+            visitor.open(connection)?;
+            for branch in &connection.branches {
+                let input = visitor.normalize(branch)?;
+                for block in &branch.blocks {
+                    match block {
+                        Block::Mixer(mixer) => visitor.mixer(branch, mixer, &input)?,
+                        Block::Mlp(mlp) => visitor.mlp(branch, mlp, &input)?,
+                        Block::Experts(experts) => visitor.experts(branch, experts, &input)?,
+                    }
                 }
+                visitor.finish(input)?;
             }
-            visitor.finish(input)?;
+            visitor.close(connection)?;
         }
         Ok(())
     }
 
-    /// Its branches, in the order that they run.
-    pub fn branches(&self) -> &[Branch] {
-        &self.branches
+    /// Its connections, in the order that they run.
+    pub fn connections(&self) -> &[Connection] {
+        &self.connections
     }
 
     /// The blocks of all its branches.
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.branches.iter().flat_map(|branch| &branch.blocks)
+        self.connections.iter().flat_map(|connection| &connection.branches).flat_map(|branch| &branch.blocks)
     }
 
     /// Its mixer, if it has one.

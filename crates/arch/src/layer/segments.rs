@@ -1,7 +1,8 @@
 //! Tensors whose role does not tell how ranks divide their rows. Those are runs, each of which is divided on its own.
 
 use super::Layer;
-use super::mixer::{Attention, DeltaProjections, Mixer, NormSpan};
+use super::mixer::{Attention, Mixer, NormSpan};
+use super::recurrent::DeltaProjections;
 use crate::role::Role;
 use crate::tensor::{Norm, Parameter};
 
@@ -52,6 +53,16 @@ impl Layer {
                 let keys = delta.key_heads * delta.key_size;
                 let runs = [keys, keys, delta.value_heads * delta.value_size];
                 (is_convolution || feeds_it_alone).then(|| runs.map(RowSegment::new).into())
+            }
+            (_, Mixer::Mamba(mamba)) => {
+                let [gates, inputs, vectors, _, steps] = mamba.input_rows().map(RowSegment::new);
+                let vectors = RowSegment { copied_heads: Some(mamba.groups), ..vectors };
+                match (role, parameter) {
+                    (Role::MambaInput, _) => Some(vec![gates, inputs, vectors, vectors, steps]),
+                    (Role::MambaState, Parameter::Weight | Parameter::Bias) => Some(vec![inputs, vectors, vectors]),
+                    (Role::Norm, Parameter::Norm(Norm::Mamba)) => Some(vec![inputs]),
+                    _ => None,
+                }
             }
             _ => None,
         }

@@ -1,5 +1,8 @@
 //! Vision towers, a file for each kind. They are copied and never run, so only their sizes and names are known here.
 
+pub(crate) mod gemma4;
+pub(crate) mod llama4;
+pub(crate) mod moon_vit;
 pub(crate) mod pixtral;
 pub(crate) mod qwen;
 pub(crate) mod siglip;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use narrowcast_codec::{Rounding, STRIP_ROWS};
 use narrowcast_compute::{Axis, Backend, GptqProblem, Matrix, Precision};
 use narrowcast_weights::{Band, StashedWeight};
 use rayon::prelude::*;
@@ -19,6 +20,7 @@ const PROPAGATED_SHARE: f32 = 0.5;
 
 const MORE_DAMPING: &str = "calibrated with more damping: the Hessian was singular, or took the weights too far";
 const NO_USABLE_HESSIAN: &str = "rounded to nearest: the Hessian was of no use at any damping";
+const RAGGED_GROUPS: &str = "rounded to nearest: its groups of rows end within a block of scales";
 
 /// Quantizes stacks of matrices that share their inputs, and so their Hessians.
 pub(crate) struct Solver<'a, B: Backend> {
@@ -55,6 +57,43 @@ impl<'a, B: Backend> Solver<'a, B> {
         members.map(fallback_of).collect()
     }
 
+    /// [`Self::quantize`], for one matrix whose equal groups of rows each have an input, and so a Hessian, of their own.
+    pub fn quantize_groups(
+        &self,
+        matrix: SmoothedWeight,
+        rounding: Rounding,
+        hessians: &[Hessians<B>],
+    ) -> Result<Option<&'static str>, Error> {
+        let task = GptqTask { matrices: &[matrix], rounding, propagation: ErrorPropagation::None };
+        let group_rows = matrix.weight.matrix()[0] / hessians.len();
+        if !group_rows.is_multiple_of(STRIP_ROWS) {
+            return self.round_to_nearest(&task).map(|()| Some(RAGGED_GROUPS));
+        }
+        'dampings: for damping in [BASE_DAMPING].into_iter().chain(RETRY_DAMPINGS) {
+            let mut collectors = [Some(Collector::new(self.setup, matrix, rounding))];
+            for (group, hessian) in hessians.iter().enumerate() {
+                let factored = FactoredHessians::new(&self.backend, hessian, damping)?;
+                if factored.is_definite != [true] {
+                    continue 'dampings;
+                }
+                self.round_band(
+                    &task,
+                    group * group_rows..(group + 1) * group_rows,
+                    hessian,
+                    &factored,
+                    &mut collectors,
+                )?;
+            }
+            let [collector] = collectors;
+            if let Some(collector) = collector.filter(Collector::is_near_source) {
+                return self
+                    .stash(matrix, &collector.finish())
+                    .map(|()| (damping > BASE_DAMPING).then_some(MORE_DAMPING));
+            }
+        }
+        self.round_to_nearest(&task).map(|()| Some(NO_USABLE_HESSIAN))
+    }
+
     /// For a single matrix.
     fn retry(&self, task: &GptqTask<B>, hessian: &Hessians<B>) -> Result<&'static str, Error> {
         for damping in RETRY_DAMPINGS {
@@ -86,29 +125,42 @@ impl<'a, B: Backend> Solver<'a, B> {
         if !factored.is_definite.contains(&true) {
             return Ok(factored.is_definite.clone());
         }
-        let count = task.matrices.len();
         let first = task.matrices[0].weight;
         let [height, _] = first.matrix();
         let collector_of =
             |(&matrix, is_definite): (_, &bool)| is_definite.then(|| Collector::new(self.setup, matrix, task.rounding));
         let mut collectors: Vec<_> = task.matrices.iter().zip(&factored.is_definite).map(collector_of).collect();
         for rows in first.bands(self.setup.memory.sizes.band_rows * first.data.len / height) {
-            let band_of = |matrix: &SmoothedWeight| self.setup.runnable.model.band(matrix.weight, rows.clone());
-            let bands = task.matrices.iter().map(band_of).collect::<Result<Vec<_>, _>>()?;
-            let targets = self.targets(task, &bands, rows.clone(), hessians, factored)?;
-            let (codes, scales) = self.round(task, targets, factored)?;
-            let results = codes.par_chunks(codes.len() / count).zip(scales.par_chunks(scales.len() / count));
-            collectors.par_iter_mut().zip(&bands).zip(results).for_each(|((collector, band), (codes, scales))| {
-                if let Some(collector) = collector {
-                    collector.add_codes(band, rows.clone(), codes.to_vec(), scales);
-                }
-            });
+            self.round_band(task, rows, hessians, factored, &mut collectors)?;
         }
         let stash_if_near = |(collector, &matrix): (Option<Collector>, _)| match collector {
             Some(collector) if collector.is_near_source() => self.stash(matrix, &collector.finish()).map(|()| true),
             _ => Ok(false),
         };
         collectors.into_par_iter().zip(task.matrices).map(stash_if_near).collect()
+    }
+
+    /// Rounds some rows of each matrix, and gives the results to the collectors that there are.
+    fn round_band(
+        &self,
+        task: &GptqTask<B>,
+        rows: Range<usize>,
+        hessians: &Hessians<B>,
+        factored: &FactoredHessians<B>,
+        collectors: &mut [Option<Collector>],
+    ) -> Result<(), Error> {
+        let count = task.matrices.len();
+        let band_of = |matrix: &SmoothedWeight| self.setup.runnable.model.band(matrix.weight, rows.clone());
+        let bands = task.matrices.iter().map(band_of).collect::<Result<Vec<_>, _>>()?;
+        let targets = self.targets(task, &bands, rows.clone(), hessians, factored)?;
+        let (codes, scales) = self.round(task, targets, factored)?;
+        let results = codes.par_chunks(codes.len() / count).zip(scales.par_chunks(scales.len() / count));
+        collectors.par_iter_mut().zip(&bands).zip(results).for_each(|((collector, band), (codes, scales))| {
+            if let Some(collector) = collector {
+                collector.add_codes(band, rows.clone(), codes.to_vec(), scales);
+            }
+        });
+        Ok(())
     }
 
     /// What to round in place of some rows of each matrix, as `[in, out]`: the smoothed weights, shifted by error

@@ -1,11 +1,13 @@
 //! What every step of a layer's calibration shares.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use narrowcast_arch::{Parameter, Role, SmoothingSite};
 use narrowcast_codec::Rounding;
-use narrowcast_compute::Backend;
+use narrowcast_compute::{Backend, Matrix, RowFormat};
 use narrowcast_decoder::{ActivationPool, ActivationStore, Batch, Decoder, LayerRunner};
+use narrowcast_weights::Weight;
 
 use crate::gptq::{ErrorPropagation, GptqTask, SmoothedWeight, Solver};
 use crate::smoothing::Rescaling;
@@ -29,6 +31,10 @@ pub(crate) struct LayerCalibration<'a, 'b, B: Backend> {
     pub sites: Vec<SmoothingSite>,
     /// The runs of tokens that pass together.
     pub chunks: &'b [Batch],
+    /// Every token's id.
+    pub ids: &'b [u32],
+    /// For each slot that layers share, a store for each model.
+    pub shared: Mutex<&'b mut [Vec<ActivationStore<B>>]>,
     /// The source, and the model as far as it has been quantized.
     pub decoders: [&'b Decoder<'a, B>; 2],
     /// Those two at this layer.
@@ -64,10 +70,50 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
         let fallbacks =
             solver.quantize(&GptqTask { matrices: &matrices, rounding: Rounding { format, rule }, propagation })?;
         for (SmoothedWeight { weight, .. }, fallback) in matrices.into_iter().zip(fallbacks) {
-            if let Some(reason) = fallback {
-                self.findings().record_fallback(reason, weight);
+            self.record_rounded(weight, fallback);
+        }
+        Ok(())
+    }
+
+    pub(super) fn record_rounded(&self, weight: &Weight, fallback: Option<&str>) {
+        if let Some(reason) = fallback {
+            self.findings().record_fallback(reason, weight);
+        }
+        (self.setup.progress)(weight.bytes());
+    }
+
+    /// A store for each model, with the rows that `rows_of` gives for that model and some tokens.
+    pub(super) fn stores_of(
+        &self,
+        width: usize,
+        rows_of: impl Fn(usize, Range<usize>) -> Result<Matrix<B>, Error>,
+    ) -> Result<BothModels<B>, Error> {
+        let filled = |model| {
+            let mut store = ActivationStore::new(self.pool, self.ids.len(), RowFormat::f32(width))?;
+            for Batch { tokens, .. } in self.chunks {
+                store.write(tokens.start, rows_of(model, tokens.clone())?.view())?;
             }
-            (self.setup.progress)(weight.bytes());
+            Ok::<_, Error>(store)
+        };
+        Ok([filled(SOURCE)?, filled(QUANTIZED)?])
+    }
+
+    pub(super) fn zero_stores(&self, width: usize) -> Result<BothModels<B>, Error> {
+        self.stores_of(width, |_, tokens| Ok(self.backend.zeros(tokens.len(), width)?))
+    }
+
+    /// Has `change` alter each model's store, some tokens at a time.
+    pub(super) fn change_stores(
+        &self,
+        stores: &mut BothModels<B>,
+        change: impl Fn(usize, Range<usize>, &mut Matrix<B>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        for (model, store) in stores.iter_mut().enumerate() {
+            for Batch { tokens, .. } in self.chunks {
+                let mut values = store.read(tokens.clone())?;
+                change(model, tokens.clone(), &mut values)?;
+                store.write(tokens.start, values.view())?;
+            }
         }
         Ok(())
     }

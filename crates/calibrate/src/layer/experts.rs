@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Mutex;
 
-use narrowcast_arch::{Experts, Norm, Parameter};
-use narrowcast_compute::{Backend, Routes};
+use narrowcast_arch::{Experts, Parameter};
+use narrowcast_compute::Backend;
 use narrowcast_decoder::{ActivationStore, Batch};
 use rayon::prelude::*;
 
@@ -19,20 +19,20 @@ const RARE_TOKENS: usize = 64;
 
 /// The tokens that the source sends to one expert.
 #[derive(Clone, Default)]
-struct Visits {
+pub(super) struct Visits {
     tokens: Vec<usize>,
     weights: Vec<f32>,
 }
 
 impl<B: Backend> LayerCalibration<'_, '_, B> {
-    /// Calibrates the experts. Gives each one's load too.
+    /// Calibrates the experts, which read `streams`. Gives each one's load too.
     pub(super) fn calibrate_experts(
         &self,
         block: &Experts,
+        visits: Vec<Visits>,
         inputs: &BranchInputs<B>,
         streams: &BothModels<B>,
     ) -> Result<(Vec<PendingOutputs<B>>, Vec<u64>), Error> {
-        let visits = self.route(block, inputs.norm, &streams[SOURCE])?;
         self.record_rare_experts(&visits);
 
         // Each worker takes the next stack when it is free. They come by descending load, so the workers end together.
@@ -55,16 +55,27 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         Ok((done.into_iter().map(|(_, pending)| pending).collect(), loads))
     }
 
-    fn route(&self, block: &Experts, norm: Norm, stream: &ActivationStore<B>) -> Result<Vec<Visits>, Error> {
+    pub(super) fn route(
+        &self,
+        block: &Experts,
+        inputs: &BranchInputs<B>,
+        stream: &ActivationStore<B>,
+    ) -> Result<Vec<Visits>, Error> {
         self.begin(Phase::InputStatistics);
         let source = &self.layers[SOURCE];
-        let chosen = self.setup.runnable.settings.routing.expect("a model with experts has a router").chosen;
+        let chosen = source.routing().chosen;
+        let norm = inputs.norm.expect("a router's branch has a norm");
         let mut all_routes = self.backend.allocate(stream.rows, 2 * chosen)?;
         for Batch { tokens, .. } in self.chunks {
-            let routes = source.route(source.norm(norm, stream.read(tokens.clone())?.view())?.view())?;
+            let values = stream.read(tokens.clone())?;
+            let routes = source.route(
+                block,
+                [values.view(), source.norm(norm, values.view())?.view()],
+                &self.ids[tokens.clone()],
+            )?;
             self.backend.place(&mut all_routes, tokens.start, routes.view())?;
         }
-        let routes = Routes::download(self.backend, all_routes.view())?;
+        let routes = source.download_routes(block, all_routes.view())?;
         let mut visits = vec![Visits::default(); block.count];
         for (visit, (expert, weight)) in routes.experts.into_iter().zip(routes.weights).enumerate() {
             visits[expert as usize].tokens.push(visit / chosen);
@@ -117,13 +128,14 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
     }
 
     fn stack_of(&self, block: &Experts, experts: &[usize], visits: &[Visits]) -> Stack {
+        let weighs_inputs = self.layers[SOURCE].routing().weighs_inputs;
         let member_of = |&expert: &usize| {
             let weights = &visits[expert].weights;
             let mean_square = weights.iter().map(|weight| weight * weight).sum::<f32>() / weights.len() as f32;
             Member {
                 expert: Some(expert),
                 visits: weights.len(),
-                typical_weight: mean_square.sqrt().max(f32::MIN_POSITIVE),
+                typical_weight: if weighs_inputs { 1.0 } else { mean_square.sqrt().max(f32::MIN_POSITIVE) },
             }
         };
         let members = Vec::from_iter(experts.iter().map(member_of));
@@ -142,9 +154,20 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
                 output_weights.extend(own.weights[done..].iter().take(height));
                 output_weights.resize(tokens.len(), 0.0);
             }
+            let mut input_weights = Vec::new();
+            if weighs_inputs {
+                // Padding has no weight, and such an expert gives zeros for zeros.
+                input_weights = std::mem::replace(&mut output_weights, vec![1.0; tokens.len()]);
+            }
             let first_row = chunks.last().map_or(0, |chunk| chunk.rows.end);
             let rows = first_row..first_row + tokens.len();
-            chunks.push(Chunk { tokens: ChunkTokens::Listed(tokens), rows, members: active, output_weights });
+            chunks.push(Chunk {
+                tokens: ChunkTokens::Listed(tokens),
+                rows,
+                members: active,
+                output_weights,
+                input_weights,
+            });
             done += height;
         }
         Stack { kind: SublayerKind::Mlp(block.mlp), members, output_norm: None, chunks }

@@ -44,11 +44,14 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
             return Ok(source);
         }
         self.calibrate_consumers(stack, statistics, statistics.hessians(), &source.smoothing)?;
-        if matches!(stack.kind, SublayerKind::Mixer(Mixer::Latent(_))) {
+        if matches!(stack.kind, SublayerKind::Mixer(Mixer::Latent(_) | Mixer::Compressed(_))) {
             for norm in [Norm::QueryLatent, Norm::KvLatent] {
-                let statistics = self.latent_statistics(stack, [inputs.norm, norm], streams)?;
+                let statistics = self.latent_statistics(stack, inputs, norm, streams)?;
                 self.calibrate_consumers(stack, &statistics, statistics.hessians(), &source.smoothing)?;
             }
+        }
+        if let SublayerKind::Mixer(Mixer::Compressed(attention)) = &stack.kind {
+            self.calibrate_grouped(stack, attention, inputs, &streams[QUANTIZED], &source.smoothing[0])?;
         }
         Ok(source)
     }
@@ -84,11 +87,12 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         Ok(SourceActivations { values, smoothing: smoothing.collect::<Result<_, _>>()? })
     }
 
-    /// Those of one of the norms inside latent attention, which is then smoothed.
+    /// Those of one of the norms inside latent or compressed attention, which is then smoothed.
     fn latent_statistics(
         &self,
         stack: &Stack,
-        [input_norm, norm]: [Norm; 2],
+        inputs: &BranchInputs<B>,
+        norm: Norm,
         streams: &BothModels<B>,
     ) -> Result<InputStatistics<B>, Error> {
         self.begin(Phase::InputStatistics);
@@ -96,7 +100,7 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         if let Some(moments) = &mut moments {
             for chunk in &stack.chunks {
                 let latent = |model: usize| {
-                    self.layers[model].latent(norm, self.input(model, chunk, input_norm, &streams[model])?.view())
+                    self.layers[model].latent(norm, self.input(model, chunk, inputs.norm, &streams[model])?.view())
                 };
                 moments.add(self.backend, latent(SOURCE)?, latent(QUANTIZED)?)?;
             }

@@ -4,10 +4,11 @@
 //! is what its output projections read, from which its outputs are added to the streams at its end.
 //!
 //! The methods of [`LayerCalibration`] are spread over these files, each of which calls only those before it:
-//! `context`, `smooth`, `norm_output`, `stack`, `input_projections`, `output_projections`, `experts` and `walk`.
+//! `context`, `smooth`, `norm_output`, `stack`, `grouped`, `input_projections`, `output_projections`, `experts` and `walk`.
 
 mod context;
 mod experts;
+mod grouped;
 mod input_projections;
 mod norm_output;
 mod output_projections;
@@ -15,4 +16,4 @@ mod smooth;
 mod stack;
 mod walk;
 
-pub(crate) use context::{BothModels, LayerCalibration};
+pub(crate) use context::LayerCalibration;

@@ -53,9 +53,10 @@ impl<B: Backend> InputStatistics<B> {
     }
 }
 
-/// What is known of the output of a branch's input norm.
+/// What is known of the input of some blocks.
 pub(super) struct BranchInputs<B: Backend> {
-    pub norm: Norm,
+    /// What makes it from their stream. Latent experts read theirs as it is.
+    pub norm: Option<Norm>,
     pub statistics: InputStatistics<B>,
     /// How much an error in each token's stream counts: the next norm divides it by the stream's size.
     pub token_weights: Vec<f32>,
@@ -87,16 +88,40 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
         }
         let token_weights = token_weights(&stream_squares);
         let statistics = self.smooth_and_summarize(norm, moments)?;
-        Ok(BranchInputs { norm, statistics, token_weights })
+        Ok(BranchInputs { norm: Some(norm), statistics, token_weights })
+    }
+
+    /// The same for the latent that routed experts read. Nothing smooths that, since its projection stays as it is.
+    pub(super) fn latent_inputs(
+        &self,
+        consumers: Vec<Role>,
+        latents: &BothModels<B>,
+        of_branch: &BranchInputs<B>,
+    ) -> Result<BranchInputs<B>, Error> {
+        let mut moments = self.moments_for(&consumers, latents[SOURCE].format.columns)?;
+        if let Some(moments) = &mut moments {
+            for Batch { tokens, .. } in self.chunks {
+                moments.add(
+                    self.backend,
+                    latents[SOURCE].read(tokens.clone())?,
+                    latents[QUANTIZED].read(tokens.clone())?,
+                )?;
+            }
+        }
+        let statistics = self.summarize(consumers, moments, |_| Ok(Vec::new()))?;
+        Ok(BranchInputs { norm: None, statistics, token_weights: of_branch.token_weights.clone() })
     }
 
     /// Sums of zero, if GPTQ rounds anything that reads the norm.
     pub(super) fn empty_moments(&self, norm: Norm) -> Result<Option<Moments<B>>, Error> {
-        let Some(site) = self.site_of(norm) else { return Ok(None) };
-        if !self.consumers_of(site).iter().any(|consumer| consumer.uses_gptq()) {
+        self.site_of(norm).map_or(Ok(None), |site| self.moments_for(&site.consumers, site.channels.len()))
+    }
+
+    fn moments_for(&self, consumers: &[Role], width: usize) -> Result<Option<Moments<B>>, Error> {
+        if !self.matrices_with(consumers).iter().any(|consumer| consumer.uses_gptq()) {
             return Ok(None);
         }
-        let zeros = || self.backend.zeros(site.channels.len(), site.channels.len());
+        let zeros = || self.backend.zeros(width, width);
         Ok(Some(Moments { hessian: zeros()?, tokens: 0, cross_moments: zeros()? }))
     }
 
@@ -106,6 +131,19 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
         norm: Norm,
         moments: Option<Moments<B>>,
     ) -> Result<InputStatistics<B>, Error> {
+        let Some(site) = self.site_of(norm) else { return self.summarize(Vec::new(), None, |_| Ok(Vec::new())) };
+        let smooth =
+            |inverse: &Matrix<B>| self.smooth_norm_output(norm, site, &self.matrices_with(&site.consumers), inverse);
+        self.summarize(site.consumers.clone(), moments, smooth)
+    }
+
+    /// `smooth` is given the inverse of the Hessian, and gives the smoothing scales.
+    fn summarize(
+        &self,
+        consumers: Vec<Role>,
+        moments: Option<Moments<B>>,
+        smooth: impl FnOnce(&Matrix<B>) -> Result<Vec<f32>, Error>,
+    ) -> Result<InputStatistics<B>, Error> {
         let mut statistics = InputStatistics {
             consumers: Vec::new(),
             hessian: None,
@@ -114,7 +152,6 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
             smoothing_scales: Vec::new(),
         };
         let Some(Moments { mut hessian, tokens, cross_moments }) = moments else { return Ok(statistics) };
-        let site = self.site_of(norm).expect("only a norm with a site has moments");
         let backend = &self.backend.with_precision(Precision::F32);
         backend.mirror(&mut hessian)?;
         let factored =
@@ -124,14 +161,14 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
             let mut input_correction = backend.zeros(inverse.rows, inverse.rows)?;
             backend.cross(&mut input_correction, [cross_moments.view(), inverse.view()], 1, 1.0)?;
             statistics.input_correction = Some(input_correction);
-            statistics.smoothing_scales = self.smooth_norm_output(norm, site, &self.consumers_of(site), &inverse)?;
+            statistics.smoothing_scales = smooth(&inverse)?;
         }
         if !statistics.smoothing_scales.is_empty() {
             let inverse_scales = reciprocals(&statistics.smoothing_scales);
             backend.rescale(&mut hessian, Axis::Rows, &inverse_scales)?;
             backend.rescale(&mut hessian, Axis::Columns, &inverse_scales)?;
         }
-        statistics.consumers = site.consumers.clone();
+        statistics.consumers = consumers;
         statistics.hessian = Some(hessian);
         statistics.tokens = tokens;
         Ok(statistics)
@@ -141,10 +178,10 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
         self.sites.iter().find(|site| site.producer == Producer::Norm(norm))
     }
 
-    fn consumers_of(&self, site: &SmoothingSite) -> Vec<&'b LayerWeight<'a>> {
+    fn matrices_with(&self, roles: &[Role]) -> Vec<&'b LayerWeight<'a>> {
         let is_consumer = |candidate: &&LayerWeight| {
             let spec = &candidate.weight.spec;
-            site.consumers.contains(&spec.role) && spec.parameter == Parameter::Weight
+            roles.contains(&spec.role) && spec.parameter == Parameter::Weight
         };
         self.weights.iter().filter(is_consumer).collect()
     }

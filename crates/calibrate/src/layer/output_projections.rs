@@ -66,12 +66,13 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         let backend = self.backend;
         let SourceActivations { mut values, smoothing } = self.calibrate_input_projections(stack, inputs, streams)?;
         let mut moments = self.empty_output_moments(stack, Crossed::WantedOutputs)?;
+        let norm = inputs.norm.expect("only routed experts read no norm");
         let stream_to_output = self.setup.runnable.settings.branch_scale.recip();
         // Nothing reads a chunk of the source again, so its stream goes on, and its store takes the quantized model's values.
         self.quantized_pass(stack, true, |chunk| {
             let mut stream_error = chunk.read(&streams[QUANTIZED])?;
             let activated =
-                self.activate(QUANTIZED, stack, chunk, self.layers[QUANTIZED].norm(inputs.norm, stream_error.view())?)?;
+                self.activate(QUANTIZED, stack, chunk, self.layers[QUANTIZED].norm(norm, stream_error.view())?)?;
             let source_output = self.project(SOURCE, stack, chunk, &values.read(chunk.rows.clone())?)?;
             values.write(chunk.rows.start, activated.view())?;
             if let Some(moments) = &mut moments {
@@ -98,12 +99,8 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
     ) -> Result<PendingOutputs<B>, Error> {
         let backend = self.backend;
         let source = self.calibrate_input_projections(&stack, inputs, streams)?;
-        let width = source.values.format.columns;
-        let crossed = if width <= self.setup.runnable.architecture.hidden {
-            Crossed::InputErrors
-        } else {
-            Crossed::WantedOutputs
-        };
+        let [outputs, width] = self.matrices(&stack, stack.output_role())[0].weight.matrix();
+        let crossed = if width <= outputs { Crossed::InputErrors } else { Crossed::WantedOutputs };
         let inverse_scales = Vec::from_iter(source.smoothing.iter().flat_map(|own| reciprocals(&own.columns)));
         let mut moments = self.empty_output_moments(&stack, crossed)?;
         let mut quantized_values = self.new_store(&stack)?;

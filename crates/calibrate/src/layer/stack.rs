@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use narrowcast_arch::{Mixer, Mlp, Norm, Parameter, Role};
+use narrowcast_arch::{Mixer, Mlp, Norm, Parameter, Role, Sharing};
 use narrowcast_compute::{Axis, Backend, Matrix, tiles};
-use narrowcast_decoder::{ActivationStore, Batch, TokenGroup};
+use narrowcast_decoder::{ActivationStore, Batch, Mixed, TokenGroup};
 use narrowcast_weights::Weight;
 
 use super::context::{LayerCalibration, SOURCE};
@@ -45,6 +45,8 @@ pub(super) struct Chunk {
     pub members: usize,
     /// What multiplies the output at each row: a routing weight, an output gate, or 0 for padding. Empty means ones.
     pub output_weights: Vec<f32>,
+    /// The same for the input, where a routing weight multiplies that instead.
+    pub input_weights: Vec<f32>,
 }
 
 /// A chunk's rows of the streams.
@@ -135,14 +137,22 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
     }
 
     /// A chunk's input in one model. The quantized model's norm has the smoothing scales merged into it.
+    /// Without a norm, the store holds the input itself.
     pub(super) fn input(
         &self,
         model: usize,
         chunk: &Chunk,
-        norm: Norm,
+        norm: Option<Norm>,
         stream: &ActivationStore<B>,
     ) -> Result<Matrix<B>, Error> {
-        self.layers[model].norm(norm, chunk.read(stream)?.view())
+        let mut input = chunk.read(stream)?;
+        if let Some(norm) = norm {
+            input = self.layers[model].norm(norm, input.view())?;
+        }
+        if !chunk.input_weights.is_empty() {
+            self.backend.rescale(&mut input, Axis::Rows, &chunk.input_weights)?;
+        }
+        Ok(input)
     }
 
     /// Runs everything before the output projections, and frees the input.
@@ -155,12 +165,27 @@ impl<'a, 'b, B: Backend> LayerCalibration<'a, 'b, B> {
     ) -> Result<Matrix<B>, Error> {
         let layer = &self.layers[model];
         match (&stack.kind, &chunk.tokens) {
-            (SublayerKind::Mixer(mixer), ChunkTokens::Sequences(batch)) => {
-                layer.mix(mixer, input.view(), &batch.lengths)
-            }
+            (SublayerKind::Mixer(mixer), ChunkTokens::Sequences(batch)) => self.mix(model, mixer, batch, &input),
             (SublayerKind::Mixer(_), ChunkTokens::Listed(_)) => unreachable!("a mixer takes whole sequences"),
             (SublayerKind::Mlp(mlp), _) => layer.activate(mlp, input.view(), &stack.groups(chunk)),
         }
+    }
+
+    /// Runs a mixer on what earlier layers have left to it, and keeps what it leaves to later ones.
+    fn mix(&self, model: usize, mixer: &Mixer, batch: &Batch, input: &Matrix<B>) -> Result<Matrix<B>, Error> {
+        let shared = || self.shared.lock().expect("nothing panics under this lock");
+        let taken = match mixer.sharing() {
+            Some(Sharing::Takes(slot)) => {
+                shared().get(slot).map(|stores| stores[model].read(batch.tokens.clone())).transpose()?
+            }
+            Some(Sharing::Leaves(_)) | None => None,
+        };
+        let Mixed { values, left } =
+            self.layers[model].mix(mixer, input.view(), &batch.lengths, taken.as_ref().map(Matrix::view))?;
+        if let (Some(left), Some(Sharing::Leaves(slot))) = (left, mixer.sharing()) {
+            shared()[slot][model].write(batch.tokens.start, left.view())?;
+        }
+        Ok(values)
     }
 
     /// The output projections.

@@ -25,10 +25,13 @@ pub struct Grouped {
     pub layout: String,
     /// Routed experts in a layer.
     pub experts: usize,
-    /// The width of the residual stream.
+    /// How many values an expert reads and writes. In most models that is the width of the residual stream.
     pub hidden: usize,
     /// A whole expert's width.
     pub width: usize,
+    /// Whether experts have only an up and a down projection.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ungated: bool,
     /// The files of all other tensors.
     pub common: Vec<String>,
     /// Each rank's file.
@@ -46,7 +49,7 @@ pub struct GroupedLayer {
     pub layer: usize,
     /// What its tensors' names start with.
     pub module: String,
-    /// An expert's matrices in the ordinary checkpoint: gate, up and down, or two where gate and up are one.
+    /// An expert's matrices in the ordinary checkpoint: gate, up and down, or two where gate and up are one or there is no gate.
     pub matrices: Vec<String>,
     /// The name of its format, unless it is unquantized.
     pub format: Option<String>,
@@ -93,7 +96,7 @@ impl Grouped {
 
         // The down projection comes last. Where gate and up are one matrix, it has a row of each per unit of width.
         let down = layer.matrices.len() - 1;
-        let rows_per_unit = if down == 1 { 2 } else { 1 };
+        let rows_per_unit = if down == 1 && !self.ungated { 2 } else { 1 };
         let w13_cut = [rows_per_unit * start..rows_per_unit * end, 0..self.hidden];
         let w13 = self.stack(layer, "w13", 0..down, w13_cut, [rows_per_unit * self.width, self.hidden]);
         let w2 = self.stack(layer, "w2", down..down + 1, [0..self.hidden, start..end], [self.hidden, self.width]);

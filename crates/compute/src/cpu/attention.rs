@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::bf16::Depth;
 use super::{Cpu, math, multiply};
-use crate::{AttentionOperands, IndexerOperands, Matrix, View, tiles};
+use crate::{AttentionOperands, IndexerOperands, Matrix, PooledKeys, View, tiles};
 
 /// The queries of a task.
 const TILE_QUERIES: usize = 128;
@@ -28,11 +28,21 @@ pub(super) fn attend(cpu: &Cpu, sequences: &[usize], attention: &AttentionOperan
         origin += length;
     }
     tasks.into_par_iter().with_max_len(1).for_each(|(origin, queries, rows)| {
-        let masked = match &attention.indexer {
-            Some(indexer) if queries.end - origin > indexer.kept => Some(indexer_masks(cpu, indexer, origin, &queries)),
-            _ => None,
-        };
-        let tile = QueryTile { cpu, attention, origin, queries, masked };
+        let mut sets = vec![KeySet {
+            keys: attention.keys,
+            values: attention.values,
+            ratio: 1,
+            window: attention.window,
+            masked: None,
+        }];
+        if let Some(PooledKeys { entries, ratio }) = attention.pooled {
+            sets.push(KeySet { keys: entries, values: entries, ratio, window: None, masked: None });
+        }
+        let indexed = sets.last_mut().expect("there are the tokens' own keys");
+        let indexer =
+            attention.indexer.as_ref().filter(|indexer| (queries.end - origin) / indexed.ratio > indexer.kept);
+        indexed.masked = indexer.map(|indexer| indexer_masks(cpu, indexer, origin, &queries, indexed.ratio));
+        let tile = QueryTile { cpu, attention, origin, queries, sets };
         let mut scratch = cpu.matrix(TILE_QUERIES, TILE_KEYS);
         for head in 0..attention.heads {
             tile.attend_head(head, &mut scratch, rows);
@@ -48,7 +58,17 @@ struct QueryTile<'a> {
     /// The sequence's first token.
     origin: usize,
     queries: Range<usize>,
-    /// For each query, which keys from `origin` on the indexer masks.
+    sets: Vec<KeySet<'a>>,
+}
+
+/// The tokens' own keys and values, or the pooled ones. A sequence's start at the row of its first token.
+struct KeySet<'a> {
+    keys: View<'a, Cpu>,
+    values: View<'a, Cpu>,
+    /// How many tokens each stands for.
+    ratio: usize,
+    window: Option<usize>,
+    /// For each query, which of them the indexer masks.
     masked: Option<Vec<Vec<bool>>>,
 }
 
@@ -63,10 +83,17 @@ struct RunningSoftmax {
 
 impl QueryTile<'_> {
     /// The keys that the causal mask and the sliding window leave to a query.
-    fn visible(&self, query: usize) -> Range<usize> {
-        let end = query + 1;
-        let window = self.attention.window.unwrap_or(usize::MAX);
-        end.saturating_sub(window).max(self.origin)..end
+    fn visible(&self, set: &KeySet, query: usize) -> Range<usize> {
+        let end = self.origin + (query + 1 - self.origin) / set.ratio;
+        end.saturating_sub(set.window.unwrap_or(usize::MAX)).max(self.origin)..end
+    }
+
+    /// Those that any of its queries sees, a tile at a time.
+    fn key_tiles(&self) -> impl Iterator<Item = (&KeySet<'_>, Range<usize>)> {
+        self.sets.iter().flat_map(|set| {
+            let seen = self.visible(set, self.queries.start).start..self.visible(set, self.queries.end - 1).end;
+            tiles(seen, TILE_KEYS).map(move |tile| (set, tile))
+        })
     }
 
     /// Writes one head's columns of the tile's rows of the output.
@@ -84,11 +111,10 @@ impl QueryTile<'_> {
         };
         let mut softmaxes = vec![initial; height];
         let mut weighted_sums = vec![0.0; height * value_size];
-        let first_key = self.visible(self.queries.start).start;
-        for key_tile in tiles(first_key..self.queries.end, TILE_KEYS) {
+        for (set, key_tile) in self.key_tiles() {
             let width = key_tile.len();
             let scores = &mut scratch.buffer[..height * width];
-            let head_keys = keys.rows(key_tile.clone()).columns(kv_head * key_size, key_size);
+            let head_keys = set.keys.rows(key_tile.clone()).columns(kv_head * key_size, key_size);
             let score_matrix = MatMut::from_row_major_slice_mut(scores, height, width);
             self.multiply(score_matrix, Accum::Replace, head_queries, (head_keys, Depth::AlongRows), scale);
             self.cpu.vectorized(
@@ -97,14 +123,14 @@ impl QueryTile<'_> {
                     let rows = scores.chunks_mut(width).zip(weighted_sums.chunks_mut(value_size)).zip(&mut softmaxes);
                     for (query, ((query_scores, sums), softmax)) in self.queries.clone().zip(rows) {
                         math::soft_cap(query_scores, self.attention.cap);
-                        self.mask(query, &key_tile, query_scores);
+                        self.mask(set, query, &key_tile, query_scores);
                         let shrink = softmax.update(query_scores);
                         sums.iter_mut().for_each(|sum| *sum *= shrink);
                     }
                 },
             );
             let weights = View { rows: height, columns: width, stride: width, ..scratch.view() };
-            let head_values = values.rows(key_tile).columns(kv_head * value_size, value_size);
+            let head_values = set.values.rows(key_tile).columns(kv_head * value_size, value_size);
             let sums = MatMut::from_row_major_slice_mut(&mut weighted_sums, height, value_size);
             self.multiply(sums, Accum::Add, weights, (head_values, Depth::DownColumns), 1.0);
         }
@@ -137,12 +163,12 @@ impl QueryTile<'_> {
 
     /// Sets the scores of the keys that a query does not see to minus infinity.
     #[inline(always)]
-    fn mask(&self, query: usize, key_tile: &Range<usize>, scores: &mut [f32]) {
-        let visible = self.visible(query);
+    fn mask(&self, set: &KeySet, query: usize, key_tile: &Range<usize>, scores: &mut [f32]) {
+        let visible = self.visible(set, query);
         let column_of = |key: usize| key.clamp(key_tile.start, key_tile.end) - key_tile.start;
         scores[..column_of(visible.start)].fill(f32::NEG_INFINITY);
         scores[column_of(visible.end)..].fill(f32::NEG_INFINITY);
-        if let Some(masked) = &self.masked {
+        if let Some(masked) = &set.masked {
             let mask = &masked[query - self.queries.start][key_tile.start - self.origin..];
             for (score, &is_masked) in scores.iter_mut().zip(mask) {
                 *score = if is_masked { f32::NEG_INFINITY } else { *score };
@@ -167,12 +193,18 @@ impl RunningSoftmax {
 }
 
 /// For each query, which keys from `origin` on are not among the best that the indexer keeps.
-fn indexer_masks(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<Vec<bool>> {
-    let length = queries.end - origin;
-    let ranks = rank_keys(cpu, indexer, origin, queries);
+fn indexer_masks(
+    cpu: &Cpu,
+    indexer: &IndexerOperands<Cpu>,
+    origin: usize,
+    queries: &Range<usize>,
+    ratio: usize,
+) -> Vec<Vec<bool>> {
+    let length = (queries.end - origin) / ratio;
+    let ranks = rank_keys(cpu, indexer, origin..origin + length, queries);
     let mask_of = |(query, key_ranks): (usize, &[f32])| {
         let mut mask = vec![false; length];
-        let mut keys = Vec::from_iter(0..=query - origin);
+        let mut keys = Vec::from_iter(0..(query + 1 - origin) / ratio);
         if keys.len() > indexer.kept {
             keys.select_nth_unstable_by(indexer.kept, |&left, &right| {
                 key_ranks[right].total_cmp(&key_ranks[left]).then(left.cmp(&right))
@@ -186,14 +218,15 @@ fn indexer_masks(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queri
     queries.clone().zip(ranks.chunks(length)).map(mask_of).collect()
 }
 
-/// The indexer's scores, as a row for each query and a column for each key from `origin` to the last query.
-fn rank_keys(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, origin: usize, queries: &Range<usize>) -> Vec<f32> {
+/// The indexer's scores, as a row for each query and a column for each key.
+fn rank_keys(cpu: &Cpu, indexer: &IndexerOperands<Cpu>, key_rows: Range<usize>, queries: &Range<usize>) -> Vec<f32> {
     let head_size = indexer.keys.columns;
     let height = queries.len();
-    let length = queries.end - origin;
+    let origin = key_rows.start;
+    let length = key_rows.len();
     let mut ranks = vec![0.0; height * length];
     let mut scratch = vec![0.0; height * TILE_KEYS];
-    for key_tile in tiles(origin..queries.end, TILE_KEYS) {
+    for key_tile in tiles(key_rows, TILE_KEYS) {
         let width = key_tile.len();
         let keys = indexer.keys.rows(key_tile.clone()).faer().transpose();
         let scores = &mut scratch[..height * width];

@@ -7,10 +7,14 @@ use rayon::prelude::*;
 
 use super::algebra::{self, Region};
 use super::bf16::Bf16Products;
-use super::{Cpu, TASK_VALUES, attention, blocks, delta, encode, gptq, linear, logits, math, pointwise, route, scales};
+use super::{
+    Cpu, TASK_VALUES, attention, blocks, encode, gptq, hyper, linear, logits, math, pointwise, pool, recurrent, route,
+    scales,
+};
 use crate::{
     AttentionOperands, Axis, Backend, BlockPlace, DeltaRuleOperands, DeviceProfile, Error, Gate, GptqProblem,
-    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
+    HyperOperands, LogitSums, Matrix, Normalization, PoolingOperands, Precision, Product, Rotation, RouterOperands,
+    RowFormat, RowPlace, StateSpaceOperands, View,
 };
 
 /// A task decodes a multiple of this many rows.
@@ -94,12 +98,34 @@ impl Backend for Cpu {
         Ok(attention::attend(self, sequences, attention))
     }
 
-    fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>, Error> {
-        Ok(delta::convolve(self, input, sequences, taps))
+    fn convolve(
+        &self,
+        input: View<Self>,
+        sequences: &[usize],
+        taps: View<Self>,
+        bias: Option<View<Self>>,
+    ) -> Result<Matrix<Self>, Error> {
+        Ok(recurrent::convolve(self, input, sequences, taps, bias))
     }
 
     fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>, Error> {
-        Ok(delta::delta_rule(self, sequences, rule))
+        Ok(recurrent::delta_rule(self, sequences, rule))
+    }
+
+    fn state_space(&self, sequences: &[usize], space: &StateSpaceOperands<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(recurrent::state_space(self, sequences, space))
+    }
+
+    fn pool(&self, sequences: &[usize], pooling: &PoolingOperands<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(pool::pool(self, sequences, pooling))
+    }
+
+    fn hyper_weights(&self, logits: View<Self>, operands: &HyperOperands<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(self.build(logits.rows, logits.columns, |token, weights| hyper::weigh(logits.row(token), operands, weights)))
+    }
+
+    fn mix_streams(&self, streams: View<Self>, count: usize, weights: View<Self>) -> Result<Matrix<Self>, Error> {
+        Ok(hyper::mix_streams(self, streams, count, weights))
     }
 
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>, Error> {
@@ -124,7 +150,7 @@ impl Backend for Cpu {
 
     fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Matrix<Self>, Error> {
         Ok(self.build(logits.rows, 2 * router.chosen, |token, row| {
-            for (slot, (expert, weight)) in route::route(logits.row(token), router).into_iter().enumerate() {
+            for (slot, (expert, weight)) in route::route(token, logits.row(token), router).into_iter().enumerate() {
                 row[slot] = expert as f32;
                 row[router.chosen + slot] = weight;
             }

@@ -43,6 +43,12 @@ pub(super) fn silu(x: f32) -> f32 {
     x * sigmoid(x)
 }
 
+/// It calls the library, since no loop over it is hot.
+#[inline(always)]
+pub(super) fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
 #[inline(always)]
 pub(super) fn gelu_tanh(x: f32) -> f32 {
     // The coefficient of the approximation in Hendrycks and Gimpel, 2016.

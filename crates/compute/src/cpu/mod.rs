@@ -7,13 +7,15 @@ mod backend;
 mod bf16;
 mod blocks;
 mod buffer;
-mod delta;
 mod encode;
 mod gptq;
+mod hyper;
 mod linear;
 mod logits;
 mod math;
 mod pointwise;
+mod pool;
+mod recurrent;
 mod route;
 mod scales;
 

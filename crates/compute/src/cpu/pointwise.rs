@@ -90,6 +90,12 @@ pub(super) fn gate(cpu: &Cpu, kind: Gate, gates: View<Cpu>, values: View<Cpu>) -
                 Gate::Silu => gate_row(gates, values, gated, math::silu),
                 Gate::GeluTanh => gate_row(gates, values, gated, math::gelu_tanh),
                 Gate::Sigmoid => gate_row(gates, values, gated, math::sigmoid),
+                Gate::Relu => gate_row(gates, values, gated, |gate| gate.clamp(0.0, f32::INFINITY)),
+                Gate::ClampedSilu(limit) => {
+                    for ((slot, value), gate) in gated.iter_mut().zip(values).zip(gates) {
+                        *slot = value.clamp(-limit, limit) * math::silu(gate.clamp(f32::NEG_INFINITY, limit));
+                    }
+                }
             }
         },
     )

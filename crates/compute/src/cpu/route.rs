@@ -1,7 +1,7 @@
 //! One token's experts.
 
 use super::{Cpu, math};
-use crate::RouterOperands;
+use crate::{RouterOperands, Score};
 
 /// Keeps the divisor above zero when all chosen scores are zero.
 const RENORMALIZE_EPSILON: f32 = 1e-20;
@@ -9,29 +9,40 @@ const RENORMALIZE_EPSILON: f32 = 1e-20;
 const RANKED_PER_GROUP: usize = 2;
 
 /// The chosen experts in ascending order, each with its weight.
-pub(super) fn route(logits: &[f32], router: &RouterOperands<Cpu>) -> Vec<(u32, f32)> {
+pub(super) fn route(token: usize, logits: &[f32], router: &RouterOperands<Cpu>) -> Vec<(u32, f32)> {
     let peak = math::peak(logits);
-    let score = |&logit: &f32| if router.sigmoid { math::sigmoid(logit) } else { math::exp(logit - peak) };
+    let score = |&logit: &f32| match router.score {
+        Score::Softmax => math::exp(logit - peak),
+        Score::Sigmoid => math::sigmoid(logit),
+        Score::SqrtSoftplus => math::softplus(logit).sqrt(),
+    };
     let scores: Vec<f32> = logits.iter().map(score).collect();
-
-    let mut choice_scores = if router.sigmoid { scores.clone() } else { logits.to_vec() };
-    if let Some(bias) = router.bias {
-        math::add_scaled(&mut choice_scores, bias.row(0), 1.0);
-    }
-    let [groups, kept_groups] = router.groups;
-    if kept_groups < groups {
-        mask_worst_groups(&mut choice_scores, groups, kept_groups);
-    }
-    let chosen = top_k(&choice_scores, router.chosen);
+    let chosen = match router.listed {
+        Some(listed) => listed.row(token).iter().map(|&expert| expert as usize).collect(),
+        None => choose(logits, &scores, router),
+    };
 
     let divisor = if router.renormalize {
         chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + RENORMALIZE_EPSILON
-    } else if router.sigmoid {
-        1.0
-    } else {
+    } else if router.score == Score::Softmax {
         math::total(&scores)
+    } else {
+        1.0
     };
     chosen.into_iter().map(|expert| (expert as u32, scores[expert] / divisor * router.scale)).collect()
+}
+
+fn choose(logits: &[f32], scores: &[f32], router: &RouterOperands<Cpu>) -> Vec<usize> {
+    // Without a bias, the logits rank as their scores do, and do not saturate.
+    let mut ranks = match router.bias {
+        Some(bias) => scores.iter().zip(bias.row(0)).map(|(score, bias)| score + bias).collect(),
+        None => logits.to_vec(),
+    };
+    let [groups, kept_groups] = router.groups;
+    if kept_groups < groups {
+        mask_worst_groups(&mut ranks, groups, kept_groups);
+    }
+    top_k(&ranks, router.chosen)
 }
 
 /// Rules out the experts of all but the best `kept_groups` groups.

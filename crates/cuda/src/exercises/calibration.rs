@@ -159,6 +159,7 @@ impl<B: Backend> Bench<'_, B> {
                 cap: None,
                 window: None,
                 sinks: None,
+                pooled: None,
                 indexer: None,
             };
             self.record(NAME, Match::Rounded, &backend.attend(self.sequences, &attention)?)?;

@@ -2,8 +2,7 @@
 
 use narrowcast_codec::{Element, Encoding, Format, Rounding, ScaleRule, Stored};
 use narrowcast_compute::{
-    AttentionOperands, Backend, DeltaRuleOperands, Gate, IndexerOperands, Normalization, Product, Rotation,
-    RouterOperands, Routes, WeightOperand,
+    Backend, Gate, HyperOperands, Normalization, Product, Rotation, RouterOperands, Routes, Score, WeightOperand,
 };
 
 use super::bench::{Bench, Match, noise};
@@ -117,66 +116,35 @@ impl<B: Backend> Bench<'_, B> {
             backend.scale(&mut scaled, 3.0, with_options.then_some(2.0))?;
             self.record_near("scale", scaled)?;
         }
-        for (kind, gates) in [(Gate::Silu, left), (Gate::GeluTanh, left), (Gate::Sigmoid, left.columns(2, 1))] {
+        for (kind, gates) in [
+            (Gate::Silu, left),
+            (Gate::GeluTanh, left),
+            (Gate::Sigmoid, left.columns(2, 1)),
+            (Gate::Relu, left),
+            (Gate::ClampedSilu(0.9), left),
+        ] {
             self.record_near("gate", backend.gate(kind, gates, right)?)?;
         }
         self.record_near("clamped_gate", backend.clamped_gate(left, 1.702, 0.9)?)
     }
 
-    pub(super) fn attention(&mut self) -> Result<()> {
-        let key_size = 5 + 2 * self.size;
-        let value_size = 3 + self.size;
-        let width = 6 * key_size + 1;
-        let queries = self.noise(7, self.tokens, width)?;
-        let keys = self.noise(8, self.tokens, width)?;
-        let values = self.noise(9, self.tokens, width)?;
-        let sinks = self.noise(10, 1, 6)?;
-        // Small whole numbers make the indexer's ranks exact, and full of ties. Adding zero turns -0 into 0.
-        let ranking = Vec::from_iter(noise(11, self.tokens * 15).iter().map(|value| (2.0 * value).round() + 0.0));
-        let ranking = self.backend.upload(ranking, 15)?;
-        for (heads, kv_heads, window, kept) in [(6, 2, None, None), (4, 2, Some(5), None), (2, 2, None, Some(6))] {
-            let indexer = kept.map(|kept| IndexerOperands {
-                queries: ranking.view().columns(0, 9),
-                keys: ranking.view().columns(9, 3),
-                weights: ranking.view().columns(12, 3),
-                kept,
-            });
-            let attention = AttentionOperands {
-                queries: queries.view().columns(1, heads * key_size),
-                keys: keys.view().columns(1, kv_heads * key_size),
-                values: values.view().columns(1, kv_heads * value_size),
-                heads,
-                kv_heads,
-                scale: 0.7,
-                cap: window.map(|_| 3.0),
-                window,
-                sinks: window.map(|_| sinks.view().columns(0, heads)),
-                indexer,
+    pub(super) fn hyper_connections(&mut self) -> Result<()> {
+        let streams = 3;
+        let wide = self.noise(17, self.tokens, 1 + streams * (7 * self.size + streams))?;
+        let vectors = self.noise(18, 2, (2 + streams) * streams)?;
+        // The second only reads.
+        for [logits, kinds] in [[vectors.columns, 3], [streams, 1]] {
+            let hyper = HyperOperands {
+                streams,
+                scales: vectors.view().rows(0..1).columns(0, kinds),
+                base: vectors.view().rows(1..2).columns(0, logits),
+                epsilon: 0.01,
+                iterations: 4,
             };
-            self.record_near("attend", self.backend.attend(self.sequences, &attention)?)?;
+            self.record_near("hyper_weights", self.backend.hyper_weights(wide.view().columns(1, logits), &hyper)?)?;
         }
-        Ok(())
-    }
-
-    pub(super) fn delta_net(&mut self) -> Result<()> {
-        let key_size = 9 * self.size;
-        let value_size = 2 + 7 * self.size;
-        let width = 4 * key_size + 4 * value_size;
-        let wide = self.noise(12, self.tokens, width + 8)?;
-        let taps = self.noise(13, 1, 4 * width)?;
-        let rates = self.noise(14, 2, 4)?;
-        let channels = wide.view().columns(8, width);
-        let gates = wide.view().columns(0, 8);
-        self.record_near("convolve", self.backend.convolve(channels, self.sequences, taps.view())?)?;
-        let rule = DeltaRuleOperands {
-            channels,
-            gates,
-            decay: rates.view().rows(0..1),
-            step_bias: rates.view().rows(1..2),
-            key_heads: 2,
-            key_size,
-        };
-        self.record_near("delta_rule", self.backend.delta_rule(self.sequences, &rule)?)
+        let values = wide.view().columns(1, streams * 7 * self.size);
+        self.record_near("mix_streams", self.backend.mix_streams(values, streams, wide.view().columns(2, 2 * streams))?)
     }
 
     pub(super) fn routing_and_logits(&mut self) -> Result<()> {
@@ -188,12 +156,16 @@ impl<B: Backend> Bench<'_, B> {
         let source = logits.view().columns(0, count);
         let candidate = logits.view().columns(count, count);
         let bias = self.noise(16, 1, count)?;
-        for (sigmoid, renormalize) in [(false, false), (false, true), (true, true), (true, false)] {
+        let listed = (0..self.tokens).flat_map(|token| [token % 5, 5, 5 + token % 7]).map(|expert| expert as f32);
+        let listed = backend.upload(listed.collect(), 3)?;
+        let scores = [Score::Softmax, Score::Sigmoid, Score::SqrtSoftplus];
+        for (score, renormalize) in scores.into_iter().flat_map(|score| [(score, false), (score, true)]) {
             let router = RouterOperands {
                 chosen: 3,
-                sigmoid,
-                bias: sigmoid.then(|| bias.view()),
-                groups: if sigmoid { [4, 2] } else { [1, 1] },
+                score,
+                listed: (score == Score::SqrtSoftplus && renormalize).then(|| listed.view()),
+                bias: (score != Score::Softmax).then(|| bias.view()),
+                groups: if score == Score::Sigmoid { [4, 2] } else { [1, 1] },
                 renormalize,
                 scale: 2.5,
             };

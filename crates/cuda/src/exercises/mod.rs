@@ -4,6 +4,7 @@ mod bench;
 mod blocks;
 mod calibration;
 mod decoder;
+mod mixers;
 
 use narrowcast_compute::{Backend, Cpu, Precision};
 
@@ -63,7 +64,8 @@ fn exercise<B: Backend>([backend, mixed]: [&B; 2], case: &ExerciseShapes) -> Res
     bench.rounding()?;
     bench.pointwise()?;
     bench.attention()?;
-    bench.delta_net()?;
+    bench.recurrences()?;
+    bench.hyper_connections()?;
     bench.routing_and_logits()?;
     bench.matrices()?;
     bench.gptq()?;

@@ -22,7 +22,7 @@ const MOST_PADDING: usize = 2;
 /// The matrices that have a row for each token.
 #[derive(Clone)]
 struct TokenRows {
-    /// The queries, the keys and the values, and then any indexer's queries, keys and weights.
+    /// The queries, the keys and the values, then any indexer's queries, keys and weights, and last any pooled entries.
     inputs: Vec<DeviceView>,
     output: DeviceView,
 }
@@ -48,6 +48,8 @@ struct Group<'a> {
 struct ScoreTile {
     queries: Range<usize>,
     keys: Range<usize>,
+    /// The pooled entries that they may see, whose scores follow those of the keys.
+    entries: Range<usize>,
     /// The address of a matrix of `[query, key]` for each head of each sequence, one below another.
     scores: u64,
 }
@@ -60,7 +62,8 @@ pub(super) fn attend(
     output: DeviceView,
 ) -> Result<()> {
     let indexer_inputs = attention.indexer.iter().flat_map(|indexer| [indexer.queries, indexer.keys, indexer.weights]);
-    let inputs = [attention.queries, attention.keys, attention.values].into_iter().chain(indexer_inputs);
+    let entries = attention.pooled.as_ref().map(|pooled| pooled.entries);
+    let inputs = [attention.queries, attention.keys, attention.values].into_iter().chain(indexer_inputs).chain(entries);
     let rows = TokenRows { inputs: inputs.map(device_view).collect(), output };
     let row_values = rows.inputs.iter().map(|input| input.columns).sum::<usize>() + output.columns;
 
@@ -73,7 +76,9 @@ pub(super) fn attend(
     let mut rest = spans.as_slice();
     while let Some(length) = rest.first().map(Range::len) {
         // Sequences of one length are read in place. Shorter ones join them if a padded copy of all has room.
-        let most = (gpu.tile_values / (score_heads(attention) * tile_queries(gpu, attention, length) * length)).max(1);
+        let most = (gpu.tile_values
+            / (score_heads(attention) * tile_queries(gpu, attention, length) * most_keys(attention, length)))
+        .max(1);
         let equal = rest.partition_point(|span| span.len() == length).min(most);
         let similar = rest.partition_point(|span| MOST_PADDING * span.len() >= length).min(most);
         let padded = similar.min(gpu.tile_values / 2 / (length * row_values));
@@ -91,8 +96,17 @@ fn score_heads(attention: &AttentionOperands<Gpu>) -> usize {
     attention.heads.max(attention.indexer.as_ref().map_or(0, |indexer| indexer.weights.columns))
 }
 
+/// How many pooled entries so many tokens have.
+fn entries_of(attention: &AttentionOperands<Gpu>, tokens: usize) -> usize {
+    attention.pooled.as_ref().map_or(0, |pooled| tokens / pooled.ratio)
+}
+
+fn most_keys(attention: &AttentionOperands<Gpu>, length: usize) -> usize {
+    length + entries_of(attention, length)
+}
+
 fn tile_queries(gpu: &Gpu, attention: &AttentionOperands<Gpu>, length: usize) -> usize {
-    (gpu.tile_values / (score_heads(attention) * length)).clamp(1, TILE_QUERIES.min(length))
+    (gpu.tile_values / (score_heads(attention) * most_keys(attention, length))).clamp(1, TILE_QUERIES.min(length))
 }
 
 impl Group<'_> {
@@ -123,16 +137,21 @@ impl Group<'_> {
         let attention = self.attention;
         let window = attention.window.unwrap_or(NO_WINDOW);
         let height = tile_queries(self.gpu, attention, self.length);
-        let pairs = self.origins.len() * height * self.length;
+        let pairs = self.origins.len() * height * most_keys(attention, self.length);
         let scores = queue.temporary(F32_BYTES * score_heads(attention) * pairs)?;
         let mask_buffer = queue.temporary(if attention.indexer.is_some() { size_of::<u32>() * pairs } else { 0 })?;
         for queries in tiles(0..self.length, height) {
             // An indexer drops nothing until there are more keys than it keeps. From then on it ranks them all.
-            let kept = attention.indexer.as_ref().map(|indexer| indexer.kept).filter(|&kept| queries.end > kept);
-            let first_key = if kept.is_some() { 0 } else { (queries.start + 1).saturating_sub(window) };
-            let tile = ScoreTile { keys: first_key..queries.end, queries, scores };
+            let ratio = attention.pooled.as_ref().map(|pooled| pooled.ratio);
+            let ranked = queries.end / ratio.unwrap_or(1);
+            let kept = attention.indexer.as_ref().map(|indexer| indexer.kept).filter(|&kept| ranked > kept);
+            let first_key =
+                if kept.is_some() && ratio.is_none() { 0 } else { (queries.start + 1).saturating_sub(window) };
+            let entries = 0..entries_of(attention, queries.end);
+            let tile = ScoreTile { keys: first_key..queries.end, entries, queries, scores };
             if let Some(kept) = kept {
-                self.mask_keys(queue, &tile, kept, mask_buffer)?;
+                let ranking = ScoreTile { queries: tile.queries.clone(), keys: 0..ranked, entries: 0..0, scores };
+                self.mask_keys(queue, &ranking, [kept, ratio.unwrap_or(1)], mask_buffer)?;
             }
             self.attend_tile(queue, &tile, kept.map_or(0, |_| mask_buffer))?;
         }
@@ -149,14 +168,15 @@ impl Group<'_> {
         gemm_of: impl Fn(usize, usize, DeviceView) -> Gemm,
     ) -> Result<()> {
         let count = self.origins.len() * heads;
-        let scores = DeviceView::dense(tile.scores, count * tile.queries.len(), tile.keys.len());
+        let scores = DeviceView::dense(tile.scores, count * tile.queries.len(), tile.columns());
         let gemms =
             (0..count).map(|index| gemm_of(self.origins[index / heads], index % heads, scores.member(index, count)));
         queue.multiply_all(&Vec::from_iter(gemms), self.gpu.precision)
     }
 
     /// Sets each entry of the `[sequence, query, key]` array at `mask` to 1 if the indexer drops that key, or else to 0.
-    fn mask_keys(&self, queue: &mut Queue, tile: &ScoreTile, kept: usize, mask: u64) -> Result<()> {
+    /// A key stands for `ratio` tokens.
+    fn mask_keys(&self, queue: &mut Queue, tile: &ScoreTile, [kept, ratio]: [usize; 2], mask: u64) -> Result<()> {
         let weights = self.rows.inputs[INDEXER_WEIGHTS];
         let heads = weights.columns;
         self.multiply_heads(queue, tile, heads, |origin, head, scores| {
@@ -169,35 +189,53 @@ impl Group<'_> {
         let scores = DeviceView::dense(tile.scores, heads * rows, tile.keys.len());
         let first_queries = queue.send_indices(self.origins.iter().map(|origin| origin + tile.queries.start))?;
         queue.launch("rank_keys", rows * tile.keys.len(), &[&mask, &scores, &weights, &first_queries, &height])?;
-        queue.launch("hide_keys", WARP * rows, &[&mask, &tile.keys.len(), &height, &tile.lead(), &kept])
+        queue.launch("hide_keys", WARP * rows, &[&mask, &tile.keys.len(), &height, &tile.queries.start, &ratio, &kept])
     }
 
     /// Writes the tile's rows of the output. `mask` is from [`Self::mask_keys`], or null.
     fn attend_tile(&self, queue: &mut Queue, tile: &ScoreTile, mask: u64) -> Result<()> {
         let AttentionOperands { heads, kv_heads, scale, .. } = *self.attention;
         let kv_head = |head: usize| [head * kv_heads / heads, kv_heads];
-        self.multiply_heads(queue, tile, heads, |origin, head, scores| {
-            let queries = head_rows(self.rows.inputs[QUERIES], origin, &tile.queries, [head, heads]);
-            let keys = head_rows(self.rows.inputs[KEYS], origin, &tile.keys, kv_head(head));
-            Gemm { alpha: scale, ..Gemm::new(scores.plain(), queries.plain(), keys.transposed()) }
-        })?;
+        // The keys, the values, their positions, and the first column of their scores.
+        let mut sets = vec![(KEYS, VALUES, &tile.keys, 0)];
+        if !tile.entries.is_empty() {
+            let entries = self.rows.inputs.len() - 1;
+            sets.push((entries, entries, &tile.entries, tile.keys.len()));
+        }
+        for &(keys, _, positions, first) in &sets {
+            self.multiply_heads(queue, tile, heads, |origin, head, scores| {
+                let queries = head_rows(self.rows.inputs[QUERIES], origin, &tile.queries, [head, heads]);
+                let keys = head_rows(self.rows.inputs[keys], origin, positions, kv_head(head));
+                Gemm {
+                    alpha: scale,
+                    ..Gemm::new(scores.columns(first, keys.rows).plain(), queries.plain(), keys.transposed())
+                }
+            })?;
+        }
 
         let height = tile.queries.len();
-        let scores = DeviceView::dense(tile.scores, self.origins.len() * heads * height, tile.keys.len());
+        let scores = DeviceView::dense(tile.scores, self.origins.len() * heads * height, tile.columns());
         let window = self.attention.window.unwrap_or(NO_WINDOW);
+        let pooled = tile.entries.len();
+        let ratio = self.attention.pooled.as_ref().map_or(0, |pooled| pooled.ratio);
+        let position = tile.queries.start;
         let sinks = address_or_null(self.attention.sinks);
         let cap = self.attention.cap.unwrap_or(0.0);
         queue.launch(
             "softmax",
             WARP * scores.rows,
-            &[&scores, &heads, &height, &tile.lead(), &window, &sinks, &mask, &cap],
+            &[&scores, &heads, &height, &tile.lead(), &window, &pooled, &ratio, &position, &sinks, &mask, &cap],
         )?;
 
-        self.multiply_heads(queue, tile, heads, |origin, head, weights| {
-            let to = head_rows(self.rows.output, origin, &tile.queries, [head, heads]);
-            let values = head_rows(self.rows.inputs[VALUES], origin, &tile.keys, kv_head(head));
-            Gemm::new(to.plain(), weights.plain(), values.plain())
-        })
+        for &(_, values, positions, first) in &sets {
+            let beta = if first == 0 { 0.0 } else { 1.0 };
+            self.multiply_heads(queue, tile, heads, |origin, head, weights| {
+                let to = head_rows(self.rows.output, origin, &tile.queries, [head, heads]);
+                let values = head_rows(self.rows.inputs[values], origin, positions, kv_head(head));
+                Gemm { beta, ..Gemm::new(to.plain(), weights.columns(first, values.rows).plain(), values.plain()) }
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -205,6 +243,10 @@ impl ScoreTile {
     /// How many keys come before the first query.
     fn lead(&self) -> usize {
         self.queries.start - self.keys.start
+    }
+
+    fn columns(&self) -> usize {
+        self.keys.len() + self.entries.len()
     }
 }
 

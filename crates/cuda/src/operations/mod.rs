@@ -4,10 +4,10 @@ mod algebra;
 mod arguments;
 mod attention;
 mod blocks;
-mod delta;
 mod formats;
 mod gptq;
 mod linear;
+mod recurrent;
 mod rows;
 
 use std::ops::Range;
@@ -15,8 +15,8 @@ use std::ops::Range;
 use narrowcast_codec::{Format, Rounding, ScaleRule, Stored};
 use narrowcast_compute::{
     AttentionOperands, Axis, Backend, BackendTypes, BlockPlace, DeltaRuleOperands, DeviceProfile, Gate, GptqProblem,
-    LogitSums, Matrix, Normalization, Precision, Product, Rotation, RouterOperands, RowFormat, RowPlace, View,
-    positions,
+    HyperOperands, LogitSums, Matrix, Normalization, PoolingOperands, Precision, Product, Rotation, RouterOperands,
+    RowFormat, RowPlace, Score, StateSpaceOperands, View, positions,
 };
 
 use self::algebra::{PEAK, ROW_SUMS, SQUARED_ERROR, SQUARES};
@@ -159,32 +159,74 @@ impl Backend for Gpu {
         self.build(attention.queries.rows, width, |queue, to| attention::attend(self, queue, sequences, attention, to))
     }
 
-    fn convolve(&self, input: View<Self>, sequences: &[usize], taps: View<Self>) -> Result<Matrix<Self>> {
+    fn convolve(
+        &self,
+        input: View<Self>,
+        sequences: &[usize],
+        taps: View<Self>,
+        bias: Option<View<Self>>,
+    ) -> Result<Matrix<Self>> {
         self.build(input.rows, input.columns, |queue, to| {
             let positions = queue.send_indices(positions(sequences))?;
             let tap_count = taps.columns / to.columns;
             queue.launch(
                 "convolve",
                 to.values(),
-                &[&to, &device_view(input), &positions, &device_view(taps).address, &tap_count],
+                &[&to, &device_view(input), &positions, &device_view(taps).address, &address_or_null(bias), &tap_count],
             )
         })
     }
 
     fn delta_rule(&self, sequences: &[usize], rule: &DeltaRuleOperands<Self>) -> Result<Matrix<Self>> {
         let width = rule.channels.columns - 2 * rule.key_heads * rule.key_size;
-        self.build(rule.channels.rows, width, |queue, to| delta::delta_rule(self, queue, sequences, rule, to))
+        self.build(rule.channels.rows, width, |queue, to| recurrent::delta_rule(self, queue, sequences, rule, to))
+    }
+
+    fn state_space(&self, sequences: &[usize], space: &StateSpaceOperands<Self>) -> Result<Matrix<Self>> {
+        self.build(space.channels.rows, space.width(), |queue, to| {
+            recurrent::state_space(self, queue, sequences, space, to)
+        })
+    }
+
+    fn pool(&self, sequences: &[usize], pooling: &PoolingOperands<Self>) -> Result<Matrix<Self>> {
+        let [values, logits, bias] = [pooling.values, pooling.logits, pooling.position_bias].map(device_view);
+        self.build(values.rows, pooling.entry_size(), |queue, to| {
+            let positions = queue.send_indices(positions(sequences))?;
+            let lengths =
+                queue.send_indices(sequences.iter().flat_map(|&length| std::iter::repeat_n(length, length)))?;
+            queue.launch("pool", to.values(), &[&to, &values, &logits, &bias, &positions, &lengths])
+        })
+    }
+
+    fn hyper_weights(&self, logits: View<Self>, hyper: &HyperOperands<Self>) -> Result<Matrix<Self>> {
+        let HyperOperands { streams, epsilon, iterations, .. } = *hyper;
+        let [scales, base] = [hyper.scales, hyper.base].map(|row| device_view(row).address);
+        self.build(logits.rows, logits.columns, |queue, to| {
+            queue.launch(
+                "hyper_weights",
+                to.rows,
+                &[&to, &device_view(logits), &scales, &base, &streams, &iterations, &epsilon],
+            )
+        })
+    }
+
+    fn mix_streams(&self, streams: View<Self>, count: usize, weights: View<Self>) -> Result<Matrix<Self>> {
+        self.build(streams.rows, (streams.columns / count) * (weights.columns / count), |queue, to| {
+            queue.launch("mix_streams", to.values(), &[&to, &device_view(streams), &device_view(weights), &count])
+        })
     }
 
     fn gate(&self, kind: Gate, gates: View<Self>, values: View<Self>) -> Result<Matrix<Self>> {
         // These are the numbers of the enum in `tokens.cuh`.
-        let kind: usize = match kind {
-            Gate::Silu => 0,
+        let number: usize = match kind {
+            Gate::Silu | Gate::ClampedSilu(_) => 0,
             Gate::GeluTanh => 1,
             Gate::Sigmoid => 2,
+            Gate::Relu => 3,
         };
+        let limit = if let Gate::ClampedSilu(limit) = kind { limit } else { f32::INFINITY };
         self.build(values.rows, values.columns, |queue, to| {
-            queue.launch("gate", to.values(), &[&to, &device_view(gates), &device_view(values), &kind])
+            queue.launch("gate", to.values(), &[&to, &device_view(gates), &device_view(values), &number, &limit])
         })
     }
 
@@ -200,7 +242,14 @@ impl Backend for Gpu {
     }
 
     fn route(&self, logits: View<Self>, router: &RouterOperands<Self>) -> Result<Matrix<Self>> {
-        let RouterOperands { chosen, sigmoid, bias, groups: [groups, kept], renormalize, scale } = *router;
+        let RouterOperands { chosen, score, listed, bias, groups: [groups, kept], renormalize, scale } = *router;
+        // These are the numbers of the enum in `tokens.cuh`.
+        let kind: usize = match score {
+            Score::Softmax => 0,
+            Score::Sigmoid => 1,
+            Score::SqrtSoftplus => 2,
+        };
+        let listed = listed.map_or(DeviceView::dense(0, 0, 0), device_view);
         self.build(logits.rows, 2 * chosen, |queue, to| {
             // Each token has a sort key for each expert and for each group.
             let sort_keys = queue.temporary(size_of::<u32>() * logits.rows * (logits.columns + groups))?;
@@ -208,7 +257,7 @@ impl Backend for Gpu {
             queue.launch(
                 "route",
                 to.rows,
-                &[&to, &sort_keys, &device_view(logits), &bias, &sigmoid, &groups, &kept, &renormalize, &scale],
+                &[&to, &sort_keys, &device_view(logits), &bias, &listed, &kind, &groups, &kept, &renormalize, &scale],
             )
         })
     }

@@ -13,7 +13,7 @@ impl<B: Backend> LayerRunner<'_, B> {
 
         let convolved = delta.convolved_channels();
         let taps = self.vector(Role::DeltaState, Parameter::Weight)?;
-        let channels = self.backend.convolve(projected.view().columns(0, convolved), sequences, taps.view())?;
+        let channels = self.backend.convolve(projected.view().columns(0, convolved), sequences, taps.view(), None)?;
         let decay = self.vector(Role::DeltaState, Parameter::Decay)?;
         let step_bias = self.vector(Role::DeltaState, Parameter::Bias)?;
         let rule = DeltaRuleOperands {

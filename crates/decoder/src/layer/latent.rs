@@ -5,15 +5,8 @@ use narrowcast_compute::{AttentionOperands, Backend, IndexerOperands, Matrix, Ro
 
 use super::attention::rotation;
 use super::runner::LayerRunner;
+use super::walk::Mixed;
 use crate::Error;
-
-/// Where a layer with an indexer leaves that one's inputs, and where the layers that share it find them.
-pub(super) struct SharedIndexer<'a, B: Backend> {
-    /// A row for each token of a batch.
-    pub inputs: &'a mut Matrix<B>,
-    /// The row of the first token that is being mixed.
-    pub first: usize,
-}
 
 impl<B: Backend> LayerRunner<'_, B> {
     pub(super) fn latent_attention(
@@ -21,8 +14,8 @@ impl<B: Backend> LayerRunner<'_, B> {
         latent: &LatentAttention,
         input: View<B>,
         sequences: &[usize],
-        shared: Option<SharedIndexer<B>>,
-    ) -> Result<Matrix<B>, Error> {
+        taken: Option<View<B>>,
+    ) -> Result<Mixed<B>, Error> {
         let heads = latent.heads;
         let plain = latent.plain_size;
         let compress = |_| self.latent(Norm::QueryLatent, input);
@@ -43,18 +36,8 @@ impl<B: Backend> LayerRunner<'_, B> {
         // The indexer has no effect until a sequence is longer than what it keeps.
         let kept = self.settings.indexed_keys.filter(|kept| sequences.iter().any(|length| length > kept));
         let own = kept.and(latent.indexer).map(|_| self.index_inputs(input, query_input, sequences)).transpose()?;
-        let index = match (&own, shared) {
-            (Some(own), Some(SharedIndexer { inputs, first })) => {
-                self.backend.place(inputs, first, own.view())?;
-                Some(own.view())
-            }
-            (Some(own), None) => Some(own.view()),
-            (None, Some(SharedIndexer { inputs, first })) => Some(inputs.view().rows(first..first + input.rows)),
-            (None, None) => {
-                assert!(kept.is_none(), "a sequence that needs an earlier layer's indexer was refused");
-                None
-            }
-        };
+        let index = own.as_ref().map(Matrix::view).or(taken);
+        assert!(index.is_some() || kept.is_none(), "a sequence that needs an earlier layer's indexer has its inputs");
         let attention = AttentionOperands {
             queries: queries.view(),
             keys: keys.view(),
@@ -65,9 +48,13 @@ impl<B: Backend> LayerRunner<'_, B> {
             cap: None,
             window: None,
             sinks: None,
+            pooled: None,
             indexer: index.zip(kept).map(|(inputs, kept)| self.indexer_operands(inputs, kept)),
         };
-        Ok(self.backend.attend(sequences, &attention)?)
+        Ok(Mixed {
+            values: self.backend.attend(sequences, &attention)?,
+            left: own.filter(|_| latent.sharing.is_some()),
+        })
     }
 
     /// What one of latent attention's two inner norms gives, for the layer's normalized input.

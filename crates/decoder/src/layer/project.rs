@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use narrowcast_arch::{Parameter, Role, Site};
+use narrowcast_codec::STRIP_ROWS;
 use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
 use narrowcast_weights::Weight;
 use rayon::prelude::*;
@@ -38,8 +39,7 @@ impl<B: Backend> LayerRunner<'_, B> {
             self.decoder.tensors.get(Site { expert: group.expert, ..self.site }, role, Parameter::Weight)
         };
         let weights: Vec<_> = groups.iter().map(weight_of).collect();
-        let rounding = self.decoder.runnable.input_rounding(weights[0]).filter(|_| self.decoder.rounds_inputs);
-        let rounded = rounding.map(|rounding| self.backend.round(input, rounding)).transpose()?;
+        let rounded = self.rounded_input(weights[0], input)?;
         let input = rounded.as_ref().map_or(input, Matrix::view);
 
         let bias_of = |group: &TokenGroup| match (self.find(role, Parameter::Bias), group.expert) {
@@ -72,6 +72,30 @@ impl<B: Backend> LayerRunner<'_, B> {
             multiply(rows.start, bands.iter().map(|band| WeightOperand::Stored(band.stored())).collect())?;
         }
         Ok(output)
+    }
+
+    /// Applies only some rows of a matrix that has no bias.
+    pub(super) fn project_rows(&self, weight: &Weight, rows: Range<usize>, input: View<B>) -> Result<Matrix<B>, Error> {
+        let rounded = self.rounded_input(weight, input)?;
+        let input = rounded.as_ref().map_or(input, Matrix::view);
+        // Weights are read in whole strips, which hold whole blocks of scales.
+        let first = rows.start / STRIP_ROWS * STRIP_ROWS;
+        let strips = first..rows.end.next_multiple_of(STRIP_ROWS).min(weight.matrix()[0]);
+        let band = self.decoder.band(weight, strips.clone())?;
+        let product =
+            Product { tokens: 0..input.rows, weight: WeightOperand::Stored(band.stored()), column: 0, bias: None };
+        let mut output = self.backend.allocate(input.rows, strips.len())?;
+        self.backend.linear(input, &[product], &mut output)?;
+        if strips == rows {
+            return Ok(output);
+        }
+        Ok(self.backend.splice(&[output.view().columns(rows.start - first, rows.len())])?)
+    }
+
+    /// The input as an engine rounds it for a matrix, if this run follows that.
+    fn rounded_input(&self, weight: &Weight, input: View<B>) -> Result<Option<Matrix<B>>, Error> {
+        let rounding = self.decoder.runnable.input_rounding(weight).filter(|_| self.decoder.rounds_inputs);
+        Ok(rounding.map(|rounding| self.backend.round(input, rounding)).transpose()?)
     }
 
     /// The staged bands of some weights, if all are staged and are cut at the same rows.

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use narrowcast_arch::{AttentionSettings, ForwardSettings, Norm, Parameter, Role, Site};
+use narrowcast_arch::{AttentionSettings, ForwardSettings, Head, Layer, Norm, Parameter, Role, Site};
 use narrowcast_codec::Kernels;
-use narrowcast_compute::{Backend, Matrix, Normalization, View};
+use narrowcast_compute::{Backend, Gate, Matrix, Normalization, View};
 use narrowcast_weights::Weight;
 
 use crate::{CachePeaks, Decoder, Error};
@@ -24,12 +24,21 @@ impl<B: Backend> Decoder<'_, B> {
         self.at(Site { layer: Some(layer), ..Site::default() })
     }
 
-    /// The final hidden states, which the head reads.
+    /// The final hidden states, which the head reads. A model that gives scores has those in their place.
     pub fn finish(&self, stream: View<B>) -> Result<Matrix<B>, Error> {
-        self.at(Site::default()).norm(Norm::Final, stream)
+        let runner = self.at(Site::default());
+        let collapsed = (self.runnable.architecture.streams > 1).then(|| runner.collapse(0, stream)).transpose()?;
+        let mut states = runner.norm(Norm::Final, collapsed.as_ref().map_or(stream, Matrix::view))?;
+        let Head::Scores(scores) = self.runnable.architecture.head else { return Ok(states) };
+        if scores.has_hidden_layer {
+            let inner = runner.project(Role::ScoreInput, states.view())?;
+            let ones = self.backend.upload(vec![1.0; inner.rows * inner.columns], inner.columns)?;
+            states = self.backend.gate(Gate::Relu, inner.view(), ones.view())?;
+        }
+        runner.project(Role::Score, states.view())
     }
 
-    fn at(&self, site: Site) -> LayerRunner<'_, B> {
+    pub(super) fn at(&self, site: Site) -> LayerRunner<'_, B> {
         LayerRunner { decoder: self, backend: &self.backend, settings: &self.runnable.settings, site, peaks: None }
     }
 }
@@ -50,18 +59,22 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
 
     /// Applies one of its norms.
     pub fn norm(&self, norm: Norm, input: View<B>) -> Result<Matrix<B>, Error> {
-        // transformers fixes these, whatever the config says.
-        const INNER_EPSILON: f32 = 1e-6;
-        let inner = matches!(norm, Norm::QueryLatent | Norm::KvLatent | Norm::IndexerKey);
         let weight = self.vector(Role::Norm, Parameter::Norm(norm))?;
         let bias = if norm == Norm::IndexerKey { self.optional_vector(Role::Norm, Parameter::Bias)? } else { None };
         let normalization = Normalization {
             weight: weight.view(),
             offset: self.settings.norm_offset(norm),
-            epsilon: if inner { INNER_EPSILON } else { self.settings.norm_epsilon },
+            epsilon: self.settings.epsilon_of(norm),
             bias: bias.as_ref().map(Matrix::view),
         };
         Ok(self.backend.normalize(input, &normalization)?)
+    }
+
+    /// Normalizes each run of `size` values, without a weight.
+    pub(super) fn weightless_norm(&self, input: View<B>, size: usize) -> Result<Matrix<B>, Error> {
+        let zeros = self.backend.zeros(1, size)?;
+        let norm = Normalization { weight: zeros.view(), offset: 1.0, epsilon: self.settings.norm_epsilon, bias: None };
+        Ok(self.backend.normalize(input, &norm)?)
     }
 
     /// From each of the `heads` equal runs of columns, `size` columns from `first` on.
@@ -76,8 +89,12 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
         Ok(self.backend.splice(&Vec::from_iter(parts))?)
     }
 
+    pub(super) fn shape(&self) -> &'a Layer {
+        &self.decoder.runnable.architecture.layers[self.index()]
+    }
+
     pub(super) fn index(&self) -> usize {
-        self.site.layer.expect("only the final norm runs outside a layer")
+        self.site.layer.expect("no block runs outside a layer")
     }
 
     pub(super) fn find(&self, role: Role, parameter: Parameter) -> Option<&'a Weight> {
@@ -88,6 +105,12 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
     pub(super) fn vector(&self, role: Role, parameter: Parameter) -> Result<Matrix<B>, Error> {
         let weight = self.decoder.tensors.get(self.site, role, parameter);
         self.flat(weight, 0..weight.matrix()[0])
+    }
+
+    /// Its values, on the host.
+    pub(super) fn values(&self, role: Role, parameter: Parameter) -> Result<Vec<f32>, Error> {
+        let weight = self.decoder.tensors.get(self.site, role, parameter);
+        Ok(self.decoder.band(weight, 0..weight.matrix()[0])?.values(Kernels::best()))
     }
 
     pub(super) fn optional_vector(&self, role: Role, parameter: Parameter) -> Result<Option<Matrix<B>>, Error> {

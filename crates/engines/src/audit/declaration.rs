@@ -6,7 +6,7 @@ use narrowcast_weights::conventions::compressed_tensors::{
     CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, PATTERN_MARK, compressors,
 };
 use narrowcast_weights::conventions::native_fp8::{self, IgnoreKey, NativeFp8Config};
-use narrowcast_weights::conventions::{InputScaling, TensorName};
+use narrowcast_weights::conventions::{InputScaling, TensorName, deepseek_v4};
 use narrowcast_weights::{Convention, Model, QuantizationConfig, Weight};
 
 use super::lookup::{Entries, LayerNames};
@@ -62,7 +62,14 @@ impl Declaration {
         match &model.quantization {
             None => Ok(Self::None),
             Some(QuantizationConfig::NativeFp8(config)) if config.method == native_fp8::METHOD => {
-                Self::native_fp8(config, reading, lost_prefix).map_err(refused)
+                let mut declaration = Self::native_fp8(config, reading, lost_prefix).map_err(refused)?;
+                if let Self::NativeFp8 { experts, .. } = &mut declaration
+                    && takes_v4_experts_as_mxfp4(model, reading)
+                {
+                    *experts = Expected::new(Convention::DeepseekV4, Format::Mxfp4, None);
+                    experts.has_fp8_inputs = true;
+                }
+                Ok(declaration)
             }
             Some(QuantizationConfig::CompressedTensors(config)) => {
                 Self::compressed_tensors(config, reading, lost_prefix).map_err(refused)
@@ -167,6 +174,12 @@ impl Declaration {
             groups,
         })
     }
+}
+
+fn takes_v4_experts_as_mxfp4(model: &Model, reading: &ConfigReading) -> bool {
+    let are_stored_so = || model.weights.iter().any(|weight| weight.format == Some(Format::Mxfp4));
+    model.family.is_some_and(|family| family.has_deepseek_v4_names)
+        && (reading.takes_v4_experts_as_mxfp4)(deepseek_v4::declares_mxfp4_experts(model.config()), are_stored_so())
 }
 
 /// The entries that do not start with `prefix`.

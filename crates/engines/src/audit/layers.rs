@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use narrowcast_arch::{ExpertStorage, Role};
 use narrowcast_checkpoint::Dtype;
 use narrowcast_codec::Format;
-use narrowcast_weights::conventions::InputScaling;
+use narrowcast_weights::conventions::{InputScaling, TensorName, deepseek_v4};
 use narrowcast_weights::{Model, QuantizationConfig, Weight};
 
 use super::declaration::{Declaration, Expected};
@@ -87,7 +87,10 @@ impl StoredLayer<'_> {
                 // A format that is only read has not been tried here, and is taken to follow the config.
                 weight.format.is_none_or(|format| format == Format::Fp8Block || !format.is_written())
             }
-            Role::Router => class_quantizes_it,
+            Role::Router | Role::LatentInput | Role::LatentOutput => class_quantizes_it,
+            Role::PerLayerProjection | Role::PerLayerGate | Role::PerLayerOutput => class_quantizes_it,
+            Role::ScoreInput | Role::Score => class_quantizes_it,
+            _ if weight.spec.optional && role != Role::Head => false,
             Role::DeltaGates | Role::DeltaDecayGate => true,
             Role::Vision if model.family.is_some() => {
                 let tower = model.architecture.as_ref().and_then(|known| known.vision_tower);
@@ -162,16 +165,22 @@ impl StoredLayer<'_> {
         let stem = model.source_name(weight).strip_suffix(code_suffix);
         let stem = stem.filter(|stem| !stem.ends_with("_packed") && !stem.ends_with("_blocks"));
         let has_scales =
-            |suffix: &str| stem.is_some_and(|stem| model.checkpoint.find(&format!("{stem}{suffix}")).is_some());
+            |suffix: &str| stem.is_some_and(|stem| model.checkpoint.find(&TensorName::join(stem, suffix)).is_some());
 
         let is_restacked = model.stacked_experts
             && weight.spec.role.is_routed()
             && model.family.is_some_and(|family| family.expert_storage != ExpertStorage::StackedAndTransposed);
+        let has_deepseek_v4_names = model.family.is_some_and(|family| family.has_deepseek_v4_names);
         let is_found = has_scales(scale_suffix)
+            || (has_deepseek_v4_names && scale_suffix == "_scale_inv" && has_scales(deepseek_v4::SCALE_ENDING))
             || (engine.class(model.family).takes_any_scale_inv && has_scales("_scale_inv"))
             || (is_restacked && engine.loader().config_reading().has_own_stack_names);
         (!is_found).then(|| {
-            format!("is not stored as weight{code_suffix} and weight{scale_suffix}, as this quant_method has it. Rename its tensors")
+            let scales = TensorName::join(".weight", scale_suffix);
+            format!(
+                "is not stored as weight{code_suffix} and {}, as this quant_method has it. Rename its tensors",
+                &scales[1..]
+            )
         })
     }
 
@@ -183,7 +192,7 @@ impl StoredLayer<'_> {
             Format::Mxfp4 | Format::Fp8OtherBlock { block: [1, _] } => true,
             Format::Fp8Block | Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => false,
         };
-        let wants_bytes = has_exponents && expected.scale_suffix != "_scale_inv";
+        let wants_bytes = has_exponents && !["_scale_inv", deepseek_v4::SCALE_ENDING].contains(&expected.scale_suffix);
         let scales_arrive = match scale_dtype {
             _ if keeps_bits && expected.format == Format::Mxfp4 && expected.codes.suffix.is_empty() => true,
             Dtype::U8 => wants_bytes,

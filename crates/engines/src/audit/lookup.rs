@@ -72,6 +72,9 @@ impl LayerNames {
         let module = weight.spec.module();
         let renamings = engine.class(model.family).names_read;
         let mut own: Vec<_> = renamings.iter().map(|renaming| renamed(module, renaming)).collect();
+        if engine.is_server() && model.architecture.as_ref().is_some_and(|known| known.has_bare_names()) {
+            own = own.iter().map(|name| format!("model.{name}")).collect();
+        }
         own.dedup();
 
         // A tower's layers all have one role, so only their names tell which are fused.

@@ -19,7 +19,8 @@ impl<'a> Outline<'a> {
             Some(QuantizationConfig::NativeMxfp4(_)) => Convention::NativeMxfp4,
             Some(QuantizationConfig::CompressedTensors(_)) => Convention::CompressedTensors,
             Some(QuantizationConfig::NativeFp8(_)) if formats.contains(&Some(Format::Mxfp4)) => {
-                Convention::NativeFp8WithMxfp4Experts
+                let has_deepseek_v4_names = model.family.is_some_and(|family| family.has_deepseek_v4_names);
+                if has_deepseek_v4_names { Convention::DeepseekV4 } else { Convention::NativeFp8WithMxfp4Experts }
             }
             Some(QuantizationConfig::NativeFp8(_)) => Convention::NativeFp8,
         };

@@ -72,17 +72,92 @@ pub(crate) const GLM4_ATTENTION: &[&str] = &["attention_bias", "use_qk_norm", "p
 pub(crate) const SHARED_INDEXERS: &[&str] =
     &["indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
 pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
+pub(crate) const GEMMA4_SETTINGS: &[&str] = &[
+    "sliding_window",
+    "layer_types",
+    "final_logit_softcapping",
+    "global_head_dim",
+    "num_global_key_value_heads",
+    "per_layer_config",
+    "attention_k_eq_v",
+    "num_kv_shared_layers",
+    "use_double_wide_mlp",
+    "enable_moe_block",
+    "top_k_experts",
+    "hidden_size_per_layer_input",
+    "vocab_size_per_layer_input",
+];
+pub(crate) const LLAMA4_SETTINGS: &[&str] = &[
+    "intermediate_size_mlp",
+    "interleave_moe_layer_step",
+    "moe_layers",
+    "no_rope_layers",
+    "no_rope_layer_interval",
+    "layer_types",
+    "attention_chunk_size",
+    "use_qk_norm",
+    "attn_temperature_tuning",
+    "attn_scale",
+    "floor_scale",
+];
+pub(crate) const DEEPSEEK_V4_SETTINGS: &[&str] = &[
+    "q_lora_rank",
+    "o_lora_rank",
+    "o_groups",
+    "qk_rope_head_dim",
+    "partial_rotary_factor",
+    "sliding_window",
+    "layer_types",
+    "mlp_layer_types",
+    "compress_ratios",
+    "compress_rates",
+    "compress_rope_theta",
+    "num_hash_layers",
+    "hc_mult",
+    "hc_eps",
+    "hc_sinkhorn_iters",
+    "index_n_heads",
+    "index_head_dim",
+    "index_topk",
+    "routed_scaling_factor",
+    "swiglu_limit",
+    "num_nextn_predict_layers",
+];
+pub(crate) const NEMOTRON_SETTINGS: &[&str] = &[
+    "layer_norm_epsilon",
+    "layers_block_type",
+    "hybrid_override_pattern",
+    "mamba_num_heads",
+    "mamba_head_dim",
+    "n_groups",
+    "ssm_state_size",
+    "conv_kernel",
+    "use_conv_bias",
+    "use_bias",
+    "mlp_bias",
+    "mamba_ssm_cache_dtype",
+    "moe_latent_size",
+    "moe_shared_expert_intermediate_size",
+    "n_group",
+    "topk_group",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "num_nextn_predict_layers",
+    "mtp_layers_block_type",
+    "mtp_hybrid_override_pattern",
+    // The servers have no floor under a time step, and neither has the publisher's own code.
+    "time_step_min",
+];
 pub(crate) const GEMMA3_LAYERS: &[&str] = &["layer_types", "sliding_window_pattern", "rope_local_base_freq"];
 
 /// transformers does not save how DeepSeek's router scores, since it knows one way. The servers know others.
 pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<NeededKey> {
-    let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")].into_iter();
-    let missing = keys.filter(|(key, _)| model.config().get(key).is_none());
-    missing.map(|(key, value)| NeededKey { key, value: value.into(), without_it }).collect()
+    let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")];
+    missing_keys(model, keys.map(|(key, value)| NeededKey { key, value: value.into(), without_it }))
 }
 
 /// Those of some keys that the config lacks.
-fn missing_keys<const COUNT: usize>(model: &Model, keys: [NeededKey; COUNT]) -> Vec<NeededKey> {
+pub(crate) fn missing_keys(model: &Model, keys: impl IntoIterator<Item = NeededKey>) -> Vec<NeededKey> {
     keys.into_iter().filter(|needed| model.config().text_config().get(needed.key).is_none()).collect()
 }
 

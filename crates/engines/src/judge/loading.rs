@@ -13,7 +13,7 @@ use crate::{Engine, settings};
 
 /// What has no row, and so no evidence, is never said to load.
 pub(super) fn evidence_finding(engine: Engine, outline: &Outline) -> Option<Finding> {
-    if !engine.knows(outline.model.family) {
+    if !engine.knows(outline.model) {
         return Some(Finding::new(Unverified, "its loader for this architecture has not been checked"));
     }
     let unchecked = outline.formats_used().into_iter().find(|&format| !engine.loader().knows_format(format))?;

@@ -54,10 +54,20 @@ fn check_heads(server: &dyn Server, Case { outline, class, parallel, .. }: Case)
         divides(ranks, tower.mlp_width, "rows of the vision tower's feed-forward")?;
     }
     for mixer in known.mixers() {
-        if let Mixer::DeltaNet(delta) = mixer {
+        match mixer {
             // The loaders accept fewer key heads than ranks, but the forward pass then has none to work on.
-            divides(ranks, delta.key_heads, "linear-attention key heads")?;
-            divides(ranks, delta.value_heads, "linear-attention value heads")?;
+            Mixer::DeltaNet(delta) => {
+                divides(ranks, delta.key_heads, "linear-attention key heads")?;
+                divides(ranks, delta.value_heads, "linear-attention value heads")?;
+            }
+            Mixer::Mamba(mamba) => {
+                divides(ranks, mamba.heads, "Mamba heads")?;
+                if mamba.groups > 1 {
+                    divides(ranks, mamba.groups, "groups of Mamba heads")?;
+                }
+            }
+            Mixer::Compressed(attention) => divides(ranks, attention.groups, "groups of attention heads")?,
+            Mixer::Attention(_) | Mixer::Latent(_) => {}
         }
     }
     Ok(())
@@ -145,7 +155,7 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
     let slice = width / ways;
     let kernel = server.kernel(case, LayerKind { format: down.format?, is_routed: true });
     let [_, padded_hidden] = kernel.map_or([slice, down.rows], |kernel| kernel.padded(slice, down.rows));
-    if outline.convention == Convention::NativeFp8WithMxfp4Experts && padded_hidden != down.rows {
+    if outline.convention.is_native_mix() && padded_hidden != down.rows {
         let reason = format!(
             "it pads these experts' hidden size of {} to {padded_hidden}, and cannot load them into that",
             down.rows
@@ -157,7 +167,9 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
         // These are dealt out in whole groups, with the last rank short.
         Convention::NativeMxfp4 => 1,
         // SGLang holds these to the config's FP8 block size.
-        Convention::NativeFp8WithMxfp4Experts if down.format == Some(Format::Mxfp4) => FP8_BLOCK,
+        Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 if down.format == Some(Format::Mxfp4) => {
+            FP8_BLOCK
+        }
         _ => group_step,
     };
     if slice.is_multiple_of(step) {

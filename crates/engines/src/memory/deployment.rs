@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::cache::Cache;
+use super::cache::{Cache, TokenBytes};
 use super::gpu::GpuModel;
 use crate::{Cluster, Engine, ExpertCopies, Parallel};
 
@@ -57,9 +57,9 @@ pub struct Pool<'a> {
     pub cache: &'a Cache<'a>,
     /// Where it runs.
     pub deployment: Deployment<'a>,
-    /// The bytes of a token in one layer on one rank.
-    pub token_bytes: usize,
-    /// The bytes of a request's state in one layer of linear attention on one rank.
+    /// For each layer, the bytes of a token on one rank.
+    pub token_bytes: Vec<TokenBytes>,
+    /// The bytes of a request's state in one recurrent layer on one rank.
     pub state_bytes: usize,
     /// Each stage's layers, and its bytes for the cache.
     pub stages: Vec<(Range<usize>, u64)>,

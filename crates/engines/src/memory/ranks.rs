@@ -49,8 +49,7 @@ impl<'a> RankWeights<'a> {
     /// For a model of a known family.
     pub fn new(outline: &'a Outline<'a>, architecture: &'a Architecture) -> Self {
         let is_loaded = |(Weight { spec, .. }, _): &(&Weight, _)| {
-            let is_spare =
-                matches!(spec.role, Role::KvScale | Role::Other) || (spec.role == Role::Head && architecture.tied);
+            let is_spare = matches!(spec.role, Role::KvScale | Role::Other) || spec.optional;
             !is_spare && !spec.site.draft && spec.site.expert.unwrap_or(0) == 0
         };
         let tensors = outline.model.weights.iter().zip(outline.formats.iter().copied()).filter(is_loaded).collect();
@@ -77,7 +76,7 @@ impl<'a> RankWeights<'a> {
                 None => self.bytes(deployment, weight, format, kernel),
             };
             let own = match (role, weight.spec.site.layer) {
-                (Role::Vision | Role::Embedding, _) => 0,
+                (Role::Vision | Role::Embedding | Role::PerLayerEmbedding | Role::PerLayerProjection, _) => 0,
                 (_, Some(layer)) => stages.partition_point(|stage| stage.layers.end <= layer),
                 (_, None) => last,
             };
@@ -91,7 +90,9 @@ impl<'a> RankWeights<'a> {
                 if role.is_routed() {
                     stage.routed += loaded;
                     stage.routed_widened += held.widened as u64;
-                } else if role == Role::Vision || (role == Role::Embedding && !is_head) {
+                } else if matches!(role, Role::Vision | Role::PerLayerEmbedding)
+                    || (role == Role::Embedding && !is_head)
+                {
                     stage.idle += loaded;
                 }
             }
@@ -121,22 +122,31 @@ impl<'a> RankWeights<'a> {
         let ways = deployment.server().ranks_dividing(spec.role, deployment.parallel, has_experts);
         let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter);
         let shape = match (spec.role, self.outline.split_of(spec)) {
-            (Role::Embedding | Role::Head, _) => [rows.next_multiple_of(VOCAB_PADDING).div_ceil(ways), columns],
+            (Role::Embedding | Role::PerLayerEmbedding | Role::Head, _) => {
+                [rows.next_multiple_of(VOCAB_PADDING).div_ceil(ways), columns]
+            }
             (Role::Key | Role::Value, _) => {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
                 [rows.div_ceil(ways.min(kv_heads)), columns]
             }
-            (Role::QueryKeyValue | Role::Norm, _) if segments.is_some() => {
+            (Role::QueryKeyValue | Role::MambaInput | Role::Norm, _) if segments.is_some() => {
                 [segments.iter().flatten().map(|segment| segment.rows.div_ceil(segment.ways(ways))).sum(), columns]
             }
-            (role, _) if role.is_delta_parameter() => [rows.div_ceil(ways), columns],
+            (role, _) if role.is_recurrent_parameter() => [rows.div_ceil(ways), columns],
             (Role::Sinks, _) | (_, Some(Split::Rows)) => [rows.div_ceil(ways), columns],
             (_, Some(Split::Columns)) => [rows, columns.div_ceil(ways)],
             _ => [rows, columns],
         };
         let has_f32_routers = self.outline.model.family.is_some_and(|family| family.has_f32_routers);
         let is_held_as_f32 = (spec.role == Role::Router && has_f32_routers)
-            || matches!(spec.parameter, Parameter::ChoiceBias | Parameter::Decay)
+            || matches!(
+                spec.parameter,
+                Parameter::ChoiceBias
+                    | Parameter::Decay
+                    | Parameter::PositionBias
+                    | Parameter::Hyper(..)
+                    | Parameter::ExpertTable
+            )
             || spec.name.contains(".indexer.k_norm.");
         if is_held_as_f32 {
             return Held { loaded: size_of::<f32>() * shape[0] * shape[1], widened: 0 };
@@ -152,7 +162,7 @@ impl<'a> RankWeights<'a> {
     fn expert_shape(&self, deployment: Deployment, experts: &Experts, kernel: Option<&Kernel>) -> ExpertShape {
         let slots = experts.count + self.outline.expert_copies(deployment.engine, deployment.cluster());
         let slice = experts.mlp.width.div_ceil(deployment.parallel.expert_slices());
-        let hidden = self.architecture.hidden;
+        let hidden = experts.hidden(self.architecture.hidden);
         let [width, hidden] = kernel.map_or([slice, hidden], |kernel| kernel.padded(slice, hidden));
         ExpertShape { count: slots.div_ceil(deployment.parallel.ep), width, hidden }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use narrowcast_arch::{Config, Family};
 use serde_json::Value;
 
-use super::cache::{Cache, KvDtype};
+use super::cache::{Cache, KvDtype, TokenBytes};
 use super::deployment::{CacheCapacity, Deployment, MemoryOverrides, MemorySplit, Pool};
 use crate::Engine;
 use crate::rules::{RotaryScaling, Server};
@@ -51,11 +51,15 @@ impl<'a> Deployment<'a> {
     /// The pool of some stages, each with its layers and its bytes for the cache.
     pub fn pool(self, cache: &'a Cache<'a>, dtype: KvDtype, stages: Vec<(Range<usize>, u64)>) -> Pool<'a> {
         let ranks = self.parallel.attention_ranks();
+        let mut token_bytes = vec![TokenBytes::default(); cache.layers.len()];
+        for (kind, layers) in cache.kinds() {
+            let bytes = cache.token_bytes(kind, cache.served_dtype(dtype), ranks, self.gpu.generation());
+            layers.into_iter().for_each(|layer| token_bytes[layer] = bytes);
+        }
         Pool {
             cache,
             deployment: self,
-            // A model without softmax attention caches no token, and a size of 0 would be divided by.
-            token_bytes: cache.token_bytes(dtype, ranks, self.gpu.generation()).total().max(1),
+            token_bytes,
             state_bytes: cache.state_bytes(ranks, self.server().state_value_bytes()),
             stages,
         }

@@ -8,9 +8,10 @@ use narrowcast_weights::{Convention, Model};
 use super::drafts;
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
-    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GLM4_ATTENTION, GRANITE_MULTIPLIERS,
-    HEAD_SIZE, QWEN3_5, QWEN3_NEXT, SHARED_INDEXERS, missing_indexer_key, missing_minimax_keys,
-    missing_renormalization_key, missing_router_keys, query_growth, wants_transposed_stacks,
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA4_SETTINGS,
+    GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS, NEMOTRON_SETTINGS, QWEN3_5, QWEN3_NEXT,
+    SHARED_INDEXERS, missing_indexer_key, missing_keys, missing_minimax_keys, missing_renormalization_key,
+    missing_router_keys, query_growth, wants_transposed_stacks,
 };
 use crate::outline::{Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
@@ -89,6 +90,21 @@ const QWEN3_5_MIXTURE: ModelClass = ModelClass {
     stack_problem: qwen3_5_stack_problem,
     ..LARGE_MIXTURE
 };
+
+const GEMMA4: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA4_SETTINGS],
+    convention_finding: |outline| skips_packed_experts(outline, "Gemma 4"),
+    ..GEMMA
+};
+const LLAMA4: ModelClass = ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], ..USUAL };
+const DEEPSEEK_V4_MODULES: Renaming = &[
+    ("layers.", "model.layers."),
+    (".attn.", ".self_attn."),
+    (".ffn.", ".mlp."),
+    (".w1", ".gate_proj"),
+    (".w3", ".up_proj"),
+    (".w2", ".down_proj"),
+];
 
 pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "LlamaForCausalLM", ..LLAMA },
@@ -192,6 +208,22 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
     ModelClass { name: "DeepseekV32ForCausalLM", ..DEEPSEEK },
     ModelClass {
+        name: "KimiK25ForConditionalGeneration",
+        names_written: &[&[("language_model.model.", "model.")]],
+        names_read: &[&[("language_model.model.", "model.")]],
+        quantizes_tower: false,
+        ..DEEPSEEK
+    },
+    ModelClass {
+        name: "DeepseekV4ForCausalLM",
+        reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
+        reads_kv_scales: &[],
+        names_written: &[DEEPSEEK_V4_MODULES],
+        names_read: &[DEEPSEEK_V4_MODULES],
+        draft_name: DraftName::Renamed(&[("mtp.0.", "model.decoder.")]),
+        ..LARGE_MIXTURE
+    },
+    ModelClass {
         name: "GlmMoeDsaForCausalLM",
         reads_settings: &[EPSILON, DEEPSEEK_SETTINGS, SHARED_INDEXERS],
         needed_keys: |model| deepseek_keys(model).into_iter().chain(missing_indexer_key(model)).collect(),
@@ -229,7 +261,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         applies_rotary_scaling: false,
         reads_kv_scales: &[Attention],
         refuses_kv_scales: &[Projection],
-        needed_keys: |model| Vec::from_iter(activation_key(model)),
+        needed_keys: activation_key,
         ..GEMMA
     },
     ModelClass { name: "Gemma3ForCausalLM", ..GEMMA3 },
@@ -238,6 +270,18 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_written: TOWER_OUTPUT,
         names_read: TOWER_OUTPUT,
         ..GEMMA3
+    },
+    ModelClass { name: "Gemma4ForCausalLM", ..GEMMA4 },
+    ModelClass { name: "Gemma4ForConditionalGeneration", ..GEMMA4 },
+    ModelClass { name: "Llama4ForCausalLM", ..LLAMA4 },
+    ModelClass { name: "Llama4ForConditionalGeneration", ..LLAMA4 },
+    ModelClass {
+        name: "NemotronHForCausalLM",
+        reads_settings: &[HEAD_SIZE, NEMOTRON_SETTINGS],
+        convention_finding: |outline| skips_packed_experts(outline, "Nemotron"),
+        names_written: &[&[("backbone.", "model.")]],
+        names_read: &[&[("backbone.", "model.")]],
+        ..USUAL
     },
     // Only its router follows a map of experts, so tokens would reach the wrong ones.
     ModelClass {
@@ -352,28 +396,27 @@ fn deepseek_keys(model: &Model) -> Vec<NeededKey> {
             ("index_topk", DEFAULT_INDEXED_KEYS, Misreads),
         ]);
     }
-    let missing = defaults.into_iter().filter(|(key, ..)| model.config().get(key).is_none());
-    keys.extend(missing.map(|(key, value, without_it)| NeededKey { key, value: value.into(), without_it }));
+    keys.extend(missing_keys(
+        model,
+        defaults.into_iter().map(|(key, value, without_it)| NeededKey { key, value: value.into(), without_it }),
+    ));
     keys
 }
 
 /// Every class for Qwen3-VL renames these entries of an ignore list, and not the modules that they are for.
 pub(super) fn lost_prefix(model: &Model) -> Option<&'static str> {
-    let class = model.config().get("architectures")?.get(0)?.as_str()?;
-    class.starts_with("Qwen3VL").then_some("model.language_model.")
+    model.config().class()?.starts_with("Qwen3VL").then_some("model.language_model.")
 }
 
 /// It takes the period of the queries' growth from outside the rotary settings, and has a default of its own.
 fn query_growth_key(model: &Model) -> Vec<NeededKey> {
     const DEFAULT_PERIOD: usize = 16_384;
     let key = "original_max_position_embeddings";
-    let is_missing = model.config().text_config().get(key).is_none();
-    let growth = query_growth(model).filter(|growth| is_missing && growth.period != DEFAULT_PERIOD);
-    Vec::from_iter(growth.map(|growth| NeededKey { key, value: growth.period.into(), without_it: Misreads }))
+    let growth = query_growth(model).filter(|growth| growth.period != DEFAULT_PERIOD);
+    missing_keys(model, growth.map(|growth| NeededKey { key, value: growth.period.into(), without_it: Misreads }))
 }
 
-fn activation_key(model: &Model) -> Option<NeededKey> {
-    let config = model.config();
-    let value = config.text("hidden_activation").unwrap_or("gelu_pytorch_tanh").into();
-    config.get("hidden_act").is_none().then_some(NeededKey { key: "hidden_act", value, without_it: Refused })
+fn activation_key(model: &Model) -> Vec<NeededKey> {
+    let value = model.config().text("hidden_activation").unwrap_or("gelu_pytorch_tanh").into();
+    missing_keys(model, [NeededKey { key: "hidden_act", value, without_it: Refused }])
 }

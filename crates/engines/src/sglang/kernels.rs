@@ -31,7 +31,9 @@ pub(super) fn kernel(case: Case, LayerKind { format, is_routed }: LayerKind) -> 
         (Format::Mxfp4, false) => dense_mxfp4(generation),
         (Format::Mxfp4, true) => match case.outline.convention {
             Convention::NativeMxfp4 => native_mxfp4(generation),
-            Convention::NativeFp8WithMxfp4Experts => expert_mxfp4_beside_native_fp8(generation),
+            Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 => {
+                expert_mxfp4_beside_native_fp8(generation)
+            }
             Convention::CompressedTensors if case.class.keeps_experts_packed => packed_experts(generation),
             Convention::CompressedTensors => expert_mxfp4(generation),
             Convention::Unquantized | Convention::NativeFp8 => Err(NoKernel::UNKNOWN),

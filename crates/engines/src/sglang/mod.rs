@@ -30,6 +30,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     tensor_scale_suffix: "_scale",
     mxfp4_experts_flag: Mxfp4ExpertsFlag::RoutedExpertsQuantMethod,
     mxfp4_experts_scale_suffix: "_scale_inv",
+    takes_v4_experts_as_mxfp4: |_, stored| stored,
     has_general_native_mxfp4: false,
     compressed_matching: Matching::Suffix,
     reads_block_size_from_linear_group: true,

@@ -6,7 +6,7 @@ use narrowcast_arch::{Config, Mixer, Role};
 use super::{kernels, shared_expert, wide_ep};
 use crate::kernels::entry::{KernelEntry, LayerKind, NoKernel};
 use crate::launch::{HEAD_NODE, Launch, size_flag};
-use crate::memory::cache::{Cache, Retention};
+use crate::memory::cache::{Cache, Retention, TokenBytes};
 use crate::memory::deployment::{CacheCapacity, Deployment, GIB, MIB, MemoryOverrides, MemorySplit, Pool};
 use crate::rules::{Case, ExpertDivision, ModelClass, RotaryScaling, Server};
 use crate::{Generation, Parallel};
@@ -18,6 +18,8 @@ const LENGTH_KEYS: [&str; 5] =
 const OVERHEAD: u64 = 1536 * MIB;
 /// The sliding pool has this many tokens for each of the full pool's, whatever the window.
 const SLIDING_RATIO: f64 = 0.8;
+/// The same beside compressed attention.
+const COMPRESSED_SLIDING_RATIO: f64 = 0.1;
 /// The states get 0.9 times as much as the tokens.
 const STATE_SHARE: f64 = 0.9 / 1.9;
 /// For each request, with the radix cache and overlap scheduling, which are the defaults.
@@ -145,14 +147,18 @@ impl Server for SglangServer {
     fn cache_capacity(&self, pool: &Pool, class: &ModelClass, context: usize) -> CacheCapacity {
         let has_sliding_pool = pool.cache.layers.contains(&Retention::Everything)
             && (class.has_sliding_pool_on_hopper || pool.deployment.gpu.generation() != Generation::Hopper);
+        let is_compressed = pool.cache.layers.iter().any(|retention| matches!(retention, Retention::Pooled { .. }));
         let share_of_tokens = |retention: &Retention| match retention {
             Retention::State | Retention::Nothing => 0.0,
+            Retention::Window(_) if is_compressed => COMPRESSED_SLIDING_RATIO,
             Retention::Window(_) if has_sliding_pool => SLIDING_RATIO,
             Retention::Window(_) | Retention::Everything => 1.0,
+            Retention::Pooled { ratio, .. } => COMPRESSED_SLIDING_RATIO + (*ratio as f64).recip(),
         };
         let mut tokens = f64::MAX;
         let mut requests = f64::MAX;
         for (layers, budget) in &pool.stages {
+            let sizes = &pool.token_bytes[layers.clone()];
             let layers = &pool.cache.layers[layers.clone()];
             let mut budget = *budget as f64;
             let states = layers.iter().filter(|&&retention| retention == Retention::State).count();
@@ -162,7 +168,8 @@ impl Server for SglangServer {
                 budget -= slots * slot_bytes;
                 requests = requests.min((slots / STATE_SLOTS).floor());
             }
-            let token_bytes = layers.iter().map(share_of_tokens).sum::<f64>() * pool.token_bytes as f64;
+            let of_layer = |(retention, size): (_, &TokenBytes)| share_of_tokens(retention) * size.total() as f64;
+            let token_bytes = layers.iter().zip(sizes).map(of_layer).sum::<f64>();
             tokens = tokens.min((budget / token_bytes).floor());
         }
         for retention in &pool.cache.layers {
@@ -178,7 +185,8 @@ impl Server for SglangServer {
 fn uses_aiter(deployment: Deployment, cache: &Cache) -> bool {
     let is_supported = |mixer: &Mixer| match mixer {
         Mixer::Latent(latent) => AITER_LATENT_HEADS.contains(&(latent.heads / deployment.parallel.tp)),
-        Mixer::Attention(_) | Mixer::DeltaNet(_) => true,
+        Mixer::Compressed(_) => false,
+        Mixer::Attention(_) | Mixer::DeltaNet(_) | Mixer::Mamba(_) => true,
     };
     deployment.gpu.amd && cache.architecture.mixers().all(is_supported)
 }

@@ -56,6 +56,13 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_read: GEMMA3_MULTIMODAL_NAMES,
         ..USUAL
     },
+    ModelClass { name: "Gemma4ForCausalLM", ..USUAL },
+    ModelClass { name: "Gemma4ForConditionalGeneration", ..USUAL },
+    ModelClass { name: "Llama4ForCausalLM", ..USUAL },
+    ModelClass { name: "Llama4ForConditionalGeneration", ..USUAL },
+    ModelClass { name: "KimiK25ForConditionalGeneration", ..USUAL },
+    ModelClass { name: "DeepseekV4ForCausalLM", ..USUAL },
+    ModelClass { name: "NemotronHForCausalLM", ..USUAL },
     ModelClass { name: "GptOssForCausalLM", ..USUAL },
 ];
 

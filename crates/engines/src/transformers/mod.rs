@@ -28,6 +28,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     tensor_scale_suffix: "_scale_inv",
     mxfp4_experts_flag: Mxfp4ExpertsFlag::ExpertDtype,
     mxfp4_experts_scale_suffix: "_scale_inv",
+    takes_v4_experts_as_mxfp4: |declared, _| declared.unwrap_or(false),
     has_general_native_mxfp4: false,
     compressed_matching: Matching::Whole,
     reads_block_size_from_linear_group: false,
@@ -58,7 +59,7 @@ impl Loader for Transformers {
         match case.outline.convention {
             Convention::NativeFp8WithMxfp4Experts => Some(only_sglang_reads()),
             Convention::CompressedTensors => compressed_experts_finding(case.outline),
-            Convention::NativeFp8 => partial_block_finding(case.outline),
+            Convention::NativeFp8 | Convention::DeepseekV4 => partial_block_finding(case.outline),
             Convention::Unquantized | Convention::NativeMxfp4 => None,
         }
     }

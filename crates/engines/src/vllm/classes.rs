@@ -8,9 +8,10 @@ use serde_json::json;
 
 use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
-    ATTENTION_BIAS, DEEPSEEK_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA3_MULTIMODAL_NAMES, GLM4_ATTENTION,
-    GRANITE_MULTIPLIERS, HEAD_SIZE, MISTRAL3_NAMES, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
-    SHARED_INDEXERS, missing_indexer_key, missing_minimax_keys, missing_renormalization_key, missing_router_keys,
+    ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS,
+    GEMMA3_MULTIMODAL_NAMES, GEMMA4_SETTINGS, GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS,
+    MISTRAL3_NAMES, NEMOTRON_SETTINGS, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT, SHARED_INDEXERS,
+    missing_indexer_key, missing_keys, missing_minimax_keys, missing_renormalization_key, missing_router_keys,
     query_growth, wants_transposed_stacks,
 };
 use crate::outline::Outline;
@@ -76,6 +77,21 @@ const QWEN3_5_MIXTURE: ModelClass =
 
 const MISTRAL: ModelClass =
     ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]], needed_keys: query_growth_key, ..USUAL };
+
+const GEMMA4: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA4_SETTINGS],
+    also_quantizes: &[Role::PerLayerProjection, Role::PerLayerGate, Role::PerLayerOutput],
+    needs_bf16: true,
+    ..USUAL
+};
+const GEMMA4_MODULES: Renaming =
+    &[QWEN_TEXT, ("model.vision_tower.", "vision_tower."), ("model.embed_vision.", "embed_vision.")];
+
+const LLAMA4: ModelClass =
+    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], holds_expert_copies: true, ..USUAL };
+
+const DEEPSEEK_V4_MODULES: Renaming =
+    &[("layers.", "model.layers."), (".shared_experts.w2", ".shared_experts.down_proj")];
 
 pub(super) const CLASSES: &[ModelClass] = &[
     // It runs this class and the next through transformers' own code.
@@ -176,6 +192,18 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..USUAL
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
+    ModelClass { name: "KimiK25ForConditionalGeneration", rank_names: None, ..DEEPSEEK },
+    ModelClass {
+        name: "DeepseekV4ForCausalLM",
+        head: HeadRule::AlwaysUntied,
+        reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
+        reads_kv_scales: &[],
+        stack_problem: DEEPSEEK.stack_problem,
+        names_written: &[DEEPSEEK_V4_MODULES],
+        names_read: &[&[], DEEPSEEK_V4_MODULES],
+        holds_expert_copies: true,
+        ..USUAL
+    },
     ModelClass { name: "DeepseekV32ForCausalLM", ..SPARSE_DEEPSEEK },
     ModelClass {
         name: "GlmMoeDsaForCausalLM",
@@ -224,6 +252,26 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass { name: "Gemma3ForCausalLM", ..GEMMA3 },
     ModelClass { name: "Gemma3ForConditionalGeneration", names_read: GEMMA3_MULTIMODAL_NAMES, ..GEMMA3 },
+    ModelClass { name: "Gemma4ForCausalLM", ..GEMMA4 },
+    ModelClass {
+        name: "Gemma4ForConditionalGeneration",
+        names_written: &[GEMMA4_MODULES],
+        names_read: &[&[], GEMMA4_MODULES],
+        ..GEMMA4
+    },
+    ModelClass { name: "Llama4ForCausalLM", ..LLAMA4 },
+    ModelClass { name: "Llama4ForConditionalGeneration", ..LLAMA4 },
+    ModelClass {
+        name: "NemotronHForCausalLM",
+        head: HeadRule::AlwaysUntied,
+        reads_settings: &[HEAD_SIZE, NEMOTRON_SETTINGS],
+        stack_problem: |_, _| Some((Refused, "its Nemotron loader takes experts only one by one")),
+        names_written: &[&[("backbone.", "model.")]],
+        names_read: &[&[], &[("backbone.", "model.")]],
+        also_quantizes: &[Role::LatentInput, Role::LatentOutput],
+        holds_expert_copies: true,
+        ..USUAL
+    },
     ModelClass {
         name: "GptOssForCausalLM",
         rank_names: Some(RankNames {
@@ -240,11 +288,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
 
 /// It reads this as Mistral's own `params.json` has it, and not from the rotary settings.
 fn query_growth_key(model: &Model) -> Vec<NeededKey> {
-    let key = "llama_4_scaling";
-    let growth = query_growth(model).filter(|_| model.config().text_config().get(key).is_none());
-    let value =
-        growth.map(|growth| json!({"beta": growth.strength, "original_max_position_embeddings": growth.period}));
-    Vec::from_iter(value.map(|value| NeededKey { key, value, without_it: Misreads }))
+    let value = query_growth(model)
+        .map(|growth| json!({"beta": growth.strength, "original_max_position_embeddings": growth.period}));
+    missing_keys(model, value.map(|value| NeededKey { key: "llama_4_scaling", value, without_it: Misreads }))
 }
 
 fn renames_native_scales(outline: &Outline) -> Option<Finding> {

@@ -18,7 +18,7 @@ use crate::verdict::Finding;
 
 pub(crate) struct Vllm;
 
-/// Classes of no known family that build the layers of their head without names.
+/// Classes that build the layers of their head without names.
 pub(crate) const NAMELESS_HEADS: [&str; 2] = ["Qwen2ForRewardModel", "Qwen2ForProcessRewardModel"];
 
 const CONFIG_READING: ConfigReading = ConfigReading {
@@ -30,6 +30,7 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     tensor_scale_suffix: "_scale",
     mxfp4_experts_flag: Mxfp4ExpertsFlag::StoreDtype,
     mxfp4_experts_scale_suffix: "_scale",
+    takes_v4_experts_as_mxfp4: |declared, _| declared.unwrap_or(true),
     has_general_native_mxfp4: true,
     compressed_matching: Matching::Whole,
     reads_block_size_from_linear_group: false,

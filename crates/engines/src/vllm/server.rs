@@ -133,8 +133,9 @@ impl Server for VllmServer {
     fn cache_capacity(&self, pool: &Pool, _: &ModelClass, context: usize) -> CacheCapacity {
         let kinds = pool.cache.kinds();
         let group_size = layers_in_a_group(&kinds);
-        // A page must also hold one whole state.
-        let block_tokens = BLOCK_TOKENS * pool.state_bytes.div_ceil(BLOCK_TOKENS * pool.token_bytes).max(1);
+        // All pages have one size, which must also hold a whole state. A model may cache no token at all.
+        let least_page = BLOCK_TOKENS * pool.token_bytes.iter().map(|bytes| bytes.total()).fold(1, usize::max);
+        let page_bytes = pool.state_bytes.next_multiple_of(least_page).max(least_page);
         let tokens_in_flight = (pool.deployment.pp + 1) * batch_tokens(pool.deployment.gpu);
 
         let mut request_blocks = 0;
@@ -142,9 +143,17 @@ impl Server for VllmServer {
         let mut stage_layers = vec![1; pool.stages.len()];
         for (retention, layers) in &kinds {
             let groups = layers.len().div_ceil(group_size);
-            let blocks = match retention {
-                Retention::Everything => context.div_ceil(block_tokens),
-                Retention::Window(window) => (window - 1 + tokens_in_flight).min(context).div_ceil(block_tokens) + 1,
+            let bytes = pool.token_bytes[layers[0]];
+            let pages = |tokens: usize, token_bytes: usize| (tokens * token_bytes).div_ceil(page_bytes);
+            let of_window =
+                |window: usize, token_bytes| pages((window + tokens_in_flight - 1).min(context), token_bytes) + 1;
+            let blocks = match *retention {
+                Retention::Everything => pages(context, bytes.total()),
+                Retention::Window(window) => of_window(window, bytes.total()),
+                Retention::Pooled { window, ratio } => {
+                    let unpooled = of_window(ratio, pool.cache.unpooled_bytes(*retention));
+                    of_window(window, bytes.attention) + unpooled + pages(context / ratio, bytes.total())
+                }
                 Retention::State => STATE_BLOCKS,
                 Retention::Nothing => 0,
             };
@@ -156,7 +165,7 @@ impl Server for VllmServer {
             }
         }
         let stages = pool.stages.iter().zip(stage_layers);
-        let fitting = stages.map(|((_, budget), layers)| budget / (layers * block_tokens * pool.token_bytes) as u64);
+        let fitting = stages.map(|((_, budget), layers)| budget / (layers * page_bytes) as u64);
         let blocks = fitting.min().unwrap_or(0);
         let request_blocks = request_blocks.max(1) as u64;
         let requests = blocks as f64 / request_blocks as f64;

@@ -43,6 +43,8 @@ pub(crate) fn unused<B: Backend>(decoder: &Decoder<B>) -> Vec<UnusedTensors> {
             Role::Vision => "text does not pass a vision tower",
             Role::Head => "the config ties the head to the embedding",
             Role::KvScale => "the KV cache is not rounded here",
+            _ if spec.optional => "the layer takes an earlier one's keys and values",
+            _ if spec.name.contains(".attn.compressor.") => "no sequence is as long as the runs that are pooled",
             _ if spec.name.contains(".indexer.") => "no sequence is longer than the indexer's top-k",
             _ => "no part of the forward pass",
         };

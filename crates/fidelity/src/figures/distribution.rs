@@ -52,15 +52,19 @@ impl Figures<'_> {
         let Place { sequence, position } = self.session.places[token];
         let context_start = token - position.min(CONTEXT_TOKENS - 1);
         let sums = &self.sums[token];
+        let first_choice = |side: usize| match self.session.readout {
+            None => text_of(&[sums.best[side] as u32], reader),
+            Some(_) => format!("<{}>", sums.best[side]),
+        };
         TokenReport {
             sequence: sequence as u64,
             position: position as u64,
             kl: divergence(sums),
             context: text_of(&self.session.ids[context_start..=token], reader),
             next: self.session.next_id(token).map(|id| text_of(&[id], reader)),
-            source_top: text_of(&[sums.best[SOURCE] as u32], reader),
+            source_top: first_choice(SOURCE),
             source_probability: sums.mass[SOURCE].recip(),
-            candidate_top: text_of(&[sums.best[CANDIDATE] as u32], reader),
+            candidate_top: first_choice(CANDIDATE),
             candidate_probability: sums.mass[CANDIDATE].recip(),
         }
     }

@@ -65,6 +65,11 @@ impl Saved {
     /// Refuses a reference that has no head and can borrow none.
     pub fn check_head(&self, candidate: Option<&RunnableModel>, kernels: Kernels) -> Result<(), Error> {
         let Self::Reference(reference) = self else { return Ok(()) };
+        if candidate.is_some_and(|candidate| candidate.model.has_other_head()) {
+            let problem =
+                "is of a model that predicts tokens, and the candidate is not. Compare a model with its own source";
+            return Err(reference.file.fault(problem).into());
+        }
         if reference.head.is_some() {
             return Ok(());
         }

@@ -116,9 +116,11 @@ impl<'a> TensorComparison<'a> {
             }
         }
         // If only one model ties its head to its embedding, the two heads have different names.
-        let source_head = self.measure.source.head();
-        let candidate_head = self.measure.candidate.head();
-        if turn == Turn::Last && source_head.spec.role != candidate_head.spec.role {
+        if let Some((source_head, candidate_head)) =
+            self.measure.source.model.head().zip(self.measure.candidate.model.head())
+            && turn == Turn::Last
+            && source_head.spec.role != candidate_head.spec.role
+        {
             matched.push([source_head, candidate_head]);
         }
 

@@ -9,30 +9,40 @@ const BF16_BYTES: usize = 2;
 
 /// Those for a request of `context` tokens.
 pub(super) fn cache_sizes(cache: &Cache, context: usize, generation: Generation) -> Vec<CacheSize> {
-    let token_bytes = [KvDtype::Bf16, KvDtype::Fp8].map(|dtype| cache.token_bytes(dtype, 1, generation).attention);
-    let size = |kind: &str, retention: Retention, layers: usize, token_bytes: [usize; 2], state_bytes: usize| {
-        let bytes_per_token = token_bytes.map(|bytes| (bytes * layers) as u64);
-        let states = (state_bytes * layers) as u64;
-        let of_request = |bytes: u64| bytes.saturating_mul(retention.tokens(context) as u64).saturating_add(states);
+    let size = |kind: &str, retention: Retention, layers: usize, entry_bytes: [usize; 2], entries: usize| {
+        let of_all_layers = entry_bytes.map(|bytes| (bytes * layers) as u64);
         CacheSize {
             kind: kind.to_owned(),
             layers: layers as u64,
             window: if let Retention::Window(window) = retention { Some(window as u64) } else { None },
-            bytes_per_token,
-            bytes_per_request: bytes_per_token.map(of_request),
+            bytes_per_token: of_all_layers.map(|bytes| bytes / retention.tokens_per_entry() as u64),
+            bytes_per_request: of_all_layers.map(|bytes| bytes.saturating_mul(entries as u64)),
         }
     };
     let mut sizes = Vec::new();
+    let mut indexers = Vec::new();
     for (retention, layers) in cache.kinds() {
-        let (kind, token_bytes, state_bytes) = match retention {
-            Retention::State => ("linear", [0; 2], cache.state_bytes(1, BF16_BYTES)),
-            Retention::Window(_) => ("sliding", token_bytes, 0),
-            Retention::Everything => (if cache.is_latent() { "latent" } else { "full" }, token_bytes, 0),
+        let kind = match retention {
+            Retention::State => "linear",
+            Retention::Window(_) => "sliding",
+            Retention::Pooled { .. } => "compressed",
+            Retention::Everything if cache.is_latent() => "latent",
+            Retention::Everything => "full",
             Retention::Nothing => continue,
         };
-        sizes.push(size(kind, retention, layers.len(), token_bytes, state_bytes));
+        let entry_bytes =
+            [KvDtype::Bf16, KvDtype::Fp8].map(|dtype| cache.token_bytes(retention, dtype, 1, generation).attention);
+        let mut own = size(kind, retention, layers.len(), entry_bytes, retention.tokens(context));
+        if retention == Retention::State {
+            own.bytes_per_request = [(cache.state_bytes(1, BF16_BYTES) * layers.len()) as u64; 2];
+        }
+        sizes.push(own);
+        let keys = context / retention.tokens_per_entry();
+        indexers.extend(
+            cache.indexer_keys(retention).map(|(layers, bytes)| size("indexer", retention, layers, bytes, keys)),
+        );
     }
-    sizes.extend(cache.indexer_keys().map(|(layers, bytes)| size("indexer", Retention::Everything, layers, bytes, 0)));
+    sizes.append(&mut indexers);
     sizes
 }
 

@@ -54,7 +54,7 @@ impl Subject<'_> {
                  {longest_context}"
             ),
         };
-        let request_bytes = stages.iter().map(|stage| self.request_bytes(&pool, stage, 0) as u64);
+        let request_bytes = stages.iter().map(|stage| self.request_bytes(&pool, stage, None) as u64);
         let reads = MemoryReads::new(self, &pool, &stages).filter(|_| fits);
         let served = |reads: &MemoryReads| {
             requests_per_second(self, deployment, group_capacity.whole_requests, |batch| reads.slowest_seconds(batch))

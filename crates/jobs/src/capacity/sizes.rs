@@ -72,7 +72,9 @@ fn group_of(model: &Model, weight: &Weight) -> GroupKey {
     match spec.role {
         Role::Head if model.architecture.as_ref().is_some_and(|known| known.tied) => uncounted("tied-head"),
         Role::Vision | Role::KvScale => uncounted(spec.role.group()),
-        _ if spec.parameter == Parameter::ChoiceBias => uncounted("buffers"),
+        Role::LayerScalar => uncounted("buffers"),
+        _ if matches!(spec.parameter, Parameter::ChoiceBias | Parameter::ExpertTable) => uncounted("buffers"),
+        _ if spec.optional => uncounted("unused"),
         Role::Other if model.architecture.is_some() => uncounted(spec.role.group()),
         role => GroupKey { counted: true, name: role.group() },
     }

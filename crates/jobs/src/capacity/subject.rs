@@ -54,14 +54,16 @@ impl Subject<'_> {
         ep as f64 * (1.0 - chance_of_missing_a_rank)
     }
 
-    /// One request's cache on a rank, less `unread_bytes` in each layer of attention.
-    pub fn request_bytes(&self, pool: &Pool, stage: &PipelineStage, unread_bytes: usize) -> f64 {
-        let of_layer = |retention: &Retention| match retention {
-            Retention::State => pool.state_bytes as f64,
-            Retention::Everything | Retention::Window(_) | Retention::Nothing => {
-                retention.tokens(self.context.tokens) as f64 * pool.token_bytes as f64 - unread_bytes as f64
-            }
+    /// One request's cache on a rank. With `indexed_keys`, only what sparse attention reads of that.
+    pub fn request_bytes(&self, pool: &Pool, stage: &PipelineStage, indexed_keys: Option<usize>) -> f64 {
+        let of_layer = |layer: usize| {
+            let retention = self.cache.layers[layer];
+            let bytes = pool.token_bytes[layer];
+            let kept = retention.tokens(self.context.tokens);
+            let read = indexed_keys.filter(|_| bytes.indexer > 0).map_or(kept, |keys| keys.min(kept));
+            let state = if retention == Retention::State { pool.state_bytes } else { 0 };
+            read as f64 * bytes.attention as f64 + kept as f64 * bytes.indexer as f64 + state as f64
         };
-        self.cache.layers[stage.layers.clone()].iter().map(of_layer).sum()
+        stage.layers.clone().map(of_layer).sum()
     }
 }

@@ -15,18 +15,12 @@ pub(super) struct MemoryReads<'a> {
     pool: &'a Pool<'a>,
     stages: &'a [PipelineStage],
     bandwidth: f64,
-    /// The bytes of a request's cache in each layer that sparse attention passes over.
-    unread_bytes: usize,
 }
 
 impl<'a> MemoryReads<'a> {
     /// `None` if the GPU's bandwidth is not known.
     pub fn new(subject: &'a Subject, pool: &'a Pool, stages: &'a [PipelineStage]) -> Option<Self> {
-        let gpu = pool.deployment.gpu;
-        let unread_tokens = subject.indexed_keys.map_or(0, |keys| subject.context.tokens.saturating_sub(keys));
-        let unread_bytes =
-            unread_tokens * subject.cache.token_bytes(subject.options.kv_dtype, 1, gpu.generation()).attention;
-        Some(Self { subject, pool, stages, bandwidth: gpu.bandwidth? as f64, unread_bytes })
+        Some(Self { subject, pool, stages, bandwidth: pool.deployment.gpu.bandwidth? as f64 })
     }
 
     /// For one server, in which each data-parallel group holds `group_requests`.
@@ -50,7 +44,7 @@ impl<'a> MemoryReads<'a> {
 
     /// A step reads the weights that all groups' tokens need, once, and the cache of each request in its own group.
     fn seconds(&self, stage: &PipelineStage, group_batch: f64, total_batch: f64) -> f64 {
-        let cache_bytes = group_batch * self.subject.request_bytes(self.pool, stage, self.unread_bytes);
+        let cache_bytes = group_batch * self.subject.request_bytes(self.pool, stage, self.subject.indexed_keys);
         (weight_bytes_read(self.subject, stage, total_batch) + cache_bytes) / self.bandwidth
     }
 }

@@ -211,9 +211,12 @@ fn check_comparable(
         return refuse("is a saved reference, which stands for the source. Name it first".into());
     }
     let vocab_of =
-        |side: usize| models[side].map(|model| model.architecture.vocab).or(inputs[side].saved().map(Saved::vocab));
+        |side: usize| models[side].map(|model| model.architecture.outputs()).or(inputs[side].saved().map(Saved::vocab));
     let [source_vocab, vocab] = [SOURCE, CANDIDATE].map(|side| vocab_of(side).unwrap_or(0));
     if inputs[CANDIDATE].server().is_some() {
+        if models[SOURCE].is_some_and(|source| source.model.has_other_head()) {
+            return refuse("is a server, which can be compared only with a model that predicts tokens".into());
+        }
         return Ok(source_vocab);
     }
     let source = options.source.display();
@@ -226,6 +229,7 @@ fn check_comparable(
         [Some(first), Some(second)] if !first.has_body_of(second) => {
             refuse(format!("has another family or other shapes than {source}. Compare a model with its own source"))
         }
-        _ => Ok(vocab),
+        [Some(model), _] | [_, Some(model)] => Ok(model.architecture.vocab),
+        [None, None] => Ok(vocab),
     }
 }

@@ -10,6 +10,7 @@ use narrowcast_engines::{Engine, Outline, experts_module, has_nameless_head, key
 use narrowcast_weights::conventions::compressed_tensors::{
     CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, KvCache, PATTERN_MARK,
 };
+use narrowcast_weights::conventions::deepseek_v4;
 use narrowcast_weights::conventions::native_fp8::{Mxfp4ExpertsFlag, NativeFp8Config};
 use narrowcast_weights::conventions::native_mxfp4::NativeMxfp4Config;
 use narrowcast_weights::{Convention, Model, QuantizationConfig};
@@ -25,11 +26,14 @@ pub(crate) fn output_config(outline: &Outline, notes: &mut Notes) -> Map<String,
     add_needed_keys(outline.model, &mut config, notes);
     let declared = match outline.convention {
         Convention::Unquantized => return config,
-        Convention::NativeFp8 => native_fp8(outline, None),
+        Convention::NativeFp8 | Convention::DeepseekV4 => native_fp8(outline, None),
         Convention::NativeFp8WithMxfp4Experts => native_fp8(outline, Some(Mxfp4ExpertsFlag::RoutedExpertsQuantMethod)),
         Convention::NativeMxfp4 => native_mxfp4(outline),
         Convention::CompressedTensors => compressed_tensors(outline),
     };
+    if outline.model.family.is_some_and(|family| family.has_deepseek_v4_names) {
+        deepseek_v4::declare_experts(&mut config, outline.experts_use(Format::Mxfp4));
+    }
     declared.write_to(&mut config);
     config
 }
@@ -89,7 +93,7 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
 
 /// Whether every engine's names for this model's modules are known.
 fn is_checked(outline: &Outline) -> bool {
-    Engine::ALL.iter().all(|engine| engine.knows(outline.model.family))
+    Engine::ALL.iter().all(|engine| engine.knows(outline.model))
 }
 
 /// Every unquantized linear layer by its full name: vLLM's native path matches nothing less.

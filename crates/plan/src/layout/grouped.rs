@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use narrowcast_arch::{Experts, Parameter, Role};
+use narrowcast_arch::{Experts, MlpLayout, Parameter, Role};
 use narrowcast_checkpoint::{Grouped, GroupedLayer, Stack};
 use narrowcast_codec::{Component, Format, ScaleRule};
 use narrowcast_engines::Parallel;
@@ -46,8 +46,9 @@ pub(super) fn lay_out(
         version: Grouped::VERSION,
         layout: layout.to_string(),
         experts: experts.count,
-        hidden: architecture.hidden,
+        hidden: experts.hidden(architecture.hidden),
         width: experts.mlp.width,
+        ungated: matches!(experts.mlp.layout, MlpLayout::Ungated { .. }),
         common: Vec::new(),
         ranks: (0..ranks).map(|rank| format!("ranks/rank-{rank:05}-of-{ranks:05}.safetensors")).collect(),
         layers: Vec::new(),

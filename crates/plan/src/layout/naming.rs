@@ -90,7 +90,7 @@ impl Naming<'_> {
             let TensorName { suffix, dtype } = self.tensor_name(index, format, component);
             let suffix = if has_bare_scales && component == Component::GroupScales { "_scale" } else { suffix };
             let shape = [outer, &self.shape_of(format, component, dtype, matrix)].concat();
-            (component, OutputTensor { name: format!("{name}{suffix}"), dtype, shape })
+            (component, OutputTensor { name: TensorName::join(name, suffix), dtype, shape })
         });
         let (_, codes) = tensors.next().expect("every format has codes");
         Ok(Item::new(weights, codes, tensors.collect()))

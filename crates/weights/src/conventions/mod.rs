@@ -4,6 +4,7 @@
 //! Nothing else parses that section.
 
 pub mod compressed_tensors;
+pub mod deepseek_v4;
 pub mod native_fp8;
 pub mod native_mxfp4;
 mod terms;
@@ -33,6 +34,8 @@ pub enum Convention {
     NativeFp8,
     /// The same, with a flag for MXFP4 experts: SGLang's only route to them in several families.
     NativeFp8WithMxfp4Experts,
+    /// The same, as DeepSeek-V4 is published: with MXFP4 experts, and every scale an exponent named `.scale`.
+    DeepseekV4,
     /// `quant_method: mxfp4`.
     NativeMxfp4,
     /// `quant_method: compressed-tensors`.
@@ -46,9 +49,15 @@ impl Convention {
             Self::Unquantized => "unquantized",
             Self::NativeFp8 => "fp8",
             Self::NativeFp8WithMxfp4Experts => "sglang-mxfp4-experts",
+            Self::DeepseekV4 => "deepseek-v4",
             Self::NativeMxfp4 => "mxfp4",
             Self::CompressedTensors => "compressed-tensors",
         }
+    }
+
+    /// Whether it is `quant_method: fp8` with MXFP4 experts.
+    pub fn is_native_mix(self) -> bool {
+        matches!(self, Self::NativeFp8WithMxfp4Experts | Self::DeepseekV4)
     }
 
     /// Whether its config declares an FP8 KV cache if there are scales for one. Both servers then switch to it unasked.
@@ -66,6 +75,7 @@ impl Convention {
         match self {
             Self::Unquantized => None,
             Self::NativeFp8 | Self::NativeFp8WithMxfp4Experts => native_fp8::tensor_name(format, component),
+            Self::DeepseekV4 => deepseek_v4::tensor_name(format, component),
             Self::NativeMxfp4 => native_mxfp4::tensor_name(format, component),
             Self::CompressedTensors => compressed_tensors::tensor_name(format, component),
         }
@@ -105,7 +115,7 @@ impl QuantizationConfig {
 
     /// Takes every account of quantization out of a config.
     pub fn remove_from(config: &mut Map<String, Value>) {
-        for key in [SECTION, OLD_SECTION] {
+        for key in [SECTION, OLD_SECTION, deepseek_v4::EXPERTS_KEY] {
             config.shift_remove(key);
             if let Some(text_config) = config.get_mut("text_config").and_then(Value::as_object_mut) {
                 text_config.shift_remove(key);

@@ -7,10 +7,18 @@ use serde_json::Value;
 /// How one tensor of a quantized weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorName {
-    /// What follows the weight's name.
+    /// What follows the weight's name. One that starts with a dot follows the module's.
     pub suffix: &'static str,
     /// The tensor's type.
     pub dtype: Dtype,
+}
+
+impl TensorName {
+    /// That of a weight's tensor with this suffix.
+    pub fn join(weight: &str, suffix: &str) -> String {
+        let stem = if suffix.starts_with('.') { weight.trim_end_matches(".weight") } else { weight };
+        format!("{stem}{suffix}")
+    }
 }
 
 /// How the input of a quantized layer is scaled, where it is quantized too.

@@ -118,7 +118,10 @@ class Audit(TorchDispatchMode):
 
 
 def is_spare(config: Any, name: str) -> bool:
-    """Draft layers and the copy of a tied head may go unread. `config` is transformers' config of the text model."""
+    """Draft layers, the copy of a tied head and unused keys may go unread. `config` is that of the text model."""
+    layer = re.search(r"(?:model|language_model)\.layers\.(\d+)\.self_attn\.[kv]_", name)
+    if layer and int(layer[1]) >= config.num_hidden_layers - getattr(config, "num_kv_shared_layers", 0):
+        return True
     drafts = range(getattr(config, "num_nextn_predict_layers", 0))
     roots = ("mtp.", *(f"model.layers.{config.num_hidden_layers + index}." for index in drafts))
     tied = getattr(config, "tie_word_embeddings", False)

@@ -35,6 +35,8 @@ def pose_as(gpu: Gpu, with_kernel_packages: bool = True) -> None:
     operations: Any = torch.ops
     operations._C = MagicMock(**COMPILED_QUERIES)
     torch.library.register_fake = MagicMock()
+    for name in ("Stream", "Event"):
+        setattr(torch.cuda, name, MagicMock)
     install_platform(gpu)
     if with_kernel_packages:
         claim_kernel_packages(gpu)

@@ -46,6 +46,26 @@ def build(command: str) -> dict[str, Any]:
     return {"dense": sorted(dense), "experts": sorted(experts), "bytes": size}
 
 
+def cache(command: str) -> list[dict[str, Any]]:
+    """What each layer of the first rank asks the cache's planner for."""
+    config = configure(command)
+    with on_rank(config, 0) as loader, torch.device("meta"):
+        loader.create_model(config, config.model_config)
+        layers = config.compilation_config.static_forward_context.values()
+        owners = [layer for layer in layers if not getattr(layer, "kv_sharing_target_layer_name", None)]
+        requests = [layer.get_kv_cache_config(config) for layer in owners if hasattr(layer, "get_kv_cache_config")]
+    return [
+        {
+            "manager": request.manager_cls.__name__,
+            "bytes": request.spec.real_page_size_bytes,
+            "tokens": request.spec.block_size,
+            "dtype": str(getattr(request.spec, "dtype", None)),
+        }
+        for request in requests
+        if request
+    ]
+
+
 def settings(command: str) -> str:
     config = configure(command)
     with on_rank(config, 0) as loader:
@@ -138,6 +158,7 @@ def prepare(gpu: Gpu) -> Jobs:
     return {
         "parse": parse,
         "build": build,
+        "cache": cache,
         "settings": settings,
         "load": load,
         "load_draft": load_draft,

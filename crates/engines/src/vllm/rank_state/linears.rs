@@ -67,7 +67,7 @@ impl StateBuilder<'_> {
     fn slicing(self, Weight { spec, .. }: &Weight, [rows, columns]: [usize; 2]) -> Slicing {
         let ranks = self.split.ranks;
         match (spec.role, self.outline.split_of(spec)) {
-            (Role::Embedding | Role::Head, _) => {
+            (Role::Embedding | Role::PerLayerEmbedding | Role::Head, _) => {
                 let each = rows.next_multiple_of(VOCAB_PADDING) / ranks;
                 Slicing { axis: Axis::Rows, ways: ranks, each, min_rows: each }
             }
@@ -79,7 +79,7 @@ impl StateBuilder<'_> {
                 let segments = self.outline.row_segments(spec.site, spec.role, spec.parameter);
                 evenly(Axis::Rows, rows, segments.map_or(1, |segments| segments[0].ways(ranks)))
             }
-            (role, _) if role.is_delta_parameter() => evenly(Axis::Rows, rows, ranks),
+            (role, _) if role.is_recurrent_parameter() => evenly(Axis::Rows, rows, ranks),
             (Role::Sinks, _) | (_, Some(Split::Rows)) => evenly(Axis::Rows, rows, ranks),
             // A bias, or a scale for each row, is whole on every rank.
             (_, Some(Split::Columns)) if columns > 1 => evenly(Axis::Columns, columns, ranks),

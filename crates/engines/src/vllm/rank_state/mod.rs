@@ -115,7 +115,8 @@ impl StateBuilder<'_> {
     /// KV-cache scales are, but they change their shape.
     fn is_loaded(self, Weight { spec, .. }: &Weight) -> bool {
         let is_spare_head = spec.role == Role::Head && self.shares_embedding_with_head();
-        !spec.site.draft && spec.role != Role::KvScale && !is_spare_head
+        let is_unused = spec.optional && spec.role != Role::Head;
+        !spec.site.draft && spec.role != Role::KvScale && !is_spare_head && !is_unused
     }
 
     /// The weights that vLLM holds as one, in its order.

@@ -46,13 +46,13 @@ impl<'a> Prepared<'a> {
     ) -> Result<Self, Error> {
         let runnable = RunnableModel::new(plan.model, "Use --method rtn, without --kv-scales")?;
         let data = Data::read(options, plan.model.checkpoint.store, runnable.architecture.vocab)?;
-        runnable
-            .check_calibration_length(data.sequences.iter().chain(&data.held_out).map(Vec::len).max().unwrap_or(0))?;
+        let longest = data.sequences.iter().chain(&data.held_out).map(Vec::len).max().unwrap_or(0);
         let planned = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?);
         let treatments = planned.map(|((weight, &action), is_kept)| treatment(weight, action, is_kept)).collect();
         let precision = if plan.recipe.full_precision == Some(true) { Precision::F32 } else { Precision::Mixed };
         let size = CalibrationSize {
             architecture: runnable.architecture,
+            state_widths: runnable.state_widths(longest),
             tensors: plan.model.weights.iter().map(|weight| &weight.spec).collect(),
             experts_per_token: runnable.settings.routing.map_or(0, |routing| routing.chosen),
             lengths: [&data.sequences, &data.held_out].map(|sequences| sequences.iter().map(Vec::len).collect()),
