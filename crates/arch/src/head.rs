@@ -11,6 +11,20 @@ const USUAL_LABELS: usize = 2;
 /// The names of a body that is saved by itself.
 const BARE_MODULES: OuterModules = OuterModules { embedding: "embed_tokens", final_norm: "norm", head: "lm_head" };
 
+/// How the names of those classes end.
+pub mod class_endings {
+    /// A classifier of whole texts, or a reward model with one label.
+    pub const SEQUENCE_LABELS: &str = "ForSequenceClassification";
+    /// A classifier of tokens.
+    pub const TOKEN_LABELS: &str = "ForTokenClassification";
+    /// Qwen's reward model.
+    pub const REWARD: &str = "ForRewardModel";
+    /// Its model that judges each step.
+    pub const PROCESS_REWARD: &str = "ForProcessRewardModel";
+    /// The body by itself.
+    pub const EMBEDDINGS: &str = "Model";
+}
+
 /// What a model gives for each token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Head {
@@ -42,11 +56,11 @@ impl Head {
         };
         let scores = |labels, bias, has_hidden_layer| Self::Scores(ScoreHead { labels, bias, has_hidden_layer });
         Ok(Some(match ending.strip_prefix("Text").unwrap_or(ending) {
-            "ForSequenceClassification" => scores(label_count(config)?, false, false),
-            "ForTokenClassification" => scores(label_count(config)?, true, false),
-            "ForRewardModel" => scores(1, true, true),
-            "ForProcessRewardModel" => scores(2, true, true),
-            "Model" => Self::Embedding,
+            class_endings::SEQUENCE_LABELS => scores(label_count(config)?, false, false),
+            class_endings::TOKEN_LABELS => scores(label_count(config)?, true, false),
+            class_endings::REWARD => scores(1, true, true),
+            class_endings::PROCESS_REWARD => scores(2, true, true),
+            class_endings::EMBEDDINGS => Self::Embedding,
             _ => return Ok(None),
         }))
     }

@@ -48,7 +48,7 @@ pub use forward::rules::{DEFAULT_INDEXED_KEYS, Sparsity};
 pub use forward::settings::{Activation, AttentionSettings, ForwardSettings, HyperSettings};
 pub use fusion::FusionGroup;
 pub use guess::{guess_role, tower};
-pub use head::{Head, ScoreHead};
+pub use head::{Head, ScoreHead, class_endings};
 pub use layer::compressed::{CompressedAttention, Compressor};
 pub use layer::feed_forward::{ExpertLatent, Experts, Mlp, MlpLayout, Projection};
 pub use layer::mixer::{Attention, Indexer, LatentAttention, Mixer, NormSpan, Sharing};

@@ -49,7 +49,7 @@ pub use names::experts_module;
 pub use outline::{Linear, Outline, Stacks};
 pub use queries::{
     has_nameless_head, keys_to_add, kv_scale_name, needs_head_on_disk, obeys_placement, reason_to_leave_unquantized,
-    refuses_head_on_disk,
+    refuses_head_on_disk, renames_tower,
 };
 pub use verdict::{Evidence, GpuVerdict, Judgement, KernelReport, Status, Verdict};
 pub use vllm::rank_state::{ConstantTensor, Origin, RankState, SlicedTensor, VLLM_VERSION};

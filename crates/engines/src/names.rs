@@ -1,7 +1,7 @@
 //! The other names under which loaders look a module up in a config. A missing name makes a loader take a BF16 layer
 //! for a quantized one, without an error. A spare name does no harm.
 
-use narrowcast_arch::{Mixer, Role, Site, renamed};
+use narrowcast_arch::{Architecture, Role, Site, renamed};
 
 use crate::Engine;
 use crate::outline::Outline;
@@ -22,15 +22,17 @@ impl Outline<'_> {
         {
             also(&[("model.", "")]);
         }
-        if let Some(known) = &self.model.architecture {
-            if known.has_bare_names() {
-                also(&[("layers.", "model.layers.")]);
+        if self.model.architecture.as_ref().is_some_and(Architecture::has_bare_names) {
+            also(&[("layers.", "model.layers.")]);
+        }
+        // Engines look up all three parts of the fused layer, even those that are not stored.
+        match (role, self.attention(site.layer)) {
+            (Role::Key, Some(attention)) if attention.keys_are_values => also(&[(".k_proj", ".v_proj")]),
+            (Role::Query, Some(attention)) if attention.takes_keys() => {
+                also(&[(".q_proj", ".k_proj")]);
+                also(&[(".q_proj", ".v_proj")]);
             }
-            // Engines load such a key into the value's part too, and look both parts up.
-            let mixer = site.layer.and_then(|layer| known.layers.get(layer)?.mixer());
-            if role == Role::Key && matches!(mixer, Some(Mixer::Attention(attention)) if attention.keys_are_values) {
-                also(&[(".k_proj", ".v_proj")]);
-            }
+            _ => {}
         }
         for class in Engine::ALL.map(|engine| engine.class(self.model.family)) {
             // Loaders ask about a layer's first expert alone.
@@ -57,7 +59,7 @@ impl Outline<'_> {
 
     /// The engines' names for the layer that a module is fused into. Only one part of that layer gives them.
     pub fn fused_names_of(&self, module: &str, role: Role) -> Vec<String> {
-        let group = self.model.fusion_group(role).filter(|group| group.marker == role);
+        let group = self.model.fusion_group(role).filter(|group| group.marker == role || module.ends_with(".k_proj"));
         group.into_iter().flat_map(|group| group.fused_names(module)).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! The little that engine rules need to know about a checkpoint, planned or stored.
 
-use narrowcast_arch::{ExpertStorage, Parameter, Role, RowSegment, Site, Split, TensorSpec};
+use narrowcast_arch::{Attention, ExpertStorage, Mixer, Parameter, Role, RowSegment, Site, Split, TensorSpec};
 use narrowcast_codec::Format;
 use narrowcast_weights::{Convention, KvScaleName, Model};
 
@@ -141,6 +141,11 @@ impl<'a> Outline<'a> {
         self.linears.iter().any(|linear| linear.format == Some(format))
     }
 
+    /// Whether any layer of this role is quantized.
+    pub(crate) fn quantizes(&self, role: Role) -> bool {
+        self.linears.iter().any(|linear| linear.role == role && linear.format.is_some())
+    }
+
     /// The formats that its layers have, from the end of the table.
     pub fn formats_used(&self) -> Vec<Format> {
         Format::written().rev().filter(|&format| self.uses(format)).collect()
@@ -185,6 +190,14 @@ impl<'a> Outline<'a> {
         match spec.role {
             Role::Vision => self.model.architecture.as_ref()?.vision_tower?.split(&spec.name),
             role => role.split(),
+        }
+    }
+
+    /// A layer's mixer, if that is plain attention.
+    pub(crate) fn attention(&self, layer: Option<usize>) -> Option<&Attention> {
+        match self.model.architecture.as_ref()?.layers.get(layer?)?.mixer()? {
+            Mixer::Attention(attention) => Some(attention),
+            _ => None,
         }
     }
 

@@ -7,17 +7,26 @@ use serde_json::Value;
 
 use crate::Engine;
 use crate::outline::{Outline, Stacks};
-use crate::rules::HeadRule;
+use crate::rules::{HeadRule, ModelClass};
 use crate::settings::needed_keys;
 
 /// Whether some engine ignores the tie in this family, and so needs a head on disk.
 pub fn needs_head_on_disk(family: Option<&Family>) -> bool {
-    Engine::ALL.iter().any(|engine| engine.class(family).head == HeadRule::AlwaysUntied)
+    any_class(family, |class| class.head == HeadRule::AlwaysUntied)
 }
 
 /// Whether some engine stops at a head on disk in this family, even at a copy of the embedding.
 pub fn refuses_head_on_disk(family: Option<&Family>) -> bool {
-    Engine::ALL.iter().any(|engine| matches!(engine.class(family).head, HeadRule::RefusesHead(_)))
+    any_class(family, |class| matches!(class.head, HeadRule::RefusesHead(_)))
+}
+
+/// Whether some engine has names for the modules of this family's towers that no list could cover one by one.
+pub fn renames_tower(family: Option<&Family>) -> bool {
+    any_class(family, |class| class.renames_tower)
+}
+
+fn any_class(family: Option<&Family>, is_such: fn(&ModelClass) -> bool) -> bool {
+    Engine::ALL.iter().any(|engine| is_such(engine.class(family)))
 }
 
 /// The name under which to write KV-cache scales for an engine. Without one, the name suits both servers.
@@ -57,6 +66,12 @@ pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: 
         Some("left unquantized: engines take only gpt-oss's experts quantized")
     } else if role == Role::IndexerKey && format != Format::Fp8Block {
         Some("left unquantized: engines take the indexer's key projection only in FP8 blocks")
+    } else if matches!(role, Role::Query | Role::Key | Role::Value)
+        && any_class(family, |class| class.reorders_rotary_rows)
+    {
+        Some(
+            "left unquantized: engines reorder this family's queries and keys at load, and not always with their scales",
+        )
     } else if role == Role::GroupedOutput && format != Format::Fp8Block {
         Some("left unquantized: engines multiply by wo_a group by group, which they can only in FP8 blocks")
     } else if Engine::ALL.iter().any(is_undecodable) {

@@ -176,7 +176,7 @@ pub(crate) struct RotaryScaling {
 pub(crate) struct ModelClass {
     /// As `architectures` names it.
     pub name: &'static str,
-    /// The classes with its body and another head that have been checked, and that follow its rules.
+    /// The endings of the classes with its body and another head that have been checked. They follow its rules.
     pub other_heads: &'static [&'static str],
     pub head: HeadRule,
     /// The names under which it finds KV-cache scales. The first is the one to write.
@@ -229,6 +229,10 @@ pub(crate) struct ModelClass {
     pub also_quantizes: &'static [Role],
     /// Whether it builds the linear layers of a vision tower as the config says.
     pub quantizes_tower: bool,
+    /// Whether it renames the modules of a tower so freely that only the tower's own name can be relied on.
+    pub renames_tower: bool,
+    /// Whether it reorders the rows of queries and keys as it loads them, which not every format survives.
+    pub reorders_rotary_rows: bool,
     /// Whether it takes `_scale_inv` for the name of any scale.
     pub takes_any_scale_inv: bool,
     /// Whether sliding layers have a pool of their own on a Hopper GPU.
@@ -267,6 +271,8 @@ impl ModelClass {
         prefers_tensorrt_experts: false,
         also_quantizes: &[],
         quantizes_tower: true,
+        renames_tower: false,
+        reorders_rotary_rows: false,
         takes_any_scale_inv: false,
         has_sliding_pool_on_hopper: true,
     };
@@ -315,7 +321,7 @@ pub(crate) struct RankNames {
     pub attention: &'static str,
 }
 
-/// A key that a class needs in `config.json`. Where that has a `text_config`, all but `architectures` belong there.
+/// A key that a class needs in `config.json`. Where that has a `text_config`, all belong there but a plain `architectures`.
 pub(crate) struct NeededKey {
     pub key: &'static str,
     pub value: Value,

@@ -18,8 +18,9 @@ impl Outline<'_> {
             let findings = self.findings(engine, cluster);
             let Some(misreading) = findings.iter().find(|finding| finding.status == Status::Misreads) else { continue };
             let works = |stop: &&StopKey| stop.convention.is_none_or(|only| only == self.convention);
-            let stop =
-                engine.loader().stop_keys().iter().find(works).expect("each engine has a key for any convention");
+            let is_free = |stop: &&StopKey| self.model.config().get(stop.key).is_none_or(is_stop);
+            let mut keys = engine.loader().stop_keys().iter().filter(works);
+            let stop = keys.clone().find(is_free).or(keys.next()).expect("each engine has a key for any convention");
             let sentence =
                 format!("{STOP_MARK}{}. Once that is mended, delete {} from config.json", misreading.reason, stop.key);
             let value = (stop.value)(sentence);

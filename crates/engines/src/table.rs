@@ -32,7 +32,10 @@ impl Engine {
     #[doc(hidden)]
     pub fn knows(self, model: &Model) -> bool {
         let is_checked = |row: &ModelClass| match model.config().class() {
-            Some(class) if model.has_other_head() => class == row.name || row.other_heads.contains(&class),
+            Some(class) if model.has_other_head() => {
+                class == row.name
+                    || row.other_heads.iter().any(|ending| row.name.replace("ForCausalLM", ending) == class)
+            }
             _ => true,
         };
         self.row(model.family).is_some_and(is_checked)

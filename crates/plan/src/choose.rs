@@ -35,7 +35,9 @@ pub(crate) fn stacks_of(outline: &Outline, recipe: &Recipe) -> Option<Stacks> {
     let are_stacked = match recipe.layout {
         Some(layout) => layout == Layout::Stacked,
         None => {
-            matches!(storage, ExpertStorage::StackedUnlessAnyIsQuantized { .. }) && outline.has_unquantized_experts()
+            matches!(storage, ExpertStorage::StackedUnlessAnyIsQuantized { .. })
+                && outline.experts > 0
+                && outline.has_unquantized_experts()
         }
     };
     Stacks::for_engine(recipe.required_engine(), outline).filter(|_| are_stacked)
@@ -76,7 +78,8 @@ pub(crate) fn choose_convention(outline: &mut Outline, recipe: &Recipe, cluster:
 fn candidates(outline: &Outline) -> Vec<Convention> {
     let formats = outline.formats_used();
     let family = outline.model.family;
-    let is_checked = Engine::Sglang.knows(outline.model);
+    // Only compressed-tensors can list a head that has no name.
+    let is_checked = Engine::Sglang.knows(outline.model) && !outline.model.has_other_head();
     let has_deepseek_v4_names = family.is_some_and(|family| family.has_deepseek_v4_names);
     let has_native_mxfp4 = family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
     let fits_native_mix = |linear: &Linear| {
@@ -86,6 +89,7 @@ fn candidates(outline: &Outline) -> Vec<Convention> {
     match formats[..] {
         [] => vec![Convention::Unquantized],
         [Format::Mxfp4] if has_native_mxfp4 => vec![Convention::NativeMxfp4],
+        [Format::Fp8Block] if has_deepseek_v4_names => vec![Convention::DeepseekV4 { has_mxfp4_experts: false }],
         [Format::Fp8Block] if is_checked => vec![Convention::NativeFp8, Convention::CompressedTensors],
         // SGLang derives many classes from one that drops native scales.
         [Format::Fp8Block] => vec![Convention::CompressedTensors, Convention::NativeFp8],
@@ -94,7 +98,7 @@ fn candidates(outline: &Outline) -> Vec<Convention> {
             && outline.linears.iter().all(fits_native_mix)
             && !outline.has_float_block_scales =>
         {
-            vec![Convention::DeepseekV4, Convention::CompressedTensors]
+            vec![Convention::DeepseekV4 { has_mxfp4_experts: true }, Convention::CompressedTensors]
         }
         _ if is_checked && !has_deepseek_v4_names && outline.linears.iter().all(fits_native_mix) => {
             vec![Convention::CompressedTensors, Convention::NativeFp8WithMxfp4Experts]

@@ -53,6 +53,23 @@ class TestOnEachGpu:
                     with pytest.raises(EngineError, match="attention backend"):
                         probe("vllm", gpu).ask("build", command=f"vllm serve {folder}")
 
+    def test_the_cache_of_every_family(self, probe, report_of, source, gpu):
+        for family in tiny.FAMILIES if gpu == "h100" else ():
+            report = report_of("capacity", source(family), "--scheme", "bf16", "--context", 256, "--tp", 1)
+            layers = probe("vllm", gpu).ask("cache", command=f"{report['setup']['command']} --block-size 256")
+            # Compressors' unfinished runs are in F32, and are not counted.
+            paged = [layer for layer in layers if layer["dtype"] not in ("None", "torch.float32")]
+            states = sum(layer["bytes"] for layer in layers if layer["manager"] == "MambaManager")
+            linear = sum(kind["bytes_per_request"][0] for kind in report["caches"] if kind["kind"] == "linear")
+            assert states == linear, family
+            expected = 0
+            for kind in report["caches"]:
+                is_fp8 = kind["kind"] == "indexer" or family == "deepseek_v4"
+                is_windowed = kind["kind"] == "compressed"
+                expected += kind["bytes_per_request"][1] + 128 * 584 * kind["layers"] if is_windowed else 0
+                expected += 0 if is_windowed else 256 * kind["bytes_per_token"][is_fp8]
+            assert sum(layer["bytes"] * 256 // layer["tokens"] for layer in paged) == expected, family
+
     def test_slices_of_experts(self, probe, report_of, output, gpu):
         for scheme in SCHEMES:
             folder, _ = output("qwen3_moe", "--scheme", scheme)

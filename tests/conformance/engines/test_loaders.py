@@ -2,20 +2,22 @@
 
 import json
 
+import heads
 import pytest
 import tiny
-import torch
 from client import PROGRAMS, USABLE, EngineError, verdict_of
-from safetensors.torch import save_file
 
 SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
 STACKED_OR_NOT = ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe", "glm4_moe", "glm_moe_dsa", "minimax_m2"]
+STACKED_OR_NOT += ["gemma4", "kimi_k25"]
 MIXTURES += STACKED_OR_NOT
+# vLLM's loaders change some of their values, so they have no rank files.
+TRANSFORMED = ["llama4", "deepseek_v4", "nemotron_h"]
 QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
-RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3", "glm4_moe", "minimax_m2"]
-CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES]
-CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3")]
+RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3", "glm4_moe", "minimax_m2", "gemma4_text", "gemma4", "kimi_k25"]
+CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES + TRANSFORMED]
+CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3", "gemma4", *TRANSFORMED)]
 
 
 @pytest.mark.parametrize(("family", "ranks"), CASES)
@@ -47,12 +49,26 @@ def test_kept_layers_and_mixed_formats_are_found_under_the_engines_names(tmp_pat
         assert probe(engine).ask("load", command=verdict["command"]) == [], recipe
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family.startswith(("qwen3_5", "glm"))])
+@pytest.mark.parametrize("family", TRANSFORMED)
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_kept_layers_load_or_raise(probe, output, engine, family):
+    for scheme in ("fp8-block", "fp8-channel", "mxfp4-fp8"):
+        for kept in ("--keep *layers.0", "--keep *layers.1", "--keep-role attention", "--keep-role experts"):
+            folder, report = output(family, "--scheme", scheme, *kept.split())
+            verdict = verdict_of(report, engine)
+            if verdict["status"] in USABLE:
+                assert probe(engine).ask("load", command=verdict["command"]) == [], (scheme, kept)
+            elif "wo_a" not in str(verdict["reasons"]):  # That one it raises at only with DeepGEMM.
+                with pytest.raises(EngineError):
+                    probe(engine).ask("load", command=f"{PROGRAMS[engine]} {folder}")
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family.startswith(("qwen3_5", "glm", "deepseek_v4", "nemotron"))])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engine, family):
     recipes = [("--scheme", scheme) for scheme in SCHEMES]
     for scheme in ("fp8-block", "fp8-channel"):
-        recipes += [("--scheme", scheme, "--keep-role", "mtp"), ("--scheme", scheme, "--keep", "model.*layers.0")]
+        recipes += [("--scheme", scheme, "--keep-role", "mtp"), ("--scheme", scheme, "--keep", "layers.0" if family == "deepseek_v4" else "[bm][ao]*layers.0")]
     wrong = {}
     for recipe in recipes:
         verdict = verdict_of(output(family, *recipe)[1], engine)
@@ -67,7 +83,7 @@ def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engin
     assert not wrong
 
 
-@pytest.mark.parametrize("family", STACKED_OR_NOT)
+@pytest.mark.parametrize("family", STACKED_OR_NOT + TRANSFORMED)
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_experts_in_either_layout(probe, output, engine, family):
     wrong = {}
@@ -80,7 +96,7 @@ def test_experts_in_either_layout(probe, output, engine, family):
     assert not any(wrong.values()), wrong
 
 
-@pytest.mark.parametrize("family", [*RENAMED_OR_FUSED, "mistral", "ministral3", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", [*RENAMED_OR_FUSED, *TRANSFORMED, "mistral", "ministral3", "glm_moe_dsa"])
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, output, engine, family):
     ids = tmp_path / "ids.jsonl"
@@ -90,16 +106,20 @@ def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, outp
         assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2"])
 @pytest.mark.parametrize("engine", PROGRAMS)
-def test_a_reward_head_stays_exact(tmp_path, probe, report_of, engine):
-    model = tiny.build("qwen2", {"architectures": ["Qwen2ForRewardModel"], "num_labels": 1})
-    model.config.save_pretrained(tmp_path / "model")
-    head = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)).bfloat16()
-    tensors = model.model.state_dict(prefix="model.") | head.state_dict(prefix="score.")
-    save_file(tensors, tmp_path / "model/model.safetensors", {"format": "pt"})
-    for scheme in ("fp8-block", "fp8-channel", "mxfp4"):
-        report = report_of("convert", tmp_path / "model", tmp_path / scheme, "--scheme", scheme)
-        assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
+def test_another_head_stays_exact(tmp_path, probe, report_of, engine, family):
+    for ending in heads.ENDINGS if family in ("qwen2", "qwen3") else heads.ENDINGS[:3]:
+        heads.save(family, ending, tmp_path / ending)
+        for scheme in ("fp8-block", "fp8-channel", "mxfp4"):
+            out = tmp_path / f"{ending}-{scheme}"
+            report = report_of("convert", tmp_path / ending, out, "--scheme", scheme, "--keep", "*.o_proj")
+            verdict = verdict_of(report, engine)
+            if verdict["status"] == "refused":
+                with pytest.raises(EngineError):
+                    probe(engine).ask("load", command=f"{PROGRAMS[engine]} {out}")
+            elif verdict["status"] != "unverified":
+                assert probe(engine).ask("load", command=verdict["command"]) == [], (ending, scheme)
 
 
 @pytest.mark.parametrize("is_tied", [True, False])

@@ -192,9 +192,19 @@ fn adjust(settings: &mut ForwardSettings, _: &Architecture, fields: &Fields) -> 
         fields.ignore(keys);
     }
     // transformers takes these older names before the others, and they would change shapes.
-    let older_names = ["mamba_n_groups", "mamba_d_conv", "mamba_dt_min", "mamba_conv_bias"];
-    if let Some(key) = older_names.into_iter().find(|key| fields.has(key)) {
-        return Err(Error::unsupported(key, "is an older name, which not every loader reads"));
+    let older_names = [
+        ("mamba_n_groups", "n_groups"),
+        ("mamba_d_conv", "conv_kernel"),
+        ("mamba_dt_min", "time_step_min"),
+        ("mamba_conv_bias", "use_conv_bias"),
+    ];
+    for (older, newer) in older_names {
+        if fields.get(older).is_some_and(|value| Some(value) != fields.get(newer)) {
+            return Err(Error::unsupported(
+                older,
+                format!("is an older name, which not every loader reads. Set `{newer}` to the same"),
+            ));
+        }
     }
     fields.word("mamba_hidden_act", &["silu", "swish"])?;
     // Only transformers has this floor.

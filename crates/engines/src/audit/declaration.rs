@@ -66,7 +66,7 @@ impl Declaration {
                 if let Self::NativeFp8 { experts, .. } = &mut declaration
                     && takes_v4_experts_as_mxfp4(model, reading)
                 {
-                    *experts = Expected::new(Convention::DeepseekV4, Format::Mxfp4, None);
+                    *experts = Expected::new(Convention::DeepseekV4 { has_mxfp4_experts: true }, Format::Mxfp4, None);
                     experts.has_fp8_inputs = true;
                 }
                 Ok(declaration)

@@ -90,7 +90,6 @@ impl StoredLayer<'_> {
             Role::Router | Role::LatentInput | Role::LatentOutput => class_quantizes_it,
             Role::PerLayerProjection | Role::PerLayerGate | Role::PerLayerOutput => class_quantizes_it,
             Role::ScoreInput | Role::Score => class_quantizes_it,
-            _ if weight.spec.optional && role != Role::Head => false,
             Role::DeltaGates | Role::DeltaDecayGate => true,
             Role::Vision if model.family.is_some() => {
                 let tower = model.architecture.as_ref().and_then(|known| known.vision_tower);
@@ -193,7 +192,11 @@ impl StoredLayer<'_> {
             Format::Fp8Block | Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => false,
         };
         let wants_bytes = has_exponents && !["_scale_inv", deepseek_v4::SCALE_ENDING].contains(&expected.scale_suffix);
+        let is_v4_expert =
+            self.weight.spec.role.is_routed() && self.model.family.is_some_and(|family| family.has_deepseek_v4_names);
         let scales_arrive = match scale_dtype {
+            // They are taken for plain bytes on their way.
+            Dtype::F8_E8M0 if keeps_bits && is_v4_expert && !has_exponents => false,
             _ if keeps_bits && expected.format == Format::Mxfp4 && expected.codes.suffix.is_empty() => true,
             Dtype::U8 => wants_bytes,
             Dtype::F8_E8M0 => !wants_bytes || keeps_bits,

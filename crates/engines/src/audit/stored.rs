@@ -2,6 +2,7 @@
 
 use narrowcast_arch::ExpertStorage;
 use narrowcast_codec::{Codec, Format};
+use narrowcast_weights::conventions::deepseek_v4;
 use narrowcast_weights::{Convention, Model, QuantizationConfig, Weight};
 
 use super::declaration::Declaration;
@@ -14,14 +15,15 @@ impl<'a> Outline<'a> {
     /// The checkpoint as it is.
     pub fn stored(model: &'a Model<'a>) -> Self {
         let formats: Vec<_> = model.weights.iter().map(|weight| weight.format.map(judged_as)).collect();
+        let has_mxfp4_experts = formats.contains(&Some(Format::Mxfp4));
         let convention = match model.quantization {
             None => Convention::Unquantized,
             Some(QuantizationConfig::NativeMxfp4(_)) => Convention::NativeMxfp4,
             Some(QuantizationConfig::CompressedTensors(_)) => Convention::CompressedTensors,
-            Some(QuantizationConfig::NativeFp8(_)) if formats.contains(&Some(Format::Mxfp4)) => {
-                let has_deepseek_v4_names = model.family.is_some_and(|family| family.has_deepseek_v4_names);
-                if has_deepseek_v4_names { Convention::DeepseekV4 } else { Convention::NativeFp8WithMxfp4Experts }
+            Some(QuantizationConfig::NativeFp8(_)) if has_deepseek_v4_scales(model) => {
+                Convention::DeepseekV4 { has_mxfp4_experts }
             }
+            Some(QuantizationConfig::NativeFp8(_)) if has_mxfp4_experts => Convention::NativeFp8WithMxfp4Experts,
             Some(QuantizationConfig::NativeFp8(_)) => Convention::NativeFp8,
         };
         // Only the native config says what its scales are.
@@ -51,6 +53,11 @@ impl<'a> Outline<'a> {
         self.rank_files = parallel;
         self.rank_file_problem = parallel.and_then(|_| rank_file_problem(self.model));
     }
+}
+
+fn has_deepseek_v4_scales(model: &Model) -> bool {
+    model.family.is_some_and(|family| family.has_deepseek_v4_names)
+        && model.checkpoint.tensors.iter().any(|tensor| tensor.name.ends_with(deepseek_v4::SCALE_ENDING))
 }
 
 /// As vLLM reads the config, for the first layer of each kind.

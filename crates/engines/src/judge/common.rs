@@ -1,6 +1,6 @@
 //! What several engines' modules say alike.
 
-use narrowcast_arch::{QueryGrowth, Rotary};
+use narrowcast_arch::{QueryGrowth, Role, Rotary};
 use narrowcast_codec::{Format, Group};
 use narrowcast_weights::Model;
 
@@ -72,6 +72,9 @@ pub(crate) const GLM4_ATTENTION: &[&str] = &["attention_bias", "use_qk_norm", "p
 pub(crate) const SHARED_INDEXERS: &[&str] =
     &["indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
 pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
+/// Both servers ask about an expert's gate, even where it has none.
+pub(crate) const NEMOTRON_MODULES: &[Renaming] =
+    &[&[("backbone.", "model.")], &[(".experts.0.up_proj", ".experts.0.gate_proj")]];
 pub(crate) const GEMMA4_SETTINGS: &[&str] = &[
     "sliding_window",
     "layer_types",
@@ -158,7 +161,9 @@ pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<Need
 
 /// Those of some keys that the config lacks.
 pub(crate) fn missing_keys(model: &Model, keys: impl IntoIterator<Item = NeededKey>) -> Vec<NeededKey> {
-    keys.into_iter().filter(|needed| model.config().text_config().get(needed.key).is_none()).collect()
+    keys.into_iter()
+        .filter(|needed| model.config().text_config().get(needed.key.trim_start_matches("text_config.")).is_none())
+        .collect()
 }
 
 /// transformers knows only one indexer for GLM-5, and the servers take DeepSeek's unless they are told.
@@ -217,4 +222,20 @@ pub(crate) fn skipped_kv_scales(case: Case, advice: &str) -> Finding {
 /// Whether a format's scales are each shared by a fixed number of rows above one.
 pub(crate) fn has_blocks(format: Format) -> bool {
     matches!(format.spec().group, Group::Block([rows, _]) if rows > 1)
+}
+
+/// The formats of its quantized queries and keys.
+pub(crate) fn rotary_formats(outline: &Outline) -> impl Iterator<Item = Format> {
+    outline
+        .linears
+        .iter()
+        .filter(|linear| matches!(linear.role, Role::Query | Role::Key))
+        .filter_map(|linear| linear.format)
+}
+
+/// transformers has three matrices for the queries, keys and values of Kimi's tower, in another order of rows.
+pub(crate) fn misnamed_kimi_tower(model: &Model) -> Option<Finding> {
+    let reason = "its tower has transformers' own names. Save it with save_original_format=True";
+    let is_such = model.weights.iter().any(|weight| weight.spec.name.starts_with("vision_tower.layers."));
+    is_such.then(|| Finding::new(Refused, reason))
 }

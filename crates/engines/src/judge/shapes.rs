@@ -167,7 +167,7 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
         // These are dealt out in whole groups, with the last rank short.
         Convention::NativeMxfp4 => 1,
         // SGLang holds these to the config's FP8 block size.
-        Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 if down.format == Some(Format::Mxfp4) => {
+        Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 { .. } if down.format == Some(Format::Mxfp4) => {
             FP8_BLOCK
         }
         _ => group_step,
@@ -176,7 +176,7 @@ fn expert_finding(server: &dyn Server, case: Case, down: &Linear) -> Option<Find
         return None;
     }
     let cut = format!("an expert's width of {width} puts {slice} on a rank, which is not whole blocks of {step}");
-    if outline.convention != Convention::NativeFp8 || !slice.is_multiple_of(FINEST_BLOCK) {
+    if !outline.convention.is_native_fp8() || !slice.is_multiple_of(FINEST_BLOCK) {
         return Some(Finding::new(Refused, cut));
     }
     // A kernel that pads the slice keeps whole blocks, and has a finding of its own.

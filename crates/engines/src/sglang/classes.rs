@@ -1,19 +1,21 @@
 //! A row for each of SGLang's model classes that has been checked.
 
-use narrowcast_arch::{Architecture, DEFAULT_INDEXED_KEYS, Mixer};
-use narrowcast_codec::Format;
+use narrowcast_arch::class_endings::{EMBEDDINGS, REWARD, SEQUENCE_LABELS};
+use narrowcast_arch::{Architecture, DEFAULT_INDEXED_KEYS, Mixer, Role};
+use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
+use serde_json::json;
 
 use super::drafts;
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA4_SETTINGS,
-    GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS, NEMOTRON_SETTINGS, QWEN3_5, QWEN3_NEXT,
-    SHARED_INDEXERS, missing_indexer_key, missing_keys, missing_minimax_keys, missing_renormalization_key,
-    missing_router_keys, query_growth, wants_transposed_stacks,
+    GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS, NEMOTRON_MODULES, NEMOTRON_SETTINGS, QWEN3_5,
+    QWEN3_NEXT, SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
+    missing_renormalization_key, missing_router_keys, query_growth, rotary_formats, wants_transposed_stacks,
 };
-use crate::outline::{Outline, Stacks};
+use crate::outline::{Linear, Outline, Stacks};
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, Renaming};
 use crate::verdict::Finding;
 
@@ -91,12 +93,21 @@ const QWEN3_5_MIXTURE: ModelClass = ModelClass {
     ..LARGE_MIXTURE
 };
 
+const GEMMA4_EXPERTS: Renaming = &[(".experts.", ".moe.experts.")];
 const GEMMA4: ModelClass = ModelClass {
     reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA4_SETTINGS],
     convention_finding: |outline| skips_packed_experts(outline, "Gemma 4"),
+    stack_problem: |outline, _| {
+        let applies = outline.convention == Convention::NativeFp8 && !outline.has_unquantized_experts();
+        applies.then_some((Misreads, "its Gemma 4 loader skips the scales of stacked experts in native FP8"))
+    },
+    names_written: &[GEMMA4_EXPERTS],
+    names_read: &[GEMMA4_EXPERTS],
+    also_quantizes: &[Role::PerLayerProjection, Role::PerLayerGate, Role::PerLayerOutput],
     ..GEMMA
 };
-const LLAMA4: ModelClass = ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], ..USUAL };
+const LLAMA4: ModelClass =
+    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], reorders_rotary_rows: true, ..USUAL };
 const DEEPSEEK_V4_MODULES: Renaming = &[
     ("layers.", "model.layers."),
     (".attn.", ".self_attn."),
@@ -107,8 +118,8 @@ const DEEPSEEK_V4_MODULES: Renaming = &[
 ];
 
 pub(super) const CLASSES: &[ModelClass] = &[
-    ModelClass { name: "LlamaForCausalLM", ..LLAMA },
-    ModelClass { name: "MistralForCausalLM", ..MISTRAL },
+    ModelClass { name: "LlamaForCausalLM", other_heads: &[SEQUENCE_LABELS], ..LLAMA },
+    ModelClass { name: "MistralForCausalLM", other_heads: &[EMBEDDINGS], ..MISTRAL },
     ModelClass { name: "Ministral3ForCausalLM", needed_keys: query_growth_key, ..MISTRAL },
     ModelClass {
         name: "Mistral3ForConditionalGeneration",
@@ -118,9 +129,16 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..MISTRAL
     },
     ModelClass { name: "Phi3ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE, &["partial_rotary_factor"]], ..LLAMA },
-    ModelClass { name: "Qwen2ForCausalLM", reads_settings: &[EPSILON, HEAD_SIZE], reads_kv_scales: &[Kernel], ..USUAL },
+    ModelClass {
+        name: "Qwen2ForCausalLM",
+        other_heads: &[SEQUENCE_LABELS, REWARD],
+        reads_settings: &[EPSILON, HEAD_SIZE],
+        reads_kv_scales: &[Kernel],
+        ..USUAL
+    },
     ModelClass {
         name: "Qwen3ForCausalLM",
+        other_heads: &[SEQUENCE_LABELS, EMBEDDINGS, REWARD],
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS],
         reads_kv_scales: &[],
         ..USUAL
@@ -211,6 +229,8 @@ pub(super) const CLASSES: &[ModelClass] = &[
         name: "KimiK25ForConditionalGeneration",
         names_written: &[&[("language_model.model.", "model.")]],
         names_read: &[&[("language_model.model.", "model.")]],
+        config_finding: misnamed_kimi_tower,
+        needed_keys: kimi_keys,
         quantizes_tower: false,
         ..DEEPSEEK
     },
@@ -220,6 +240,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_kv_scales: &[],
         names_written: &[DEEPSEEK_V4_MODULES],
         names_read: &[DEEPSEEK_V4_MODULES],
+        config_finding: needs_published_v4_config,
+        needed_keys: deepseek_v4_keys,
+        convention_finding: |outline| grouped_output_finding(outline).or(skips_packed_latents(outline)),
         draft_name: DraftName::Renamed(&[("mtp.0.", "model.decoder.")]),
         ..LARGE_MIXTURE
     },
@@ -257,6 +280,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass {
         name: "Gemma2ForCausalLM",
+        other_heads: &[SEQUENCE_LABELS],
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA_SETTINGS, &["attn_logit_softcapping"]],
         applies_rotary_scaling: false,
         reads_kv_scales: &[Attention],
@@ -272,14 +296,31 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..GEMMA3
     },
     ModelClass { name: "Gemma4ForCausalLM", ..GEMMA4 },
-    ModelClass { name: "Gemma4ForConditionalGeneration", ..GEMMA4 },
-    ModelClass { name: "Llama4ForCausalLM", ..LLAMA4 },
-    ModelClass { name: "Llama4ForConditionalGeneration", ..LLAMA4 },
+    ModelClass { name: "Gemma4ForConditionalGeneration", renames_tower: true, ..GEMMA4 },
+    ModelClass {
+        name: "Llama4ForCausalLM",
+        config_finding: |_| {
+            Some(Finding::new(
+                Misreads,
+                "its class for Llama 4 without a tower has Llama's loader, which skips the experts",
+            ))
+        },
+        stack_problem: |_, _| None,
+        ..LLAMA4
+    },
+    ModelClass {
+        name: "Llama4ForConditionalGeneration",
+        convention_finding: |outline| reorders_without_scales(outline).or(cannot_find_packed_experts(outline)),
+        stack_problem: wants_transposed_stacks,
+        renames_tower: true,
+        ..LLAMA4
+    },
     ModelClass {
         name: "NemotronHForCausalLM",
         reads_settings: &[HEAD_SIZE, NEMOTRON_SETTINGS],
-        convention_finding: |outline| skips_packed_experts(outline, "Nemotron"),
-        names_written: &[&[("backbone.", "model.")]],
+        convention_finding: |outline| skips_packed_experts(outline, "Nemotron").or(cuts_time_steps(outline)),
+        needed_keys: mamba_groups_key,
+        names_written: NEMOTRON_MODULES,
         names_read: &[&[("backbone.", "model.")]],
         ..USUAL
     },
@@ -306,6 +347,84 @@ fn ignores_window(model: &Model) -> Option<Finding> {
     let windows = family.sparsity(model.architecture.as_ref()?, model.config()).ok()?.windows;
     let window = windows.into_iter().flatten().find(|&window| window < positions)?;
     Some(Finding::new(Misreads, format!("its class does not follow the `sliding_window` of {window}")))
+}
+
+/// A block holds whole heads, so its rows may be reordered among themselves.
+fn reorders_without_scales(outline: &Outline) -> Option<Finding> {
+    let reason =
+        "its Llama 4 loader reorders the rows of queries and keys only by their plain name, and never their scales";
+    rotary_formats(outline).any(|format| format != Format::Fp8Block).then(|| Finding::new(Misreads, reason))
+}
+
+fn cuts_time_steps(outline: &Outline) -> Option<Finding> {
+    let reason =
+        "it takes Mamba's in_proj in FP8 blocks only if the heads fill whole blocks. Keep the role mamba-input";
+    let is_cut = |linear: &Linear| {
+        linear.role == Role::MambaInput
+            && linear.format == Some(Format::Fp8Block)
+            && !linear.rows.is_multiple_of(FP8_BLOCK)
+    };
+    outline.linears.iter().any(is_cut).then(|| Finding::new(Refused, reason))
+}
+
+/// With DeepGEMM it takes `wo_a` only in FP8. Without, it decodes that, and finds its scales only as `.scale`.
+fn grouped_output_finding(outline: &Outline) -> Option<Finding> {
+    if !matches!(outline.convention, Convention::DeepseekV4 { .. }) {
+        let reason = "it may skip the scales of wo_a, unless they are named .scale";
+        return outline.quantizes(Role::GroupedOutput).then(|| Finding::new(Misreads, reason));
+    }
+    let is_kept = |linear: &Linear| linear.role == Role::GroupedOutput && linear.format.is_none() && !linear.site.draft;
+    outline
+        .linears
+        .iter()
+        .any(is_kept)
+        .then(|| Finding::new(Refused, "under quant_method fp8, it takes every wo_a only in FP8"))
+}
+
+fn skips_packed_latents(outline: &Outline) -> Option<Finding> {
+    let is_packed = |linear: &Linear| linear.role == Role::QueryLatent && linear.format == Some(Format::Mxfp4);
+    outline
+        .linears
+        .iter()
+        .any(is_packed)
+        .then(|| Finding::new(Misreads, "its DeepSeek-V4 loader skips wq_a and wkv in MXFP4"))
+}
+
+fn needs_published_v4_config(model: &Model) -> Option<Finding> {
+    let reason =
+        "it reads this family's config only as it is published, and not as transformers saves it. Use the base model's";
+    let is_saved_form = model.config().get("compress_ratios").is_none() || model.config().get("layer_types").is_some();
+    is_saved_form.then(|| Finding::new(Refused, reason))
+}
+
+/// It reads this config with DeepSeek-V3's class, whose defaults are others.
+fn deepseek_v4_keys(model: &Model) -> Vec<NeededKey> {
+    let defaults = [
+        ("scoring_func", json!("sqrtsoftplus")),
+        ("topk_method", json!("noaux_tc")),
+        ("routed_scaling_factor", json!(1.5)),
+        ("swiglu_limit", json!(10.0)),
+        ("num_hash_layers", json!(3)),
+        ("num_experts_per_tok", json!(6)),
+    ];
+    let keys = defaults.map(|(key, value)| NeededKey { key, value, without_it: Misreads });
+    if needs_published_v4_config(model).is_some() { Vec::new() } else { missing_keys(model, keys) }
+}
+
+fn kimi_keys(model: &Model) -> Vec<NeededKey> {
+    let class =
+        NeededKey { key: "text_config.architectures", value: json!(["DeepseekV3ForCausalLM"]), without_it: Refused };
+    deepseek_keys(model).into_iter().chain(missing_keys(model, [class])).collect()
+}
+
+/// It builds Mamba with an older key, and takes a part of a larger matrix without a word.
+fn mamba_groups_key(model: &Model) -> Vec<NeededKey> {
+    const DEFAULT_GROUPS: u64 = 8;
+    let groups = model.config().get("n_groups").filter(|groups| **groups != DEFAULT_GROUPS);
+    missing_keys(
+        model,
+        groups.map(|groups| NeededKey { key: "mamba_n_groups", value: groups.clone(), without_it: Misreads }),
+    )
 }
 
 fn has_packed_experts(outline: &Outline) -> bool {

@@ -31,7 +31,7 @@ pub(super) fn kernel(case: Case, LayerKind { format, is_routed }: LayerKind) -> 
         (Format::Mxfp4, false) => dense_mxfp4(generation),
         (Format::Mxfp4, true) => match case.outline.convention {
             Convention::NativeMxfp4 => native_mxfp4(generation),
-            Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 => {
+            Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 { .. } => {
                 expert_mxfp4_beside_native_fp8(generation)
             }
             Convention::CompressedTensors if case.class.keeps_experts_packed => packed_experts(generation),
@@ -77,7 +77,7 @@ fn dense_fp8_channels(case: Case) -> KernelEntry {
 /// `_resolve_moe_runner_backend`.
 fn expert_fp8(case: Case, format: Format) -> KernelEntry {
     let inputs = if format == Format::Fp8Block { FP8_IN_GROUPS } else { FP8_BY_TOKEN };
-    let is_native = case.outline.convention == Convention::NativeFp8;
+    let is_native = case.outline.convention.is_native_fp8();
     Ok(match case.generation {
         Ampere => return Err(NoKernel::read("it has no kernel before SM89")),
         Blackwell if is_native && case.class.prefers_tensorrt_experts => Kernel::read("TensorRT-LLM", inputs),

@@ -18,6 +18,7 @@ use self::server::SglangServer;
 use crate::judge::common::{CONVERT_FOR_SGLANG, has_blocks, skipped_kv_scales};
 use crate::rules::{Case, ConfigReading, Loader, Matching, ModelClass, Server, StopKey};
 use crate::verdict::Finding;
+use crate::{Engine, Status};
 
 pub(crate) struct Sglang;
 
@@ -53,7 +54,15 @@ const STOP_KEYS: &[StopKey] = &[
     },
     // It takes this for a number. Its error does not quote the sentence, so this is the second choice.
     StopKey { section: Some("text_config"), key: "hc_mult", convention: None, value: Value::String },
+    // DeepSeek-V4 needs that key itself. SGLang reads its config with the class for DeepSeek-V3, which wants a number here.
+    StopKey { section: None, key: "kv_lora_rank", convention: None, value: Value::String },
 ];
+
+fn dropped_scores(Case { outline, .. }: Case) -> Option<Finding> {
+    let reason = "it has no class for this head, and would run the body without it";
+    let applies = outline.model.outside_layers(Role::Score).is_some() && !Engine::Sglang.knows(outline.model);
+    applies.then(|| Finding::new(Status::Misreads, reason))
+}
 
 impl Loader for Sglang {
     fn classes(&self) -> &'static [ModelClass] {
@@ -79,6 +88,7 @@ impl Loader for Sglang {
             .into_iter()
             .chain((case.class.draft_finding)(case.outline))
             .chain(wide_ep::finding(case))
+            .chain(dropped_scores(case))
             .collect()
     }
 

@@ -59,7 +59,7 @@ impl Loader for Transformers {
         match case.outline.convention {
             Convention::NativeFp8WithMxfp4Experts => Some(only_sglang_reads()),
             Convention::CompressedTensors => compressed_experts_finding(case.outline),
-            Convention::NativeFp8 | Convention::DeepseekV4 => partial_block_finding(case.outline),
+            Convention::NativeFp8 | Convention::DeepseekV4 { .. } => partial_block_finding(case.outline),
             Convention::Unquantized | Convention::NativeMxfp4 => None,
         }
     }

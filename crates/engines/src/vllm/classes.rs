@@ -1,6 +1,7 @@
 //! A row for each of vLLM's model classes that has been checked.
 
 use narrowcast_arch::Role;
+use narrowcast_arch::class_endings::{EMBEDDINGS, PROCESS_REWARD, REWARD, SEQUENCE_LABELS, TOKEN_LABELS};
 use narrowcast_codec::Format;
 use narrowcast_weights::KvScaleName::{Attention, Kernel, Projection};
 use narrowcast_weights::{Convention, Model};
@@ -10,15 +11,17 @@ use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS,
     GEMMA3_MULTIMODAL_NAMES, GEMMA4_SETTINGS, GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS,
-    MISTRAL3_NAMES, NEMOTRON_SETTINGS, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT, SHARED_INDEXERS,
-    missing_indexer_key, missing_keys, missing_minimax_keys, missing_renormalization_key, missing_router_keys,
-    query_growth, wants_transposed_stacks,
+    MISTRAL3_NAMES, NEMOTRON_MODULES, NEMOTRON_SETTINGS, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
+    SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
+    missing_renormalization_key, missing_router_keys, query_growth, rotary_formats, wants_transposed_stacks,
 };
 use crate::outline::Outline;
 use crate::rules::{ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
 use crate::verdict::Finding;
 
 const USUAL: ModelClass = ModelClass::PLAIN;
+
+const USUAL_HEADS: &[&str] = &[SEQUENCE_LABELS, TOKEN_LABELS, EMBEDDINGS];
 
 const ROUTER: (&str, &str) = (".mlp.gate.", ".mlp.experts.gate.");
 const SHARED_EXPERT: &str = ".mlp.experts._shared_experts._layer.";
@@ -34,16 +37,19 @@ const fn rank_names(renaming: Renaming) -> Option<RankNames> {
     Some(RankNames { renaming, attention: "self_attn.attn" })
 }
 
+const LATENT_RANK_NAMES: Renaming = &[
+    ROUTER,
+    (".mlp.shared_experts.", SHARED_EXPERT),
+    (".self_attn.q_", ".self_attn.mla_attn.q_"),
+    (".self_attn.o_proj", ".self_attn.mla_attn.o_proj"),
+    KIMI_PROJECTOR[0],
+    KIMI_PROJECTOR[1],
+];
+const KIMI_PROJECTOR: Renaming =
+    &[("mm_projector.proj.0", "mm_projector.linear_1"), ("mm_projector.proj.2", "mm_projector.linear_2")];
+
 const DEEPSEEK: ModelClass = ModelClass {
-    rank_names: Some(RankNames {
-        renaming: &[
-            ROUTER,
-            (".mlp.shared_experts.", SHARED_EXPERT),
-            (".self_attn.q_", ".self_attn.mla_attn.q_"),
-            (".self_attn.o_proj", ".self_attn.mla_attn.o_proj"),
-        ],
-        attention: "self_attn.mla_attn.mla_attn",
-    }),
+    rank_names: Some(RankNames { renaming: LATENT_RANK_NAMES, attention: "self_attn.mla_attn.mla_attn" }),
     head: HeadRule::AlwaysUntied,
     reads_settings: &[EPSILON, DEEPSEEK_SETTINGS],
     needed_keys: |model| missing_router_keys(model, Misreads),
@@ -84,11 +90,23 @@ const GEMMA4: ModelClass = ModelClass {
     needs_bf16: true,
     ..USUAL
 };
-const GEMMA4_MODULES: Renaming =
-    &[QWEN_TEXT, ("model.vision_tower.", "vision_tower."), ("model.embed_vision.", "embed_vision.")];
+const GEMMA4_MODULES: Renaming = &[
+    QWEN_TEXT,
+    QWEN_HEAD,
+    ("model.vision_tower.", "vision_tower."),
+    ("model.audio_tower.", "audio_tower."),
+    ("model.embed_vision.", "embed_vision."),
+    ("model.embed_audio.", "embed_audio."),
+];
 
-const LLAMA4: ModelClass =
-    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], holds_expert_copies: true, ..USUAL };
+const LLAMA4: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS],
+    reorders_rotary_rows: true,
+    convention_finding: cannot_reorder_block_scales,
+    stack_problem: wants_transposed_stacks,
+    holds_expert_copies: true,
+    ..USUAL
+};
 
 const DEEPSEEK_V4_MODULES: Renaming =
     &[("layers.", "model.layers."), (".shared_experts.w2", ".shared_experts.down_proj")];
@@ -97,21 +115,25 @@ pub(super) const CLASSES: &[ModelClass] = &[
     // It runs this class and the next through transformers' own code.
     ModelClass {
         name: "LlamaForCausalLM",
+        other_heads: USUAL_HEADS,
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, &["mlp_bias", "hidden_act"]],
         ..USUAL
     },
     ModelClass {
         name: "Qwen2ForCausalLM",
+        other_heads: &[SEQUENCE_LABELS, TOKEN_LABELS, EMBEDDINGS, REWARD, PROCESS_REWARD],
         reads_settings: &[EPSILON, HEAD_SIZE, QWEN_WINDOWS, &["hidden_act"]],
         ..USUAL
     },
     ModelClass {
         name: "Qwen3ForCausalLM",
+        other_heads: USUAL_HEADS,
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, QWEN_WINDOWS],
         ..USUAL
     },
     ModelClass {
         name: "Qwen3MoeForCausalLM",
+        other_heads: USUAL_HEADS,
         rank_names: rank_names(&[ROUTER]),
         reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, QWEN_WINDOWS, QWEN_DENSE_LAYERS, &["norm_topk_prob"]],
         also_quantizes: &[Role::Router],
@@ -160,7 +182,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_read: QWEN_MULTIMODAL.names_read,
         ..QWEN3_5_MIXTURE
     },
-    ModelClass { name: "MistralForCausalLM", ..MISTRAL },
+    ModelClass { name: "MistralForCausalLM", other_heads: USUAL_HEADS, ..MISTRAL },
     ModelClass { name: "Ministral3ForCausalLM", ..MISTRAL },
     ModelClass {
         name: "Mistral3ForConditionalGeneration",
@@ -192,12 +214,16 @@ pub(super) const CLASSES: &[ModelClass] = &[
         ..USUAL
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
-    ModelClass { name: "KimiK25ForConditionalGeneration", rank_names: None, ..DEEPSEEK },
+    ModelClass { name: "KimiK25ForConditionalGeneration", config_finding: misnamed_kimi_tower, ..DEEPSEEK },
     ModelClass {
         name: "DeepseekV4ForCausalLM",
         head: HeadRule::AlwaysUntied,
         reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
         reads_kv_scales: &[],
+        needed_keys: |model| {
+            missing_keys(model, [NeededKey { key: "topk_method", value: "noaux_tc".into(), without_it: Refused }])
+        },
+        convention_finding: cannot_find_grouped_scales,
         stack_problem: DEEPSEEK.stack_problem,
         names_written: &[DEEPSEEK_V4_MODULES],
         names_read: &[&[], DEEPSEEK_V4_MODULES],
@@ -239,6 +265,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass {
         name: "Gemma2ForCausalLM",
+        other_heads: &[SEQUENCE_LABELS, TOKEN_LABELS],
         head: HeadRule::RefusesHead("its Gemma 2 class has no place for an lm_head"),
         reads_settings: &[
             EPSILON,
@@ -252,9 +279,10 @@ pub(super) const CLASSES: &[ModelClass] = &[
     },
     ModelClass { name: "Gemma3ForCausalLM", ..GEMMA3 },
     ModelClass { name: "Gemma3ForConditionalGeneration", names_read: GEMMA3_MULTIMODAL_NAMES, ..GEMMA3 },
-    ModelClass { name: "Gemma4ForCausalLM", ..GEMMA4 },
+    ModelClass { name: "Gemma4ForCausalLM", rank_names: rank_names(&[]), ..GEMMA4 },
     ModelClass {
         name: "Gemma4ForConditionalGeneration",
+        rank_names: rank_names(GEMMA4_MODULES),
         names_written: &[GEMMA4_MODULES],
         names_read: &[&[], GEMMA4_MODULES],
         ..GEMMA4
@@ -266,7 +294,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         head: HeadRule::AlwaysUntied,
         reads_settings: &[HEAD_SIZE, NEMOTRON_SETTINGS],
         stack_problem: |_, _| Some((Refused, "its Nemotron loader takes experts only one by one")),
-        names_written: &[&[("backbone.", "model.")]],
+        names_written: NEMOTRON_MODULES,
         names_read: &[&[], &[("backbone.", "model.")]],
         also_quantizes: &[Role::LatentInput, Role::LatentOutput],
         holds_expert_copies: true,
@@ -296,5 +324,19 @@ fn query_growth_key(model: &Model) -> Vec<NeededKey> {
 fn renames_native_scales(outline: &Outline) -> Option<Finding> {
     let reason = "its Mistral 3 loader takes every weight_scale_inv for a whole tensor's scale";
     let applies = outline.convention == Convention::NativeFp8 && outline.uses(Format::Fp8Block);
+    applies.then(|| Finding::new(Refused, reason))
+}
+
+fn cannot_reorder_block_scales(outline: &Outline) -> Option<Finding> {
+    let reason =
+        "its Llama 4 loader reorders compressed-tensors' scales of queries and keys by row, which blocks do not have";
+    let applies = outline.convention == Convention::CompressedTensors
+        && rotary_formats(outline).any(|format| format == Format::Fp8Block);
+    applies.then(|| Finding::new(Refused, reason))
+}
+
+fn cannot_find_grouped_scales(outline: &Outline) -> Option<Finding> {
+    let reason = "it takes a quantized wo_a only under quant_method fp8. Keep the role grouped-output";
+    let applies = outline.convention == Convention::CompressedTensors && outline.quantizes(Role::GroupedOutput);
     applies.then(|| Finding::new(Refused, reason))
 }

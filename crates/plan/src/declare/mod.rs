@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use narrowcast_arch::Role;
 use narrowcast_codec::Format;
-use narrowcast_engines::{Engine, Outline, experts_module, has_nameless_head, keys_to_add};
+use narrowcast_engines::{Engine, Outline, experts_module, has_nameless_head, keys_to_add, renames_tower};
 use narrowcast_weights::conventions::compressed_tensors::{
     CompressedTensorsConfig, ConfigGroup, EVERY_LINEAR, KvCache, PATTERN_MARK,
 };
@@ -26,7 +26,7 @@ pub(crate) fn output_config(outline: &Outline, notes: &mut Notes) -> Map<String,
     add_needed_keys(outline.model, &mut config, notes);
     let declared = match outline.convention {
         Convention::Unquantized => return config,
-        Convention::NativeFp8 | Convention::DeepseekV4 => native_fp8(outline, None),
+        Convention::NativeFp8 | Convention::DeepseekV4 { .. } => native_fp8(outline, None),
         Convention::NativeFp8WithMxfp4Experts => native_fp8(outline, Some(Mxfp4ExpertsFlag::RoutedExpertsQuantMethod)),
         Convention::NativeMxfp4 => native_mxfp4(outline),
         Convention::CompressedTensors => compressed_tensors(outline),
@@ -43,7 +43,9 @@ pub(crate) fn add_needed_keys(model: &Model, config: &mut Map<String, Value>, no
     for (key, value, engine) in keys_to_add(model) {
         notes.warnings.push(format!("config.json gains `{key}: {value}`, which {engine} needs"));
         match config.get_mut("text_config").filter(|_| key != "architectures") {
-            Some(Value::Object(text_config)) => text_config.insert(key.into(), value),
+            Some(Value::Object(text_config)) => {
+                text_config.insert(key.trim_start_matches("text_config.").into(), value)
+            }
             _ => config.insert(key.into(), value),
         };
     }
@@ -51,7 +53,11 @@ pub(crate) fn add_needed_keys(model: &Model, config: &mut Map<String, Value>, no
 
 fn native_fp8(outline: &Outline, mxfp4_experts: Option<Mxfp4ExpertsFlag>) -> QuantizationConfig {
     let has_powers_of_two = !outline.has_float_block_scales;
-    QuantizationConfig::NativeFp8(NativeFp8Config::new(unquantized_modules(outline), has_powers_of_two, mxfp4_experts))
+    let mut ignored = unquantized_modules(outline);
+    if renames_tower(outline.model.family) {
+        ignored.extend(towers_among(&ignored));
+    }
+    QuantizationConfig::NativeFp8(NativeFp8Config::new(ignored, has_powers_of_two, mxfp4_experts))
 }
 
 fn native_mxfp4(outline: &Outline) -> QuantizationConfig {
@@ -74,11 +80,10 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
     };
 
     let mut ignore = unquantized_modules(outline);
-    if !is_checked(outline) {
+    if !is_checked(outline) || renames_tower(outline.model.family) {
         // Engines rename the modules inside a tower, and its own name is all that can be relied on.
-        let towers: BTreeSet<_> =
-            ignore.iter().filter_map(|module| narrowcast_arch::tower(module)).map(regex::escape).collect();
-        ignore.extend(towers.into_iter().map(|tower| format!(r"{PATTERN_MARK}(.*\.)?{tower}\..*")));
+        let towers = towers_among(&ignore);
+        ignore.extend(towers.iter().map(|tower| format!(r"{PATTERN_MARK}(.*\.)?{}\..*", regex::escape(tower))));
     }
     if has_nameless_head(outline.model) {
         ignore.push(format!("{PATTERN_MARK}^$"));
@@ -89,6 +94,10 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
         ignore,
         kv_cache: has_kv_scales.then_some(KvCache::Fp8),
     })
+}
+
+fn towers_among(modules: &[String]) -> BTreeSet<String> {
+    modules.iter().filter_map(|module| narrowcast_arch::tower(module)).map(str::to_owned).collect()
 }
 
 /// Whether every engine's names for this model's modules are known.

@@ -21,14 +21,16 @@ pub fn declare_experts(config: &mut Map<String, Value>, are_mxfp4: bool) {
     config.insert(EXPERTS_KEY.into(), if are_mxfp4 { "fp4" } else { "fp8" }.into());
 }
 
-pub(super) fn tensor_name(format: Format, component: Component) -> Option<TensorName> {
+pub(super) fn tensor_name(format: Format, component: Component, has_mxfp4_experts: bool) -> Option<TensorName> {
     let codes = match format {
         Format::Fp8Block => Dtype::F8_E4M3,
         Format::Mxfp4 => Dtype::I8,
         _ => return None,
     };
+    // vLLM takes the exponents of FP8 experts for plain bytes.
+    let scales = if has_mxfp4_experts { Dtype::F8_E8M0 } else { Dtype::F32 };
     Some(match component {
         Component::Codes => TensorName { suffix: "", dtype: codes },
-        _ => TensorName { suffix: SCALE_ENDING, dtype: Dtype::F8_E8M0 },
+        _ => TensorName { suffix: SCALE_ENDING, dtype: scales },
     })
 }

@@ -34,8 +34,11 @@ pub enum Convention {
     NativeFp8,
     /// The same, with a flag for MXFP4 experts: SGLang's only route to them in several families.
     NativeFp8WithMxfp4Experts,
-    /// The same, as DeepSeek-V4 is published: with MXFP4 experts, and every scale an exponent named `.scale`.
-    DeepseekV4,
+    /// `quant_method: fp8` as DeepSeek-V4 is published, with scales named `.scale`.
+    DeepseekV4 {
+        /// Whether the routed experts are MXFP4. Every scale is then an exponent.
+        has_mxfp4_experts: bool,
+    },
     /// `quant_method: mxfp4`.
     NativeMxfp4,
     /// `quant_method: compressed-tensors`.
@@ -49,7 +52,7 @@ impl Convention {
             Self::Unquantized => "unquantized",
             Self::NativeFp8 => "fp8",
             Self::NativeFp8WithMxfp4Experts => "sglang-mxfp4-experts",
-            Self::DeepseekV4 => "deepseek-v4",
+            Self::DeepseekV4 { .. } => "deepseek-v4",
             Self::NativeMxfp4 => "mxfp4",
             Self::CompressedTensors => "compressed-tensors",
         }
@@ -57,7 +60,12 @@ impl Convention {
 
     /// Whether it is `quant_method: fp8` with MXFP4 experts.
     pub fn is_native_mix(self) -> bool {
-        matches!(self, Self::NativeFp8WithMxfp4Experts | Self::DeepseekV4)
+        matches!(self, Self::NativeFp8WithMxfp4Experts | Self::DeepseekV4 { has_mxfp4_experts: true })
+    }
+
+    /// Whether it is `quant_method: fp8` with nothing but FP8.
+    pub fn is_native_fp8(self) -> bool {
+        matches!(self, Self::NativeFp8 | Self::DeepseekV4 { has_mxfp4_experts: false })
     }
 
     /// Whether its config declares an FP8 KV cache if there are scales for one. Both servers then switch to it unasked.
@@ -75,7 +83,7 @@ impl Convention {
         match self {
             Self::Unquantized => None,
             Self::NativeFp8 | Self::NativeFp8WithMxfp4Experts => native_fp8::tensor_name(format, component),
-            Self::DeepseekV4 => deepseek_v4::tensor_name(format, component),
+            Self::DeepseekV4 { has_mxfp4_experts } => deepseek_v4::tensor_name(format, component, has_mxfp4_experts),
             Self::NativeMxfp4 => native_mxfp4::tensor_name(format, component),
             Self::CompressedTensors => compressed_tensors::tensor_name(format, component),
         }

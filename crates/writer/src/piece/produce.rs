@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{element_of, scale_type_of};
-use narrowcast_codec::{Element, Kernels, Loss, NonFinite, transpose};
+use narrowcast_codec::{Element, Kernels, Loss, NonFinite, ScaleType, transpose};
 use narrowcast_plan::{Action, Cut};
 use narrowcast_weights::{Band, Bytes, Error, Overrides, Scratch, Stash};
 
@@ -67,11 +67,13 @@ impl Piece<'_> {
                     band.encode((format, rule), kernels, &mut buffers.scratch, [&mut buffer, &mut scales])
                 };
                 loss = BUFFERS.with_borrow_mut(encode).map_err(non_finite)?;
+                scales = self.convert_scales(scales, format.spec().group_scale)?;
                 Bytes::Made(buffer)
             }
             Action::CopyCodes(format) => {
                 kernels.check_codes(format, band.data()).map_err(non_finite)?;
-                scales = self.convert_scales(&band)?;
+                scales = self
+                    .convert_scales(band.scale_bytes().to_vec(), self.weight.scale_dtype().and_then(scale_type_of))?;
                 band.into_data()
             }
             Action::Decode => {
@@ -97,7 +99,8 @@ impl Piece<'_> {
         let Some(mut loss) = stash.loss(self.weight)? else { return Ok(None) };
         let rows = if self.is_raw { 0..self.weight.matrix()[0] } else { self.range.clone() };
         let band = stash.band(self.weight, rows)?.expect("it has a loss");
-        let scales = band.scale_bytes().to_vec();
+        let scale_type = self.action.format().and_then(|format| format.spec().group_scale);
+        let scales = self.convert_scales(band.scale_bytes().to_vec(), scale_type)?;
         let source_digest = self.source_digest()?;
         let values = if self.item.transposed {
             // The stash has every matrix as `[out, in]`.
@@ -190,15 +193,16 @@ impl Piece<'_> {
     }
 
     /// The same values, in the output's type, or in the type that its grid rearranges once the item is whole.
-    fn convert_scales(&self, band: &Band) -> Result<Vec<u8>, Error> {
+    fn convert_scales(&self, scales: Vec<u8>, own_type: Option<ScaleType>) -> Result<Vec<u8>, Error> {
+        let Some(own_type) = own_type else { return Ok(scales) };
         let stored_dtype = self.item.scales().expect("a quantized item has scales").dtype;
         let dtype = self.item.grid.as_ref().map_or(stored_dtype, |grid| grid.row_major_dtype());
-        if Some(dtype) == self.weight.scale_dtype() {
-            return Ok(band.scale_bytes().to_vec());
-        }
         let scale_type = scale_type_of(dtype).expect("plans give scales only such types");
+        if scale_type == own_type {
+            return Ok(scales);
+        }
         let mut bytes = Vec::new();
-        for &scale in band.scales().iter() {
+        for scale in own_type.read_all(&scales) {
             let is_exact = scale_type.write(scale, &mut bytes);
             if !is_exact {
                 let problem = "has scales that the output's type does not hold, such as FP4's that are not powers of \

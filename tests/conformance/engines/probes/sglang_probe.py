@@ -107,8 +107,9 @@ def audit_rank(command: str, rank: int, audit: Audit, *, is_draft: bool = False)
         loader._get_all_weights = lambda *arguments: audit.watch(from_disk(*arguments))
         loader.load_weights_and_postprocess = lambda model, weights, _: model.load_weights(weights)
         model = loader.construct_model(**step_arguments)
-        # DeepSeek post-processes inside `load_weights`.
-        model.post_load_weights = MagicMock()
+        # DeepSeek post-processes and runs kernels inside `load_weights`.
+        for part in (model, getattr(model, "language_model", model)):
+            part.post_load_weights = part._prewarm_mhc_kernels = MagicMock()
         audit.run(model, lambda: loader.load_weights(model=model, **step_arguments), padding)
     return step_arguments["model_config"]
 
@@ -116,6 +117,9 @@ def audit_rank(command: str, rank: int, audit: Audit, *, is_draft: bool = False)
 def load(command: str) -> list[str]:
     """The audit's problems, over all ranks."""
     audit = Audit()
+    if "llama4" in (Path(configure(command).model_path) / "config.json").read_text():
+        # It leaves this family's tower out unless it is told.
+        command += " --enable-multimodal"
     configs = [audit_rank(command, rank, audit) for rank in range(configure(command).tp_size)]
     return audit.finish(Path(configs[0].model_path), partial(is_spare, configs[0].hf_text_config))
 

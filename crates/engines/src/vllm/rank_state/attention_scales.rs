@@ -45,7 +45,7 @@ impl StateBuilder<'_> {
             Convention::CompressedTensors => OF_COMPRESSED_TENSORS,
             Convention::NativeFp8
             | Convention::NativeFp8WithMxfp4Experts
-            | Convention::DeepseekV4
+            | Convention::DeepseekV4 { .. }
             | Convention::Unquantized
             | Convention::NativeMxfp4 => &[],
         };

@@ -6,7 +6,7 @@ mod experts;
 mod linears;
 mod support;
 
-use narrowcast_arch::{Parameter, Role, renamed};
+use narrowcast_arch::{Attention, Parameter, Role, renamed};
 use narrowcast_checkpoint::{Axis, Dtype, RankSplit, RankTensor, Slicing, Span};
 use narrowcast_weights::Weight;
 
@@ -133,6 +133,8 @@ impl StateBuilder<'_> {
                 .rev()
                 .take_while(|(_, members)| self.weight(members[0]).spec.site.layer == spec.site.layer);
             match recent.find(|(other, _)| key.is_some() && *other == key) {
+                // The key fills the value's part too.
+                Some((_, members)) if self.is_also_value(weight) => members.extend([index; 2]),
                 Some((_, members)) => members.push(index),
                 None => groups.push((key, vec![index])),
             }
@@ -140,9 +142,15 @@ impl StateBuilder<'_> {
         groups.into_iter().map(|(_, members)| members).collect()
     }
 
+    fn is_also_value(self, Weight { spec, .. }: &Weight) -> bool {
+        spec.role == Role::Key
+            && self.outline.attention(spec.site.layer).is_some_and(|attention| attention.keys_are_values)
+    }
+
     /// The role that stands for the parameter that a weight is fused into, and that parameter's module.
     fn fusion_of(self, Weight { spec, .. }: &Weight) -> Option<(Role, &'static str)> {
         match spec.role {
+            Role::Query if self.outline.attention(spec.site.layer).is_some_and(Attention::takes_keys) => None,
             Role::ExpertDown => Some((Role::ExpertDown, "w2")),
             role if role.is_routed() => Some((Role::ExpertUp, "w13")),
             role if matches!(spec.parameter, Parameter::Weight | Parameter::Bias) => {

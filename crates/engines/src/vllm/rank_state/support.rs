@@ -16,8 +16,13 @@ const LOAD_FORMAT: &str = "--load-format sharded_state";
 pub(in crate::vllm) fn finding(case: Case) -> Option<Finding> {
     let written_for = case.outline.rank_files?;
     let refused = |reason: String| Some(Finding::new(Refused, reason));
-    if case.class.rank_names.is_none() {
-        return refused("the names of its tensors on a rank are known only for the families with experts".into());
+    if case.class.rank_names.is_none() || case.outline.experts == 0 {
+        let reason = if case.outline.experts == 0 {
+            "the names of its tensors on a rank are known only for the families with experts"
+        } else {
+            "its loader changes the values of some of this family's tensors, which rank files do not repeat"
+        };
+        return refused(reason.into());
     }
     if case.parallel != written_for {
         let reason = format!("the rank files are for --tp {} --ep {}", written_for.tp, written_for.ep);
