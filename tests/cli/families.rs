@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::support::{FAMILIES, Model, Tensor, Work, assert_close, files_of};
 
 /// The linear layers that engines take quantized, by the last part of their names.
-const ELIGIBLE: [&str; 22] = [
+const ELIGIBLE: [&str; 29] = [
     "q_proj",
     "k_proj",
     "v_proj",
@@ -29,6 +29,13 @@ const ELIGIBLE: [&str; 22] = [
     "in_proj_qkv",
     "in_proj_z",
     "out_proj",
+    "in_proj",
+    "wq_a",
+    "wkv",
+    "wo_a",
+    "wo_b",
+    "e_proj",
+    "h_proj",
 ];
 
 fn published(family: &str) -> Model {
@@ -36,7 +43,7 @@ fn published(family: &str) -> Model {
     if family == "gemma3" {
         model.rename("vision_tower.", "vision_tower.vision_model.");
     }
-    let has_draft_layer = ["deepseek", "glm", "qwen3_next", "qwen3_5"].iter().any(|start| family.starts_with(start));
+    let has_draft_layer = ["deepseek_v3", "glm", "qwen3_next", "qwen3_5"].iter().any(|start| family.starts_with(start));
     if has_draft_layer { model.with_mtp() } else { model }
 }
 
@@ -47,12 +54,21 @@ fn check_scheme(scheme: &str, bound: f64, exceptions: &[&str]) {
         assert_close(&source, &out, bound);
         let ignored = out.ignored();
         assert!(ignored.contains(&"lm_head"));
-        for (name, tensor) in out.tensors.iter().filter(|(name, _)| !name.contains("_scale")) {
+        for (name, tensor) in
+            out.tensors.iter().filter(|(name, _)| !name.contains("_scale") && !name.ends_with(".scale"))
+        {
             let module = name.trim_end_matches("_packed").trim_end_matches(".weight");
             let leaf = module.rsplit('.').next().unwrap();
-            let eligible = ELIGIBLE.contains(&leaf) && !exceptions.contains(&leaf) && !name.contains("vision_tower");
+            let is_reordered = family.starts_with("llama4") && ["q_proj", "k_proj", "v_proj"].contains(&leaf);
+            let is_kept = is_reordered
+                || exceptions.contains(&leaf)
+                || ["vision_", ".compressor."].iter().any(|part| name.contains(part));
+            let eligible = ELIGIBLE.contains(&leaf) && !is_kept;
             assert_eq!(tensor.dtype.bitsize() == 8, eligible, "{family}: {name}");
-            if tensor.shape.len() == 2 && name.contains(".weight") && leaf != "embed_tokens" {
+            if tensor.shape.len() == 2
+                && name.contains(".weight")
+                && !["embed_tokens", "embed", "embeddings"].contains(&leaf)
+            {
                 assert_eq!(ignored.contains(&module), !eligible, "{family}: {name}");
             }
             assert!(eligible || *tensor == source.tensors[name], "{family}: {name} was not copied");
@@ -67,12 +83,12 @@ fn fp8_block_quantizes_every_eligible_layer_and_lists_the_rest() {
 
 #[test]
 fn fp8_channel_quantizes_every_eligible_layer_and_lists_the_rest() {
-    check_scheme("fp8-channel", 0.03, &["wk"]);
+    check_scheme("fp8-channel", 0.03, &["wk", "wo_a"]);
 }
 
 #[test]
 fn mxfp4_quantizes_every_eligible_layer_and_lists_the_rest() {
-    check_scheme("mxfp4", 0.13, &["wk", "kv_b_proj"]);
+    check_scheme("mxfp4", 0.13, &["wk", "kv_b_proj", "wo_a"]);
 }
 
 #[test]
@@ -94,7 +110,8 @@ fn bf16_copies_an_unquantized_source() {
 
 #[test]
 fn in_memory_names_come_out_as_the_published_ones() {
-    for family in FAMILIES {
+    Work::with(&Model::fixture("kimi_k25", "in_memory")).refuses("--scheme mxfp4", &["tower", "save_original_format"]);
+    for family in FAMILIES.into_iter().filter(|&family| family != "kimi_k25") {
         let expected = Work::with(&Model::of(family)).converted("--scheme mxfp4");
         let found = Work::with(&Model::fixture(family, "in_memory")).converted("--scheme mxfp4");
         let shapes = |model: &Model| {
@@ -264,17 +281,6 @@ fn weights_that_training_did_not_gather_are_refused_in_any_architecture() {
         source.config["model_type"] = family.into();
         source.add(name, &[length]);
         Work::with(&source).refuses("--scheme fp8-channel", &[name, "without gathering", "ZeRO-3"]);
-    }
-}
-
-#[test]
-fn a_reward_head_is_listed_under_the_empty_name_that_vllm_gives_it() {
-    let mut source = Model::of("qwen2");
-    source.config["architectures"] = json!(["Qwen2ForRewardModel"]);
-    source.add("score.0.weight", &[256, 256]);
-    for scheme in ["fp8-block", "fp8-channel", "mxfp4"] {
-        let out = Work::with(&source).converted(&format!("--scheme {scheme}"));
-        assert!(!out.is_quantized("score.0") && out.ignored().contains(&"score.0") && out.ignored().contains(&"re:^$"));
     }
 }
 

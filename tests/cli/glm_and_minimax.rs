@@ -41,14 +41,12 @@ fn a_shared_indexers_inputs_wait_between_layers_as_the_stream_does() {
 }
 
 #[test]
-fn a_shared_indexer_is_calibrated_only_while_it_keeps_every_key() {
+fn a_shared_indexer_is_calibrated_past_the_keys_that_it_keeps() {
     let work = Work::with(&Model::lively(SHARING));
-    work.write_ids("ids.jsonl", &[14; 32]);
-    work.refuses("--scheme mxfp4 --calibration ids.jsonl", &["shares an indexer", "--length 13"]);
-    assert_eq!(
-        work.converted("--scheme mxfp4 --calibration ids.jsonl --length 13").config["indexer_rope_interleave"],
-        true
-    );
+    work.write_ids("ids.jsonl", &[40; 32]);
+    let report = work.convert("source out --scheme mxfp4 --calibration ids.jsonl");
+    let held_out = &report["calibration"]["held_out"];
+    assert!(held_out["mean_kl"].as_f64().unwrap() < held_out["rtn_mean_kl"].as_f64().unwrap(), "{held_out}");
 }
 
 #[test]

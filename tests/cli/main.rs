@@ -11,6 +11,7 @@ mod clusters;
 mod companions;
 mod contradictions;
 mod data;
+mod deepseek_v4;
 mod engines;
 mod errors;
 mod evidence;
@@ -19,8 +20,10 @@ mod families;
 mod formats;
 #[cfg(target_os = "linux")]
 mod gate;
+mod gemma_llama_and_nemotron;
 mod glm_and_minimax;
 mod gpu;
+mod heads;
 mod hub;
 #[cfg(target_os = "linux")]
 mod hub_protocol;

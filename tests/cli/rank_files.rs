@@ -14,7 +14,8 @@ fn shard(work: &Work, flags: &str) -> Value {
 fn every_mixture_converts_back_bit_for_bit() {
     let families = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v32", "gpt_oss"].map(Model::of);
     let with_drafts = ["deepseek_v3", "qwen3_5_moe"].map(|family| Model::of(family).with_mtp());
-    for model in families.into_iter().chain(with_drafts).chain(["qwen3_vl_moe", "minimax_m2"].map(Model::of)) {
+    for model in families.into_iter().chain(with_drafts).chain(["qwen3_vl_moe", "minimax_m2", "gemma4"].map(Model::of))
+    {
         let work = Work::with(&model);
         let is_always_stacked = model.config["model_type"] == "gpt_oss";
         let mut round_trips = 0;

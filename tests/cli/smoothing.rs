@@ -33,13 +33,17 @@ fn every_site_of_every_family_keeps_the_function() {
     let factor = |channel: usize| [0.5, 1.0, 4.0, 2.0, 0.25, 1.0, 2.0][channel % 7];
     for case in distinct_cases() {
         let mut model = Model::lively(&case).unstacked();
-        model.tensors.values_mut().for_each(|tensor| *tensor = Tensor::new(Dtype::F32, &tensor.shape, tensor.values()));
+        model
+            .tensors
+            .values_mut()
+            .filter(|tensor| tensor.dtype == Dtype::BF16)
+            .for_each(|tensor| *tensor = Tensor::new(Dtype::F32, &tensor.shape, tensor.values()));
         let work = Work::with(&model);
         let settings = model.config.as_object().unwrap().clone();
         let family = Family::of(Config(&settings)).unwrap().unwrap();
         let architecture = family.architecture(Config(&settings)).unwrap();
         let (forward, _) = family.forward_settings(&architecture, Config(&settings)).unwrap();
-        for spec in architecture.tensors().iter().filter(|spec| !spec.site.draft) {
+        for spec in architecture.tensors().iter().filter(|spec| !spec.site.draft && !spec.optional) {
             for site in spec
                 .site
                 .layer

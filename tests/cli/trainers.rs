@@ -77,7 +77,8 @@ fn a_backbone_without_a_head_converts() {
     let output = work.converted(FLAGS);
     assert!(output.tensors.contains_key("model.norm.weight") && !output.tensors.contains_key("lm_head.weight"));
     assert!(statuses(&work.run("check out --json").json()).starts_with("loads"));
-    work.run("verify source out").fails_with(&["without a head"]);
+    work.write_ids("ids.jsonl", &[20]);
+    assert!(work.verify("source out --text ids.jsonl")["warnings"].to_string().contains("gives embeddings"));
 }
 
 #[test]

@@ -36,6 +36,7 @@ LONG_ROPE = {
     "long_factor": [2 + pair / 4 for pair in range(48)],
 }
 GRANITE = {"embedding_multiplier": 9.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+LLAMA4 = {"attention_chunk_size": 11, "no_rope_layer_interval": 2}
 GEMMA4_SHARING = {
     "num_hidden_layers": 4,
     "layer_types": 2 * SLIDING_FIRST["layer_types"],
@@ -85,8 +86,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3", {"text_config": tiny.COMMON | GEMMA}),
     "gemma4_text": ("gemma4_text", WINDOW | GEMMA4_SHARING | {"final_logit_softcapping": 3.0}),
     "gemma4": ("gemma4", WINDOW),
-    "llama4_text": ("llama4_text", {"attention_chunk_size": 11, "use_qk_norm": False, "num_experts_per_tok": 2}),
-    "llama4": ("llama4", {"attention_chunk_size": 11, "floor_scale": 8, "attn_scale": 0.5}),
+    "llama4_text": ("llama4_text", LLAMA4 | {"use_qk_norm": False, "num_experts_per_tok": 2}),
+    "llama4": ("llama4", LLAMA4 | {"floor_scale": 8, "attn_scale": 0.5}),
     "kimi_k25": ("kimi_k25", DEEPSEEK),
     "deepseek_v4": ("deepseek_v4", WINDOW | DEEPSEEK_V4),
     "nemotron_h": ("nemotron_h", {"routed_scaling_factor": 1.5}),

@@ -61,8 +61,12 @@ def decode(stored: Tensors) -> Tensors:
     weights = {}
     for name, tensor in stored.items():
         stem = name.removesuffix("_packed").removesuffix("_blocks")
-        scales = next((stored[stem + end] for end in ("_scale_inv", "_scale", "_scales") if stem + end in stored), None)
-        if name.endswith(("_scale_inv", "weight_scale", "_proj_scales")):
+        scale_names = [stem + end for end in ("_scale_inv", "_scale", "_scales")] + [
+            stem.removesuffix("weight") + "scale"
+        ]
+        scales = next((stored[scale] for scale in scale_names if scale in stored), None)
+        is_deepseek_scale = name.endswith(".scale") and name.removesuffix("scale") + "weight" in stored
+        if is_deepseek_scale or name.endswith(("_scale_inv", "weight_scale", "_proj_scales")):
             continue
         if scales is None:
             weights[name] = tensor.float()

@@ -3,12 +3,13 @@
 import json
 import shutil
 
+import heads
 import oracle
 import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 TOKENS = torch.arange(3, 51)[None]
 CASES = {
@@ -54,7 +55,7 @@ def weights_only(config):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
-    source = tiny.save(family, tmp_path / "source", published_names=False)
+    source = tiny.save(family, tmp_path / "source", published_names=family == "kimi_k25")
     out, report = convert(source, "--engine", "transformers", *CASES[case], may_refuse=is_refused(family, case))
     if is_refused(family, case):
         assert out is None
@@ -72,6 +73,17 @@ def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
     assert torch.equal(found, meant)
     # Unrelated logits would be 1.4 norms apart.
     assert (meant - original).norm() <= (0 if case == "bf16" else 0.8) * original.norm()
+
+
+@pytest.mark.parametrize("ending", heads.ENDINGS)
+def test_other_heads_give_transformers_outputs(tmp_path, narrowcast, ending):
+    head = heads.save("qwen2", ending, tmp_path / "model")
+    (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": TOKENS[0].tolist()}))
+    narrowcast("logits", tmp_path / "model", "--text", tmp_path / "ids.jsonl", "--out", tmp_path / "found.safetensors")
+    body = transformers.Qwen2Model.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    with torch.no_grad():
+        expected = head(body(input_ids=TOKENS).last_hidden_state[0])
+    assert (load_file(tmp_path / "found.safetensors")["logits.0"] - expected).abs().max() < 1e-4
 
 
 def test_scales_that_odd_matrices_leave_unaligned_are_read_right(tmp_path, convert):

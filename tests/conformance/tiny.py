@@ -73,7 +73,6 @@ LLAMA4 = COMMON | {
     "intermediate_size_mlp": 256,
     "num_local_experts": 4,
     "interleave_moe_layer_step": 2,
-    "no_rope_layer_interval": 2,
     "attention_chunk_size": 64,
 }
 LLAMA4_TOWER = TOWER | {"intermediate_size": 192, "image_size": 28, "patch_size": 14}
@@ -94,15 +93,19 @@ DEEPSEEK_V4 = {key: value for key, value in COMMON.items() if key != "intermedia
     "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
     "mlp_layer_types": ["hash_moe", "moe"],
 }
-NEMOTRON = {key: value for key, value in COMMON.items() if key != "num_hidden_layers"} | GLM_ROUTED | {
-    "layers_block_type": ["mamba", "moe", "attention", "mlp"],
-    "mamba_num_heads": 8,
-    "mamba_head_dim": 32,
-    "n_groups": 2,
-    "ssm_state_size": 64,
-    "moe_latent_size": 128,
-    "moe_shared_expert_intermediate_size": 256,
-}
+NEMOTRON = (
+    {key: value for key, value in COMMON.items() if key != "num_hidden_layers"}
+    | GLM_ROUTED
+    | {
+        "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 64,
+        "moe_latent_size": 128,
+        "moe_shared_expert_intermediate_size": 256,
+    }
+)
 
 
 def beside_pixtral(text: dict[str, Any], model_type: str) -> dict[str, Any]:
@@ -159,10 +162,16 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma4_text": ("Gemma4ForCausalLM", GEMMA4_SMALL),
     "gemma4": ("Gemma4ForConditionalGeneration", {"text_config": GEMMA4_ROUTED, "vision_config": GEMMA4_TOWER}),
     "llama4_text": ("Llama4ForCausalLM", LLAMA4),
-    "llama4": ("Llama4ForConditionalGeneration", {"text_config": LLAMA4, "vision_config": LLAMA4_TOWER | LLAMA4_PROJECTOR}),
+    "llama4": (
+        "Llama4ForConditionalGeneration",
+        {"text_config": LLAMA4, "vision_config": LLAMA4_TOWER | LLAMA4_PROJECTOR},
+    ),
     "kimi_k25": (
         "Kimi_K25ForConditionalGeneration",
-        {"text_config": DEEPSEEK | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 0}, "vision_config": MOON_VIT}
+        {
+            "text_config": DEEPSEEK | {"model_type": "deepseek_v3", "num_nextn_predict_layers": 0},
+            "vision_config": MOON_VIT,
+        }
         | {"projection_hidden_size": 48, "tie_word_embeddings": False},
     ),
     "deepseek_v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
@@ -174,8 +183,13 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 
 # Where transformers' "original format" is not the published one.
 MISSED_RENAMINGS = {
-    "kimi_k25": {r"model\.blocks": "model.layers", r"encoder\.patch_embed": "patch_embed"},
-    "deepseek_v4": {r"^model\.": "", "embed_tokens": "embed", r"hc_head\.hc_": "hc_head_", r"attn\.norm": "attn.kv_norm"},
+    "kimi_k25": {r"model\.blocks": "model.layers", r"encoder\.patch_embed": "patch_embed", r"^model\.": ""},
+    "deepseek_v4": {
+        r"^model\.": "",
+        "embed_tokens": "embed",
+        r"hc_head\.hc_": "hc_head_",
+        r"attn\.norm": "attn.kv_norm",
+    },
 }
 
 

@@ -49,8 +49,8 @@ pub fn small_mixture() -> Value {
     )
 }
 
-/// Between them, every part of the decoder but the indexer, whose near ties two devices may break differently.
-pub fn small_families() -> [Value; 3] {
+/// Between them, every mixer of the decoder but the indexer, whose near ties two devices may break differently.
+pub fn small_families() -> [Value; 5] {
     let hybrid = json!({
         "num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 4, "num_experts_per_tok": 2,
         "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "linear_num_key_heads": 1,
@@ -61,7 +61,17 @@ pub fn small_families() -> [Value; 3] {
         "moe_intermediate_size": 32, "n_shared_experts": 1, "q_lora_rank": 32, "kv_lora_rank": 32,
         "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32, "num_nextn_predict_layers": 0,
     });
+    let compressed = json!({
+        "compress_ratios": [128], "compress_rates": {"heavily_compressed_attention": 4}, "sliding_window": 9, "q_lora_rank": 32,
+        "o_groups": 2, "o_lora_rank": 32, "qk_rope_head_dim": 16, "n_routed_experts": 4, "num_experts_per_tok": 2,
+        "num_hash_layers": 0, "moe_intermediate_size": 32, "num_nextn_predict_layers": 0,
+    });
+    let state_space = json!({
+        "hybrid_override_pattern": "M-", "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16,
+    });
     [
+        layer("deepseek_v4", 64, [2, 1, 32], compressed),
+        layer("nemotron_h", 64, [2, 1, 32], state_space),
         layer("qwen3_next", 64, [2, 1, 32], hybrid),
         layer("deepseek_v3", 64, [2, 2, 16], latent),
         layer("gemma2", 64, [2, 1, 32], json!({"num_hidden_layers": 2, "sliding_window": 9})),

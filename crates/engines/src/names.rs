@@ -43,8 +43,8 @@ impl Outline<'_> {
                 DraftName::Decoder if site.draft => {
                     also(&[(&format!("model.layers.{}.", site.layer.unwrap_or_default()), "model.decoder.")]);
                 }
-                DraftName::Renamed(renaming) if site.draft => {
-                    also(renaming);
+                DraftName::AfterLastLayer if site.draft => {
+                    also(&[("mtp.0.", &format!("model.layers.{}.", site.layer.unwrap_or_default()))]);
                 }
                 DraftName::FirstLayer
                     if site.draft && module.contains(".self_attn.") && self.find(Some(0), role).is_none() =>

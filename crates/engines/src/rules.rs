@@ -308,8 +308,8 @@ pub(crate) enum DraftName {
     Decoder,
     /// That of layer 0, and so with that layer's formats.
     FirstLayer,
-    /// What this makes of its published name.
-    Renamed(Renaming),
+    /// That of a layer after the model's last, in the place of `mtp.0`.
+    AfterLastLayer,
 }
 
 /// How one of vLLM's classes names its tensors. Where a tensor has several names, the loader takes the first by the alphabet.

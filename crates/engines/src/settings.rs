@@ -28,6 +28,9 @@ const ALWAYS_READ: &[&str] = &[
     "max_position_embeddings",
     "original_max_position_embeddings",
     "rope_theta",
+    ARCHITECTURES,
+    "id2label",
+    "num_labels",
     // These two have rules of their own.
     "tie_word_embeddings",
     "rope_scaling",

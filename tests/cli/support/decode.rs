@@ -58,13 +58,19 @@ impl Model {
     pub fn decoded(&self) -> BTreeMap<String, Vec<f32>> {
         let mut weights = BTreeMap::<_, Vec<_>>::new();
         for (name, tensor) in &self.unstacked().tensors {
-            if ["_scale_inv", "weight_scale", "_scales"].iter().any(|ending| name.ends_with(ending)) {
+            let is_deepseek_scale = name
+                .strip_suffix(".scale")
+                .is_some_and(|module| self.tensors.contains_key(&format!("{module}.weight")));
+            if is_deepseek_scale
+                || ["_scale_inv", "weight_scale", "_scales"].iter().any(|ending| name.ends_with(ending))
+            {
                 continue;
             }
             let stem = name.trim_end_matches("_packed").trim_end_matches("_blocks");
             let scales = ["_scale_inv", "_scale", "_scales"]
                 .iter()
-                .find_map(|ending| self.tensors.get(&format!("{stem}{ending}")));
+                .find_map(|ending| self.tensors.get(&format!("{stem}{ending}")))
+                .or(stem.strip_suffix(".weight").and_then(|module| self.tensors.get(&format!("{module}.scale"))));
             assert_eq!(scales.is_some(), tensor.dtype.bitsize() == 8, "{name}");
             let mut values = scales.map_or_else(|| tensor.values(), |scales| tensor.decode(scales));
             if let [_, rows, groups, 16] = tensor.shape[..] {

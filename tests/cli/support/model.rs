@@ -127,8 +127,17 @@ pub fn forward_cases() -> Vec<String> {
 
 /// Those for slow tests. Each that is left out has only parts that another has, with or without a wrapper.
 pub fn distinct_cases() -> Vec<String> {
-    let repeats =
-        ["qwen3_vl", "qwen3_5_text", "qwen3_5_moe_text", "mistral", "ministral3", "mistral3_small", "glm_moe_dsa"];
+    let repeats = [
+        "qwen3_vl",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "mistral",
+        "ministral3",
+        "mistral3_small",
+        "glm_moe_dsa",
+        "llama4_text",
+        "kimi_k25",
+    ];
     forward_cases().into_iter().filter(|case| !repeats.contains(&case.as_str())).collect()
 }
 
@@ -271,16 +280,16 @@ impl Model {
         self
     }
 
-    /// With a tensor for each matrix of Qwen's stacked experts. Qwen3-VL is published with them as `[in, out]`.
+    /// With a tensor for each matrix of stacked experts. Qwen3-VL and Llama 4 are published with them as `[in, out]`.
     pub fn unstacked(&self) -> Self {
         let mut model = self.clone();
         let family = self.config["model_type"].as_str().unwrap_or_default();
-        let is_stack = |name: &str| family.starts_with("qwen") && name.contains(".experts.") && name.ends_with("_proj");
+        let is_stack = |name: &str| family != "gpt_oss" && name.contains(".experts.") && name.ends_with("_proj");
         for (name, stack) in self.tensors.iter().filter(|(name, _)| is_stack(name)) {
             let (module, leaf) = name.rsplit_once('.').unwrap();
             let parts = if leaf == "down_proj" { &["down"][..] } else { &["gate", "up"] };
             let [experts, first, second] = stack.shape[..] else { panic!("{name} is no stack") };
-            let is_transposed = family == "qwen3_vl_moe";
+            let is_transposed = family == "qwen3_vl_moe" || family.starts_with("llama4");
             let [all_rows, columns] = if is_transposed { [second, first] } else { [first, second] };
             let rows = all_rows / parts.len();
             let values = stack.values();

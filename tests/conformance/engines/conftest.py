@@ -40,7 +40,9 @@ def add_draft_layer(folder, family):
     joining = torch.randn(len(norm), 2 * len(norm)).bfloat16()
     config = json.loads((folder / "config.json").read_text())
     if family == "deepseek_v4":
-        own = dict.fromkeys(("e_proj", "h_proj"), joining[:, : len(norm)]) | dict.fromkeys(("enorm", "hnorm", "norm"), norm)
+        own = dict.fromkeys(("e_proj", "h_proj"), joining[:, : len(norm)]) | dict.fromkeys(
+            ("enorm", "hnorm", "norm"), norm
+        )
         last = {name: tensor for name, tensor in last.items() if "compressor" not in name}
         last |= {name: tensor for name, tensor in tensors.items() if name.startswith("hc_head")}
         last |= {f"{module}.weight": tensor for module, tensor in own.items()}

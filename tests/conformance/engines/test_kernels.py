@@ -53,10 +53,11 @@ class TestOnEachGpu:
                     with pytest.raises(EngineError, match="attention backend"):
                         probe("vllm", gpu).ask("build", command=f"vllm serve {folder}")
 
-    def test_the_cache_of_every_family(self, probe, report_of, source, gpu):
+    def test_the_cache_of_every_family(self, probe, report_of, output, gpu):
         for family in tiny.FAMILIES if gpu == "h100" else ():
-            report = report_of("capacity", source(family), "--scheme", "bf16", "--context", 256, "--tp", 1)
-            layers = probe("vllm", gpu).ask("cache", command=f"{report['setup']['command']} --block-size 256")
+            folder, _ = output(family, "--scheme", "bf16")
+            report = report_of("capacity", folder, "--context", 256, "--tp", 1)
+            layers = probe("vllm", gpu).ask("cache", command=f"vllm serve {folder} --block-size 256")
             # Compressors' unfinished runs are in F32, and are not counted.
             paged = [layer for layer in layers if layer["dtype"] not in ("None", "torch.float32")]
             states = sum(layer["bytes"] for layer in layers if layer["manager"] == "MambaManager")

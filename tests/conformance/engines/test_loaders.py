@@ -17,7 +17,9 @@ TRANSFORMED = ["llama4", "deepseek_v4", "nemotron_h"]
 QWEN_FAMILIES = [family for family in tiny.FAMILIES if family.startswith(("qwen3_vl", "qwen3_5"))]
 RENAMED_OR_FUSED = [*QWEN_FAMILIES, "mistral3", "phi3", "glm4_moe", "minimax_m2", "gemma4_text", "gemma4", "kimi_k25"]
 CASES = [(family, "") for family in tiny.FAMILIES] + [(family, "--ep 2") for family in MIXTURES + TRANSFORMED]
-CASES += [(family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3", "gemma4", *TRANSFORMED)]
+CASES += [
+    (family, "--tp 2") for family in ("qwen3_moe", "gpt_oss", "qwen3_5", "mistral3", "phi3", "gemma4", *TRANSFORMED)
+]
 
 
 @pytest.mark.parametrize(("family", "ranks"), CASES)
@@ -63,12 +65,17 @@ def test_kept_layers_load_or_raise(probe, output, engine, family):
                     probe(engine).ask("load", command=f"{PROGRAMS[engine]} {folder}")
 
 
-@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family.startswith(("qwen3_5", "glm", "deepseek_v4", "nemotron"))])
+@pytest.mark.parametrize(
+    "family", [family for family in tiny.FAMILIES if family.startswith(("qwen3_5", "glm", "deepseek_v4", "nemotron"))]
+)
 @pytest.mark.parametrize("engine", PROGRAMS)
 def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engine, family):
     recipes = [("--scheme", scheme) for scheme in SCHEMES]
     for scheme in ("fp8-block", "fp8-channel"):
-        recipes += [("--scheme", scheme, "--keep-role", "mtp"), ("--scheme", scheme, "--keep", "layers.0" if family == "deepseek_v4" else "[bm][ao]*layers.0")]
+        recipes += [
+            ("--scheme", scheme, "--keep-role", "mtp"),
+            ("--scheme", scheme, "--keep", "layers.0" if family == "deepseek_v4" else "[bm][ao]*layers.0"),
+        ]
     wrong = {}
     for recipe in recipes:
         verdict = verdict_of(output(family, *recipe)[1], engine)
@@ -92,7 +99,8 @@ def test_experts_in_either_layout(probe, output, engine, family):
             if made := output(family, "--scheme", scheme, "--layout", layout, "--engine", engine):
                 wrong[scheme, layout] = probe(engine).ask("load", command=verdict_of(made[1], engine)["command"])
             else:
-                assert layout == "stacked" and (scheme != "bf16" or family not in QWEN_FAMILIES)
+                is_cut = (engine, family, scheme) == ("sglang", "nemotron_h", "fp8-block")
+                assert is_cut or layout == "stacked" and (scheme != "bf16" or family not in QWEN_FAMILIES)
     assert not any(wrong.values()), wrong
 
 
@@ -101,7 +109,8 @@ def test_experts_in_either_layout(probe, output, engine, family):
 def test_scales_of_the_kv_cache_arrive_if_they_are_written(tmp_path, probe, output, engine, family):
     ids = tmp_path / "ids.jsonl"
     ids.write_text("".join(json.dumps({"input_ids": list(range(start, start + 32))}) + "\n" for start in range(4)))
-    for scheme in ("fp8-block", "fp8-channel"):
+    # SGLang takes no blocks for so few Mamba heads.
+    for scheme in ("fp8-block", "fp8-channel")[(engine, family) == ("sglang", "nemotron_h") :]:
         _, report = output(family, "--scheme", scheme, "--engine", engine, "--kv-scales", "--calibration", ids)
         assert probe(engine).ask("load", command=verdict_of(report, engine)["command"]) == [], scheme
 

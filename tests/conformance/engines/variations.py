@@ -78,25 +78,50 @@ GLM4: dict[str, Changes] = {
     "first_k_dense_replace": {"first_k_dense_replace": 0},
 }
 GLM5: dict[str, Changes] = {"index_topk": {"index_topk": 128}, "indexer_types": {"indexer_types": ["full", "full"]}}
-GEMMA4: dict[str, Changes] = BIAS | {key: (COMMON | GEMMA)[key] for key in ("rms_norm_eps", "hidden_activation", "sliding_window", "final_logit_softcapping")}
+GEMMA4: dict[str, Changes] = BIAS | {
+    key: (COMMON | GEMMA)[key] for key in ("rms_norm_eps", "sliding_window", "final_logit_softcapping")
+}
 
 
 def each_of(**settings: object) -> dict[str, Changes]:
     return {key: {key: value} for key, value in settings.items()}
 
 
-LLAMA4 = each_of(num_experts_per_tok=2, use_qk_norm=False, attention_chunk_size=16, attn_temperature_tuning=False, attn_scale=0.3, floor_scale=16) | {
-    "no_rope_layers": {"no_rope_layers": [0, 1], "layer_types": None},
-    "moe_layers": {"moe_layers": [0]},
+LLAMA4 = each_of(
+    num_experts_per_tok=2, use_qk_norm=False, attn_temperature_tuning=False, attn_scale=0.3, floor_scale=16
+) | {
+    "no_rope_layers": {"no_rope_layers": [0, 1, 1, 1]},
+    "moe_layers": {"moe_layers": [0, 2]},
 }
-DEEPSEEK_V4 = each_of(rms_norm_eps=1e-3, rope_theta=777.0, compress_rope_theta=777.0, sliding_window=64, hc_eps=1e-3, hc_sinkhorn_iters=5, swiglu_limit=3.0, routed_scaling_factor=2.0, index_topk=1024, num_hash_layers=2)
-NEMOTRON = each_of(layer_norm_epsilon=1e-3, routed_scaling_factor=2.0, norm_topk_prob=False, conv_kernel=3, use_conv_bias=False, use_bias=True, mlp_bias=True, ssm_state_size=128)
+DEEPSEEK_V4 = each_of(
+    rms_norm_eps=1e-3,
+    rope_theta=777.0,
+    compress_rope_theta=777.0,
+    sliding_window=64,
+    hc_eps=1e-3,
+    hc_sinkhorn_iters=5,
+    swiglu_limit=3.0,
+    routed_scaling_factor=2.0,
+    index_topk=1024,
+    num_hash_layers=2,
+)
+NEMOTRON = each_of(
+    layer_norm_epsilon=1e-3,
+    routed_scaling_factor=2.0,
+    norm_topk_prob=False,
+    conv_kernel=3,
+    use_conv_bias=False,
+    use_bias=True,
+    mlp_bias=True,
+    ssm_state_size=128,
+)
 GRANITE_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 # What the variations start from, where the tiny config would hide one of them.
 BASES: dict[str, Changes] = {
     "deepseek_v4": {"compress_ratios": [4, 0, 0]},
-    "llama4": rotary(),
+    "llama4": rotary()
+    | {"layer_types": None, "num_hidden_layers": 4, "moe_layers": [1, 3], "no_rope_layers": [1, 1, 1, 0]},
     "gemma2": rotary() | {"sliding_window": 32},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
     "gemma3": {"layer_types": ["sliding_attention", "full_attention"]},
@@ -146,7 +171,14 @@ VARIATIONS: dict[str, dict[str, Changes]] = {
     "gemma2": COMMON | BIAS | HEAD | GEMMA | {"attn_logit_softcapping": {"attn_logit_softcapping": 10.0}},
     "gemma3_text": COMMON | BIAS | HEAD | GEMMA3,
     "gemma3": {key: value for key, value in (COMMON | BIAS | HEAD | GEMMA3).items() if "softcapping" not in key},
-    "gemma4_text": GEMMA4 | {"num_kv_shared_layers": {"num_kv_shared_layers": 1, "layer_types": 2 * ["full_attention"], "per_layer_config": {}}},
+    "gemma4_text": GEMMA4
+    | {
+        "num_kv_shared_layers": {
+            "num_kv_shared_layers": 1,
+            "layer_types": 2 * ["full_attention"],
+            "per_layer_config": {},
+        }
+    },
     "gemma4": GEMMA4 | {"top_k_experts": {"top_k_experts": 1}},
     "llama4": COMMON | BIAS | GELU | LLAMA4,
     "kimi_k25": COMMON | BIAS | GELU | TOP_K | DEEPSEEK,

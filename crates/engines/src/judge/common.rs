@@ -72,9 +72,12 @@ pub(crate) const GLM4_ATTENTION: &[&str] = &["attention_bias", "use_qk_norm", "p
 pub(crate) const SHARED_INDEXERS: &[&str] =
     &["indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"];
 pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_window", "final_logit_softcapping"];
-/// Both servers ask about an expert's gate, even where it has none.
-pub(crate) const NEMOTRON_MODULES: &[Renaming] =
-    &[&[("backbone.", "model.")], &[(".experts.0.up_proj", ".experts.0.gate_proj")]];
+/// Both servers ask about three matrices of an expert, and vLLM has no name for the third.
+pub(crate) const NEMOTRON_MODULES: &[Renaming] = &[
+    &[("backbone.", "model.")],
+    &[(".experts.0.up_proj", ".experts.0.gate_proj")],
+    &[(".experts.0.up_proj", ".experts.0.")],
+];
 pub(crate) const GEMMA4_SETTINGS: &[&str] = &[
     "sliding_window",
     "layer_types",
@@ -93,10 +96,6 @@ pub(crate) const GEMMA4_SETTINGS: &[&str] = &[
 pub(crate) const LLAMA4_SETTINGS: &[&str] = &[
     "intermediate_size_mlp",
     "interleave_moe_layer_step",
-    "moe_layers",
-    "no_rope_layers",
-    "no_rope_layer_interval",
-    "layer_types",
     "attention_chunk_size",
     "use_qk_norm",
     "attn_temperature_tuning",
@@ -109,7 +108,6 @@ pub(crate) const DEEPSEEK_V4_SETTINGS: &[&str] = &[
     "o_groups",
     "qk_rope_head_dim",
     "partial_rotary_factor",
-    "sliding_window",
     "layer_types",
     "mlp_layer_types",
     "compress_ratios",

@@ -127,7 +127,8 @@ impl<'a> RankWeights<'a> {
             }
             (Role::Key | Role::Value, _) => {
                 let kv_heads = self.outline.attention_heads(spec.site.layer).map_or(ways, |[_, kv_heads]| kv_heads);
-                [rows.div_ceil(ways.min(kv_heads)), columns]
+                let is_also_value = self.outline.attention(spec.site.layer).is_some_and(|own| own.keys_are_values);
+                [rows.div_ceil(ways.min(kv_heads)) * (1 + usize::from(is_also_value)), columns]
             }
             (Role::QueryKeyValue | Role::MambaInput | Role::Norm, _) if segments.is_some() => {
                 [segments.iter().flatten().map(|segment| segment.rows.div_ceil(segment.ways(ways))).sum(), columns]

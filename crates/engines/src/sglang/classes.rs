@@ -106,8 +106,12 @@ const GEMMA4: ModelClass = ModelClass {
     also_quantizes: &[Role::PerLayerProjection, Role::PerLayerGate, Role::PerLayerOutput],
     ..GEMMA
 };
-const LLAMA4: ModelClass =
-    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS], reorders_rotary_rows: true, ..USUAL };
+const LLAMA4: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS],
+    reads_kv_scales: &[],
+    reorders_rotary_rows: true,
+    ..USUAL
+};
 const DEEPSEEK_V4_MODULES: Renaming = &[
     ("layers.", "model.layers."),
     (".attn.", ".self_attn."),
@@ -238,12 +242,12 @@ pub(super) const CLASSES: &[ModelClass] = &[
         name: "DeepseekV4ForCausalLM",
         reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
         reads_kv_scales: &[],
-        names_written: &[DEEPSEEK_V4_MODULES],
+        names_written: &[DEEPSEEK_V4_MODULES, &[("mtp.0.e_proj", "model.e_proj"), ("mtp.0.h_proj", "model.h_proj"), ("mtp.0.", "model.decoder.")]],
         names_read: &[DEEPSEEK_V4_MODULES],
         config_finding: needs_published_v4_config,
         needed_keys: deepseek_v4_keys,
         convention_finding: |outline| grouped_output_finding(outline).or(skips_packed_latents(outline)),
-        draft_name: DraftName::Renamed(&[("mtp.0.", "model.decoder.")]),
+        draft_finding: drafts::of_deepseek_v4,
         ..LARGE_MIXTURE
     },
     ModelClass {

@@ -1,5 +1,6 @@
 //! Where SGLang loads a model and would misread its draft layers. That spoils only speculative decoding.
 
+use narrowcast_arch::Role;
 use narrowcast_codec::Format;
 use narrowcast_weights::Convention;
 
@@ -35,4 +36,10 @@ pub(super) fn of_qwen3_5(outline: &Outline) -> Option<Finding> {
     };
     let draft = drafts(outline).find(is_taken_as_kept)?;
     Some(finding(&format!("take {} to be unquantized, as its namesake in the model is", draft.module)))
+}
+
+pub(super) fn of_deepseek_v4(outline: &Outline) -> Option<Finding> {
+    let is_kept = |draft: &Linear| draft.role == Role::GroupedOutput && draft.format.is_none();
+    let applies = outline.quantizes(Role::GroupedOutput) && drafts(outline).any(is_kept);
+    applies.then(|| finding("take the draft layer's wo_a to be FP8, as the others are"))
 }

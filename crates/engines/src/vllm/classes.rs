@@ -16,7 +16,7 @@ use crate::judge::common::{
     missing_renormalization_key, missing_router_keys, query_growth, rotary_formats, wants_transposed_stacks,
 };
 use crate::outline::Outline;
-use crate::rules::{ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
+use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
 use crate::verdict::Finding;
 
 const USUAL: ModelClass = ModelClass::PLAIN;
@@ -100,7 +100,12 @@ const GEMMA4_MODULES: Renaming = &[
 ];
 
 const LLAMA4: ModelClass = ModelClass {
-    reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS],
+    reads_settings: &[
+        EPSILON,
+        HEAD_SIZE,
+        LLAMA4_SETTINGS,
+        &["no_rope_layers", "no_rope_layer_interval", "layer_types"],
+    ],
     reorders_rotary_rows: true,
     convention_finding: cannot_reorder_block_scales,
     stack_problem: wants_transposed_stacks,
@@ -218,7 +223,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass {
         name: "DeepseekV4ForCausalLM",
         head: HeadRule::AlwaysUntied,
-        reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
+        reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS, &["sliding_window"]],
         reads_kv_scales: &[],
         needed_keys: |model| {
             missing_keys(model, [NeededKey { key: "topk_method", value: "noaux_tc".into(), without_it: Refused }])
@@ -227,6 +232,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         stack_problem: DEEPSEEK.stack_problem,
         names_written: &[DEEPSEEK_V4_MODULES],
         names_read: &[&[], DEEPSEEK_V4_MODULES],
+        draft_name: DraftName::AfterLastLayer,
         holds_expert_copies: true,
         ..USUAL
     },

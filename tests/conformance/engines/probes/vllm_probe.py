@@ -1,8 +1,11 @@
 """Asks vLLM, on a CPU posing as a GPU, what it makes of a command. `protocol.py` says how."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from audit import Audit, is_spare, raw
@@ -26,10 +29,17 @@ def parse(command: str) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def without_values() -> Iterator[None]:
+    """Builds on the meta device, where a class that moves its tower to the GPU has nothing to move."""
+    with torch.device("meta"), mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
+        yield
+
+
 def build(command: str) -> dict[str, Any]:
     """The kernels that the first rank chooses for its quantized layers, and the bytes of its parameters."""
     config = configure(command)
-    with on_rank(config, 0) as loader, torch.device("meta"):
+    with on_rank(config, 0) as loader, without_values():
         model = loader.create_model(config, config.model_config)
     dense = set()
     experts = set()
@@ -49,7 +59,7 @@ def build(command: str) -> dict[str, Any]:
 def cache(command: str) -> list[dict[str, Any]]:
     """What each layer of the first rank asks the cache's planner for."""
     config = configure(command)
-    with on_rank(config, 0) as loader, torch.device("meta"):
+    with on_rank(config, 0) as loader, without_values():
         loader.create_model(config, config.model_config)
         layers = config.compilation_config.static_forward_context.values()
         owners = [layer for layer in layers if not getattr(layer, "kv_sharing_target_layer_name", None)]
