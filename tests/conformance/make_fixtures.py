@@ -39,6 +39,8 @@ def vectors() -> oracle.Tensors:
     groups = [torch.cat([ties, -ties]) * scale for scale in (1, 2**-20, 7 / 6, 6.96 / 6, 2.0**100, 2**-130, 0)]
     edges = torch.stack(groups).bfloat16()
 
+    divisor = (448 / (matrix.float().abs().max() / 4)).log2().floor().exp2()
+
     found = {
         "bf16_to_e4m3": oracle.every_bf16().to(torch.float8_e4m3fn),
         "e4m3_values": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
@@ -51,10 +53,15 @@ def vectors() -> oracle.Tensors:
         "matrix.fp8-channel.float": oracle.encode_fp8(matrix, (1, 160), pow2=False),
         "matrix.mxfp4": oracle.encode_mxfp4(matrix),
         "edges.mxfp4": oracle.encode_mxfp4(edges),
+        "matrix.nvfp4": oracle.encode_nvfp4(matrix, divisor),
+        "matrix.int4-g32": oracle.encode_int4(matrix),
     }
     for name, (codes, scales) in encoded.items():
         found |= {f"{name}.codes": codes, f"{name}.scales": scales}
     found["edges.mxfp4.values"] = oracle.decode_mxfp4(*encoded["edges.mxfp4"])
+    found["matrix.nvfp4.divisor"] = divisor.reshape(1)
+    found["matrix.nvfp4.values"] = oracle.decode_nvfp4(*encoded["matrix.nvfp4"], found["matrix.nvfp4.divisor"])
+    found["matrix.int4-g32.values"] = oracle.decode_int4(*encoded["matrix.int4-g32"], torch.tensor(matrix.shape))
     return found
 
 

@@ -20,7 +20,9 @@ CASES = {
     "mxfp4-fp8": ["--scheme", "mxfp4-fp8"],
     "bf16": ["--scheme", "bf16"],
     "fp8-block, a layer kept": ["--scheme", "fp8-block", "--keep", "*model.layers.1"],
-    "mxfp4, o_proj kept": ["--scheme", "mxfp4", "--keep", "*.o_proj"],
+    "mxfp4, attention's output kept": ["--scheme", "mxfp4", "--keep-role", "attention-output"],
+    "nvfp4": ["--scheme", "nvfp4"],
+    "int4": ["--scheme", "int4"],
 }
 
 
@@ -28,9 +30,14 @@ def is_refused(family, case):
     """What docs/engines.md says that transformers cannot read on a CPU."""
     if family in ("granitemoe", "qwen3_vl_moe"):
         return case != "bf16"
+    if family in ("gemma4", "llama4", "llama4_text"):
+        # Their tiny models' only experts are in the layer that is kept, or in both.
+        return case != "bf16" and not (family.startswith("llama4") and case == "fp8-block, a layer kept")
+    if family == "deepseek_v4":
+        return not case.startswith(("fp8-block", "mxfp4-fp8", "bf16"))
     if family == "gpt_oss":
-        return case.startswith("fp8")
-    return family.startswith(("deepseek", "glm_moe_dsa")) and case == "fp8-block"
+        return case.startswith(("fp8", "nvfp4", "int4"))
+    return family.startswith(("deepseek", "glm_moe_dsa", "kimi")) and case == "fp8-block"
 
 
 def logits(family, folder):
@@ -59,6 +66,10 @@ def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
     out, report = convert(source, "--engine", "transformers", *CASES[case], may_refuse=is_refused(family, case))
     if is_refused(family, case):
         assert out is None
+        return
+    if family == "nemotron_h" and "partial blocks" in str(report["engines"][2]["reasons"]):
+        with pytest.raises(Exception, match="divisible"):
+            logits(family, out)
         return
     assert report["engines"][2]["status"] == "loads"
 

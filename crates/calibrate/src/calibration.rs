@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use narrowcast_arch::Role;
 use narrowcast_codec::{E4M3, Loss};
 use narrowcast_compute::{Backend, tiles};
-use narrowcast_decoder::{ActivationPool, CachePeaks, Decoder};
+use narrowcast_decoder::{ActivationPool, CachePeaks, Decoder, InputPeaks};
 use narrowcast_weights::{StashedWeight, Weight};
 
 use crate::layer::LayerCalibration;
 use crate::plain_rounding::PlainRounding;
 use crate::states::States;
 use crate::survey::{digest, survey};
-use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out};
+use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out, input_scales};
 
 /// The source, the calibrated model and the plainly rounded one.
 const HELD_OUT_STREAMS: usize = 3;
@@ -47,8 +47,8 @@ impl<'a, B: Backend> Calibration<'a, B> {
             setup,
             states: States::new(&pool, setup, setup.sequences, stream_count)?,
             held_out_states: States::new(&pool, setup, setup.held_out, HELD_OUT_STREAMS)?,
-            source: setup.decoder(&backend),
-            quantized: setup.decoder(&backend).with_overrides(setup.stash),
+            source: setup.source_decoder(&backend),
+            quantized: setup.quantized_decoder(&backend, setup.stash),
             backend,
             pool,
             findings,
@@ -111,7 +111,8 @@ impl<'a, B: Backend> Calibration<'a, B> {
             self.held_out_states.start(&self.source)?;
         }
         let plain_rounding = PlainRounding::new(setup, index);
-        let plainly_rounded = setup.decoder(&self.backend).with_overrides(&plain_rounding);
+        let plainly_rounded = setup.quantized_decoder(&self.backend, &plain_rounding);
+        let input_peaks = InputPeaks::new(&self.backend);
         let peaks = self.kv_scales(index).next().map(|_| CachePeaks::new(&self.backend)).transpose()?;
 
         let loads = if setup.gptq {
@@ -127,12 +128,15 @@ impl<'a, B: Backend> Calibration<'a, B> {
                 ids: &self.states.ids,
                 shared: Mutex::new(shared),
                 decoders: [&self.source, &self.quantized],
-                layers: [self.source.layer(index), self.quantized.layer(index).watched(peaks.as_ref())],
+                layers: [
+                    self.source.layer(index),
+                    self.quantized.layer(index).watched(peaks.as_ref()).with_input_peaks(&input_peaks),
+                ],
                 findings: Mutex::new(&mut self.findings),
             };
             layer.run(streams.as_mut_slice().try_into().expect("GPTQ keeps a stream for each of its two models"))?
         } else {
-            let layer = plainly_rounded.layer(index).watched(peaks.as_ref());
+            let layer = plainly_rounded.layer(index).watched(peaks.as_ref()).with_input_peaks(&input_peaks);
             self.states.advance(0, index, &layer)?
         };
 
@@ -144,6 +148,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
         if let Some(peaks) = peaks {
             self.stash_kv_scales(index, peaks.get()?)?;
         }
+        input_scales::stash(setup, index, &input_peaks.get()?, &loads, &mut self.findings)?;
         self.findings.digests.push(digest(&weights));
         self.findings.loads.push(loads);
         if self.is_finished() {

@@ -24,6 +24,7 @@ mod calibration;
 mod findings;
 mod gptq;
 mod held_out;
+mod input_scales;
 mod layer;
 mod memory;
 mod phase;

@@ -6,7 +6,7 @@ use narrowcast_arch::Layer;
 use narrowcast_codec::{Format, Kernels, ScaleRule};
 use narrowcast_compute::{Backend, Precision, RowFormat};
 use narrowcast_decoder::{Batch, Decoder, RunnableModel, pack};
-use narrowcast_weights::{Stash, Weight};
+use narrowcast_weights::{Overrides, Stash, Weight};
 
 use crate::{Error, MemoryPlan, Phase};
 
@@ -67,8 +67,17 @@ impl<'a> CalibrationSetup<'a> {
         self.runnable.state_widths(self.sequences.iter().chain(self.held_out).map(Vec::len).max().unwrap_or(0))
     }
 
-    pub(crate) fn decoder<B: Backend>(&self, backend: &B) -> Decoder<'a, B> {
+    pub(crate) fn source_decoder<B: Backend>(&self, backend: &B) -> Decoder<'a, B> {
         Decoder::new(self.runnable, backend, self.memory.sizes.limits, false)
+    }
+
+    /// It rounds the inputs that the output declares to be rounded under static scales.
+    pub(crate) fn quantized_decoder<'b, B: Backend>(
+        &'b self,
+        backend: &B,
+        weights: &'b dyn Overrides,
+    ) -> Decoder<'b, B> {
+        Decoder::new(self.runnable, backend, self.memory.sizes.limits, true).with_overrides(weights)
     }
 
     /// The runs of sequences that pass together.

@@ -17,6 +17,7 @@ pub fn element_of(dtype: Dtype) -> Option<Element> {
 pub fn scale_type_of(dtype: Dtype) -> Option<ScaleType> {
     match dtype {
         Dtype::U8 | Dtype::F8_E8M0 => Some(ScaleType::E8m0),
+        Dtype::F8_E4M3 => Some(ScaleType::E4m3),
         _ => element_of(dtype).map(ScaleType::Float),
     }
 }
@@ -28,5 +29,6 @@ pub fn dtype_of_scales(scale_type: ScaleType) -> Dtype {
         ScaleType::Float(Element::F16) => Dtype::F16,
         ScaleType::Float(Element::F32) => Dtype::F32,
         ScaleType::E8m0 => Dtype::U8,
+        ScaleType::E4m3 => Dtype::F8_E4M3,
     }
 }

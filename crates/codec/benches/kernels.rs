@@ -27,10 +27,10 @@ fn main() {
     for kernels in Kernels::available() {
         for format in Format::written() {
             let mut codes = vec![0; format.code_bytes(ROWS, COLUMNS)];
-            let mut scales = vec![0; format.scale_bytes(ROWS, COLUMNS)];
+            let mut scales = vec![0; format.encoded_scale_bytes(ROWS, COLUMNS)];
             let rows = Rows { element: Element::Bf16, columns: COLUMNS, bytes: &bytes };
             report(kernels, &format!("encode {format}"), || {
-                black_box(kernels.encode(format, ScaleRule::PowerOfTwo, rows, &mut codes, &mut scales)).ok();
+                black_box(kernels.encode(format, ScaleRule::LeastError, rows, &mut codes, &mut scales)).ok();
             });
             let ones = vec![1.0; format.scale_shape(ROWS, COLUMNS).iter().product()];
             let encoding = Encoding::Quantized { format, scales: &ones };

@@ -44,17 +44,17 @@ impl Task for Widen<'_> {
     }
 }
 
-pub(crate) struct CheckFinite<'a> {
+pub(crate) struct FinitePeak<'a> {
     pub element: Element,
     pub bytes: &'a [u8],
 }
 
-impl Task for CheckFinite<'_> {
-    type Output = Result<(), NonFinite>;
+impl Task for FinitePeak<'_> {
+    type Output = Result<f32, NonFinite>;
 
     #[inline(always)]
     fn scalar(self) -> Self::Output {
-        finite_peak(self.element.peak_bits(self.bytes)).map(drop)
+        finite_peak(self.element.peak_bits(self.bytes)).map(f32::from_bits)
     }
 
     #[inline(always)]
@@ -64,7 +64,7 @@ impl Task for CheckFinite<'_> {
             Element::F16 => vector::peak_bits::<L>(Element::F16, self.bytes),
             Element::F32 => vector::peak_bits::<L>(Element::F32, self.bytes),
         };
-        finite_peak(peak).map(drop)
+        finite_peak(peak).map(f32::from_bits)
     }
 }
 

@@ -6,6 +6,7 @@
 use std::fmt;
 
 use crate::grid::Grid;
+use crate::int4_layout::{Int4Layout, Int4Words};
 use crate::minifloat::{E2M1, E4M3};
 use crate::scale::ScaleType;
 
@@ -13,6 +14,8 @@ use crate::scale::ScaleType;
 pub const FP8_BLOCK: usize = 128;
 /// How many consecutive values of a row share an MXFP4 scale.
 pub const MX_GROUP: usize = 32;
+/// How many consecutive values of a row share an NVFP4 scale.
+pub const NVFP4_GROUP: usize = 16;
 /// A run of this many rows holds whole groups of every format that is written, so strips can be encoded apart.
 pub const STRIP_ROWS: usize = 128;
 /// The height of a group that spans every row. No matrix is as tall.
@@ -85,6 +88,35 @@ formats! {
         access: Access::ReadOnly,
         ..Self::Fp8Block.spec()
     },
+    /// E2M1 codes, an E4M3 scale for each 16 values of a row, and a scale for the whole matrix.
+    Nvfp4 => FormatSpec {
+        name: "nvfp4",
+        codec: Codec::Nvfp4,
+        group: Group::Run(NVFP4_GROUP),
+        group_scale: Some(ScaleType::E4m3),
+        tensor_scale: Some(ScaleType::F32),
+        ..Self::Mxfp4.spec()
+    },
+    /// Integers from -8 to 7, and a 16-bit scale for each 32 values of a row.
+    Int4Group32 => FormatSpec {
+        name: "int4-g32",
+        codec: Codec::Int4,
+        grid: Grid::Integer { bits: 4 },
+        group: Group::Run(32),
+        group_scale: Some(ScaleType::BF16),
+        ..Self::Mxfp4.spec()
+    },
+    /// The same for each 64 values.
+    Int4Group64 => FormatSpec { name: "int4-g64", group: Group::Run(64), ..Self::Int4Group32.spec() },
+    /// The same for each 128 values.
+    Int4Group128 => FormatSpec { name: "int4-g128", group: Group::Run(128), ..Self::Int4Group32.spec() },
+    /// Four-bit integers in any other layout. No codec decodes them: they are unpacked to floats as they are read.
+    Int4Other { layout: Int4Layout = Int4Layout::symmetric(Group::Run(256)) } => FormatSpec {
+        name: "int4",
+        group: layout.group,
+        access: Access::ReadOnly,
+        ..Self::Int4Group32.spec()
+    },
 }
 
 /// One row of the table.
@@ -101,7 +133,7 @@ pub struct FormatSpec {
     pub group: Group,
     /// The type in which each group's scale is written, if groups have scales of their own.
     pub group_scale: Option<ScaleType>,
-    /// The type of a scale that multiplies the whole tensor, if there is one.
+    /// The type of a scale for the whole tensor, if there is one.
     pub tensor_scale: Option<ScaleType>,
     /// Whether its groups are so short, and its grid so coarse, that evening out the channels lowers the error.
     pub gains_from_smoothing: bool,
@@ -116,6 +148,10 @@ pub enum Codec {
     Fp8,
     /// `codecs/mxfp4.rs`.
     Mxfp4,
+    /// `codecs/nvfp4.rs`.
+    Nvfp4,
+    /// `codecs/int4.rs`.
+    Int4,
 }
 
 /// How codes lie in bytes.
@@ -128,7 +164,7 @@ pub enum Packing {
 }
 
 /// The values that share a scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Group {
     /// So many rows and columns. Blocks at the edge of a matrix are partial, never padded.
     Block([usize; 2]),
@@ -158,6 +194,16 @@ pub enum Component {
     GroupScales,
     /// The one scale of the whole tensor.
     TensorScale,
+    /// Its reciprocal, which compressed-tensors stores for NVFP4.
+    TensorDivisor,
+    /// What multiplies its inputs before they are rounded to NVFP4, where they are. It is no part of the format.
+    InputDivisor,
+    /// The rows and columns, which compressed-tensors stores for INT4.
+    Shape,
+    /// The groups' zero points. They are only read.
+    ZeroPoints,
+    /// Each column's group. They are only read.
+    GroupIndices,
 }
 
 impl Packing {
@@ -209,6 +255,24 @@ impl Format {
         if block == [FP8_BLOCK; 2] { Self::Fp8Block } else { Self::Fp8OtherBlock { block } }
     }
 
+    /// INT4 in this layout.
+    pub fn int4(layout: Int4Layout) -> Self {
+        Self::written().find(|format| format.int4_layout() == Some(layout)).unwrap_or(Self::Int4Other { layout })
+    }
+
+    /// `None` if it is not INT4.
+    pub fn int4_layout(self) -> Option<Int4Layout> {
+        match self {
+            Self::Int4Other { layout } => Some(layout),
+            _ => (self.codec() == Codec::Int4).then_some(Int4Layout::symmetric(self.spec().group)),
+        }
+    }
+
+    /// Whether two of its codes share a byte.
+    pub fn is_packed(self) -> bool {
+        self.spec().packing == Packing::Nibbles
+    }
+
     /// Whether outputs can have it.
     pub const fn is_written(self) -> bool {
         matches!(self.spec().access, Access::Written)
@@ -224,8 +288,28 @@ impl Format {
     pub fn components(self) -> impl Iterator<Item = Component> {
         let spec = self.spec();
         let group_scales = spec.group_scale.map(|_| Component::GroupScales);
-        let tensor_scale = spec.tensor_scale.map(|_| Component::TensorScale);
-        [Component::Codes].into_iter().chain(group_scales).chain(tensor_scale)
+        let last = match spec.codec {
+            Codec::Fp8 | Codec::Mxfp4 => spec.tensor_scale.map(|_| Component::TensorScale),
+            Codec::Nvfp4 => Some(Component::TensorDivisor),
+            Codec::Int4 => Some(Component::Shape),
+        };
+        [Component::Codes].into_iter().chain(group_scales).chain(last)
+    }
+
+    /// The type in which its encoder gives scales. NVFP4's are whole multipliers, which [`fit_nvfp4`](crate::fit_nvfp4)
+    /// splits into the two that are stored, so that rows can be encoded before the tensor's peak is known.
+    pub fn encoded_scale_type(self) -> ScaleType {
+        match self.codec() {
+            Codec::Fp8 => ScaleType::F32,
+            Codec::Mxfp4 => ScaleType::E8m0,
+            Codec::Nvfp4 | Codec::Int4 => ScaleType::BF16,
+        }
+    }
+
+    /// Bytes of scales that its encoder gives for a matrix.
+    pub fn encoded_scale_bytes(self, rows: usize, columns: usize) -> usize {
+        let [down, across] = self.scale_shape(rows, columns);
+        down * across * self.encoded_scale_type().size()
     }
 
     /// The rows and columns that share a scale, in a matrix with so many columns.
@@ -266,6 +350,13 @@ impl Format {
         let [down, across] = self.scale_shape(rows, columns);
         down * across * spec.group_scale.map_or(0, ScaleType::size) + spec.tensor_scale.map_or(0, ScaleType::size)
     }
+
+    /// Bytes of all the tensors that a matrix is written as.
+    pub fn stored_bytes(self, rows: usize, columns: usize) -> usize {
+        let has_shape = self.components().any(|component| component == Component::Shape);
+        let shape_bytes = if has_shape { size_of::<[i64; 2]>() } else { 0 };
+        self.code_bytes(rows, columns) + self.scale_bytes(rows, columns) + shape_bytes
+    }
 }
 
 /// The name in reports and manifests.
@@ -274,6 +365,18 @@ impl fmt::Display for Format {
         formatter.write_str(self.spec().name)?;
         if let Self::Fp8OtherBlock { block: [rows, columns] } = self {
             write!(formatter, "-{rows}x{columns}")?;
+        }
+        if let Self::Int4Other { layout } = self {
+            if let Group::Run(length) = layout.group {
+                write!(formatter, "-g{length}")?;
+            }
+            formatter.write_str(match layout.words {
+                Int4Words::CompressedTensors if layout.has_zero_points => "-asymmetric",
+                Int4Words::CompressedTensors => "",
+                Int4Words::Gptq | Int4Words::GptqV2 => "-gptq",
+                Int4Words::Awq => "-awq",
+            })?;
+            formatter.write_str(if layout.is_reordered { "-reordered" } else { "" })?;
         }
         Ok(())
     }

@@ -2,6 +2,9 @@
 
 use crate::minifloat::Minifloat;
 
+/// The last place of a sum with this is 1, whichever sign a small number has.
+const INTEGER_CARRIER: f32 = (3 << 22) as f32;
+
 /// The values that a code can have. Every method is free of branches once the grid is known.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Grid {
@@ -29,7 +32,11 @@ impl Grid {
     pub fn nearest(self, value: f32) -> f32 {
         match self {
             Self::Float(float) => float.nearest(value),
-            Self::Integer { bits } => value.round_ties_even().clamp(-zero_code(bits), zero_code(bits) - 1.0),
+            Self::Integer { bits } => {
+                let raised = if value > -zero_code(bits) { value } else { -zero_code(bits) };
+                let held = if raised < zero_code(bits) - 1.0 { raised } else { zero_code(bits) - 1.0 };
+                held + INTEGER_CARRIER - INTEGER_CARRIER
+            }
         }
     }
 
@@ -38,7 +45,7 @@ impl Grid {
     pub fn exact_code(self, value: f32) -> u8 {
         match self {
             Self::Float(float) => float.exact_code(value),
-            Self::Integer { bits } => (value + zero_code(bits)) as u8,
+            Self::Integer { bits } => (value + zero_code(bits) + INTEGER_CARRIER).to_bits() as u8,
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::codecs::fp8::{Fp8Check, Fp8Decode, Fp8Encode};
 use crate::codecs::mxfp4::{Mxfp4Decode, Mxfp4Encode};
+use crate::codecs::nibbles::{NibbleDecode, NibbleEncode};
 use crate::codecs::{DecodeInput, EncodeInput};
 use crate::element::{Element, NonFinite, Rows};
-use crate::floats::{CheckFinite, NarrowToBf16, Widen, narrow_one_by_one};
+use crate::floats::{FinitePeak, NarrowToBf16, Widen, narrow_one_by_one};
 use crate::format::{Codec, Format};
 use crate::loss::Loss;
 use crate::scale::ScaleRule;
@@ -85,11 +86,12 @@ impl Kernels {
         assert_eq!(rows.bytes.len(), count * rows.row_bytes());
         assert!(rows.columns.is_multiple_of(format.column_multiple()));
         assert_eq!(codes.len(), format.code_bytes(count, rows.columns));
-        assert_eq!(scales.len(), format.scale_bytes(count, rows.columns));
+        assert_eq!(scales.len(), format.encoded_scale_bytes(count, rows.columns));
         let input = EncodeInput { format, rule, rows, codes, scales };
         match format.codec() {
             Codec::Fp8 => self.run(Fp8Encode(input)),
             Codec::Mxfp4 => self.run(Mxfp4Encode(input)),
+            Codec::Nvfp4 | Codec::Int4 => self.run(NibbleEncode(input)),
         }
     }
 
@@ -102,6 +104,7 @@ impl Kernels {
         match format.codec() {
             Codec::Fp8 => self.run(Fp8Decode(input)),
             Codec::Mxfp4 => self.run(Mxfp4Decode(input)),
+            Codec::Nvfp4 | Codec::Int4 => self.run(NibbleDecode(input)),
         }
     }
 
@@ -122,16 +125,21 @@ impl Kernels {
 
     /// Fails on a NaN or an infinity.
     pub fn check_finite(self, element: Element, bytes: &[u8]) -> Result<(), NonFinite> {
+        self.peak(element, bytes).map(drop)
+    }
+
+    /// The largest magnitude.
+    pub fn peak(self, element: Element, bytes: &[u8]) -> Result<f32, NonFinite> {
         assert!(bytes.len().is_multiple_of(element.size()));
-        self.run(CheckFinite { element, bytes })
+        self.run(FinitePeak { element, bytes })
     }
 
     /// Fails on a code that is NaN.
     pub fn check_codes(self, format: Format, codes: &[u8]) -> Result<(), NonFinite> {
         match format.codec() {
             Codec::Fp8 => self.run(Fp8Check(codes)),
-            // Every E2M1 code is a number.
-            Codec::Mxfp4 => Ok(()),
+            // Every four-bit code is a number.
+            Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => Ok(()),
         }
     }
 }

@@ -18,6 +18,9 @@ impl Rounding {
     /// FP8 with a scale for each token.
     pub const FP8_BY_TOKEN: Self = Self { format: Format::Fp8Channel, rule: ScaleRule::Float };
 
+    /// NVFP4 with each group's peak at 6. A static scale for the whole tensor changes that only where it clips.
+    pub const NVFP4: Self = Self { format: Format::Nvfp4, rule: ScaleRule::Float };
+
     /// FP8 with a scale for each `length` values of a token.
     pub const fn fp8_in_groups(length: usize, rule: ScaleRule) -> Self {
         Self { format: Format::Fp8OtherBlock { block: [1, length] }, rule }
@@ -33,7 +36,7 @@ impl Rounding {
 impl fmt::Display for Rounding {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let scale = match self.rule {
-            ScaleRule::Float => "a scale",
+            ScaleRule::Float | ScaleRule::LeastError | ScaleRule::Static => "a scale",
             ScaleRule::PowerOfTwo => "a power-of-two scale",
         };
         match self.format {

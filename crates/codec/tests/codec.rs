@@ -2,15 +2,15 @@
 
 use half::{bf16, f16};
 use narrowcast_codec::{
-    E2M1, E4M3, Element, Encoding, Format, Grid, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, Stored,
-    e8m0_value,
+    E2M1, E4M3, Element, Encoding, Format, Grid, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, ScaleSearch,
+    Stored, e8m0_value, fit_nvfp4, largest_nvfp4_scale, nvfp4_divisor,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use safetensors::SafeTensors;
 
 const ELEMENTS: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
-const RULES: [ScaleRule; 2] = [ScaleRule::PowerOfTwo, ScaleRule::Float];
+const RULES: [ScaleRule; 3] = [ScaleRule::PowerOfTwo, ScaleRule::Float, ScaleRule::LeastError];
 
 /// Made by PyTorch and compressed-tensors.
 fn vector(name: &str) -> &'static [u8] {
@@ -49,7 +49,7 @@ fn encode(
     let rows = bytes.len() / element.size() / columns;
     let mut results = Kernels::available().into_iter().map(|kernels| {
         let mut codes = vec![0xAA; format.code_bytes(rows, columns)];
-        let mut scales = vec![0xAA; format.scale_bytes(rows, columns)];
+        let mut scales = vec![0xAA; format.encoded_scale_bytes(rows, columns)];
         let loss = kernels.encode(format, rule, Rows { element, columns, bytes }, &mut codes, &mut scales);
         (kernels, loss.map(|loss| Encoded { codes, scales, loss }))
     });
@@ -59,7 +59,7 @@ fn encode(
 }
 
 fn scales_of(format: Format, encoded: &Encoded) -> Vec<f32> {
-    format.spec().group_scale.or(format.spec().tensor_scale).unwrap().read_all(&encoded.scales)
+    format.encoded_scale_type().read_all(&encoded.scales)
 }
 
 fn decode(format: Format, columns: usize, encoded: &Encoded) -> Vec<f32> {
@@ -179,11 +179,52 @@ fn matrices_encode_as_pytorch_and_compressed_tensors_do() {
 }
 
 #[test]
+fn nvfp4_and_int4_encode_as_the_search_does_in_pytorch_and_decode_as_compressed_tensors_does() {
+    for format in [Format::Nvfp4, Format::Int4Group32] {
+        let expected = |part: &str| vector(&format!("matrix.{format}.{part}"));
+        let mut encoded = encode(format, ScaleRule::LeastError, Element::Bf16, 160, vector("matrix")).unwrap();
+        assert!(decode(format, 160, &encoded) == floats(Element::F32, expected("values")), "{format}");
+        if format == Format::Nvfp4 {
+            let divisor =
+                nvfp4_divisor(largest_nvfp4_scale(Kernels::best().peak(Element::Bf16, vector("matrix")).unwrap()));
+            assert_eq!([divisor], floats(Element::F32, expected("divisor"))[..]);
+            encoded.scales = fit_nvfp4(divisor, &encoded.scales, &mut encoded.codes);
+        } else {
+            // FP4 has two codes for zero, so only these are compared byte for byte.
+            assert!(encoded.codes == expected("codes"));
+        }
+        assert!(encoded.scales == expected("scales"), "{format}");
+    }
+}
+
+#[test]
+fn a_group_too_small_for_a_normal_nvfp4_scale_is_rounded_again_under_the_smallest() {
+    // Under a divisor of 1, the second group needs a scale of 2^-8, and the third has none.
+    let values = [[6.0 * 448.0; 16], [6.0 / 256.0; 16], [0.0; 16]].concat();
+    let bytes = bytes_of(Element::F32, &values);
+    let mut encoded = encode(Format::Nvfp4, ScaleRule::Float, Element::F32, 48, &bytes).unwrap();
+    assert_eq!(fit_nvfp4(nvfp4_divisor(448.0), &encoded.scales, &mut encoded.codes), [0x7E, 8, 8]);
+    assert_eq!(encoded.codes, [[0x77; 8], [0x33; 8], [0; 8]].concat());
+}
+
+#[test]
+fn every_int4_scale_is_exact_in_both_serving_types() {
+    let search = ScaleSearch::of(Format::Int4Group32).unwrap();
+    for peak in (0..=f16::MAX.to_bits()).map(|bits| f16::from_bits(bits).to_f32()) {
+        let scale = search.candidate(peak, 7.0);
+        assert!(
+            scale > 0.0 && f16::from_f32(scale).to_f32() == scale && bf16::from_f32(scale).to_f32() == scale,
+            "{peak}"
+        );
+    }
+}
+
+#[test]
 fn zero_and_subnormal_blocks_get_a_sound_scale_and_come_back_as_zeros() {
     for (format, rule) in Format::ALL.iter().copied().flat_map(|format| RULES.map(|rule| (format, rule))) {
         for value in [0.0, -0.0, 1e-41] {
-            let encoded = encode(format, rule, Element::F32, 64, &bytes_of(Element::F32, &[value; 128])).unwrap();
-            assert!(decode(format, 64, &encoded).iter().all(|&value| value == 0.0));
+            let encoded = encode(format, rule, Element::F32, 256, &bytes_of(Element::F32, &[value; 512])).unwrap();
+            assert!(decode(format, 256, &encoded).iter().all(|&value| value == 0.0));
             let is_sound = |&scale: &f32| scale.is_normal() || (format == Format::Mxfp4 && scale == e8m0_value(0));
             assert!(scales_of(format, &encoded).iter().all(is_sound));
         }
@@ -195,9 +236,9 @@ fn the_top_of_the_range_saturates() {
     for (format, rule) in Format::ALL.iter().copied().flat_map(|format| RULES.map(|rule| (format, rule))) {
         for top in [f32::MAX, bf16::MAX.to_f32(), 449.0, 7.9] {
             let encoded =
-                encode(format, rule, Element::F32, 32, &bytes_of(Element::F32, &[top, -top].repeat(16))).unwrap();
+                encode(format, rule, Element::F32, 256, &bytes_of(Element::F32, &[top, -top].repeat(128))).unwrap();
             let close = |value: &f32| value.is_finite() && (value.abs() / top - 1.0).abs() <= 0.25;
-            assert!(decode(format, 32, &encoded).iter().all(close), "{format:?} {rule:?} {top}");
+            assert!(decode(format, 256, &encoded).iter().all(close), "{format:?} {rule:?} {top}");
             assert!(encoded.loss.relative_error() <= 0.25);
         }
     }
@@ -228,7 +269,7 @@ proptest! {
 
     #[test]
     fn any_shape_agrees_across_instruction_sets_and_reports_its_true_loss(
-        (format, element, rule) in (0..Format::ALL.len(), 0..3usize, 0..2usize).prop_map(|(f, e, r)| (Format::ALL[f], ELEMENTS[e], RULES[r])),
+        (format, element, rule) in (0..Format::ALL.len(), 0..3usize, 0..3usize).prop_map(|(f, e, r)| (Format::ALL[f], ELEMENTS[e], RULES[r])),
         rows in 1..140usize,
         columns in 1..200usize,
         pool in prop::collection::vec(-2.0f32..2.0, 1..500),
@@ -243,16 +284,16 @@ proptest! {
         let error: f64 = pairs().map(|(value, rounded)| f64::from(value - rounded).powi(2)).sum();
         let energy: f64 = pairs().map(|(value, _)| f64::from(value).powi(2)).sum();
         prop_assert!((encoded.loss.relative_error() - (error / energy.max(1e-300)).sqrt()).abs() < 1e-5);
-        if rule == ScaleRule::PowerOfTwo {
+        if rule == ScaleRule::PowerOfTwo && ScaleSearch::of(format).is_none() {
             prop_assert_eq!(encoded.loss.changed, pairs().filter(|(value, rounded)| value != rounded).count() as u64);
         }
     }
 
     #[test]
-    fn any_finite_bits_decode_to_finite_values(values in prop::collection::vec(finite_bits(), 96), rule in 0..2usize) {
+    fn any_finite_bits_decode_to_finite_values(values in prop::collection::vec(finite_bits(), 256), rule in 0..3usize) {
         for &format in Format::ALL {
-            let encoded = encode(format, RULES[rule], Element::F32, 32, &bytes_of(Element::F32, &values)).unwrap();
-            prop_assert!(decode(format, 32, &encoded).iter().all(|value| value.is_finite()));
+            let encoded = encode(format, RULES[rule], Element::F32, 256, &bytes_of(Element::F32, &values)).unwrap();
+            prop_assert!(decode(format, 256, &encoded).iter().all(|value| value.is_finite()));
             prop_assert!(encoded.loss.relative_error().is_finite());
         }
     }

@@ -157,8 +157,8 @@ pub trait Backend: BackendTypes + Clone + Send + Sync {
     /// Multiplies each matrix of a stack by the inverse of its `factor^T * factor`.
     fn solve(&self, factors: View<Self>, columns: &mut Matrix<Self>) -> Result<()>;
 
-    /// For weights that are held `[in, out]`, each output's scale for each group of inputs. An MXFP4 scale is the
-    /// one, of the three nearest powers of two, with the least squared error when inputs count by `importance`.
+    /// For weights that are held `[in, out]`, each output's scale for each group of inputs. In a four-bit format, that
+    /// is the candidate with the least squared error when inputs count by `importance`.
     fn choose_scales(
         &self,
         weights: View<Self>,

@@ -1,28 +1,47 @@
-// E4M3 and E2M1, bit for bit as the codec crate has them.
+// E4M3, E2M1 and INT4, bit for bit as the codec crate has them.
 
-DEVICE int mantissa_bits(i64 is_fp4) { return is_fp4 ? 1 : 3; }
-DEVICE float smallest_normal(i64 is_fp4) { return is_fp4 ? 1.0f : 0.015625f; }
+// How values are stored. The last three are grids of codes.
+enum { BF16, F16, F32, FP8, FP4, INT4 };
 
-DEVICE float value_of(u32 code, i64 is_fp4) {
-    u32 sign = is_fp4 ? 8 : 0x80, size = code & (sign - 1), steps = 1u << mantissa_bits(is_fp4);
-    float normal = __uint_as_float((size << (23 - mantissa_bits(is_fp4))) + __float_as_uint(smallest_normal(is_fp4) / 2));
-    float value = size == 0x7F ? NOT_A_NUMBER : size < steps ? size * (smallest_normal(is_fp4) / steps) : normal;
+// The last place of a sum with this is 1.
+#define INTEGER_CARRIER 12582912.0f
+
+DEVICE int mantissa_bits(i64 grid) { return grid == FP4 ? 1 : 3; }
+DEVICE float smallest_normal(i64 grid) { return grid == FP4 ? 1.0f : 0.015625f; }
+DEVICE u32 sign_bit(i64 grid) { return grid == FP4 ? 8 : 0x80; }
+
+DEVICE float value_of(u32 code, i64 grid) {
+    if (grid == INT4) return (float)code - 8.0f;
+    u32 sign = sign_bit(grid), size = code & (sign - 1), steps = 1u << mantissa_bits(grid);
+    float normal = __uint_as_float((size << (23 - mantissa_bits(grid))) + __float_as_uint(smallest_normal(grid) / 2));
+    float value = size == 0x7F ? NOT_A_NUMBER : size < steps ? size * (smallest_normal(grid) / steps) : normal;
     return code & sign ? -value : value;
 }
 
 // Ties go to even, and values past the range saturate.
-DEVICE float nearest(float value, i64 is_fp4) {
-    float size = fminf(fabsf(value), is_fp4 ? 6.0f : 448.0f);
-    u32 binade = larger(__float_as_uint(size) & EXPONENT, __float_as_uint(smallest_normal(is_fp4)));
-    float carrier = __uint_as_float(binade + ((u32)(23 - mantissa_bits(is_fp4)) << 23));
+DEVICE float nearest(float value, i64 grid) {
+    if (grid == INT4) return fminf(fmaxf(value, -8.0f), 7.0f) + INTEGER_CARRIER - INTEGER_CARRIER;
+    float size = fminf(fabsf(value), grid == FP4 ? 6.0f : 448.0f);
+    u32 binade = larger(__float_as_uint(size) & EXPONENT, __float_as_uint(smallest_normal(grid)));
+    float carrier = __uint_as_float(binade + ((u32)(23 - mantissa_bits(grid)) << 23));
     return copysignf(size + carrier - carrier, value);
 }
 
-DEVICE u32 code_of(float value, i64 is_fp4) {
-    float held = nearest(value, is_fp4), size = fabsf(held), least = smallest_normal(is_fp4);
+DEVICE u32 code_of(float value, i64 grid) {
+    float held = nearest(value, grid), size = fabsf(held), least = smallest_normal(grid);
+    if (grid == INT4) return (u32)(held + 8.0f);
     u32 above = size < least ? __float_as_uint(size + least) - __float_as_uint(least)
                              : __float_as_uint(size) - __float_as_uint(least / 2);
-    return above >> (23 - mantissa_bits(is_fp4)) | (held < 0.0f ? (is_fp4 ? 8 : 0x80) : 0);
+    return above >> (23 - mantissa_bits(grid)) | (held < 0.0f ? sign_bit(grid) : 0);
+}
+
+// `ScaleSearch::candidate`, for NVFP4 or INT4.
+DEVICE float candidate_scale(float peak, float peak_value, i64 grid) {
+    const u32 dropped = grid == INT4 ? 16 : 20, largest = ((127u + 125) << 23) - 1;
+    u32 raised = __float_as_uint(peak / peak_value) + (1u << (dropped - 1));
+    float scale = __uint_as_float((raised < largest ? raised : largest) >> dropped << dropped);
+    if (grid == INT4 && scale < 0.5f) scale = scale + 0.5f - 0.5f;
+    return fmaxf(scale, __uint_as_float((grid == INT4 ? 127u - 24 : 127u - 100) << 23));
 }
 
 DEVICE float fp8_scale(float peak, i64 is_power_of_two) {
@@ -42,8 +61,6 @@ DEVICE float widen_f16(u32 bits) {
     return __uint_as_float(size | ((bits & 0x7C00) == 0x7C00 ? EXPONENT : 0) | (bits & 0x8000) << 16);
 }
 
-enum { BF16, F16, F32, FP8, FP4 };
-
 typedef struct { const u8 *bytes; const float *scales; } Stored;
 
 // Of each weight, `height` rows from `first` on. `skipped` rows of the first block of scales lie before the stored ones.
@@ -59,30 +76,33 @@ KERNEL(decode, View to; const Stored *weights; i64 first, height,
     else {
         i64 across = (p->to.columns + p->block_columns - 1) / p->block_columns;
         float scale = weight.scales[(p->skipped + stored_row) / p->block_rows * across + column / p->block_columns];
-        value = (p->kind == FP8 ? value_of(weight.bytes[at], 0) : value_of(weight.bytes[at / 2] >> at % 2 * 4 & 15, 1)) * scale;
+        value = value_of(p->kind == FP8 ? weight.bytes[at] : weight.bytes[at / 2] >> at % 2 * 4 & 15, p->kind) * scale;
     }
     AT(p->to, row, column) = value;
 }
 
 // A warp for each group of a row.
-WARP_KERNEL(round_groups, View to, from; i64 group, is_fp4, is_power_of_two;) {
+WARP_KERNEL(round_groups, View to, from; i64 group, grid, is_power_of_two, is_static;) {
     i64 across = (p->from.columns + p->group - 1) / p->group;
     i64 row = index / LANES / across, first = index / LANES % across * p->group;
     i64 count = p->from.columns - first < p->group ? p->from.columns - first : p->group;
     u32 peak = 0;
     FOR_LANE(at, count) peak = larger(peak, magnitude_bits(AT(p->from, row, first + at)));
     peak = warp_largest(peak);
-    float scale = p->is_fp4 ? mxfp4_scale(peak) : fp8_scale(__uint_as_float(peak), p->is_power_of_two);
+    float scale;
+    if (p->grid == FP8) scale = fp8_scale(__uint_as_float(peak), p->is_power_of_two);
+    else if (p->is_static) scale = nearest(__uint_as_float(peak) / 6.0f, FP8);
+    else scale = p->is_power_of_two ? mxfp4_scale(peak) : candidate_scale(__uint_as_float(peak), 6.0f, FP4);
     FOR_LANE(at, count) {
-        float rounded = nearest(AT(p->from, row, first + at) / scale, p->is_fp4) * scale;
+        float rounded = nearest(AT(p->from, row, first + at) / scale, p->grid) * scale;
         AT(p->to, row, first + at) = peak < EXPONENT ? rounded : NOT_A_NUMBER;
     }
 }
 
 // A thread for each byte. Each `group` values of a row have one of its scales.
-KERNEL(encode, u8 *codes; View values, scales; i64 group, is_fp4;) {
-    i64 each = p->is_fp4 ? 2 : 1, row = index * each / p->values.columns, column = index * each % p->values.columns;
+KERNEL(encode, u8 *codes; View values, scales; i64 group, grid;) {
+    i64 each = p->grid == FP8 ? 1 : 2, row = index * each / p->values.columns, column = index * each % p->values.columns;
     float inverse = 1.0f / AT(p->scales, row, column / p->group);
-    u32 code = code_of(AT(p->values, row, column) * inverse, p->is_fp4);
-    p->codes[index] = (u8)(p->is_fp4 ? code | code_of(AT(p->values, row, column + 1) * inverse, 1) << 4 : code);
+    u32 code = code_of(AT(p->values, row, column) * inverse, p->grid);
+    p->codes[index] = (u8)(each == 2 ? code | code_of(AT(p->values, row, column + 1) * inverse, p->grid) << 4 : code);
 }

@@ -25,7 +25,7 @@ KERNEL(mxfp4_scales, View to, peaks, weight; const float *importance;) {
     for (int turn = 0; turn < 3; turn++) {
         float inverse = 1.0f / (binade * shares[turn]), cost = 0.0f;
         for (i64 at = row * 32; at < (row + 1) * 32; at++) {
-            float scaled = AT(p->weight, at, column) * inverse, error = (nearest(scaled, 1) - scaled) * shares[turn];
+            float scaled = AT(p->weight, at, column) * inverse, error = (nearest(scaled, FP4) - scaled) * shares[turn];
             cost += p->importance[at] * error * error;
         }
         if (turn == 0 || cost < least) {
@@ -35,10 +35,31 @@ KERNEL(mxfp4_scales, View to, peaks, weight; const float *importance;) {
     }
 }
 
+// For NVFP4 and INT4. Errors are taken relative to the first candidate, so that none overflows.
+KERNEL(searched_scales, View to, peaks, weight; const float *importance, *peak_values; i64 candidates, group, grid;) {
+    ELEMENT_OF(p->to);
+    const float peak = AT(p->peaks, row, column), unit = candidate_scale(peak, p->peak_values[0], p->grid);
+    float best = unit, least = INFINITE;
+    for (i64 turn = 0; turn < p->candidates; turn++) {
+        const float scale = candidate_scale(peak, p->peak_values[turn], p->grid), inverse = 1.0f / scale;
+        float cost = 0.0f;
+        for (i64 at = row * p->group; at < (row + 1) * p->group; at++) {
+            float scaled = AT(p->weight, at, column) * inverse, error = nearest(scaled, p->grid) - scaled;
+            cost += p->importance[at] * error * error;
+        }
+        cost *= scale / unit * (scale / unit);
+        if (cost < least) {
+            least = cost;
+            best = scale;
+        }
+    }
+    AT(p->to, row, column) = best;
+}
+
 // A thread for each output of each weight rounds a block of inputs, from the last to the first. All views but `scales`
 // are the first weight's block. The next weight's is `inputs` rows further down, and its pulls `block` rows. Each
 // input's pull is replaced by the change in its error.
-KERNEL(round_block, View errors, pulls, target, coupling, scales; const u32 *groups; i64 inputs, block, is_fp4;) {
+KERNEL(round_block, View errors, pulls, target, coupling, scales; const u32 *groups; i64 inputs, block, grid;) {
     const i64 member = index / p->errors.columns, column = index % p->errors.columns;
     const i64 first = member * p->inputs, first_pull = member * p->block;
     for (i64 input = p->errors.rows - 1; input >= 0; input--) {
@@ -47,7 +68,7 @@ KERNEL(round_block, View errors, pulls, target, coupling, scales; const u32 *gro
         float pull = AT(p->pulls, first_pull + input, column);
         for (i64 later = input + 1; later < p->errors.rows; later++) pull += coupling[later] * AT(p->pulls, first_pull + later, column);
         float scale = AT(p->scales, (i64)p->groups[first + input], column);
-        float moved = nearest((target + error - pull * (1.0f / coupling[input])) / scale, p->is_fp4) * scale - target;
+        float moved = nearest((target + error - pull * (1.0f / coupling[input])) / scale, p->grid) * scale - target;
         AT(p->pulls, first_pull + input, column) = moved - error;
         AT(p->errors, first + input, column) = moved;
     }

@@ -4,13 +4,22 @@ use std::collections::HashMap;
 
 use narrowcast_arch::{Architecture, Family, ForwardSettings, Role};
 use narrowcast_checkpoint::CONFIG;
-use narrowcast_codec::Rounding;
+use narrowcast_codec::{Format, Rounding};
 use narrowcast_weights::{Model, Weight};
 
 use crate::{Error, Readout};
 
 /// The names and records that are kept for each stored tensor, as measured on a model with 70,000 of them.
 const BYTES_PER_TENSOR: usize = 1200;
+
+/// How the input of a matrix is rounded.
+#[derive(Clone, Copy)]
+pub struct InputRounding {
+    /// To what.
+    pub rounding: Rounding,
+    /// What multiplies it beforehand, and divides it afterwards, if it has a static scale.
+    pub divisor: Option<f32>,
+}
 
 /// A checkpoint whose every setting the decoder can honour.
 #[derive(Clone)]
@@ -24,7 +33,7 @@ pub struct RunnableModel<'a> {
     pub settings: ForwardSettings,
     unknown_keys: Vec<String>,
     /// By layer and role. A layer's experts are all rounded alike.
-    input_roundings: HashMap<(Option<usize>, Role), Rounding>,
+    input_roundings: HashMap<(Option<usize>, Role), InputRounding>,
 }
 
 impl<'a> RunnableModel<'a> {
@@ -88,27 +97,33 @@ impl<'a> RunnableModel<'a> {
         self.model.head().expect("the model predicts tokens")
     }
 
-    /// Sets how the inputs of its quantized matrices are rounded, in a run that rounds them.
-    pub fn round_inputs_by(&mut self, rounding_of: impl Fn(&Weight) -> Option<Rounding>) {
+    /// Sets how the inputs of its matrices are rounded, in a run that rounds them. `rounding_of` is given a weight's
+    /// index too. Where a layer's experts have several static scales, all get the widest, as with FlashInfer.
+    pub fn round_inputs_by(&mut self, rounding_of: impl Fn(usize, &Weight) -> Option<Rounding>) -> Result<(), Error> {
         self.input_roundings.clear();
-        for weight in self
-            .model
-            .weights
-            .iter()
-            .filter(|weight| weight.is_quantized() && weight.spec.site.expert.unwrap_or(0) == 0)
-        {
-            self.input_roundings
-                .extend(rounding_of(weight).map(|rounding| ((weight.spec.site.layer, weight.spec.role), rounding)));
+        for (index, weight) in self.model.weights.iter().enumerate().filter(|(_, weight)| weight.spec.is_matrix()) {
+            let key = (weight.spec.site.layer, weight.spec.role);
+            if weight.spec.site.expert.unwrap_or(0) == 0 {
+                let found = rounding_of(index, weight).map(|rounding| (key, InputRounding { rounding, divisor: None }));
+                self.input_roundings.extend(found);
+            }
+            if let Some(known) = self.input_roundings.get_mut(&key).filter(|_| weight.format == Some(Format::Nvfp4)) {
+                known.divisor = self.model.input_divisor(weight)?.into_iter().chain(known.divisor).reduce(f32::min);
+            }
         }
+        Ok(())
     }
 
-    /// The same model, with its inputs rounded as another's are.
+    /// The same model, with its inputs rounded as another's are. Static scales suit only the channels that they were
+    /// measured on, so they are left out.
     pub fn with_input_roundings_of(&self, other: &Self) -> Self {
-        Self { input_roundings: other.input_roundings.clone(), ..self.clone() }
+        let mut input_roundings = other.input_roundings.clone();
+        input_roundings.values_mut().for_each(|known| known.divisor = None);
+        Self { input_roundings, ..self.clone() }
     }
 
     /// How the input of a matrix is rounded. `None` if it is not.
-    pub fn input_rounding(&self, weight: &Weight) -> Option<Rounding> {
+    pub fn input_rounding(&self, weight: &Weight) -> Option<InputRounding> {
         self.input_roundings.get(&(weight.spec.site.layer, weight.spec.role)).copied()
     }
 }

@@ -68,7 +68,7 @@ impl<'a, B: Backend> Decoder<'a, B> {
         let matrices = weights.filter(|weight| weight.spec.site.layer == Some(layer) && weight.spec.is_quantizable());
         let fitting = matrices.take_while(|weight| {
             // Other values in a weight's place may be f32.
-            let is_replaced = self.overrides.is_some() || weight.is_merged();
+            let is_replaced = self.overrides.is_some() || weight.is_computed();
             bytes += if is_replaced { weight.values() * size_of::<f32>() } else { weight.bytes() as usize };
             bytes <= self.limits.staged_bytes
         });

@@ -33,6 +33,8 @@ pub struct Outline<'a> {
     /// The kinds of quantized layer that its decoder has.
     pub(crate) layer_kinds: Vec<LayerKind>,
     pub(crate) fp8_inputs: Fp8Inputs,
+    /// Whether the inputs of its NVFP4 layers are declared as NVFP4 too.
+    pub has_nvfp4_inputs: bool,
     pub(crate) head: Head,
     /// The engines that the config makes stop, each with its key.
     pub(crate) stops: Vec<(Engine, &'static str)>,
@@ -121,6 +123,7 @@ impl<'a> Outline<'a> {
             rank_file_problem: None,
             layer_kinds: layer_kinds(&linears),
             fp8_inputs: Fp8Inputs::WRITTEN,
+            has_nvfp4_inputs: false,
             linears,
             experts: model.expert_count(),
             stacks: None,
@@ -214,7 +217,14 @@ impl<'a> Outline<'a> {
 /// The format whose rules on ranks, kernels and memory apply to one.
 pub(crate) fn judged_as(format: Format) -> Format {
     match format {
-        Format::Fp8Block | Format::Fp8Channel | Format::Mxfp4 => format,
+        Format::Fp8Block
+        | Format::Fp8Channel
+        | Format::Mxfp4
+        | Format::Nvfp4
+        | Format::Int4Group32
+        | Format::Int4Group64
+        | Format::Int4Group128 => format,
+        Format::Int4Other { .. } => Format::Int4Group32,
         Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => Format::Fp8Channel,
     }
 }

@@ -75,7 +75,10 @@ pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: 
     } else if role == Role::GroupedOutput && format != Format::Fp8Block {
         Some("left unquantized: engines multiply by wo_a group by group, which they can only in FP8 blocks")
     } else if Engine::ALL.iter().any(is_undecodable) {
-        Some("left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4")
+        Some(match format {
+            Format::Mxfp4 => "left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4",
+            _ => "left unquantized: engines decode kv_b_proj at load, and SGLang cannot from NVFP4 or INT4",
+        })
     } else {
         None
     }

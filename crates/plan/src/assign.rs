@@ -1,14 +1,14 @@
 //! Gives each weight its format in the output.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use narrowcast_arch::Role;
-use narrowcast_codec::{Codec, Format, ScaleRule};
+use narrowcast_codec::{Codec, Format, ScaleRule, ScaleSearch};
 use narrowcast_engines::reason_to_leave_unquantized;
 use narrowcast_weights::{Model, Weight};
 
 use crate::recipe::select::{Pattern, RuleSelection, role_set};
-use crate::{Error, Notes, Recipe, Scales, Scheme};
+use crate::{Error, Notes, Recipe, Scales, Scheme, group_size};
 
 /// What becomes of one weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,7 @@ impl Action {
             return Self::CopyCodes(format);
         }
         let rule = match scales {
+            _ if ScaleSearch::of(format).is_some() => ScaleRule::LeastError,
             Some(Scales::Float) => ScaleRule::Float,
             Some(Scales::Pow2) => ScaleRule::PowerOfTwo,
             // No engine rounds per-row scales again, so they need be powers of two only to hold a source's grid.
@@ -55,7 +56,7 @@ impl Action {
 pub(crate) fn follows_scales_option(format: Format) -> bool {
     match format.codec() {
         Codec::Fp8 => true,
-        Codec::Mxfp4 => false,
+        Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => false,
     }
 }
 
@@ -65,14 +66,15 @@ pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Resul
     let asked_for_any = formats.iter().any(Option::is_some);
     formats.iter_mut().zip(kept(model, recipe)?).filter(|(_, kept)| *kept).for_each(|(format, _)| *format = None);
     for (weight, format) in model.weights.iter().zip(&mut formats) {
-        if let Some(reason) =
-            format.and_then(|format| reason_to_leave_unquantized(model.family, weight.spec.role, format))
-        {
+        if let Some(reason) = format.and_then(|format| {
+            reason_to_leave_unquantized(model.family, weight.spec.role, format).or(unmeasurable(recipe, weight, format))
+        }) {
             notes.fall_back(reason, &weight.spec.name);
             *format = None;
         }
     }
     unify_fused(model, &mut formats, notes)?;
+    group_size::choose(model, recipe, &mut formats)?;
 
     if formats.iter().all(Option::is_none) {
         if asked_for_any {
@@ -91,9 +93,31 @@ pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Resul
         model.weights.iter().try_for_each(check_expert_is_understood)?;
     }
     let planned = model.weights.iter().zip(formats);
-    planned
+    let mut actions: Vec<_> = planned
         .map(|(weight, format)| check_columns(weight, format).map(|()| Action::new(weight, format, recipe.scales)))
-        .collect()
+        .collect::<Result<_, _>>()?;
+    encode_fused_alike(model, &mut actions);
+    Ok(actions)
+}
+
+/// Fused NVFP4 matrices share a scale, so none keeps its codes if another is rounded, as after a merge into one of them.
+fn encode_fused_alike(model: &Model, actions: &mut [Action]) {
+    let encoding = Action::Encode(Format::Nvfp4, ScaleRule::LeastError);
+    let encoded = model.weights.iter().zip(&*actions).filter(|(_, action)| **action == encoding);
+    let keys: HashSet<_> = encoded.map(|(weight, _)| model.tensor_scale_key(weight)).collect();
+    for (weight, action) in model.weights.iter().zip(actions) {
+        if *action == Action::CopyCodes(Format::Nvfp4) && keys.contains(&model.tensor_scale_key(weight)) {
+            *action = encoding;
+        }
+    }
+}
+
+/// Why calibration would see no input of a matrix that needs a static scale for it.
+fn unmeasurable(recipe: &Recipe, Weight { spec, .. }: &Weight, format: Format) -> Option<&'static str> {
+    let is_never_run = spec.site.draft || matches!(spec.role, Role::IndexerQuery | Role::IndexerKey);
+    (recipe.quantizes_inputs() && format == Format::Nvfp4 && is_never_run).then_some(
+        "left unquantized: calibration does not run draft layers or every indexer, so their inputs have no scale",
+    )
 }
 
 fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Error> {

@@ -20,6 +20,7 @@ pub(crate) fn outline_of<'a>(model: &'a Model<'a>, recipe: &Recipe, actions: &[A
     let mut outline =
         Outline::new(model, actions.iter().map(|action| action.format()).collect(), Convention::Unquantized);
     outline.stacks = stacks_of(&outline, recipe);
+    outline.has_nvfp4_inputs = recipe.quantizes_inputs();
     let source_has_powers_of_two = model.quantization.as_ref().is_some_and(QuantizationConfig::has_power_of_two_scales);
     outline.has_float_block_scales = actions.iter().any(|action| match action {
         Action::Encode(Format::Fp8Block, rule) => *rule == ScaleRule::Float,

@@ -1,5 +1,6 @@
 //! The plan of a conversion, or a refusal with advice.
 
+use narrowcast_codec::Format;
 use narrowcast_engines::{Cluster, Engine, Outline};
 use narrowcast_weights::{Convention, Model};
 
@@ -63,6 +64,8 @@ fn check_method(recipe: &Recipe, actions: &[Action], convention: Convention) -> 
         "--method rtn reads no data. Pass --method gptq or --kv-scales, or leave --calibration, --sequences, --length, --seed and --column out"
     } else if recipe.uses_gptq() && !actions.iter().any(|action| matches!(action, Action::Encode(..))) {
         "no tensor is rounded, so there is nothing to calibrate. Use --method rtn, or another scheme"
+    } else if recipe.quantizes_inputs() && !actions.iter().any(|action| action.format() == Some(Format::Nvfp4)) {
+        "--quantize-inputs is for NVFP4, and nothing becomes that. Use --scheme nvfp4 or nvfp4-fp8, or leave it out"
     } else if recipe.kv_scales == Some(true) && !convention.holds_kv_scales() {
         "engines read no KV-cache scales from an unquantized checkpoint, or under `quant_method: mxfp4`. Leave --kv-scales out"
     } else {

@@ -21,6 +21,7 @@ mod choose;
 mod conversion;
 mod declare;
 mod error;
+mod group_size;
 mod layout;
 mod notes;
 mod placement;

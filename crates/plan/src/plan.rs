@@ -126,7 +126,14 @@ impl<'a> Plan<'a> {
         }
         let companions = choose_companions(model, recipe, &mut notes)?;
         let placement = Placement::new(model, recipe, parallel, &mut notes)?;
-        let naming = Naming { model, actions: &actions, convention, stacks, is_repack: recipe.is_repack() };
+        let naming = Naming {
+            model,
+            actions: &actions,
+            convention,
+            stacks,
+            is_repack: recipe.is_repack(),
+            has_nvfp4_inputs: recipe.quantizes_inputs(),
+        };
         let (shards, mut grouped, sharded) = match rank_files {
             Some(files) => {
                 let (shards, descriptor) = files.lay_out(&naming, shard_size(recipe))?;

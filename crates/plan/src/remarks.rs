@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use narrowcast_arch::Role;
+use narrowcast_codec::Format;
 use narrowcast_weights::{Model, Weight};
 
 use crate::assign::follows_scales_option;
-use crate::{Action, Notes, Recipe, Scheme};
+use crate::{Action, Notes, Recipe};
 
 pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mut Notes) {
     let planned = || model.weights.iter().zip(actions.iter().copied());
@@ -27,9 +28,16 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
         planned().any(|(weight, action)| weight.is_quantized() && matches!(action, Action::Encode(..))),
         "the source is already quantized: errors are measured from its values, not from the model before that",
     );
+    if let Some(scheme) = recipe.scheme.filter(|scheme| scheme.is_mixed()) {
+        warn_if(
+            !planned().any(|(weight, _)| weight.spec.role.is_routed()),
+            &format!("this model has no routed experts, so {scheme} is the same as fp8-block"),
+        );
+    }
     warn_if(
-        recipe.scheme == Some(Scheme::Mxfp4Fp8) && !planned().any(|(weight, _)| weight.spec.role.is_routed()),
-        "this model has no routed experts, so mxfp4-fp8 is the same as fp8-block",
+        recipe.group_size.is_some()
+            && !actions.iter().any(|action| action.format().and_then(Format::int4_layout).is_some()),
+        "--group-size has no effect, since nothing becomes INT4",
     );
     warn_if(
         recipe.scales.is_some() && !actions.iter().filter_map(|action| action.format()).any(follows_scales_option),

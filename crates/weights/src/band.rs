@@ -8,7 +8,7 @@ use narrowcast_codec::{
 };
 
 use crate::form::Form;
-use crate::{Bytes, Error, Model, Weight};
+use crate::{Bytes, Error, Model, Weight, unpack};
 
 /// Brings a span into memory, with or without a download of its whole shard.
 pub(crate) type ReadSpan<'a> = &'a dyn Fn(Span) -> Result<Mapped, narrowcast_checkpoint::Error>;
@@ -62,10 +62,14 @@ impl Model<'_> {
             let values = merge.values(self, weight, rows.clone(), read)?;
             return Ok(Band::of_values(weight, rows, values));
         }
+        if let Some(Format::Int4Other { layout }) = weight.format {
+            let values = unpack::int4_rows(self, weight, layout, rows.clone(), read)?;
+            return Ok(Band::of_values(weight, rows, values));
+        }
         let form = Form::of(weight);
         let data = Bytes::Mapped(read(weight.data.slice(form.range_in(Component::Codes, &rows)))?);
         let mut scales = Vec::new();
-        for tensor in &weight.side_tensors {
+        for tensor in weight.side_tensors.iter().filter(|tensor| tensor.component != Component::Shape) {
             scales.extend_from_slice(&read(tensor.span.slice(form.range_in(tensor.component, &rows)))?);
         }
         Ok(Band::new(form, rows, data, scales))
@@ -137,6 +141,16 @@ impl Band {
         &self.scale_bytes
     }
 
+    /// The scales of its groups as they are stored, without any of the whole tensor.
+    pub fn group_scale_bytes(&self) -> &[u8] {
+        self.form.split_scales(&self.scale_bytes).0
+    }
+
+    /// What divides every group's scale, if the tensor has a scale of its own.
+    pub fn divisor(&self) -> Option<f32> {
+        self.form.divisor(&self.scale_bytes)
+    }
+
     /// The values of the scales, row-major.
     pub fn scales(&self) -> &[f32] {
         &self.scales
@@ -192,9 +206,9 @@ impl Band {
         let columns = self.form.matrix[1];
         let mut loss = Loss::default();
         codes.resize(format.code_bytes(self.rows.len(), columns), 0);
-        scales.resize(format.scale_bytes(self.rows.len(), columns), 0);
+        scales.resize(format.encoded_scale_bytes(self.rows.len(), columns), 0);
         let codes = codes.chunks_mut(format.code_bytes(STRIP_ROWS, columns));
-        let outputs = codes.zip(scales.chunks_mut(format.scale_bytes(STRIP_ROWS, columns)));
+        let outputs = codes.zip(scales.chunks_mut(format.encoded_scale_bytes(STRIP_ROWS, columns)));
         for (strip, (codes, scales)) in self.strips().zip(outputs) {
             loss += kernels.encode(format, rule, self.rows(strip, kernels, scratch), codes, scales)?;
         }

@@ -48,6 +48,8 @@ pub(crate) struct Form {
     pub format: Option<Format>,
     group_scale: Option<ScaleType>,
     tensor_scale: Option<ScaleType>,
+    /// Whether the tensor's scale divides, rather than multiplies.
+    divides: bool,
 }
 
 impl Form {
@@ -63,25 +65,27 @@ impl Form {
             transposed: weight.transposed,
             format: weight.format,
             group_scale: type_of(Component::GroupScales),
-            tensor_scale: type_of(Component::TensorScale),
+            tensor_scale: type_of(Component::TensorScale).or(type_of(Component::TensorDivisor)),
+            divides: type_of(Component::TensorDivisor).is_some(),
         }
     }
 
     /// As floats of one type, row after row.
     pub fn plain(weight: &Weight, dtype: Dtype) -> Self {
-        Self { matrix: weight.matrix(), dtype, transposed: false, format: None, group_scale: None, tensor_scale: None }
+        Self {
+            matrix: weight.matrix(),
+            dtype,
+            transposed: false,
+            format: None,
+            group_scale: None,
+            tensor_scale: None,
+            divides: false,
+        }
     }
 
     /// As the encoders write it.
     pub fn encoded(weight: &Weight, format: Format) -> Self {
-        Self {
-            matrix: weight.matrix(),
-            dtype: Dtype::U8,
-            transposed: false,
-            format: Some(format),
-            group_scale: format.spec().group_scale,
-            tensor_scale: format.spec().tensor_scale,
-        }
+        Self { format: Some(format), group_scale: Some(format.encoded_scale_type()), ..Self::plain(weight, Dtype::U8) }
     }
 
     /// The bytes of one of its tensors that some rows need.
@@ -99,18 +103,33 @@ impl Form {
                 let row_bytes = columns.div_ceil(group_width) * scale_type.size();
                 rows.start / group_height * row_bytes..rows.end.div_ceil(group_height) * row_bytes
             }
-            Component::TensorScale => 0..self.tensor_scale.map_or(0, ScaleType::size),
+            Component::TensorScale | Component::TensorDivisor => 0..self.tensor_scale.map_or(0, ScaleType::size),
+            Component::InputDivisor | Component::Shape | Component::ZeroPoints | Component::GroupIndices => 0..0,
         }
+    }
+
+    /// Cuts a band's stored scales into those of its groups and that of the tensor.
+    pub fn split_scales<'a>(&self, stored: &'a [u8]) -> (&'a [u8], Option<f32>) {
+        let (of_groups, of_tensor) = stored.split_at(stored.len() - self.tensor_scale.map_or(0, ScaleType::size));
+        (of_groups, self.tensor_scale.map(|scale_type| scale_type.read(of_tensor)))
+    }
+
+    /// What divides every group's scale, if the tensor has a scale.
+    pub fn divisor(&self, stored: &[u8]) -> Option<f32> {
+        self.split_scales(stored).1.map(|scale| if self.divides { scale } else { scale.recip() })
     }
 
     /// What multiplies each group, from the stored scales of the groups and then that of the tensor.
     pub fn scale_values(&self, stored: &[u8]) -> Vec<f32> {
-        let (of_groups, of_tensor) = stored.split_at(stored.len() - self.tensor_scale.map_or(0, ScaleType::size));
-        let factor = self.tensor_scale.map(|scale_type| scale_type.read(of_tensor));
-        let Some(group_scale) = self.group_scale else { return Vec::from_iter(factor) };
+        let (of_groups, of_tensor) = self.split_scales(stored);
+        let Some(group_scale) = self.group_scale else { return Vec::from_iter(of_tensor) };
         let mut scales = group_scale.read_all(of_groups);
-        if let Some(factor) = factor {
-            scales.iter_mut().for_each(|scale| *scale *= factor);
+        match of_tensor {
+            // An infinite divisor would pass for a tensor of zeros.
+            Some(divisor) if self.divides && divisor.is_infinite() => scales.fill(f32::NAN),
+            Some(divisor) if self.divides => scales.iter_mut().for_each(|scale| *scale /= divisor),
+            Some(factor) => scales.iter_mut().for_each(|scale| *scale *= factor),
+            None => {}
         }
         scales
     }

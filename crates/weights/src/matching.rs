@@ -63,7 +63,10 @@ fn reason_to_drop(name: &str, known: Option<&Architecture>) -> Option<&'static s
         Some("a head over the vocabulary, which this model's class does not have")
     } else if is_known_family && name.ends_with(".rotary_emb.inv_freq") {
         Some("rotary frequencies, which every loader computes from the config")
-    } else if [".input_scale", ".input_scale_ub", ".activation_scale"].iter().any(|ending| name.ends_with(ending)) {
+    } else if [".input_scale", ".input_global_scale", ".input_scale_ub", ".activation_scale"]
+        .iter()
+        .any(|ending| name.ends_with(ending))
+    {
         Some("a static activation scale; the output scales activations dynamically")
     } else if is_known_family && ATTENTION_STATISTICS.iter().any(|ending| name.ends_with(ending)) {
         Some("a scale or zero point of quantized attention, which the output does not declare")

@@ -1,6 +1,6 @@
 //! A checkpoint as a list of weights.
 
-use narrowcast_arch::{Architecture, Config, Family, FusionGroup, Head, Role};
+use narrowcast_arch::{Architecture, Config, Family, FusionGroup, Head, Role, Site, TensorSpec};
 use narrowcast_checkpoint::{Checkpoint, Store, Tensor};
 use narrowcast_codec::Component;
 
@@ -10,6 +10,9 @@ use crate::{AsSaved, Error, Weight, as_saved, drafts, pairing};
 
 /// A module has at most this many tensors after its codes.
 const NEIGHBOURS: usize = 8;
+
+/// A place in the model, and the role that stands for the matrices that are fused there.
+pub type TensorScaleKey = (Site, Role);
 
 /// A checkpoint whose tensors all have a role, and the shape that its config gives them.
 pub struct Model<'a> {
@@ -44,10 +47,9 @@ impl<'a> Model<'a> {
 
     /// Refuses a checkpoint that may be sound, but is quantized in a way that cannot be read.
     pub fn check_format(checkpoint: &Checkpoint) -> Result<(), Error> {
-        if !as_saved::has_stale_quantization(checkpoint) {
-            read_quantization(checkpoint)?;
-        }
-        pairing::refuse_foreign(checkpoint)
+        let is_stale = as_saved::has_stale_quantization(checkpoint);
+        let declared = if is_stale { None } else { read_quantization(checkpoint)? };
+        pairing::refuse_foreign(checkpoint, declared.as_ref())
     }
 
     /// The model of files that are already open, without any adapter.
@@ -84,6 +86,17 @@ impl<'a> Model<'a> {
     pub fn fusion_key(&self, weight: &Weight) -> (Option<usize>, Role) {
         let role = weight.spec.role;
         (weight.spec.site.layer, self.fusion_group(role).map_or(role, |group| group.marker))
+    }
+
+    /// What the matrices have in common that an engine holds as one, under one scale for the whole tensor.
+    pub fn tensor_scale_key(&self, weight: &Weight) -> TensorScaleKey {
+        let TensorSpec { role, site, .. } = weight.spec;
+        let fused_as = match role {
+            Role::ExpertGate | Role::ExpertUp => Role::ExpertUp,
+            Role::ExpertDown => role,
+            _ => self.fusion_key(weight).1,
+        };
+        (site, fused_as)
     }
 
     /// How many routed experts a layer has. That is 0 in a dense model.

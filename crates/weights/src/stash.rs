@@ -58,14 +58,31 @@ impl Stash {
         let place =
             Format::ALL.iter().position(|known| Some(*known) == *format).map_or(UNQUANTIZED, |place| place as f64);
         let header: Header = [place, loss.error, loss.energy, loss.changed as f64];
-        let parts = [bytemuck::bytes_of(&header), data, scales];
-        self.with_file(&weight.spec.name, |path| {
+        self.put_file(weight.spec.name.clone(), &[bytemuck::bytes_of(&header), data, scales])
+    }
+
+    /// Stores the static scale of the inputs of a layer's matrices of this weight's role. It is never discarded.
+    pub fn put_input_divisor(&self, weight: &Weight, divisor: f32) -> Result<(), Error> {
+        self.put_file(input_divisor_name(weight), &[&divisor.to_le_bytes()])
+    }
+
+    /// What [`Self::put_input_divisor`] stored.
+    pub fn input_divisor(&self, weight: &Weight) -> Result<f32, Error> {
+        self.with_file(&input_divisor_name(weight), |path| {
+            let mut bytes = [0; size_of::<f32>()];
+            File::open(path)?.read_exact(&mut bytes)?;
+            Ok(f32::from_le_bytes(bytes))
+        })
+    }
+
+    fn put_file(&self, name: String, parts: &[&[u8]]) -> Result<(), Error> {
+        self.with_file(&name, |path| {
             let mut file = fs::create_dir_all(&self.folder).and_then(|()| File::create(path))?;
             parts.iter().try_for_each(|part| file.write_all(part))
         })?;
         let mut digest = XxHash3_64::new();
         parts.iter().for_each(|part| digest.write(part));
-        self.names().insert(weight.spec.name.clone(), digest.finish());
+        self.names().insert(name, digest.finish());
         Ok(())
     }
 
@@ -76,9 +93,9 @@ impl Stash {
 
     /// Whether a weight should be here, and is missing or damaged.
     pub fn has_lost(&self, weight: &Weight) -> bool {
-        let expected = self.names().get(&weight.spec.name).copied();
-        expected.is_some_and(|expected| {
-            File::open(self.folder.join(&weight.spec.name)).and_then(digest_of).ok() != Some(expected)
+        [&weight.spec.name, &input_divisor_name(weight)].into_iter().any(|name| {
+            let expected = self.names().get(name).copied();
+            expected.is_some() && File::open(self.folder.join(name)).and_then(digest_of).ok() != expected
         })
     }
 
@@ -120,6 +137,10 @@ impl Stash {
     }
 }
 
+fn input_divisor_name(Weight { spec, .. }: &Weight) -> String {
+    format!("inputs.{}.{}", spec.site.layer.unwrap_or_default(), spec.role.name())
+}
+
 /// The digest by which a resumed calibration knows its files.
 pub fn digest_of(file: impl Read) -> io::Result<u64> {
     let mut file = BufReader::with_capacity(READ_BYTES, file);
@@ -149,7 +170,7 @@ impl Overrides for Stash {
                 Ok::<_, io::Error>(bytes)
             };
             let data = read(Component::Codes)?;
-            let scales = [read(Component::GroupScales)?, read(Component::TensorScale)?].concat();
+            let scales = read(Component::GroupScales)?;
             Ok(Band::new(form, rows.clone(), Bytes::Made(data), scales))
         })
     }

@@ -58,7 +58,7 @@ impl Weight {
     /// Bands of about `bytes` that cover it. They are whole strips.
     pub fn bands(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let [rows, _] = self.matrix();
-        let resident_bytes = if self.is_merged() { self.values() * size_of::<f32>() } else { self.data.len };
+        let resident_bytes = if self.is_computed() { self.values() * size_of::<f32>() } else { self.data.len };
         let row_bytes = (resident_bytes / rows).max(1);
         let strips = (bytes / row_bytes / STRIP_ROWS).max(1);
         let height = if self.transposed { rows } else { strips * STRIP_ROWS };
@@ -73,6 +73,11 @@ impl Weight {
     /// Whether an adapter changes it.
     pub fn is_merged(&self) -> bool {
         self.merge.is_some()
+    }
+
+    /// Whether its bands hold f32 values that are computed as they are read, and not its stored bytes.
+    pub fn is_computed(&self) -> bool {
+        self.is_merged() || matches!(self.format, Some(Format::Int4Other { .. }))
     }
 
     /// The weight as the checkpoint stores it, before any adapter.
@@ -104,7 +109,7 @@ impl Weight {
     pub fn bytes_as(&self, format: Option<Format>) -> u64 {
         let [rows, columns] = self.matrix();
         let bytes = match format {
-            Some(format) => format.code_bytes(rows, columns) + format.scale_bytes(rows, columns),
+            Some(format) => format.stored_bytes(rows, columns),
             None => self.values() * self.unquantized_dtype().bitsize() / 8,
         };
         bytes as u64

@@ -16,8 +16,8 @@ const BASE_BYTES: u64 = 24 * MIB;
 /// on models with 140,000 weights, while a checkpoint is replaced, which takes the most.
 const BYTES_PER_WEIGHT: u64 = 2400;
 const BYTES_PER_TENSOR: u64 = 450;
-/// A weight is stored as at most its codes, its scales and the scale of its input.
-const MAX_TENSORS_PER_WEIGHT: u64 = 3;
+/// A weight is stored as at most its codes, the scales of its groups, that of the whole, and that of its input.
+const MAX_TENSORS_PER_WEIGHT: u64 = 4;
 /// A parsed value of the config, in each of the copies that a conversion holds.
 const BYTES_PER_CONFIG_VALUE: u64 = 600;
 /// So few take little to plan, and the plan then gives the exact need.

@@ -13,7 +13,7 @@ use narrowcast_weights::{Bytes, Stash};
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use crate::piece::{Piece, Produced, join_digests, pieces};
+use crate::piece::{Divisors, Piece, Produced, join_digests, pieces};
 use crate::receipt::Receipt;
 use crate::sink::Sink;
 use crate::{Error, Observer, TensorRecord};
@@ -96,6 +96,7 @@ impl ShardWriter<'_> {
     ) -> Result<Option<Gathered>, Error> {
         let mut upcoming = shard.items.iter().flat_map(|item| pieces(self.plan, item)).peekable();
         let mut gathered = Gathered::default();
+        let divisors = &Divisors::new(self.plan, shard, self.stash, self.kernels);
         self.workers.in_place_scope(|scope| {
             let mut in_flight = VecDeque::new();
             while !self.has_failed.load(Ordering::Relaxed) {
@@ -107,14 +108,14 @@ impl ShardWriter<'_> {
                     let (sender, receiver) = mpsc::sync_channel(1);
                     let work = piece.clone();
                     // The receiver may be gone after an earlier piece's error.
-                    scope.spawn(move |_| drop(sender.send(work.produce(self.stash, self.kernels, buffer))));
+                    scope.spawn(move |_| drop(sender.send(work.produce(self.stash, divisors, self.kernels, buffer))));
                     in_flight.push_back((piece, receiver));
                 }
                 let Some((piece, receiver)) = in_flight.pop_front() else {
                     return Ok(upcoming.peek().is_none().then_some(gathered));
                 };
                 let produced = receiver.recv().expect("a worker answers unless it panics")?;
-                let ready = self.gather(shard, &piece, produced, &mut gathered)?;
+                let ready = self.gather(shard, &piece, produced, divisors, &mut gathered)?;
                 hasher.update(&*ready.values);
                 hasher.update(&ready.scales);
                 if to_writer.send(ready).is_err() {
@@ -132,6 +133,7 @@ impl ShardWriter<'_> {
         shard: &OutputShard,
         piece: &Piece,
         produced: Produced,
+        divisors: &Divisors,
         gathered: &mut Gathered,
     ) -> Result<Ready, Error> {
         let Gathered { tensors, source_digests, item_scales, item_loss, left_half } = gathered;
@@ -154,7 +156,7 @@ impl ShardWriter<'_> {
         if !piece.is_last {
             return Ok(Ready { values, scales: Vec::new() });
         }
-        let Some(scales) = piece.item.trailer(take(item_scales)) else {
+        let Some(scales) = piece.item.trailer(take(item_scales), &divisors.of_item(piece.item)?) else {
             let problem = "or another of its layer has FP8 scales that are not powers of two, which \
                            grouped-sm100 needs. Use convert --scales pow2";
             return Err(self.plan.model.fault(piece.weight, problem).into());

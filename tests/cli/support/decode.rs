@@ -37,11 +37,16 @@ impl Tensor {
         self.data.as_chunks().0.iter().map(|bytes| i64::from_le_bytes(*bytes)).collect()
     }
 
-    fn decode(&self, scales: &Self) -> Vec<f32> {
+    fn decode(&self, scales: &Self, divisor: f32) -> Vec<f32> {
         let multipliers = scales.values();
         if self.dtype != Dtype::F8_E4M3 {
             let codes = self.data.iter().flat_map(|pair| [pair & 15, pair >> 4]);
-            return codes.enumerate().map(|(index, code)| E2M1[code as usize] * multipliers[index / 32]).collect();
+            let group = 2 * self.data.len() / multipliers.len();
+            let value = |code: u8| if self.dtype == Dtype::I32 { f32::from(code) - 8.0 } else { E2M1[code as usize] };
+            return codes
+                .enumerate()
+                .map(|(index, code)| value(code) * (multipliers[index / group] / divisor))
+                .collect();
         }
         let rows = self.shape[0];
         let columns = self.shape[1];
@@ -62,7 +67,9 @@ impl Model {
                 .strip_suffix(".scale")
                 .is_some_and(|module| self.tensors.contains_key(&format!("{module}.weight")));
             if is_deepseek_scale
-                || ["_scale_inv", "weight_scale", "_scales"].iter().any(|ending| name.ends_with(ending))
+                || ["_scale_inv", "weight_scale", "_scales", "_global_scale", "weight_shape"]
+                    .iter()
+                    .any(|ending| name.ends_with(ending))
             {
                 continue;
             }
@@ -71,8 +78,9 @@ impl Model {
                 .iter()
                 .find_map(|ending| self.tensors.get(&format!("{stem}{ending}")))
                 .or(stem.strip_suffix(".weight").and_then(|module| self.tensors.get(&format!("{module}.scale"))));
-            assert_eq!(scales.is_some(), tensor.dtype.bitsize() == 8, "{name}");
-            let mut values = scales.map_or_else(|| tensor.values(), |scales| tensor.decode(scales));
+            assert_eq!(scales.is_some(), tensor.dtype.bitsize() == 8 || name.ends_with("_packed"), "{name}");
+            let divisor = self.tensors.get(&format!("{stem}_global_scale")).map_or(1.0, |divisor| divisor.values()[0]);
+            let mut values = scales.map_or_else(|| tensor.values(), |scales| tensor.decode(scales, divisor));
             if let [_, rows, groups, 16] = tensor.shape[..] {
                 let columns = groups * 32;
                 let size = rows * groups * 32;

@@ -18,6 +18,7 @@ LIBRARIES = {
     "TrtLlm": "TensorRT-LLM",
     "FlashInfer": "FlashInfer",
     "Humming": "Humming",
+    "Machete": "Machete",
     "Marlin": "Marlin",
     "Triton": "Triton",
     "Torch": "PyTorch",

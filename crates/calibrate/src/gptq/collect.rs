@@ -39,7 +39,7 @@ impl<'a> Collector<'a> {
 
     /// Takes GPTQ's codes for the next rows, with their scales as `[row, group]`.
     pub fn add_codes(&mut self, source: &Band, rows: Range<usize>, codes: Vec<u8>, scales: &[f32]) {
-        let scale_type = self.format.spec().group_scale.expect("GPTQ chooses a scale for each group");
+        let scale_type = self.format.encoded_scale_type();
         let groups_per_row = scales.len() / rows.len();
         let [group_height, _] = self.format.group_shape(1);
         let mut scale_bytes = Vec::new();

@@ -16,6 +16,6 @@ pub(super) const ROW_ALLOWANCE: f64 = 2.0;
 pub(super) fn of(format: Format) -> FormatLimits {
     match format.codec() {
         Codec::Fp8 => FormatLimits { furthest_target: 0.04, furthest_result: 0.07 },
-        Codec::Mxfp4 => FormatLimits { furthest_target: 0.15, furthest_result: 0.32 },
+        Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => FormatLimits { furthest_target: 0.15, furthest_result: 0.32 },
     }
 }

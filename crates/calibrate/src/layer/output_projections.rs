@@ -82,7 +82,7 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
                     backend.add_scaled(&mut stream_error, chunk.read(&streams[SOURCE])?.view(), -1.0)?;
                     backend.add_scaled(&mut wanted, stream_error.view(), -stream_to_output)?;
                 }
-                moments.add(backend, chunk, &chunk.row_weights(inputs), [activated, wanted])?;
+                moments.add(backend, chunk, &chunk.row_weights(inputs), [self.as_read(stack, activated)?, wanted])?;
             }
             self.add_to_stream(stack, chunk, source_output, &mut streams[SOURCE])
         })?;
@@ -109,6 +109,7 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
             let activated = self.activate(QUANTIZED, &stack, chunk, input)?;
             quantized_values.write(chunk.rows.start, activated.view())?;
             let Some(moments) = &mut moments else { return Ok(()) };
+            let activated = self.as_read(&stack, activated)?;
             let mut other = source.values.read(chunk.rows.clone())?;
             match crossed {
                 Crossed::WantedOutputs => {
@@ -152,6 +153,12 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
             }
             Ok(())
         })
+    }
+
+    /// The input of a stack's quantized output projections, rounded if the output declares that.
+    fn as_read(&self, stack: &Stack, activated: Matrix<B>) -> Result<Matrix<B>, Error> {
+        let projection = self.matrices(stack, stack.output_role())[0].weight;
+        Ok(self.layers[QUANTIZED].rounded_input(projection, activated.view())?.unwrap_or(activated))
     }
 
     /// Visits each chunk, with the quantized input projections staged, and the source's output projections if they run.

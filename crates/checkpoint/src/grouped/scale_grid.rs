@@ -30,7 +30,13 @@ impl ScaleOrder {
             Format::Fp8Block => Some(Self::PackedExponents),
             Format::Fp8Channel => Some(Self::RowMajor),
             Format::Mxfp4 => Some(of_mxfp4),
-            Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => None,
+            Format::Fp8Tensor
+            | Format::Fp8OtherBlock { .. }
+            | Format::Nvfp4
+            | Format::Int4Group32
+            | Format::Int4Group64
+            | Format::Int4Group128
+            | Format::Int4Other { .. } => None,
         }
     }
 }

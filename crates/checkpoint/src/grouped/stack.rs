@@ -33,7 +33,7 @@ impl Stack {
         let [_, columns] = &self.cut;
         let dtype = self.grid.map(|grid| match grid.format.codec() {
             Codec::Fp8 => Dtype::F8_E4M3,
-            Codec::Mxfp4 => Dtype::U8,
+            Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => Dtype::U8,
         });
         let shape = vec![slots, self.rows(), self.stored_columns(columns.len())];
         (format!("{}_weight", self.name), dtype, shape)
@@ -42,11 +42,8 @@ impl Stack {
     /// The name, type and shape of its scales.
     pub fn scales(&self, slots: usize) -> Option<(String, Dtype, Vec<usize>)> {
         let grid = self.grid?;
-        let suffix = match grid.format {
-            // The engines' parameter for block scales has this ending, though its values multiply.
-            Format::Fp8Block => "_inv",
-            Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } | Format::Mxfp4 => "",
-        };
+        // The engines' parameter for block scales has this ending, though its values multiply.
+        let suffix = if grid.format == Format::Fp8Block { "_inv" } else { "" };
         let [rows, columns] = grid.shape();
         Some((format!("{}_weight_scale{suffix}", self.name), grid.dtype(), vec![slots, rows, columns]))
     }

@@ -33,6 +33,9 @@ pub struct ConvertArgs {
     /// How FP8 scales are chosen. Also requantizes an FP8 source [default: pow2 for blocks]
     #[arg(long, value_parser = choice::<Scales>())]
     scales: Option<Scales>,
+    /// How many values share an INT4 scale: 32, 64 or 128 [default: the largest that the model and the ranks allow]
+    #[arg(long, value_name = "N")]
+    group_size: Option<usize>,
     /// Leave matching tensors or modules unquantized, such as '*.o_proj' or model.layers.0. Repeatable
     #[arg(long, value_name = "GLOB")]
     keep: Vec<String>,
@@ -70,6 +73,9 @@ pub struct ConvertArgs {
     /// Measure scales for an FP8 KV cache
     #[arg(long, help_heading = "Calibration")]
     kv_scales: bool,
+    /// Measure static scales for NVFP4's inputs, which Blackwell then rounds to 4 bits too (W4A4)
+    #[arg(long, help_heading = "Calibration")]
+    quantize_inputs: bool,
 
     /// Refuse what this engine would not load [default: vLLM, and as many others as possible]
     #[arg(long, help_heading = "Engine", value_parser = choice::<Engine>())]
@@ -126,6 +132,7 @@ impl ConvertArgs {
         let mut recipe = self.recipe.map_or(Ok(Recipe::default()), read_recipe)?;
         recipe.scheme = self.scheme.or(recipe.scheme);
         recipe.scales = self.scales.or(recipe.scales);
+        recipe.group_size = self.group_size.or(recipe.group_size);
         recipe.engine = self.engine.or(recipe.engine);
         recipe.gpu = self.gpu.or(recipe.gpu);
         recipe.tp = self.tp.or(recipe.tp);
@@ -151,6 +158,9 @@ impl ConvertArgs {
         }
         if self.kv_scales {
             recipe.kv_scales = Some(true);
+        }
+        if self.quantize_inputs {
+            recipe.quantize_inputs = Some(true);
         }
         if self.hash_source {
             recipe.hash_source = Some(true);

@@ -21,7 +21,7 @@ use self::repack::{PlaceArgs, RepackArgs};
 pub use self::verify::VerifyArgs;
 use self::verify::{LogitsArgs, ReferenceArgs};
 
-/// Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
+/// Quantizes Hugging Face checkpoints to FP8, MXFP4, NVFP4 or INT4, ready for vLLM and SGLang.
 #[derive(Parser)]
 #[command(name = "narrowcast", version, after_help = "Exit codes: 0 done, 1 a check ran and failed, 2 an error.")]
 pub struct Cli {

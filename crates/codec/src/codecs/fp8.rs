@@ -20,7 +20,7 @@ pub fn scale_of(peak: f32, rule: ScaleRule) -> f32 {
     }
     let exact = (peak / E4M3.largest()).max(f32::MIN_POSITIVE);
     match rule {
-        ScaleRule::Float => exact,
+        ScaleRule::Float | ScaleRule::LeastError | ScaleRule::Static => exact,
         ScaleRule::PowerOfTwo => f32::from_bits((exact.to_bits() + (1 << F32_MANTISSA_BITS) - 1) & EXPONENT),
     }
 }

@@ -1,7 +1,12 @@
 //! A file for each [`Codec`](crate::Codec), with its rule for scales, its scalar and vector encoders, and its decoder.
+//! NVFP4 and INT4 share those in `nibbles`, and choose their scales with `search`.
 
 pub(crate) mod fp8;
+pub(crate) mod int4;
 pub(crate) mod mxfp4;
+pub(crate) mod nibbles;
+pub(crate) mod nvfp4;
+pub(crate) mod search;
 
 use crate::element::Rows;
 use crate::format::Format;

@@ -1,6 +1,6 @@
 //! Operations on each row by itself.
 
-use narrowcast_codec::{Element, NonFinite, Rounding, Rows};
+use narrowcast_codec::{Element, NonFinite, Rounding, Rows, ScaleRule, round_nvfp4_inputs};
 
 use super::{Cpu, math};
 use crate::{Axis, Gate, Matrix, Normalization, Rotation, View, positions, tiles};
@@ -150,7 +150,19 @@ pub(super) fn scatter_add(cpu: &Cpu, to: &mut Matrix<Cpu>, from: View<Cpu>, rows
 pub(super) fn round(cpu: &Cpu, input: View<Cpu>, rounding: Rounding) -> Matrix<Cpu> {
     let Rounding { format, rule } = rounding;
     let group = rounding.group_length(input.columns);
-    let scale_type = format.spec().group_scale.expect("activations have a scale for each group");
+    if rule == ScaleRule::Static {
+        return cpu.build(
+            input.rows,
+            input.columns,
+            #[inline(always)]
+            |row, output| {
+                for (values, rounded) in input.row(row).chunks(group).zip(output.chunks_mut(group)) {
+                    round_nvfp4_inputs(values, rounded);
+                }
+            },
+        );
+    }
+    let scale_type = format.encoded_scale_type();
     cpu.build(input.rows, input.columns, |row, output| {
         let mut code_buffer = vec![0; format.code_bytes(1, group)];
         let mut scale = vec![0; scale_type.size()];

@@ -1,6 +1,6 @@
 //! Chooses the scales of a weight that is held `[in, out]`, so that vectors run across independent outputs.
 
-use narrowcast_codec::{Codec, E2M1, MX_GROUP, Rounding, fp8_scale};
+use narrowcast_codec::{Codec, E2M1, Grid, MX_GROUP, Rounding, ScaleSearch, fp8_scale};
 
 use super::Cpu;
 use super::math::MANTISSA_BITS;
@@ -45,6 +45,10 @@ pub(super) fn choose_scales(
                     }
                 }
                 Codec::Mxfp4 => search_mxfp4_scales(weight.rows(rows.clone()), &importance[rows], scales),
+                Codec::Nvfp4 | Codec::Int4 => {
+                    let search = ScaleSearch::of(format).expect("these codecs search");
+                    search_scales(&search, format.spec().grid, weight.rows(rows.clone()), &importance[rows], scales);
+                }
             }
         },
     )
@@ -72,6 +76,37 @@ fn search_mxfp4_scales(group: View<Cpu>, importance: &[f32], peaks: &mut [f32]) 
             if *cost < *best_cost || is_first {
                 *scale = binade * fraction;
                 *best_cost = *cost;
+            }
+        }
+    }
+}
+
+/// The same among a format's own candidates. Errors are taken relative to the first candidate, so that none overflows.
+#[inline(always)]
+fn search_scales(search: &ScaleSearch, grid: Grid, group: View<Cpu>, importance: &[f32], scales: &mut [f32]) {
+    let peaks = scales.to_vec();
+    let candidates_at = |peak_value: f32| Vec::from_iter(peaks.iter().map(|&peak| search.candidate(peak, peak_value)));
+    let units = candidates_at(search.peak_values[0]);
+    scales.copy_from_slice(&units);
+    let mut best_costs = vec![f32::INFINITY; peaks.len()];
+    let mut costs = vec![0.0; peaks.len()];
+    for &peak_value in search.peak_values {
+        let candidates = candidates_at(peak_value);
+        let inverses = Vec::from_iter(candidates.iter().map(|scale| scale.recip()));
+        costs.fill(0.0);
+        for (row, row_importance) in importance.iter().enumerate() {
+            for ((cost, value), inverse) in costs.iter_mut().zip(group.row(row)).zip(&inverses) {
+                let scaled = value * inverse;
+                let error = grid.nearest(scaled) - scaled;
+                *cost += row_importance * error * error;
+            }
+        }
+        for output in 0..scales.len() {
+            let relative = candidates[output] / units[output];
+            let cost = costs[output] * (relative * relative);
+            if cost < best_costs[output] {
+                scales[output] = candidates[output];
+                best_costs[output] = cost;
             }
         }
     }

@@ -98,6 +98,8 @@ impl<B: Backend> Bench<'_, B> {
         let importance = Vec::from_iter(noise(24, count * inputs).iter().map(|value| value.exp()));
         for (format, rule) in [
             (Format::Mxfp4, ScaleRule::PowerOfTwo),
+            (Format::Nvfp4, ScaleRule::LeastError),
+            (Format::Int4Group32, ScaleRule::LeastError),
             (Format::Fp8Block, ScaleRule::PowerOfTwo),
             (Format::Fp8Channel, ScaleRule::Float),
         ] {

@@ -54,11 +54,13 @@ impl<B: Backend> Bench<'_, B> {
         let backend = self.backend;
         let every_pattern = Vec::from_iter(0..=u16::MAX);
         let bytes = bytemuck::cast_slice(&every_pattern);
-        let ones = [1.0; 4096 * 2];
+        let ones = vec![1.0; 1 << 14];
         for (encoding, columns) in [
             (Encoding::Plain(Element::F16), 1 << 16),
             (Encoding::Quantized { format: Format::fp8_in_blocks([1, 128]), scales: &ones }, 1 << 17),
             (Encoding::Quantized { format: Format::Mxfp4, scales: &ones }, 1 << 18),
+            (Encoding::Quantized { format: Format::Nvfp4, scales: &ones }, 1 << 18),
+            (Encoding::Quantized { format: Format::Int4Group64, scales: &ones }, 1 << 18),
         ] {
             self.record("decode", Match::Exact, &backend.decode(&[Stored { encoding, rows: 0..1, columns, bytes }])?)?;
         }
@@ -79,6 +81,8 @@ impl<B: Backend> Bench<'_, B> {
         let ladder = backend.upload(ladder.collect(), 128)?;
         for rounding in [
             Rounding { format: Format::Mxfp4, rule: ScaleRule::PowerOfTwo },
+            Rounding::NVFP4,
+            Rounding { rule: ScaleRule::Static, ..Rounding::NVFP4 },
             Rounding::fp8_in_groups(48, ScaleRule::PowerOfTwo),
             Rounding { format: Format::Fp8Channel, rule: ScaleRule::Float },
         ] {

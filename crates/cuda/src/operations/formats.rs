@@ -2,7 +2,7 @@
 
 use narrowcast_codec::{Codec, Element, Format};
 
-/// The enum that the kernel `decode` switches on.
+/// The enum by which kernels know how values are stored, and so which grid their codes are on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum StoredKind {
     Bf16,
@@ -10,6 +10,7 @@ pub(super) enum StoredKind {
     F32,
     Fp8,
     Fp4,
+    Int4,
 }
 
 impl StoredKind {
@@ -24,15 +25,13 @@ impl StoredKind {
     pub fn of_codes(format: Format) -> Self {
         match format.codec() {
             Codec::Fp8 => Self::Fp8,
-            Codec::Mxfp4 => Self::Fp4,
+            Codec::Mxfp4 | Codec::Nvfp4 => Self::Fp4,
+            Codec::Int4 => Self::Int4,
         }
     }
 }
 
-/// The kernels have two grids: E2M1 in nibbles, and E4M3 in bytes.
-pub(super) fn is_fp4(format: Format) -> bool {
-    match format.codec() {
-        Codec::Fp8 => false,
-        Codec::Mxfp4 => true,
-    }
+/// A format's grid, as a kernel's argument.
+pub(super) fn grid_of(format: Format) -> usize {
+    StoredKind::of_codes(format) as usize
 }

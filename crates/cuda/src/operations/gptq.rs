@@ -1,11 +1,11 @@
 //! GPTQ and its sweeps: for each block of inputs, a product propagates the errors so far, and a kernel rounds it. Each
 //! launch serves the whole stack.
 
-use narrowcast_codec::{Codec, Rounding, ScaleRule};
+use narrowcast_codec::{Codec, Rounding, ScaleRule, ScaleSearch};
 use narrowcast_compute::{GptqProblem, Precision, tiles};
 
 use super::arguments::device_view;
-use super::formats::is_fp4;
+use super::formats::grid_of;
 use crate::Gpu;
 use crate::blas::{DeviceView, Gemm};
 use crate::driver::{INDEX_BYTES, Queue, Result};
@@ -32,6 +32,25 @@ pub(super) fn choose_scales(
         Codec::Mxfp4 => {
             let importance = queue.send(importance)?;
             queue.launch("mxfp4_scales", to.values(), &[&to, &peaks, &weight, &importance])
+        }
+        Codec::Nvfp4 | Codec::Int4 => {
+            let search = ScaleSearch::of(format).expect("these codecs search");
+            let importance = queue.send(importance)?;
+            let peak_values = queue.send(search.peak_values)?;
+            queue.launch(
+                "searched_scales",
+                to.values(),
+                &[
+                    &to,
+                    &peaks,
+                    &weight,
+                    &importance,
+                    &peak_values,
+                    &search.peak_values.len(),
+                    &group_inputs,
+                    &grid_of(format),
+                ],
+            )
         }
     }
 }
@@ -77,7 +96,7 @@ pub(super) fn gptq(queue: &mut Queue, problem: &GptqProblem<Gpu>, errors: Device
                     &block_groups,
                     &inputs,
                     &BLOCK_SIZE,
-                    &is_fp4(problem.format),
+                    &grid_of(problem.format),
                 ],
             )?;
         }

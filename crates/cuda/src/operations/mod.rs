@@ -119,11 +119,16 @@ impl Backend for Gpu {
 
     fn round(&self, input: View<Self>, rounding: Rounding) -> Result<Matrix<Self>> {
         let group = rounding.group_length(input.columns);
-        let is_fp4 = formats::is_fp4(rounding.format);
+        let grid = formats::grid_of(rounding.format);
         let is_power_of_two = rounding.rule == ScaleRule::PowerOfTwo;
+        let is_static = rounding.rule == ScaleRule::Static;
         self.build(input.rows, input.columns, |queue, to| {
             let groups = to.rows * to.columns.div_ceil(group);
-            queue.launch("round_groups", WARP * groups, &[&to, &device_view(input), &group, &is_fp4, &is_power_of_two])
+            queue.launch(
+                "round_groups",
+                WARP * groups,
+                &[&to, &device_view(input), &group, &grid, &is_power_of_two, &is_static],
+            )
         })
     }
 
@@ -418,7 +423,7 @@ impl Backend for Gpu {
             queue.launch(
                 "encode",
                 bytes,
-                &[&codes.address, &device_view(values), &device_view(scales), &group, &formats::is_fp4(format)],
+                &[&codes.address, &device_view(values), &device_view(scales), &group, &formats::grid_of(format)],
             )?;
             queue.download(codes.address, bytes)
         })

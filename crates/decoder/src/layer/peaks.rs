@@ -1,7 +1,10 @@
-//! The largest magnitudes that have entered a layer's KV cache.
+//! The largest magnitudes that a layer caches, and that its matrices read.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Mutex, MutexGuard};
 
+use narrowcast_arch::Role;
 use narrowcast_compute::{Backend, Matrix, View};
 
 use crate::Error;
@@ -34,5 +37,36 @@ impl<B: Backend> CachePeaks<B> {
 
     fn peaks(&self) -> MutexGuard<'_, [Matrix<B>; 2]> {
         self.peaks.lock().expect("nothing panics under this lock")
+    }
+}
+
+/// Of the inputs of one layer's matrices, by role. All experts count as one.
+pub struct InputPeaks<B: Backend> {
+    backend: B,
+    peaks: Mutex<BTreeMap<Role, Matrix<B>>>,
+}
+
+impl<B: Backend> InputPeaks<B> {
+    /// It has none yet.
+    pub fn new(backend: &B) -> Self {
+        Self { backend: backend.clone(), peaks: Mutex::default() }
+    }
+
+    /// Those of the roles that have had an input.
+    pub fn get(&self) -> Result<BTreeMap<Role, f32>, Error> {
+        let peaks = self.peaks.lock().expect("nothing panics under this lock");
+        peaks.iter().map(|(&role, peak)| Ok((role, self.backend.download(peak.view())?[0]))).collect()
+    }
+
+    pub(super) fn note(&self, role: Role, input: View<B>) -> Result<(), Error> {
+        // The backend may take up other work meanwhile, so the lock is not held while it reads the input.
+        let mut own = self.backend.zeros(1, 1)?;
+        self.backend.raise_peak(&mut own, input)?;
+        let mut peaks = self.peaks.lock().expect("nothing panics under this lock");
+        match peaks.entry(role) {
+            Entry::Vacant(entry) => drop(entry.insert(own)),
+            Entry::Occupied(entry) => self.backend.raise_peak(entry.into_mut(), own.view())?,
+        }
+        Ok(())
     }
 }

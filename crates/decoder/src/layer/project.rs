@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use narrowcast_arch::{Parameter, Role, Site};
-use narrowcast_codec::STRIP_ROWS;
-use narrowcast_compute::{Backend, Matrix, Product, View, WeightOperand};
+use narrowcast_codec::{Rounding, STRIP_ROWS, ScaleRule};
+use narrowcast_compute::{Axis, Backend, Matrix, Product, View, WeightOperand};
 use narrowcast_weights::Weight;
 use rayon::prelude::*;
 
 use super::runner::LayerRunner;
 use crate::Error;
+use crate::runnable::InputRounding;
 use crate::staging::StagedBands;
 
 /// The rows of an input that go to one matrix.
@@ -93,9 +94,18 @@ impl<B: Backend> LayerRunner<'_, B> {
     }
 
     /// The input as an engine rounds it for a matrix, if this run follows that.
-    fn rounded_input(&self, weight: &Weight, input: View<B>) -> Result<Option<Matrix<B>>, Error> {
-        let rounding = self.decoder.runnable.input_rounding(weight).filter(|_| self.decoder.rounds_inputs);
-        Ok(rounding.map(|rounding| self.backend.round(input, rounding)).transpose()?)
+    pub fn rounded_input(&self, weight: &Weight, input: View<B>) -> Result<Option<Matrix<B>>, Error> {
+        let known = self.decoder.runnable.input_rounding(weight).filter(|_| self.decoder.rounds_inputs);
+        let Some(InputRounding { rounding, divisor }) = known else { return Ok(None) };
+        if let Some(peaks) = self.input_peaks {
+            peaks.note(weight.spec.role, input)?;
+        }
+        let Some(divisor) = divisor else { return Ok(Some(self.backend.round(input, rounding)?)) };
+        let mut scaled = self.backend.splice(&[input])?;
+        self.backend.rescale(&mut scaled, Axis::Rows, &vec![divisor; input.rows])?;
+        let mut rounded = self.backend.round(scaled.view(), Rounding { rule: ScaleRule::Static, ..rounding })?;
+        self.backend.rescale(&mut rounded, Axis::Rows, &vec![divisor.recip(); input.rows])?;
+        Ok(Some(rounded))
     }
 
     /// The staged bands of some weights, if all are staged and are cut at the same rows.

@@ -7,7 +7,7 @@ use narrowcast_codec::Kernels;
 use narrowcast_compute::{Backend, Gate, Matrix, Normalization, View};
 use narrowcast_weights::Weight;
 
-use crate::{CachePeaks, Decoder, Error};
+use crate::{CachePeaks, Decoder, Error, InputPeaks};
 
 /// A decoder at one layer, or outside the layers.
 pub struct LayerRunner<'a, B: Backend> {
@@ -16,6 +16,7 @@ pub struct LayerRunner<'a, B: Backend> {
     pub(super) settings: &'a ForwardSettings,
     pub(super) site: Site,
     peaks: Option<&'a CachePeaks<B>>,
+    pub(super) input_peaks: Option<&'a InputPeaks<B>>,
 }
 
 impl<B: Backend> Decoder<'_, B> {
@@ -39,7 +40,14 @@ impl<B: Backend> Decoder<'_, B> {
     }
 
     pub(super) fn at(&self, site: Site) -> LayerRunner<'_, B> {
-        LayerRunner { decoder: self, backend: &self.backend, settings: &self.runnable.settings, site, peaks: None }
+        LayerRunner {
+            decoder: self,
+            backend: &self.backend,
+            settings: &self.runnable.settings,
+            site,
+            peaks: None,
+            input_peaks: None,
+        }
     }
 }
 
@@ -47,6 +55,11 @@ impl<'a, B: Backend> LayerRunner<'a, B> {
     /// Notes what attention would cache, if there is a place for that.
     pub fn watched(self, peaks: Option<&'a CachePeaks<B>>) -> Self {
         Self { peaks, ..self }
+    }
+
+    /// Notes the inputs that it rounds.
+    pub fn with_input_peaks(self, peaks: &'a InputPeaks<B>) -> Self {
+        Self { input_peaks: Some(peaks), ..self }
     }
 
     pub(super) fn attention_settings(&self) -> &'a AttentionSettings {

@@ -71,6 +71,9 @@ impl Declaration {
                 }
                 Ok(declaration)
             }
+            Some(declared) if declared.formats().iter().any(|format| matches!(format, Format::Int4Other { .. })) => {
+                Err(Finding::new(Status::Unverified, "its rules for this layout of INT4 have not been checked"))
+            }
             Some(QuantizationConfig::CompressedTensors(config)) => {
                 Self::compressed_tensors(config, reading, lost_prefix).map_err(refused)
             }
@@ -194,8 +197,9 @@ fn expected_of(group: &ConfigGroup) -> Result<Expected, String> {
             "{name} does not say how its weights share scales in any known format. Restore the original"
         ));
     };
-    // Engines consult the name only to choose a kernel for FP8 inputs.
-    if format.codec() == Codec::Fp8 && group.inputs.is_some() && !compressors(format).contains(&compressor.as_str()) {
+    // Engines consult the name only to choose a kernel for INT4, or for FP8 inputs.
+    let needs_its_name = format.codec() == Codec::Int4 || (format.codec() == Codec::Fp8 && group.inputs.is_some());
+    if needs_its_name && !compressors(format).contains(&compressor.as_str()) {
         let wanted = compressors(format)[0];
         return Err(format!("{name} has the format {compressor:?}, and its weights call for {wanted:?}. Set that"));
     }

@@ -6,7 +6,7 @@ use narrowcast_arch::{ExpertStorage, Role};
 use narrowcast_checkpoint::Dtype;
 use narrowcast_codec::Format;
 use narrowcast_weights::conventions::{InputScaling, TensorName, deepseek_v4};
-use narrowcast_weights::{Model, QuantizationConfig, Weight};
+use narrowcast_weights::{Model, QuantizationConfig, Weight, scaled_module};
 
 use super::declaration::{Declaration, Expected};
 use super::lookup::LayerNames;
@@ -47,7 +47,7 @@ pub(super) fn mixed_fusions(model: &Model, engine: Engine) -> Vec<Fault> {
 /// Layers that are stored in one way and declared in another.
 pub(super) fn contradictions(model: &Model, engine: Engine, declaration: &Declaration) -> Vec<Fault> {
     let with_input_scale: HashSet<_> =
-        model.dropped.iter().filter_map(|dropped| dropped.name.strip_suffix(".input_scale")).collect();
+        model.dropped.iter().filter_map(|dropped| scaled_module(&dropped.name)).collect();
     let mut of_first_expert = HashMap::new();
     let mut faults = Vec::new();
     for weight in model.weights.iter().filter(|weight| !weight.spec.site.draft && weight.spec.role != Role::Other) {
@@ -139,7 +139,7 @@ impl StoredLayer<'_> {
             let status = if self.engine.is_server() { Refused } else { Caveat };
             (status, "has an input_scale, and its activations are not declared static. Remove it")
         } else if (reading.fails_after_loading)(role, expected.format) {
-            (Caveat, "loads, but the step after loading cannot decode it from MXFP4. Leave it unquantized")
+            (Caveat, "loads, but the step after loading cannot decode it from four bits. Leave it unquantized")
         } else if expected.inputs.is_none() && (reading.needs_quantized_inputs)(role, expected.format) {
             (Refused, "is FP8 without input_activations, which has no kernel here. Declare them")
         } else {
@@ -189,7 +189,15 @@ impl StoredLayer<'_> {
         let scale_dtype = self.weight.scale_dtype()?;
         let has_exponents = match expected.format {
             Format::Mxfp4 | Format::Fp8OtherBlock { block: [1, _] } => true,
-            Format::Fp8Block | Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => false,
+            Format::Fp8Block
+            | Format::Fp8Channel
+            | Format::Fp8Tensor
+            | Format::Fp8OtherBlock { .. }
+            | Format::Nvfp4
+            | Format::Int4Group32
+            | Format::Int4Group64
+            | Format::Int4Group128
+            | Format::Int4Other { .. } => false,
         };
         let wants_bytes = has_exponents && !["_scale_inv", deepseek_v4::SCALE_ENDING].contains(&expected.scale_suffix);
         let is_v4_expert =

@@ -3,7 +3,7 @@
 use narrowcast_arch::ExpertStorage;
 use narrowcast_codec::{Codec, Format};
 use narrowcast_weights::conventions::deepseek_v4;
-use narrowcast_weights::{Convention, Model, QuantizationConfig, Weight};
+use narrowcast_weights::{Convention, Model, QuantizationConfig, Weight, scaled_module};
 
 use super::declaration::Declaration;
 use super::lookup::LayerNames;
@@ -17,7 +17,7 @@ impl<'a> Outline<'a> {
         let formats: Vec<_> = model.weights.iter().map(|weight| weight.format.map(judged_as)).collect();
         let has_mxfp4_experts = formats.contains(&Some(Format::Mxfp4));
         let convention = match model.quantization {
-            None => Convention::Unquantized,
+            None | Some(QuantizationConfig::OtherTool(_)) => Convention::Unquantized,
             Some(QuantizationConfig::NativeMxfp4(_)) => Convention::NativeMxfp4,
             Some(QuantizationConfig::CompressedTensors(_)) => Convention::CompressedTensors,
             Some(QuantizationConfig::NativeFp8(_)) if has_deepseek_v4_scales(model) => {
@@ -37,6 +37,7 @@ impl<'a> Outline<'a> {
             rank_files,
             has_float_block_scales,
             fp8_inputs: fp8_inputs(model),
+            has_nvfp4_inputs: model.dropped.iter().any(|dropped| scaled_module(&dropped.name).is_some()),
             stacks: stacks_of(model),
             stops: stop::read(model.config()),
             ..Self::new(model, formats, convention)

@@ -76,7 +76,8 @@ pub(crate) const GEMMA_SETTINGS: &[&str] = &["query_pre_attn_scalar", "sliding_w
 pub(crate) const NEMOTRON_MODULES: &[Renaming] = &[
     &[("backbone.", "model.")],
     &[(".experts.0.up_proj", ".experts.0.gate_proj")],
-    &[(".experts.0.up_proj", ".experts.0.")],
+    // vLLM asks about a third matrix, whose name is Python's `None`.
+    &[(".experts.0.up_proj", ".experts.0.None")],
 ];
 pub(crate) const GEMMA4_SETTINGS: &[&str] = &[
     "sliding_window",
@@ -98,7 +99,6 @@ pub(crate) const LLAMA4_SETTINGS: &[&str] = &[
     "interleave_moe_layer_step",
     "attention_chunk_size",
     "use_qk_norm",
-    "attn_temperature_tuning",
     "attn_scale",
     "floor_scale",
 ];

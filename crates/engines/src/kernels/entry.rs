@@ -14,6 +14,7 @@ pub(crate) const FP8_IN_GROUPS: Option<Rounding> = Some(Rounding::fp8_in_groups(
 pub(crate) const FP8_POWERS_OF_TWO: Option<Rounding> = Some(Rounding::fp8_in_groups(FP8_BLOCK, ScaleRule::PowerOfTwo));
 pub(crate) const MXFP8: Option<Rounding> = Some(Rounding::fp8_in_groups(MX_GROUP, ScaleRule::PowerOfTwo));
 pub(crate) const MXFP4: Option<Rounding> = Some(Rounding { format: Format::Mxfp4, rule: ScaleRule::PowerOfTwo });
+pub(crate) const NVFP4: Option<Rounding> = Some(Rounding::NVFP4);
 
 /// The finest block that the servers repeat FP8 scales onto, for an expert whose slice cuts a block.
 pub(crate) const FINEST_BLOCK: usize = 32;

@@ -1,7 +1,6 @@
 //! What the table of kernels adds to a verdict.
 
 use narrowcast_arch::Role;
-use narrowcast_codec::Format;
 
 use super::entry::{HeldAs, Kernel, KernelEntry, LayerKind, NoKernel, SliceRule, Tiles};
 use crate::Status::{Caveat, Loads, Refused, Unverified};
@@ -67,7 +66,7 @@ fn loss_finding(case: Case, kernel: &Kernel, subject: &str) -> Option<Finding> {
     if kernel.held == HeldAs::Bf16 {
         return Some(Finding::new(Caveat, format!("{subject} are decoded to BF16 at start, and save no memory")));
     }
-    if kernel.inputs.is_some_and(|inputs| inputs.format == Format::Mxfp4) {
+    if kernel.inputs.is_some_and(|inputs| inputs.format.is_packed()) {
         let reason = format!("{subject} have their inputs rounded to 4 bits. `verify --gpu` measures what that loses");
         return Some(Finding::new(Caveat, reason));
     }

@@ -107,7 +107,7 @@ const GEMMA4: ModelClass = ModelClass {
     ..GEMMA
 };
 const LLAMA4: ModelClass = ModelClass {
-    reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS],
+    reads_settings: &[EPSILON, HEAD_SIZE, LLAMA4_SETTINGS, &["attn_temperature_tuning"]],
     reads_kv_scales: &[],
     reorders_rotary_rows: true,
     ..USUAL
@@ -242,7 +242,10 @@ pub(super) const CLASSES: &[ModelClass] = &[
         name: "DeepseekV4ForCausalLM",
         reads_settings: &[EPSILON, HEAD_SIZE, DEEPSEEK_V4_SETTINGS],
         reads_kv_scales: &[],
-        names_written: &[DEEPSEEK_V4_MODULES, &[("mtp.0.e_proj", "model.e_proj"), ("mtp.0.h_proj", "model.h_proj"), ("mtp.0.", "model.decoder.")]],
+        names_written: &[
+            DEEPSEEK_V4_MODULES,
+            &[("mtp.0.e_proj", "model.e_proj"), ("mtp.0.h_proj", "model.h_proj"), ("mtp.0.", "model.decoder.")],
+        ],
         names_read: &[DEEPSEEK_V4_MODULES],
         config_finding: needs_published_v4_config,
         needed_keys: deepseek_v4_keys,
@@ -386,12 +389,12 @@ fn grouped_output_finding(outline: &Outline) -> Option<Finding> {
 }
 
 fn skips_packed_latents(outline: &Outline) -> Option<Finding> {
-    let is_packed = |linear: &Linear| linear.role == Role::QueryLatent && linear.format == Some(Format::Mxfp4);
-    outline
-        .linears
-        .iter()
-        .any(is_packed)
-        .then(|| Finding::new(Misreads, "its DeepSeek-V4 loader skips wq_a and wkv in MXFP4"))
+    let mut latents = outline.linears.iter().filter(|linear| linear.role == Role::QueryLatent);
+    let format = latents.find_map(|linear| linear.format.filter(|format| format.is_packed()))?;
+    Some(Finding::new(
+        Misreads,
+        format!("its DeepSeek-V4 loader skips wq_a and wkv in {}", format.to_string().to_uppercase()),
+    ))
 }
 
 fn needs_published_v4_config(model: &Model) -> Option<Finding> {

@@ -7,7 +7,7 @@ use narrowcast_weights::Convention;
 use crate::Generation::{self, Ada, Ampere, Blackwell, BlackwellRtx, Cdna3, Cdna4, Hopper, Other};
 use crate::kernels::entry::{
     FP8_BY_TOKEN, FP8_IN_GROUPS, FP8_POWERS_OF_TWO, HeldAs, Kernel, KernelEntry, LayerKind, MARLIN_MINIMUM,
-    MARLIN_TILES, MXFP8, NoKernel, SQUARE_TILES, SliceRule, Tiles, UNROUNDED,
+    MARLIN_TILES, MXFP8, NVFP4, NoKernel, SQUARE_TILES, SliceRule, Tiles, UNROUNDED,
 };
 use crate::rules::Case;
 
@@ -28,7 +28,7 @@ pub(super) fn kernel(case: Case, LayerKind { format, is_routed }: LayerKind) -> 
         (Format::Fp8Block, false) => dense_fp8_blocks(case),
         (Format::Fp8Channel, false) => dense_fp8_channels(case),
         (Format::Fp8Block | Format::Fp8Channel, true) => expert_fp8(case, format),
-        (Format::Mxfp4, false) => dense_mxfp4(generation),
+        (Format::Mxfp4, false) => weight_only(generation),
         (Format::Mxfp4, true) => match case.outline.convention {
             Convention::NativeMxfp4 => native_mxfp4(generation),
             Convention::NativeFp8WithMxfp4Experts | Convention::DeepseekV4 { .. } => {
@@ -38,7 +38,9 @@ pub(super) fn kernel(case: Case, LayerKind { format, is_routed }: LayerKind) -> 
             Convention::CompressedTensors => expert_mxfp4(generation),
             Convention::Unquantized | Convention::NativeFp8 => Err(NoKernel::UNKNOWN),
         },
-        (Format::Fp8Tensor | Format::Fp8OtherBlock { .. }, _) => Err(NoKernel::UNKNOWN),
+        (Format::Nvfp4, _) => nvfp4(case, is_routed),
+        (Format::Int4Group32 | Format::Int4Group64 | Format::Int4Group128, _) => int4(generation, is_routed),
+        (Format::Fp8Tensor | Format::Fp8OtherBlock { .. } | Format::Int4Other { .. }, _) => Err(NoKernel::UNKNOWN),
     }
 }
 
@@ -86,8 +88,8 @@ fn expert_fp8(case: Case, format: Format) -> KernelEntry {
     })
 }
 
-/// `CompressedTensorsW4A16Mxfp4`.
-fn dense_mxfp4(generation: Generation) -> KernelEntry {
+/// `CompressedTensorsW4A16Mxfp4`, and the other schemes that have only Marlin.
+fn weight_only(generation: Generation) -> KernelEntry {
     match generation {
         Ampere | Ada | Hopper | Blackwell | BlackwellRtx => Ok(MARLIN),
         Cdna3 | Cdna4 => Err(NEEDS_CUDA),
@@ -97,7 +99,7 @@ fn dense_mxfp4(generation: Generation) -> KernelEntry {
 
 /// `CompressedTensorsW4A16Mxfp4MoE`.
 fn packed_experts(generation: Generation) -> KernelEntry {
-    dense_mxfp4(generation).map(|kernel| kernel.with_slices(SliceRule::Needs(MARLIN_MINIMUM)))
+    weight_only(generation).map(|kernel| kernel.with_slices(SliceRule::Needs(MARLIN_MINIMUM)))
 }
 
 /// `Mxfp4MoEMethod`, for which nothing chooses a backend outside gpt-oss.
@@ -119,6 +121,24 @@ fn expert_mxfp4_beside_native_fp8(generation: Generation) -> KernelEntry {
         Hopper | BlackwellRtx => Ok(MARLIN_MXFP4.with_flag(MARLIN_EXPERTS, otherwise)),
         Blackwell => Ok(TENSORRT_MXFP4.with_flag(FLASHINFER_EXPERTS, otherwise)),
         Cdna3 | Cdna4 | Other => Err(NoKernel::UNKNOWN),
+    }
+}
+
+/// `CompressedTensorsW4A16Nvfp4`, `CompressedTensorsW4A4Fp4`, and their forms for experts.
+fn nvfp4(case: Case, is_routed: bool) -> KernelEntry {
+    match case.generation {
+        Blackwell | BlackwellRtx if case.outline.has_nvfp4_inputs => Ok(Kernel::read("FlashInfer", NVFP4)),
+        generation if is_routed => packed_experts(generation),
+        generation => weight_only(generation),
+    }
+}
+
+/// `CompressedTensorsWNA16`, and `_is_wna16_triton_moe_supported`.
+fn int4(generation: Generation, is_routed: bool) -> KernelEntry {
+    match generation {
+        Blackwell | Cdna3 | Cdna4 if is_routed => Ok(Kernel::read("Triton", UNROUNDED)),
+        _ if is_routed => packed_experts(generation),
+        _ => weight_only(generation),
     }
 }
 

@@ -3,6 +3,7 @@
 mod classes;
 mod drafts;
 mod kernels;
+mod marlin;
 mod server;
 mod shared_expert;
 mod wide_ep;
@@ -75,7 +76,12 @@ impl Loader for Sglang {
             | Format::Fp8Channel
             | Format::Mxfp4
             | Format::Fp8Tensor
-            | Format::Fp8OtherBlock { .. } => true,
+            | Format::Fp8OtherBlock { .. }
+            | Format::Nvfp4
+            | Format::Int4Group32
+            | Format::Int4Group64
+            | Format::Int4Group128 => true,
+            Format::Int4Other { .. } => false,
         }
     }
 
@@ -88,6 +94,7 @@ impl Loader for Sglang {
             .into_iter()
             .chain((case.class.draft_finding)(case.outline))
             .chain(wide_ep::finding(case))
+            .chain(marlin::finding(case))
             .chain(dropped_scores(case))
             .collect()
     }

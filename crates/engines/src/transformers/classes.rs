@@ -11,6 +11,7 @@ use crate::verdict::Finding;
 
 const USUAL: ModelClass = ModelClass { reads_kv_scales: &[KvScaleName::Attention], stack_problem, ..ModelClass::PLAIN };
 const MOE_BLOCK: Renaming = &[(".block_sparse_moe.", ".mlp.")];
+const KIMI_IN_MEMORY: Renaming = &[("language_model.model.", "model.language_model.")];
 
 pub(super) const CLASSES: &[ModelClass] = &[
     ModelClass { name: "LlamaForCausalLM", ..USUAL },
@@ -56,12 +57,18 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_read: GEMMA3_MULTIMODAL_NAMES,
         ..USUAL
     },
-    ModelClass { name: "Gemma4ForCausalLM", ..USUAL },
-    ModelClass { name: "Gemma4ForConditionalGeneration", ..USUAL },
-    ModelClass { name: "Llama4ForCausalLM", ..USUAL },
-    ModelClass { name: "Llama4ForConditionalGeneration", ..USUAL },
-    ModelClass { name: "KimiK25ForConditionalGeneration", ..USUAL },
-    ModelClass { name: "DeepseekV4ForCausalLM", ..USUAL },
+    ModelClass { name: "Gemma4ForCausalLM", takes_experts_one_by_one: false, ..USUAL },
+    ModelClass { name: "Gemma4ForConditionalGeneration", takes_experts_one_by_one: false, ..USUAL },
+    ModelClass { name: "Llama4ForCausalLM", takes_experts_one_by_one: false, ..USUAL },
+    ModelClass { name: "Llama4ForConditionalGeneration", takes_experts_one_by_one: false, ..USUAL },
+    ModelClass {
+        name: "KimiK25ForConditionalGeneration",
+        names_written: &[KIMI_IN_MEMORY],
+        names_read: &[&[], KIMI_IN_MEMORY],
+        renames_tower: true,
+        ..USUAL
+    },
+    ModelClass { name: "DeepseekV4ForCausalLM", convention_finding: misses_published_names, ..USUAL },
     ModelClass { name: "NemotronHForCausalLM", ..USUAL },
     ModelClass { name: "GptOssForCausalLM", ..USUAL },
 ];
@@ -87,4 +94,9 @@ fn misses_quantized_experts(outline: &Outline) -> Option<Finding> {
     // It never gets as far as the experts of a convention that it does not know.
     let applies = outline.convention != Convention::NativeFp8WithMxfp4Experts && !outline.has_unquantized_experts();
     applies.then(|| Finding::new(Misreads, "it leaves GraniteMoE's quantized experts randomly initialised"))
+}
+
+fn misses_published_names(outline: &Outline) -> Option<Finding> {
+    let reason = "it has other names for DeepSeek-V4's modules than compressed-tensors lists, and leaves some randomly initialised";
+    (outline.convention == Convention::CompressedTensors).then(|| Finding::new(Misreads, reason))
 }

@@ -6,7 +6,7 @@ use narrowcast_weights::Convention;
 use crate::Generation::{self, Ada, Ampere, Blackwell, BlackwellRtx, Cdna3, Cdna4, Hopper, Other};
 use crate::kernels::entry::{
     FP8_BY_TOKEN, FP8_IN_GROUPS, FP8_POWERS_OF_TWO, HeldAs, Kernel, KernelEntry, LayerKind, MARLIN_MINIMUM,
-    MARLIN_TILES, MXFP4, MXFP8, NoKernel, SQUARE_TILES, SliceRule, Tiles, UNROUNDED,
+    MARLIN_TILES, MXFP4, MXFP8, NVFP4, NoKernel, SQUARE_TILES, SliceRule, Tiles, UNROUNDED,
 };
 use crate::rules::Case;
 use crate::verdict::Evidence;
@@ -38,7 +38,9 @@ pub(super) fn kernel(case: Case, LayerKind { format, is_routed }: LayerKind) -> 
         (Format::Mxfp4, true) if case.outline.convention == Convention::NativeMxfp4 => native_mxfp4(generation),
         (Format::Mxfp4, true) if declared.of_mxfp4_experts => expert_mxfp4_with_fp8_inputs(case),
         (Format::Mxfp4, true) => expert_mxfp4(generation),
-        (Format::Fp8Tensor | Format::Fp8OtherBlock { .. }, _) => Err(NoKernel::UNKNOWN),
+        (Format::Nvfp4, _) => nvfp4(case, is_routed),
+        (Format::Int4Group32 | Format::Int4Group64 | Format::Int4Group128, _) => int4(generation, format, is_routed),
+        (Format::Fp8Tensor | Format::Fp8OtherBlock { .. } | Format::Int4Other { .. }, _) => Err(NoKernel::UNKNOWN),
     }
 }
 
@@ -139,6 +141,25 @@ fn expert_mxfp4(generation: Generation) -> KernelEntry {
         Cdna3 | Cdna4 => Err(NoKernel::read("without FP8 input_activations it picks Marlin, which needs CUDA")),
         Other => Err(NoKernel::UNKNOWN),
     }
+}
+
+/// `init_nvfp4_linear_kernel` and `select_nvfp4_moe_backend`.
+fn nvfp4(case: Case, is_routed: bool) -> KernelEntry {
+    Ok(match case.generation {
+        Blackwell | BlackwellRtx if case.outline.has_nvfp4_inputs => Kernel::read("FlashInfer", NVFP4),
+        Hopper if !is_routed => Kernel::ran("Humming", UNROUNDED),
+        Ampere | Ada | Hopper | Blackwell | BlackwellRtx => MARLIN,
+        Cdna3 | Cdna4 | Other => return Err(NoKernel::UNKNOWN),
+    })
+}
+
+/// `choose_mp_linear_kernel` and `select_wna16_moe_backend`.
+fn int4(generation: Generation, format: Format, is_routed: bool) -> KernelEntry {
+    Ok(match generation {
+        Hopper if !is_routed && format == Format::Int4Group128 => Kernel::ran("Machete", UNROUNDED),
+        Ampere | Ada | Hopper | Blackwell | BlackwellRtx => MARLIN,
+        Cdna3 | Cdna4 | Other => return Err(NoKernel::UNKNOWN),
+    })
 }
 
 /// `select_mxfp4_moe_backend`.

@@ -53,7 +53,12 @@ impl Loader for Vllm {
             | Format::Fp8Channel
             | Format::Mxfp4
             | Format::Fp8Tensor
-            | Format::Fp8OtherBlock { .. } => true,
+            | Format::Fp8OtherBlock { .. }
+            | Format::Nvfp4
+            | Format::Int4Group32
+            | Format::Int4Group64
+            | Format::Int4Group128 => true,
+            Format::Int4Other { .. } => false,
         }
     }
 

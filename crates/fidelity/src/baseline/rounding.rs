@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{Dtype, element_of};
-use narrowcast_codec::{Codec, Format, Kernels, STRIP_ROWS, ScaleRule};
+use narrowcast_codec::{Codec, Format, Kernels, STRIP_ROWS, ScaleRule, ScaleSearch};
 use narrowcast_weights::{Band, Error, Model, Overrides, Weight};
 
 /// The format of a candidate that does not say what it has.
@@ -63,17 +63,26 @@ impl<'a> PlainRounding<'a> {
         };
         let has_empty_mantissa = |scale: &f32| scale.to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1;
         let has_powers_of_two = stored.scales().iter().all(has_empty_mantissa);
-        let rule = if has_powers_of_two { ScaleRule::PowerOfTwo } else { ScaleRule::Float };
-        band.rounded(weight, (written_like(format), rule), kernels).ok()
+        let rule = if has_powers_of_two && ScaleSearch::of(format).is_none() {
+            ScaleRule::PowerOfTwo
+        } else {
+            ScaleRule::LeastError
+        };
+        band.rounded(weight, (written_like(format, weight.matrix()[1])?, rule), kernels).ok()
     }
 }
 
 /// A format that has an encoder and loses as much. A float's error hardly depends on what shares its scale.
-fn written_like(format: Format) -> Format {
+fn written_like(format: Format, columns: usize) -> Option<Format> {
+    let [_, length] = format.group_shape(columns);
+    let is_alike =
+        |written: &Format| written.codec() == format.codec() && columns.is_multiple_of(written.column_multiple());
     match format.codec() {
-        _ if format.is_written() => format,
-        Codec::Fp8 => Format::Fp8Channel,
-        Codec::Mxfp4 => Format::Mxfp4,
+        _ if format.is_written() => Some(format),
+        Codec::Fp8 => Some(Format::Fp8Channel),
+        Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => {
+            Format::written().filter(is_alike).min_by_key(|written| written.column_multiple().abs_diff(length))
+        }
     }
 }
 

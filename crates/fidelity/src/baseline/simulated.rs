@@ -4,7 +4,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use narrowcast_codec::{Codec, Kernels, MX_GROUP};
+use narrowcast_codec::{Codec, Kernels};
 use narrowcast_weights::{Band, Error, Model, Overrides, Weight};
 
 use crate::tensors::Tolerance;
@@ -24,7 +24,7 @@ impl Overrides for SimulatedRounding<'_> {
         // So many neighbours share the size of their error.
         let group_width = match format.codec() {
             Codec::Fp8 => 1,
-            Codec::Mxfp4 => MX_GROUP,
+            Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => format.group_shape(weight.matrix()[1])[1],
         };
         let error = Tolerance::of(weight).usual_error as f32;
         let [_, columns] = weight.matrix();

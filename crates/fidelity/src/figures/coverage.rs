@@ -58,7 +58,7 @@ pub(crate) fn rounded_inputs(candidate: &RunnableModel) -> Vec<RoundedInputs> {
     let mut counts = BTreeMap::new();
     for weight in candidate.model.weights.iter().filter(|weight| weight.is_quantized() && !weight.spec.site.draft) {
         let rounding =
-            candidate.input_rounding(weight).map_or("not rounded".to_owned(), |rounding| rounding.to_string());
+            candidate.input_rounding(weight).map_or("not rounded".to_owned(), |known| known.rounding.to_string());
         *counts.entry(rounding).or_default() += 1;
     }
     counts.into_iter().map(|(rounding, tensors)| RoundedInputs { rounding, tensors }).collect()

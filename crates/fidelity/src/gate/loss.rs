@@ -1,6 +1,6 @@
 //! How much was lost, in words, against what `docs/benchmarks.md` has measured on trained models.
 
-use narrowcast_codec::{Codec, Format};
+use narrowcast_codec::Format;
 use narrowcast_decoder::RunnableModel;
 
 use super::{NEGLIGIBLE_KL, on_text};
@@ -57,14 +57,12 @@ fn of_text(text: &TextFigures, place: &str) -> (LossLevel, String) {
 
 fn advice(candidate: &RunnableModel, is_plain: bool, layer: Option<u64>) -> Option<String> {
     let weights = &candidate.model.weights;
-    let is_coarse = |format: Option<Format>| match format.map(Format::codec) {
-        Some(Codec::Mxfp4) => true,
-        Some(Codec::Fp8) | None => false,
-    };
+    let is_coarse = |format: Option<Format>| format.is_some_and(Format::is_packed);
     let is_coarse_outside_experts =
         weights.iter().any(|weight| is_coarse(weight.format) && !weight.spec.role.is_routed());
     let other_scheme = if is_coarse_outside_experts && candidate.architecture.experts().is_some() {
-        "keep attention in FP8 with --scheme mxfp4-fp8".to_owned()
+        let has_mxfp4 = weights.iter().any(|weight| weight.format == Some(Format::Mxfp4));
+        format!("keep attention in FP8 with --scheme {}", if has_mxfp4 { "mxfp4-fp8" } else { "nvfp4-fp8" })
     } else if weights.iter().any(|weight| is_coarse(weight.format)) {
         "use --scheme fp8-block or fp8-channel".to_owned()
     } else if weights.iter().any(|weight| weight.is_quantized()) {

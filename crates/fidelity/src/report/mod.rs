@@ -161,7 +161,7 @@ pub struct Limits {
     pub max_kl: f64,
     /// The smallest `top1` that passes.
     pub min_top1: f64,
-    /// The candidate's coarsest kind of format: `unquantized`, `fp8` or `mxfp4`.
+    /// The candidate's coarsest kind of format: `unquantized`, `fp8`, `nvfp4`, `int4` or `mxfp4`.
     pub defaults: String,
     /// The mean probability of the source's likeliest token.
     pub source_confidence: f64,

@@ -31,7 +31,7 @@ impl Serving<'_> {
         let flags = outline.kernel_flags(engine, cluster).map_err(|reason| {
             Error::options(format!("{engine} would not run this: {reason}. Choose another --gpu or --engine"))
         })?;
-        runnable.round_inputs_by(|weight| outline.input_rounding(engine, cluster, weight));
+        runnable.round_inputs_by(|_, weight| outline.input_rounding(engine, cluster, weight))?;
 
         let mut description = engine.to_string();
         if engine.is_server() {

@@ -76,7 +76,8 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
     let group = |(index, &selection): (usize, &Selection)| {
         let is_last = index + 1 == selections.len();
         let targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, selection) };
-        ConfigGroup::new(index, selection.format, selection.has_experts, targets)
+        let group = ConfigGroup::new(index, selection.format, selection.has_experts, targets);
+        if outline.has_nvfp4_inputs { group.with_nvfp4_inputs() } else { group }
     };
 
     let mut ignore = unquantized_modules(outline);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use narrowcast_checkpoint::{Dtype, ScaleGrid, encode_header_with};
-use narrowcast_codec::{Component, Format};
+use narrowcast_codec::Component;
 
 use crate::Action;
 
@@ -62,19 +62,6 @@ pub struct Item {
     pub(super) padding: Vec<Option<OutputTensor>>,
 }
 
-// `trailer` has only the scales that the encoders give for each strip of rows.
-const _: () = {
-    let mut row = 0;
-    while row < Format::ALL.len() {
-        let format = Format::ALL[row];
-        assert!(
-            !format.is_written() || format.spec().tensor_scale.is_none(),
-            "a tensor's scale needs its peak before any strip is encoded"
-        );
-        row += 1;
-    }
-};
-
 impl Item {
     pub(super) fn new(
         weights: Vec<usize>,
@@ -113,8 +100,14 @@ impl Item {
         self.side_tensors.iter().find(|(component, _)| *component == Component::GroupScales).map(|(_, tensor)| tensor)
     }
 
-    /// All that follows the values, given the scales of each weight in turn. `None` if the grid cannot hold those.
-    pub fn trailer(&self, scales: Vec<u8>) -> Option<Vec<u8>> {
+    /// Whether it has NVFP4's scale for the whole tensor.
+    pub fn has_divisor(&self) -> bool {
+        self.side_tensors.iter().any(|(component, _)| *component == Component::TensorDivisor)
+    }
+
+    /// All that follows the values, given the scales of each weight in turn, and NVFP4's divisors: the weight's, then
+    /// any of its inputs. `None` if the grid cannot hold those scales.
+    pub fn trailer(&self, scales: Vec<u8>, divisors: &[f32]) -> Option<Vec<u8>> {
         let mut scales = if let Some(grid) = &self.grid { grid.arrange(scales)? } else { scales };
         let zeros = |place| vec![0; self.padding_after(place).map_or(0, OutputTensor::bytes)];
         let mut trailer = zeros(0);
@@ -125,7 +118,15 @@ impl Item {
                     scales.splice(..0, trailer);
                     trailer = std::mem::take(&mut scales);
                 }
-                Component::Codes | Component::TensorScale => {
+                Component::TensorDivisor => trailer.extend(divisors[0].to_le_bytes()),
+                Component::InputDivisor => trailer.extend(divisors[1].to_le_bytes()),
+                Component::Shape => {
+                    let rows = self.values.shape[0];
+                    for side in [rows, 2 * self.values.bytes() / rows] {
+                        trailer.extend((side as u64).to_le_bytes());
+                    }
+                }
+                Component::Codes | Component::TensorScale | Component::ZeroPoints | Component::GroupIndices => {
                     unreachable!("no written format has this beside its codes")
                 }
             }

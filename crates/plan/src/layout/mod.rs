@@ -6,6 +6,7 @@ pub(crate) mod naming;
 pub(crate) mod sharded;
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 
 use narrowcast_checkpoint::Grouped;
 use narrowcast_engines::Parallel;
@@ -25,10 +26,11 @@ pub(crate) fn lay_out(
 ) -> Result<(Vec<OutputShard>, Option<Grouped>), Error> {
     let shard_size = shard_size(recipe);
     let Some((layout, placement)) = recipe.layout.filter(|layout| layout.is_grouped()).zip(placement) else {
-        return Ok((fill_shards(naming.items(|_| true)?, shard_size, numbered("model")), None));
+        return Ok((fill_shards(unbroken_runs(naming, naming.items(|_| true)?), shard_size, numbered("model")), None));
     };
     let (descriptor, ranks) = grouped::lay_out(naming, layout, placement, parallel)?;
-    let mut shards = fill_shards(naming.items(|role| !role.is_routed())?, shard_size, numbered("common/part"));
+    let common_items = unbroken_runs(naming, naming.items(|role| !role.is_routed())?);
+    let mut shards = fill_shards(common_items, shard_size, numbered("common/part"));
     let common = shards.iter().map(|shard| shard.file.clone()).collect();
     shards.extend(ranks);
     Ok((shards, Some(Grouped { common, ..descriptor })))
@@ -43,17 +45,43 @@ fn numbered(stem: &str) -> impl Fn(usize, usize) -> String {
     move |index, count| format!("{stem}-{:05}-of-{count:05}.safetensors", index + 1)
 }
 
+/// The items, in the runs that no end of a shard may cut.
+///
+/// Matrices that share NVFP4's scale for the whole tensor stay together, with all that lies between them. Every shard can
+/// then be written, resumed or left to another machine by itself.
+fn unbroken_runs(naming: &Naming, items: Vec<Item>) -> impl Iterator<Item = Vec<Item>> + use<> {
+    let key_of =
+        |item: &Item| item.has_divisor().then(|| naming.model.tensor_scale_key(&naming.model.weights[item.weights[0]]));
+    let last_places: HashMap<_, _> =
+        items.iter().enumerate().filter_map(|(place, item)| Some((key_of(item)?, place))).collect();
+    let mut runs: Vec<Vec<Item>> = Vec::new();
+    let mut end_of_run = 0;
+    for (place, item) in items.into_iter().enumerate() {
+        if place >= end_of_run {
+            runs.push(Vec::with_capacity(1));
+        }
+        end_of_run = end_of_run.max(key_of(&item).map_or(place, |key| last_places[&key]) + 1);
+        runs.last_mut().expect("one was just opened").push(item);
+    }
+    runs.into_iter()
+}
+
 /// `name` is given a file's index and the number of files.
-fn fill_shards(items: Vec<Item>, shard_size: u64, name: impl Fn(usize, usize) -> String) -> Vec<OutputShard> {
+fn fill_shards(
+    runs: impl Iterator<Item = Vec<Item>>,
+    shard_size: u64,
+    name: impl Fn(usize, usize) -> String,
+) -> Vec<OutputShard> {
     let mut shards: Vec<Vec<Item>> = Vec::new();
     let mut filled = 0;
-    for item in items {
-        if shards.is_empty() || filled + item.bytes() > shard_size {
+    for run in runs {
+        let bytes: u64 = run.iter().map(Item::bytes).sum();
+        if shards.is_empty() || filled + bytes > shard_size {
             shards.push(Vec::new());
             filled = 0;
         }
-        filled += item.bytes();
-        shards.last_mut().expect("one was just opened").push(item);
+        filled += bytes;
+        shards.last_mut().expect("one was just opened").extend(run);
     }
     let count = shards.len();
     let named = shards.into_iter().enumerate().map(|(index, mut items)| {

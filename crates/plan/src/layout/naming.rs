@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use narrowcast_arch::{Architecture, ExpertStorage, Role};
 use narrowcast_checkpoint::Dtype;
-use narrowcast_codec::{Component, Format};
+use narrowcast_codec::{Codec, Component, Format};
 use narrowcast_engines::Stacks;
 use narrowcast_weights::conventions::TensorName;
 use narrowcast_weights::{Convention, Model};
@@ -23,6 +23,8 @@ pub(crate) struct Naming<'a> {
     pub stacks: Option<Stacks>,
     /// Whether scales keep the type that the source gave them.
     pub is_repack: bool,
+    /// Whether each NVFP4 matrix has a static scale for its inputs.
+    pub has_nvfp4_inputs: bool,
 }
 
 impl Naming<'_> {
@@ -78,6 +80,9 @@ impl Naming<'_> {
             return Ok(Item { transposed, ..Item::new(weights, values, Vec::new()) });
         };
 
+        if stack.is_some() && format.components().count() > 2 {
+            return Err(Error::Refused(format!("no engine loads {format} experts in stacks. Use --layout per-expert")));
+        }
         let (outer, &matrix) = shape.split_last_chunk().expect("only matrices are quantized");
         let [part_rows, _] = first.matrix();
         if matrix[0] != part_rows && !part_rows.is_multiple_of(format.slice_steps()[0]) {
@@ -86,10 +91,11 @@ impl Naming<'_> {
             )));
         }
         let has_bare_scales = stack.is_some() && self.stacks.is_some_and(|stacks| stacks.bare_scales);
-        let mut tensors = format.components().map(|component| {
+        let input_divisor = (self.has_nvfp4_inputs && format == Format::Nvfp4).then_some(Component::InputDivisor);
+        let mut tensors = format.components().chain(input_divisor).map(|component| {
             let TensorName { suffix, dtype } = self.tensor_name(index, format, component);
             let suffix = if has_bare_scales && component == Component::GroupScales { "_scale" } else { suffix };
-            let shape = [outer, &self.shape_of(format, component, dtype, matrix)].concat();
+            let shape = [outer, &self.shape_of(first.spec.role, format, component, dtype, matrix)].concat();
             (component, OutputTensor { name: TensorName::join(name, suffix), dtype, shape })
         });
         let (_, codes) = tensors.next().expect("every format has codes");
@@ -97,7 +103,14 @@ impl Naming<'_> {
     }
 
     /// That of one matrix's part of a tensor.
-    fn shape_of(&self, format: Format, component: Component, dtype: Dtype, [rows, columns]: [usize; 2]) -> Vec<usize> {
+    fn shape_of(
+        &self,
+        role: Role,
+        format: Format,
+        component: Component,
+        dtype: Dtype,
+        [rows, columns]: [usize; 2],
+    ) -> Vec<usize> {
         let elements = |values: usize| format.code_bytes(1, values) * 8 / dtype.bitsize();
         let [down, across] = format.scale_shape(rows, columns);
         match component {
@@ -106,15 +119,31 @@ impl Naming<'_> {
             }
             Component::Codes => vec![rows, elements(columns)],
             Component::GroupScales => vec![down, across],
-            Component::TensorScale => vec![1],
+            // SGLang joins these two matrices' scales end to end, unless they have no axis.
+            Component::TensorDivisor | Component::InputDivisor
+                if matches!(role, Role::QueryLatent | Role::KvLatent) =>
+            {
+                Vec::new()
+            }
+            Component::TensorScale | Component::TensorDivisor | Component::InputDivisor => vec![1],
+            Component::Shape => vec![2],
+            Component::ZeroPoints | Component::GroupIndices => unreachable!("no written format has these"),
         }
     }
 
     pub(super) fn tensor_name(&self, index: usize, format: Format, component: Component) -> TensorName {
         let name =
             self.convention.tensor_name(format, component).expect("a convention is chosen for the formats that it has");
-        let stored = self.model.weights[index].side_tensors.iter().find(|tensor| tensor.component == component);
-        TensorName { dtype: stored.filter(|_| self.is_repack).map_or(name.dtype, |stored| stored.dtype), ..name }
+        let weight = &self.model.weights[index];
+        let stored = weight.side_tensors.iter().find(|tensor| tensor.component == component).map(|tensor| tensor.dtype);
+        let dtype = match (component, format.codec()) {
+            (Component::TensorDivisor | Component::Shape, _) => None,
+            // These scales have the model's own type.
+            (Component::GroupScales, Codec::Int4) if self.actions[index] == Action::CopyCodes(format) => stored,
+            (Component::GroupScales, Codec::Int4) => Some(weight.dtype).filter(|&dtype| dtype == Dtype::F16),
+            _ => stored.filter(|_| self.is_repack),
+        };
+        TensorName { dtype: dtype.unwrap_or(name.dtype), ..name }
     }
 
     pub(super) fn check_alike(&self, name: &str, weights: &[usize]) -> Result<(), Error> {

@@ -67,7 +67,7 @@ impl RankFiles {
         for rank in 0..descriptor.split.ranks {
             let first = first_of_ranks + rank * per_rank;
             let name = |part: usize, _| format!("model-rank-{rank}-part-{part}.safetensors");
-            let mut files = fill_shards((first..first + per_rank).map(item).collect(), shard_size, name);
+            let mut files = fill_shards((first..first + per_rank).map(|index| vec![item(index)]), shard_size, name);
             files.iter_mut().for_each(|file| file.metadata = vec![("rank", rank.to_string())]);
             descriptor.ranks.push(files.iter().map(|file| file.file.clone()).collect());
             by_part.extend(files.into_iter().enumerate());
@@ -76,7 +76,7 @@ impl RankFiles {
         by_part.sort_by_key(|(part, _)| *part);
 
         let whole = Naming { actions: &naming.actions[..first_of_ranks], ..*naming }.items(|_| true)?;
-        let rest = fill_shards(whole, shard_size, super::numbered("rest/part"));
+        let rest = fill_shards(super::unbroken_runs(naming, whole), shard_size, super::numbered("rest/part"));
         descriptor.rest = rest.iter().map(|file| file.file.clone()).collect();
         Ok((by_part.into_iter().map(|(_, file)| file).chain(rest).collect(), descriptor))
     }

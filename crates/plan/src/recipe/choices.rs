@@ -2,7 +2,7 @@
 
 use clap::ValueEnum;
 use narrowcast_arch::Role;
-use narrowcast_codec::Format;
+use narrowcast_codec::{FP8_BLOCK, Format};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -21,6 +21,12 @@ pub enum Scheme {
     Mxfp4Fp8,
     /// Every eligible linear layer as E4M3 with one scale a row.
     Fp8Channel,
+    /// Every eligible linear layer as NVFP4.
+    Nvfp4,
+    /// Routed experts as NVFP4, and other linear layers as FP8 blocks.
+    Nvfp4Fp8,
+    /// Every eligible linear layer as 4-bit integers, in groups of `--group-size`.
+    Int4,
     /// Nothing: decodes what the source had quantized, and copies the rest.
     Bf16,
 }
@@ -77,12 +83,15 @@ impl Layout {
 }
 
 impl Scheme {
-    /// The format that it gives a linear layer.
+    /// The format that it gives a linear layer. INT4 is in its finest groups here, until their size is chosen.
     pub(crate) fn format(self, role: Role) -> Option<Format> {
         match self {
             Self::Mxfp4 => Some(Format::Mxfp4),
             Self::Mxfp4Fp8 if role.is_routed() => Some(Format::Mxfp4),
-            Self::Mxfp4Fp8 | Self::Fp8Block => Some(Format::Fp8Block),
+            Self::Nvfp4 => Some(Format::Nvfp4),
+            Self::Nvfp4Fp8 if role.is_routed() => Some(Format::Nvfp4),
+            Self::Int4 => Some(Format::Int4Group32),
+            Self::Mxfp4Fp8 | Self::Nvfp4Fp8 | Self::Fp8Block => Some(Format::Fp8Block),
             Self::Fp8Channel => Some(Format::Fp8Channel),
             Self::Bf16 => None,
         }
@@ -94,6 +103,8 @@ impl Scheme {
             Format::Fp8Block => Self::Fp8Block,
             Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => Self::Fp8Channel,
             Format::Mxfp4 => Self::Mxfp4,
+            Format::Nvfp4 => Self::Nvfp4,
+            Format::Int4Group32 | Format::Int4Group64 | Format::Int4Group128 | Format::Int4Other { .. } => Self::Int4,
         }
     }
 
@@ -101,26 +112,36 @@ impl Scheme {
     #[doc(hidden)]
     pub fn nearest_to(formats: &[Format]) -> Self {
         let schemes: Vec<_> = formats.iter().copied().map(Self::of).collect();
-        if schemes.contains(&Self::Mxfp4) && schemes.contains(&Self::Fp8Block) {
-            return Self::Mxfp4Fp8;
+        let has_fp8_blocks = schemes.contains(&Self::Fp8Block);
+        match schemes.into_iter().min_by_key(|scheme| scheme.size_key()) {
+            Some(Self::Mxfp4) if has_fp8_blocks => Self::Mxfp4Fp8,
+            Some(Self::Nvfp4) if has_fp8_blocks => Self::Nvfp4Fp8,
+            smallest => smallest.unwrap_or(Self::Bf16),
         }
-        schemes.into_iter().min_by_key(|scheme| scheme.size_key()).unwrap_or(Self::Bf16)
+    }
+
+    /// Whether it gives routed experts another format than the rest.
+    pub(crate) fn is_mixed(self) -> bool {
+        self.format(Role::ExpertDown) != self.format(Role::MlpDown)
     }
 
     /// The schemes that differ on a model with or without experts, from the largest output to the smallest.
     #[doc(hidden)]
     pub fn by_size(has_experts: bool) -> Vec<Self> {
-        let is_mixed = |scheme: &Self| scheme.format(Role::ExpertDown) != scheme.format(Role::MlpDown);
         let mut schemes: Vec<_> =
-            Self::value_variants().iter().copied().filter(|scheme| has_experts || !is_mixed(scheme)).collect();
+            Self::value_variants().iter().copied().filter(|scheme| has_experts || !scheme.is_mixed()).collect();
         schemes.sort_by_key(|scheme| std::cmp::Reverse(scheme.size_key()));
         schemes
     }
 
-    /// The bits of an expert's values, then those of any other layer's.
+    /// The bytes of a block of an expert's values, then those of any other layer's. FP8's few scales are left out.
     fn size_key(self) -> [usize; 2] {
-        const BF16_BITS: usize = 16;
+        const BF16_BYTES: usize = 2;
+        let bytes_of = |format: Format| {
+            let scale_bytes = if format.is_packed() { format.scale_bytes(FP8_BLOCK, FP8_BLOCK) } else { 0 };
+            format.code_bytes(FP8_BLOCK, FP8_BLOCK) + scale_bytes
+        };
         [Role::ExpertDown, Role::MlpDown]
-            .map(|role| self.format(role).map_or(BF16_BITS, |format| format.spec().packing.bits()))
+            .map(|role| self.format(role).map_or(BF16_BYTES * FP8_BLOCK * FP8_BLOCK, bytes_of))
     }
 }

@@ -34,6 +34,9 @@ pub struct Recipe {
     /// How FP8 scales are chosen. Setting it also requantizes tensors that are already FP8.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scales: Option<Scales>,
+    /// How many values share an INT4 scale: 32, 64 or 128. Defaults to the largest that the model and the ranks allow.
+    #[serde(alias = "group-size", skip_serializing_if = "Option::is_none")]
+    pub group_size: Option<usize>,
     /// How values are rounded. Defaults to `gptq` if `calibration` is set, and otherwise to `rtn`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<Method>,
@@ -64,6 +67,9 @@ pub struct Recipe {
     /// Whether to measure scales for an FP8 KV cache. Defaults to false.
     #[serde(alias = "kv-scales", skip_serializing_if = "Option::is_none")]
     pub kv_scales: Option<bool>,
+    /// Whether to measure static scales for NVFP4's inputs, and declare those as NVFP4 too. Defaults to false.
+    #[serde(alias = "quantize-inputs", skip_serializing_if = "Option::is_none")]
+    pub quantize_inputs: Option<bool>,
     /// The engine that must load the result. Without one: vLLM, and as many others as possible.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<Engine>,
@@ -207,7 +213,12 @@ impl Recipe {
 
     /// Whether the conversion runs the model on data.
     pub fn needs_data(&self) -> bool {
-        self.uses_gptq() || self.kv_scales == Some(true)
+        self.uses_gptq() || self.kv_scales == Some(true) || self.quantizes_inputs()
+    }
+
+    /// Whether NVFP4 layers get inputs in NVFP4.
+    pub fn quantizes_inputs(&self) -> bool {
+        self.quantize_inputs == Some(true)
     }
 
     /// As a manifest records it: without a local path, and with one way to write each default.
@@ -231,6 +242,7 @@ impl Recipe {
             fold: self.fold.filter(|&fold| !fold && self.uses_gptq()),
             full_precision: self.full_precision.filter(|&wanted| wanted && self.needs_data()),
             kv_scales: self.kv_scales.filter(|&wanted| wanted),
+            quantize_inputs: self.quantize_inputs.filter(|&wanted| wanted),
             drop_extra_tensors: self.drop_extra_tensors.filter(|&wanted| wanted),
             ..self.clone()
         }

@@ -2,7 +2,9 @@
 
 use narrowcast_arch::Config;
 use narrowcast_checkpoint::{Dtype, dtype_of_scales};
-use narrowcast_codec::{Codec, Component, FP8_BLOCK, Format, Grid, Group, Rounding, ScaleRule, ScaleType};
+use narrowcast_codec::{
+    Codec, Component, FP8_BLOCK, Format, Grid, Group, Int4Layout, NVFP4_GROUP, Rounding, ScaleRule, ScaleType,
+};
 use serde_json::{Map, Value, json};
 
 use super::terms::{InputScaling, TensorName, block_shape, names, positive, unreadable};
@@ -12,7 +14,10 @@ pub(super) const METHOD: &str = "compressed-tensors";
 pub const EVERY_LINEAR: &str = "Linear";
 /// Starts a target, or an entry of the ignore list, that is a regular expression.
 pub const PATTERN_MARK: &str = "re:";
+/// What follows a module's name in that of the static scale of its NVFP4 inputs.
+pub(crate) const INPUT_DIVISOR: &str = ".input_global_scale";
 const EXPONENT_SCALES: &str = "torch.uint8";
+const E4M3_SCALES: &str = "torch.float8_e4m3fn";
 
 /// Its `quantization_config`.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,13 +71,19 @@ impl CompressedTensorsConfig {
                 continue;
             }
             let weights = read_format(&group["weights"]);
-            if weights.is_none() && group["weights"]["type"] == "int" {
-                return Err(unreadable("integer weights"));
+            let compressor = group["format"].as_str().or(section.text("format")).unwrap_or_default();
+            if group["weights"]["type"] == "int" {
+                if weights.is_none() {
+                    return Err(unreadable(&format!("integer weights of {} bits", group["weights"]["num_bits"])));
+                }
+                if compressor.starts_with("marlin") {
+                    return Err(unreadable(compressor));
+                }
             }
             groups.push(ConfigGroup {
                 name: name.clone(),
                 targets: names(group.get("targets")).unwrap_or_default(),
-                compressor: group["format"].as_str().or(section.text("format")).unwrap_or_default().to_owned(),
+                compressor: compressor.to_owned(),
                 weights,
                 inputs: read_inputs(&group["input_activations"]),
             });
@@ -97,10 +108,13 @@ impl CompressedTensorsConfig {
         let first_compressor = self.groups.first().map(|group| group.compressor.as_str());
         let only_compressor =
             first_compressor.filter(|&first| self.groups.iter().all(|group| group.compressor == first));
+        // SGLang's INT4 experts read this key, and not their group's.
+        let of_integers = self.groups.iter().find(|group| group.weights.map(Format::codec) == Some(Codec::Int4));
+        let common_compressor = only_compressor.or(of_integers.map(|group| group.compressor.as_str()));
         let has_fp8_cache = self.kv_cache == Some(KvCache::Fp8);
         json!({
             "quant_method": METHOD,
-            "format": only_compressor.unwrap_or("mixed-precision"),
+            "format": common_compressor.unwrap_or("mixed-precision"),
             "quantization_status": "compressed",
             "config_groups": self.groups.iter().map(write_group).collect::<Map<_, _>>(),
             "ignore": self.ignore,
@@ -124,6 +138,11 @@ impl ConfigGroup {
             Format::Fp8Channel | Format::Fp8Tensor => Some(Rounding::FP8_BY_TOKEN),
             // Without this, vLLM rounds the experts' inputs to 4 bits on Blackwell, and has no kernel on ROCm.
             Format::Mxfp4 => is_for_experts.then_some(Rounding::FP8_BY_TOKEN),
+            Format::Nvfp4
+            | Format::Int4Group32
+            | Format::Int4Group64
+            | Format::Int4Group128
+            | Format::Int4Other { .. } => None,
         };
         Self {
             name: format!("group_{index}"),
@@ -133,6 +152,12 @@ impl ConfigGroup {
             inputs: rounding.map(|_| DeclaredInputs { rounding, scaling: InputScaling::Dynamic }),
         }
     }
+
+    /// The same group, with inputs in NVFP4 if its weights are.
+    pub fn with_nvfp4_inputs(self) -> Self {
+        let inputs = DeclaredInputs { rounding: Some(Rounding::NVFP4), scaling: InputScaling::Static };
+        if self.weights == Some(Format::Nvfp4) { Self { inputs: Some(inputs), ..self } } else { self }
+    }
 }
 
 /// The values of `format` under which such weights are read. The first is the one to write.
@@ -140,6 +165,8 @@ pub fn compressors(format: Format) -> &'static [&'static str] {
     match format.codec() {
         Codec::Fp8 => &["float-quantized", "naive-quantized", "mxfp8-quantized"],
         Codec::Mxfp4 => &["mxfp4-pack-quantized"],
+        Codec::Nvfp4 => &["nvfp4-pack-quantized"],
+        Codec::Int4 => &["pack-quantized"],
     }
 }
 
@@ -147,9 +174,14 @@ pub(super) fn tensor_name(format: Format, component: Component) -> Option<Tensor
     let scales = |scale_type| TensorName { suffix: "_scale", dtype: dtype_of_scales(scale_type) };
     match (component, format.codec()) {
         (Component::Codes, Codec::Fp8) => Some(TensorName { suffix: "", dtype: Dtype::F8_E4M3 }),
-        (Component::Codes, Codec::Mxfp4) => Some(TensorName { suffix: "_packed", dtype: Dtype::U8 }),
+        (Component::Codes, Codec::Mxfp4 | Codec::Nvfp4) => Some(TensorName { suffix: "_packed", dtype: Dtype::U8 }),
+        (Component::Codes, Codec::Int4) => Some(TensorName { suffix: "_packed", dtype: Dtype::I32 }),
         (Component::GroupScales, _) => format.spec().group_scale.map(scales),
-        (Component::TensorScale, Codec::Fp8 | Codec::Mxfp4) => format.spec().tensor_scale.map(scales),
+        (Component::TensorScale, _) => format.spec().tensor_scale.map(scales),
+        (Component::TensorDivisor, _) => Some(TensorName { suffix: "_global_scale", dtype: Dtype::F32 }),
+        (Component::InputDivisor, _) => Some(TensorName { suffix: INPUT_DIVISOR, dtype: Dtype::F32 }),
+        (Component::Shape, _) => Some(TensorName { suffix: "_shape", dtype: Dtype::I64 }),
+        (Component::ZeroPoints | Component::GroupIndices, _) => None,
     }
 }
 
@@ -174,6 +206,15 @@ fn read_format(arguments: &Value) -> Option<Format> {
     };
     let bits = positive(&arguments["num_bits"]).unwrap_or(8);
     let kind = arguments["type"].as_str().unwrap_or("float");
+    if kind == "int" {
+        let layout = Int4Layout {
+            has_zero_points: arguments["symmetric"] == false,
+            is_reordered: ["group", "dynamic"].iter().any(|order| arguments["actorder"] == *order)
+                || arguments["actorder"] == true,
+            ..Int4Layout::symmetric(group)
+        };
+        return (bits == 4 && matches!(group, Group::Run(_) | Group::Row)).then(|| Format::int4(layout));
+    }
     let fp8_in_blocks = group.fixed_shape().map(Format::fp8_in_blocks);
     let has_group = |format: &Format| format.spec().group == group || Some(*format) == fp8_in_blocks;
     let mut candidates = Format::ALL.iter().copied().chain(fp8_in_blocks).filter(has_group);
@@ -204,6 +245,10 @@ fn write_format(format: Format, scaling: InputScaling) -> Value {
     if format.spec().group_scale == Some(ScaleType::E8m0) {
         arguments["scale_dtype"] = EXPONENT_SCALES.into();
     }
+    if format == Format::Nvfp4 {
+        arguments["strategy"] = "tensor_group".into();
+        arguments["scale_dtype"] = E4M3_SCALES.into();
+    }
     arguments
 }
 
@@ -213,6 +258,7 @@ fn read_inputs(arguments: &Value) -> Option<DeclaredInputs> {
     }
     let rule = if arguments["scale_dtype"] == EXPONENT_SCALES { ScaleRule::PowerOfTwo } else { ScaleRule::Float };
     let rounding = positive(&arguments["num_bits"]).map(|bits| match (bits, positive(&arguments["group_size"])) {
+        (4, Some(NVFP4_GROUP)) => Rounding::NVFP4,
         (4, _) => Rounding { format: Format::Mxfp4, rule: ScaleRule::PowerOfTwo },
         (_, Some(length)) => Rounding::fp8_in_groups(length, rule),
         (_, None) => Rounding::FP8_BY_TOKEN,
@@ -222,5 +268,11 @@ fn read_inputs(arguments: &Value) -> Option<DeclaredInputs> {
 }
 
 fn write_inputs(inputs: DeclaredInputs) -> Option<Value> {
-    Some(write_format(inputs.rounding?.format, inputs.scaling))
+    let format = inputs.rounding?.format;
+    let mut arguments = write_format(format, inputs.scaling);
+    // The groups' scales are found at run time, and only the tensor's is stored.
+    if format == Format::Nvfp4 {
+        arguments["dynamic"] = "local".into();
+    }
+    Some(arguments)
 }

@@ -7,6 +7,7 @@ pub mod compressed_tensors;
 pub mod deepseek_v4;
 pub mod native_fp8;
 pub mod native_mxfp4;
+pub mod other_tools;
 mod terms;
 
 use narrowcast_arch::Config;
@@ -18,6 +19,7 @@ pub use terms::{InputScaling, TensorName};
 use self::compressed_tensors::CompressedTensorsConfig;
 use self::native_fp8::NativeFp8Config;
 use self::native_mxfp4::NativeMxfp4Config;
+use self::other_tools::OtherToolConfig;
 use self::terms::unreadable;
 
 /// The section of `config.json` that declares the quantization.
@@ -99,6 +101,8 @@ pub enum QuantizationConfig {
     NativeMxfp4(NativeMxfp4Config),
     /// `compressed-tensors`.
     CompressedTensors(CompressedTensorsConfig),
+    /// A method that is only read.
+    OtherTool(OtherToolConfig),
 }
 
 impl QuantizationConfig {
@@ -113,7 +117,7 @@ impl QuantizationConfig {
             }
             native_mxfp4::METHOD => Self::NativeMxfp4(NativeMxfp4Config::read(section)),
             compressed_tensors::METHOD => Self::CompressedTensors(CompressedTensorsConfig::read(section)?),
-            _ => return Err(unreadable(&method)),
+            _ => Self::OtherTool(OtherToolConfig::read(method, section)?),
         };
         if section.section("transform_config").is_some_and(|transforms| !transforms.0.is_empty()) {
             return Err(unreadable("rotations that are applied at run time"));
@@ -137,6 +141,7 @@ impl QuantizationConfig {
             Self::NativeFp8(declared) => declared.write(),
             Self::NativeMxfp4(declared) => declared.write(),
             Self::CompressedTensors(declared) => declared.write(),
+            Self::OtherTool(_) => unreachable!("no output has such a method"),
         };
         config.insert(SECTION.into(), section);
     }
@@ -147,6 +152,7 @@ impl QuantizationConfig {
             Self::NativeFp8(declared) => &declared.method,
             Self::NativeMxfp4(_) => native_mxfp4::METHOD,
             Self::CompressedTensors(_) => compressed_tensors::METHOD,
+            Self::OtherTool(declared) => &declared.method,
         }
     }
 
@@ -155,6 +161,7 @@ impl QuantizationConfig {
         match self {
             Self::NativeFp8(declared) => declared.formats(),
             Self::NativeMxfp4(_) => vec![Format::Mxfp4],
+            Self::OtherTool(declared) => declared.formats.clone(),
             Self::CompressedTensors(declared) => declared.groups.iter().filter_map(|group| group.weights).collect(),
         }
     }
@@ -173,7 +180,7 @@ impl QuantizationConfig {
     pub fn input_rounding(declared: Option<&Self>, format: Format) -> Option<Rounding> {
         match declared {
             Some(Self::CompressedTensors(declared)) => declared.input_rounding(format),
-            Some(Self::NativeFp8(_) | Self::NativeMxfp4(_)) | None => {
+            Some(Self::NativeFp8(_) | Self::NativeMxfp4(_) | Self::OtherTool(_)) | None => {
                 native_fp8::input_rounding(format, declared.is_some_and(Self::has_power_of_two_scales))
             }
         }

@@ -2,7 +2,7 @@
 
 use narrowcast_arch::Config;
 use narrowcast_checkpoint::Dtype;
-use narrowcast_codec::{Component, FP8_BLOCK, Format, MX_GROUP, Rounding, ScaleRule};
+use narrowcast_codec::{Codec, Component, FP8_BLOCK, Format, MX_GROUP, Rounding, ScaleRule};
 use serde_json::{Value, json};
 
 use super::terms::{InputScaling, TensorName, block_shape, names};
@@ -153,21 +153,30 @@ pub(super) fn input_rounding(weights: Format, power_of_two_scales: bool) -> Opti
         Format::Fp8OtherBlock { block: [1, width] } => Some(Rounding::fp8_in_groups(width, ScaleRule::PowerOfTwo)),
         Format::Fp8OtherBlock { block: [_, width] } => Some(Rounding::fp8_in_groups(width, declared_rule)),
         Format::Fp8Channel | Format::Fp8Tensor => Some(Rounding::FP8_BY_TOKEN),
-        Format::Mxfp4 => None,
+        Format::Mxfp4
+        | Format::Nvfp4
+        | Format::Int4Group32
+        | Format::Int4Group64
+        | Format::Int4Group128
+        | Format::Int4Other { .. } => None,
     }
 }
 
 pub(super) fn tensor_name(format: Format, component: Component) -> Option<TensorName> {
-    let [codes, scales] = match format {
-        Format::Fp8Block | Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => {
-            [Dtype::F8_E4M3, Dtype::F32]
-        }
+    let [codes, scales] = match format.codec() {
+        Codec::Fp8 => [Dtype::F8_E4M3, Dtype::F32],
         // SGLang copies these scales into F32 by value, so plain bytes would be misread.
-        Format::Mxfp4 => [Dtype::I8, Dtype::F8_E8M0],
+        Codec::Mxfp4 => [Dtype::I8, Dtype::F8_E8M0],
+        Codec::Nvfp4 | Codec::Int4 => return None,
     };
     Some(match component {
         Component::Codes => TensorName { suffix: "", dtype: codes },
         Component::GroupScales => TensorName { suffix: "_scale_inv", dtype: scales },
         Component::TensorScale => TensorName { suffix: "_scale", dtype: scales },
+        Component::TensorDivisor
+        | Component::InputDivisor
+        | Component::Shape
+        | Component::ZeroPoints
+        | Component::GroupIndices => return None,
     })
 }

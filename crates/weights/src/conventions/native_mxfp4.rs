@@ -31,7 +31,7 @@ pub(super) fn tensor_name(format: Format, component: Component) -> Option<Tensor
     let suffix = match component {
         Component::Codes => "_blocks",
         Component::GroupScales => "_scales",
-        Component::TensorScale => return None,
+        _ => return None,
     };
     (format == Format::Mxfp4).then_some(TensorName { suffix, dtype: Dtype::U8 })
 }

@@ -35,7 +35,8 @@ pub(crate) fn readable_formats() -> String {
     let mut names: Vec<_> = Format::ALL.iter().map(|format| format!("{:?}", format.codec()).to_uppercase()).collect();
     names.sort();
     names.dedup();
-    names.join(" and ")
+    let last = names.pop().expect("the table has rows");
+    format!("{} and {last}", names.join(", "))
 }
 
 pub(super) fn unreadable(what: &str) -> String {

@@ -1,5 +1,6 @@
 //! The unit of work: a band of one weight, turned into its part of the output.
 
+mod divisors;
 mod produce;
 
 use std::ops::Range;
@@ -10,6 +11,7 @@ use narrowcast_plan::{Action, Cut, Item, Plan};
 use narrowcast_weights::{Band, Error, Weight};
 use twox_hash::XxHash3_64;
 
+pub(crate) use self::divisors::Divisors;
 pub(crate) use self::produce::Produced;
 
 const BF16_BYTES: usize = size_of::<u16>();
@@ -95,7 +97,7 @@ impl Piece<'_> {
         self.weight.unquantized_dtype().bitsize() / 8
     }
 
-    /// What a worker needs beside that: one strip of decoded rows, its narrowed form, and any merged rows.
+    /// What a worker needs beside that: one strip of decoded rows, its narrowed form, and any computed rows.
     pub fn scratch(&self) -> u64 {
         let in_place =
             self.is_raw || !(self.weight.is_quantized() || self.weight.transposed || self.weight.is_merged());
@@ -103,7 +105,13 @@ impl Piece<'_> {
             return 0;
         }
         let [_, columns] = self.weight.matrix();
-        let merged = self.weight.merge.as_ref().map_or(0, |merge| merge.memory(self.range.len(), columns));
+        let merged = match &self.weight.merge {
+            Some(merge) => merge.memory(self.range.len(), columns),
+            None if self.weight.is_computed() => {
+                self.range.len() * columns * size_of::<f32>() + self.weight.bytes() as usize
+            }
+            None => 0,
+        };
         (STRIP_ROWS * columns * (size_of::<f32>() + self.float_bytes()) + merged) as u64
     }
 

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{element_of, scale_type_of};
-use narrowcast_codec::{Element, Kernels, Loss, NonFinite, ScaleType, transpose};
+use narrowcast_codec::{Element, Format, Kernels, Loss, NonFinite, ScaleType, fit_nvfp4, transpose};
 use narrowcast_plan::{Action, Cut};
 use narrowcast_weights::{Band, Bytes, Error, Overrides, Scratch, Stash};
 
-use super::{Piece, digest};
+use super::{Divisors, Piece, digest};
 
 /// What a worker thread reuses from piece to piece.
 #[derive(Default)]
@@ -32,16 +32,26 @@ pub(crate) struct Produced {
 
 impl Piece<'_> {
     /// `buffer` is reused for the result.
-    pub fn produce(&self, stash: Option<&Stash>, kernels: Kernels, buffer: Vec<u8>) -> Result<Produced, Error> {
+    pub fn produce(
+        &self,
+        stash: Option<&Stash>,
+        divisors: &Divisors,
+        kernels: Kernels,
+        buffer: Vec<u8>,
+    ) -> Result<Produced, Error> {
         let stashed = match stash {
             Some(stash) => self.stashed(stash)?,
             None => None,
         };
-        let produced = match stashed {
+        let divisor = self.item.has_divisor().then(|| divisors.of(self.weight)).transpose()?;
+        let mut produced = match stashed {
             Some(produced) => produced,
             None if self.is_raw => self.copy_raw(kernels)?,
             None => self.convert(kernels, buffer)?,
         };
+        if let (Some(divisor), Action::Encode(..), Bytes::Made(codes)) = (divisor, self.action, &mut produced.values) {
+            produced.scales = fit_nvfp4(divisor, &produced.scales, codes);
+        }
         Ok(match self.cut {
             Some(cut) => self.take_columns(cut, produced),
             None => produced,
@@ -67,13 +77,15 @@ impl Piece<'_> {
                     band.encode((format, rule), kernels, &mut buffers.scratch, [&mut buffer, &mut scales])
                 };
                 loss = BUFFERS.with_borrow_mut(encode).map_err(non_finite)?;
-                scales = self.convert_scales(scales, format.spec().group_scale)?;
+                scales = self.convert_encoded_scales(scales)?;
                 Bytes::Made(buffer)
             }
             Action::CopyCodes(format) => {
                 kernels.check_codes(format, band.data()).map_err(non_finite)?;
-                scales = self
-                    .convert_scales(band.scale_bytes().to_vec(), self.weight.scale_dtype().and_then(scale_type_of))?;
+                scales = self.convert_scales(
+                    band.group_scale_bytes().to_vec(),
+                    self.weight.scale_dtype().and_then(scale_type_of),
+                )?;
                 band.into_data()
             }
             Action::Decode => {
@@ -99,8 +111,7 @@ impl Piece<'_> {
         let Some(mut loss) = stash.loss(self.weight)? else { return Ok(None) };
         let rows = if self.is_raw { 0..self.weight.matrix()[0] } else { self.range.clone() };
         let band = stash.band(self.weight, rows)?.expect("it has a loss");
-        let scale_type = self.action.format().and_then(|format| format.spec().group_scale);
-        let scales = self.convert_scales(band.scale_bytes().to_vec(), scale_type)?;
+        let scales = self.convert_encoded_scales(band.scale_bytes().to_vec())?;
         let source_digest = self.source_digest()?;
         let values = if self.item.transposed {
             // The stash has every matrix as `[out, in]`.
@@ -190,6 +201,12 @@ impl Piece<'_> {
         // A finite value may overflow a narrower type.
         kernels.check_finite(element, output)?;
         Ok(loss)
+    }
+
+    /// [`Self::convert_scales`], for those that an encoder gave. NVFP4's wait for their divisor.
+    fn convert_encoded_scales(&self, scales: Vec<u8>) -> Result<Vec<u8>, Error> {
+        let format = self.action.format().filter(|_| !self.item.has_divisor());
+        self.convert_scales(scales, format.map(Format::encoded_scale_type))
     }
 
     /// The same values, in the output's type, or in the type that its grid rearranges once the item is whole.

@@ -24,6 +24,9 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 
 # These parameters have defaults.
 KV_CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
+# SGLang discards its experts' tables of groups after loading, and takes q_a_proj's global scales for the fused layer.
+NEVER_USED = re.compile(r"unwritten: \S*\.w(13|2)_\w*g_idx|dropped: \S*\.kv_a_proj_with_mqa\.\w*global_scale$")
+UNUSED_IF_WEIGHT_ONLY = re.compile(r"unwritten: \S*\.w(13|2)_input_global_scale")
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:
@@ -114,7 +117,11 @@ class Audit(TorchDispatchMode):
                 self.problems.append(f"dropped: {name}")
             elif unread := int((~self.read[name]).sum()):
                 self.problems.append(f"dropped: {unread} of {len(self.read[name])} bytes of {name}")
-        return list(dict.fromkeys(self.problems))
+        has_input_scales = any(name.endswith("input_global_scale") for name in chain.from_iterable(names_by_file))
+        harmless = [NEVER_USED] if has_input_scales else [NEVER_USED, UNUSED_IF_WEIGHT_ONLY]
+        return [
+            problem for problem in dict.fromkeys(self.problems) if not any(known.match(problem) for known in harmless)
+        ]
 
 
 def is_spare(config: Any, name: str) -> bool:

@@ -72,7 +72,9 @@ fn has_usual_form(model: &Model, weight: &Weight) -> bool {
     let has_shape = |component, shape: [usize; 2]| model.stored_tensor(weight, component).shape == shape;
     let has_exponents_as_bytes =
         weight.scale_dtype().is_some_and(|dtype| dtype.bitsize() == 8) == (format == Format::Mxfp4);
+    // What vLLM makes of the further tensors of NVFP4 and INT4 has not been checked.
     format.is_written()
+        && format.components().count() == 2
         && weight.spec.is_quantizable()
         && has_exponents_as_bytes
         && (role.is_routed()

@@ -54,7 +54,7 @@ impl Prepared<'_> {
     /// savepoint none stays.
     pub fn resume(&self, job: &mut Job, settings: Settings) -> Result<Resumed, Error> {
         let rejected: Option<Findings> = job.load_state(REJECTED);
-        if rejected.is_some() && !self.measures_kv_scales() {
+        if rejected.is_some() && !self.measures_scales() {
             return Ok(Resumed::fresh(job, rejected));
         }
         if job.continues()
@@ -88,13 +88,13 @@ impl Prepared<'_> {
         Ok(settings.workers.install(|| Calibration::<Cpu>::source_is_unchanged(setup, findings))?)
     }
 
-    /// Whether a pass from here runs the model. Plain rounding in a calibration's place needs that only for KV scales.
+    /// Whether a pass from here runs the model. Plain rounding in a calibration's place needs that only to measure scales.
     pub fn runs_model(&self, resumed: &Resumed) -> bool {
-        resumed.rejected.is_none() || self.measures_kv_scales()
+        resumed.rejected.is_none() || self.measures_scales()
     }
 
-    fn measures_kv_scales(&self) -> bool {
-        self.plan.model.weights.iter().any(Weight::is_measured)
+    fn measures_scales(&self) -> bool {
+        self.plan.recipe.quantizes_inputs() || self.plan.model.weights.iter().any(Weight::is_measured)
     }
 
     /// Calibrates the remaining layers, and writes every shard.

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use narrowcast_calibrate::{CalibrationSize, MemoryPlan, Treatment};
+use narrowcast_codec::{Format, Rounding};
 use narrowcast_compute::Precision;
 use narrowcast_decoder::RunnableModel;
 use narrowcast_plan::{Action, OutputShard, Plan};
@@ -44,7 +45,13 @@ impl<'a> Prepared<'a> {
         writer_bytes: u64,
         compute: Compute,
     ) -> Result<Self, Error> {
-        let runnable = RunnableModel::new(plan.model, "Use --method rtn, without --kv-scales")?;
+        let mut runnable =
+            RunnableModel::new(plan.model, "Use --method rtn, without --kv-scales or --quantize-inputs")?;
+        if plan.recipe.quantizes_inputs() {
+            runnable.round_inputs_by(|index, _| {
+                (plan.actions[index].format() == Some(Format::Nvfp4)).then_some(Rounding::NVFP4)
+            })?;
+        }
         let data = Data::read(options, plan.model.checkpoint.store, runnable.architecture.vocab)?;
         let longest = data.sequences.iter().chain(&data.held_out).map(Vec::len).max().unwrap_or(0);
         let planned = plan.model.weights.iter().zip(&plan.actions).zip(plan.kept()?);
