@@ -52,7 +52,7 @@ def main() -> None:
         out = Path(temporary, "out")
         contenders: dict[str, Command] = {"cp -r, sync": ["sh", "-c", 'cp -rL "$0" "$1" && sync', source, out]}
         jobs: dict[str, Command] = {}
-        for scheme in ("fp8-block", "mxfp4", "mxfp4-fp8"):
+        for scheme in ("fp8-block", "mxfp4", "mxfp4-fp8", "nvfp4", "nvfp4-fp8", "int4"):
             jobs[f"convert {scheme}"] = ["convert", source, out, "--scheme", scheme]
         for layout in (["grouped", "--ep", "8"], ["grouped", "--tp", "4"], ["stacked"]):
             jobs[f"repack {' '.join(layout)}"] = ["repack", source, out, "--layout", *layout]

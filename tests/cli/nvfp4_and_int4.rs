@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::support::{Model, Work, assert_close, count, files_of, read_json, statuses};
+use crate::support::{Model, Tensor, Work, assert_close, count, files_of, read_json, read_tensors, statuses};
 
 const QUERY: &str = "model.layers.0.self_attn.q_proj";
 
@@ -33,7 +33,11 @@ fn each_scheme_is_near_its_source_and_passes_through_every_command() {
 
         work.convert(&format!("{scheme} copied-{scheme} --scheme {scheme}"));
         work.run(&format!("repack {scheme} repacked-{scheme} --layout per-expert")).succeeds();
-        for copy in ["copied", "repacked"] {
+        for (index, layout) in ["grouped --ep 2", "grouped-sm100"].into_iter().enumerate() {
+            work.run(&format!("repack {scheme} ranks{index}-{scheme} --layout {layout}")).succeeds();
+            work.run(&format!("repack ranks{index}-{scheme} back{index}-{scheme} --layout per-expert")).succeeds();
+        }
+        for copy in ["copied", "repacked", "back0", "back1"] {
             assert!(work.load(&format!("{copy}-{scheme}")).tensors == out.tensors, "{copy} {scheme}");
         }
         work.run(&format!("convert source stacked --scheme {scheme} --layout stacked")).fails_with(&["per-expert"]);
@@ -60,6 +64,25 @@ fn fused_matrices_share_a_global_scale_however_shards_and_parts_fall() {
     }
     work.run("finish parts").succeeds();
     assert!(files_of(work.path("parts")) == files_of(work.path("out")));
+}
+
+#[test]
+fn a_rank_holds_its_slice_of_codes_and_scales_under_the_whole_matrixs_global_scale() {
+    let work = Work::with(&Model::moe(4, 128));
+    for (scheme, group) in [("nvfp4", 16), ("int4 --group-size 64", 64)] {
+        work.convert(&format!("source whole{group} --scheme {scheme}"));
+        work.convert(&format!("source ranks{group} --scheme {scheme} --layout grouped --tp 2"));
+        let whole = work.load(&format!("whole{group}")).tensors;
+        let rank = read_tensors(work.path(&format!("ranks{group}/ranks/rank-00001-of-00002.safetensors")));
+        let of_whole = |ending: &str| &whole[&format!("model.layers.0.mlp.experts.0.down_proj.weight_{ending}")].data;
+        let of_rank = |ending: &str| &rank[&format!("model.layers.0.mlp.experts.w2_weight{ending}")].data;
+        let scale_bytes = if group == 16 { 4 } else { 2 };
+        assert_eq!(of_rank("")[..32], of_whole("packed")[32..64]);
+        assert_eq!(of_rank("_scale")[..scale_bytes], of_whole("scale")[scale_bytes..2 * scale_bytes]);
+        if group == 16 {
+            assert_eq!(of_rank("_global_scale")[..4], of_whole("global_scale")[..]);
+        }
+    }
 }
 
 #[test]
@@ -100,7 +123,7 @@ fn int4_takes_the_largest_groups_that_every_rank_has_whole() {
 fn int4_experts_name_their_format_at_the_top_and_scales_have_the_models_type() {
     let mut source = Model::moe(4, 128);
     for tensor in source.tensors.values_mut() {
-        *tensor = crate::support::Tensor::new(Dtype::F16, &tensor.shape, tensor.values());
+        *tensor = Tensor::new(Dtype::F16, &tensor.shape, tensor.values());
     }
     let work = Work::with(&source);
     work.write("mix.toml", "scheme = 'fp8-channel'\n[[rule]]\nroles = 'experts'\nscheme = 'int4'\n");

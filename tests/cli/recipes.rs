@@ -73,7 +73,7 @@ fn a_wrong_recipe_is_refused_by_name() {
     let work = Work::with(&Model::of("qwen3_moe"));
     let cases: [(&str, &str, &[&str]); 10] = [
         ("keep =", "kep =", &["recipe.toml", "line 3", "kep"]),
-        ("\"mxfp4\"", "\"int4\"", &["recipe.toml", "int4", "fp8-block"]),
+        ("\"mxfp4\"", "\"int3\"", &["recipe.toml", "int3", "fp8-block"]),
         ("\"mxfp4\"", "mxfp4", &["recipe.toml", "line 2"]),
         ("version = 1", "version = 2", &["version 2", "Upgrade"]),
         ("\"-1\"", "\"0-2\"", &["rule 2", "0-1"]),

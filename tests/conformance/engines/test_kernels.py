@@ -8,7 +8,7 @@ import tiny
 from client import USABLE, EngineError
 
 GPUS = ["a100", "l40s", "h100", "b200", "rtx5090", "mi300x", "mi355x"]
-SCHEMES = ["fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
+SCHEMES = ["fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8", "nvfp4", "nvfp4-fp8", "int4"]
 # The first of these that a kernel's class has in its name tells its library.
 LIBRARIES = {
     "Emulation": "emulation",
@@ -51,7 +51,7 @@ class TestOnEachGpu:
         for family in tiny.FAMILIES:
             for folder, _ in filter(None, (output(family, "--scheme", scheme) for scheme in SCHEMES)):
                 if check(probe, report_of, gpu, folder, "--tp 1")["status"] not in USABLE:
-                    with pytest.raises(EngineError, match="attention backend"):
+                    with pytest.raises(EngineError, match="attention backend|Marlin FP4 not available"):
                         probe("vllm", gpu).ask("build", command=f"vllm serve {folder}")
 
     def test_the_cache_of_every_family(self, probe, report_of, output, gpu):

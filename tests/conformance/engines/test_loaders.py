@@ -7,7 +7,7 @@ import pytest
 import tiny
 from client import PROGRAMS, USABLE, EngineError, verdict_of
 
-SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8"]
+SCHEMES = ["bf16", "fp8-block", "fp8-channel", "mxfp4", "mxfp4-fp8", "nvfp4", "nvfp4-fp8", "int4"]
 MIXTURES = ["qwen3_moe", "qwen3_next", "mixtral", "granitemoe", "deepseek_v3", "deepseek_v32", "gpt_oss"]
 STACKED_OR_NOT = ["qwen3_vl_moe", "qwen3_5_moe_text", "qwen3_5_moe", "glm4_moe", "glm_moe_dsa", "minimax_m2"]
 STACKED_OR_NOT += ["gemma4", "kimi_k25"]

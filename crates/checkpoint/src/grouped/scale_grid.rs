@@ -28,15 +28,12 @@ impl ScaleOrder {
     fn on_blackwell(format: Format, of_mxfp4: Self) -> Option<Self> {
         match format {
             Format::Fp8Block => Some(Self::PackedExponents),
-            Format::Fp8Channel => Some(Self::RowMajor),
+            Format::Fp8Channel | Format::Int4Group32 | Format::Int4Group64 | Format::Int4Group128 => {
+                Some(Self::RowMajor)
+            }
             Format::Mxfp4 => Some(of_mxfp4),
-            Format::Fp8Tensor
-            | Format::Fp8OtherBlock { .. }
-            | Format::Nvfp4
-            | Format::Int4Group32
-            | Format::Int4Group64
-            | Format::Int4Group128
-            | Format::Int4Other { .. } => None,
+            Format::Nvfp4 => Some(Self::Swizzled),
+            Format::Fp8Tensor | Format::Fp8OtherBlock { .. } | Format::Int4Other { .. } => None,
         }
     }
 }
@@ -120,7 +117,8 @@ impl ScaleGrid {
                 let first = source.row_major_index(matrix, group_row, 0);
                 for column in 0..across {
                     let scale = &from[(first + column) * self.scale_type.size()..];
-                    to[self.exponent_offset(row, column)] = self.scale_type.exponent(scale)?;
+                    to[self.byte_offset(row, column)] =
+                        if self.scale_type == ScaleType::E4m3 { scale[0] } else { self.scale_type.exponent(scale)? };
                 }
             }
         }
@@ -133,11 +131,14 @@ impl ScaleGrid {
             let index = self.row_major_index(matrix, group_row, group_column);
             return self.scale_type.read(&stored[index * self.scale_type.size()..]);
         }
-        let exponent_of = |row: usize| stored[self.exponent_offset(matrix * self.rows + row, group_column)];
+        let byte_of = |row: usize| stored[self.byte_offset(matrix * self.rows + row, group_column)];
+        if self.scale_type == ScaleType::E4m3 {
+            return self.scale_type.read(&[byte_of(group_row)]);
+        }
         let first_row = group_row * self.group_height();
         let end_row = self.rows.min(first_row + self.group_height());
-        let exponent = exponent_of(first_row);
-        let is_shared = (first_row..end_row).all(|row| exponent_of(row) == exponent);
+        let exponent = byte_of(first_row);
+        let is_shared = (first_row..end_row).all(|row| byte_of(row) == exponent);
         if is_shared { e8m0_value(exponent) } else { f32::NAN }
     }
 
@@ -161,8 +162,8 @@ impl ScaleGrid {
         (matrix * down + group_row) * across + group_column
     }
 
-    /// Where Blackwell has the exponent for a row of values and a column of scales.
-    fn exponent_offset(self, row: usize, column: usize) -> usize {
+    /// Where Blackwell has the byte for a row of values and a column of scales.
+    fn byte_offset(self, row: usize, column: usize) -> usize {
         let [_, width] = self.shape();
         let word = match self.order {
             ScaleOrder::PackedExponents => column / WORD * width + row,

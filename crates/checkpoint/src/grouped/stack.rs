@@ -31,10 +31,7 @@ impl Stack {
     /// The name, type and shape of its weights. Unquantized ones have no fixed type.
     pub fn values(&self, slots: usize) -> (String, Option<Dtype>, Vec<usize>) {
         let [_, columns] = &self.cut;
-        let dtype = self.grid.map(|grid| match grid.format.codec() {
-            Codec::Fp8 => Dtype::F8_E4M3,
-            Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => Dtype::U8,
-        });
+        let dtype = self.grid.map(|grid| dtype_of_codes(grid.format));
         let shape = vec![slots, self.rows(), self.stored_columns(columns.len())];
         (format!("{}_weight", self.name), dtype, shape)
     }
@@ -48,8 +45,22 @@ impl Stack {
         Some((format!("{}_weight_scale{suffix}", self.name), grid.dtype(), vec![slots, rows, columns]))
     }
 
-    /// How many stored elements hold so many columns of weights. Codes are stored as bytes, which may pack several.
+    /// The name and shape of NVFP4's divisors, which are F32. A slot has one for each of its matrices.
+    pub fn divisors(&self, slots: usize) -> Option<(String, Vec<usize>)> {
+        let has_them = self.grid?.format == Format::Nvfp4;
+        has_them.then(|| (format!("{}_weight_global_scale", self.name), vec![slots, self.matrices.len()]))
+    }
+
+    /// How many stored elements hold so many columns of weights. One may pack several codes.
     pub(super) fn stored_columns(&self, columns: usize) -> usize {
-        self.grid.map_or(columns, |grid| grid.format.code_bytes(1, columns))
+        self.grid.map_or(columns, |grid| grid.format.code_bytes(1, columns) * 8 / dtype_of_codes(grid.format).bitsize())
+    }
+}
+
+fn dtype_of_codes(format: Format) -> Dtype {
+    match format.codec() {
+        Codec::Fp8 => Dtype::F8_E4M3,
+        Codec::Mxfp4 | Codec::Nvfp4 => Dtype::U8,
+        Codec::Int4 => Dtype::I32,
     }
 }

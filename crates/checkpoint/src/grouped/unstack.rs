@@ -37,6 +37,9 @@ fn add_stack(whole: &mut TiledTensors, stored: &StoredStack, experts_in_layer: u
             if let Some(scales) = stored.scales_of(slot, matrix) {
                 whole.add(scales)?;
             }
+            if let Some(divisor) = stored.divisor_of(slot, matrix) {
+                whole.add(divisor)?;
+            }
             if let Some(bias) = stored.bias_of(slot, matrix, experts_in_layer) {
                 whole.add(bias)?;
             }
@@ -53,6 +56,7 @@ struct StoredStack<'a> {
     experts: &'a [usize],
     weights: &'a Tensor,
     scales: Option<&'a Tensor>,
+    divisors: Option<&'a Tensor>,
     bias: Option<&'a Tensor>,
 }
 
@@ -70,21 +74,25 @@ impl<'a> StoredStack<'a> {
             Some((name, dtype, shape)) => Some(require(by_name, name, Some(dtype), &shape)?),
             None => None,
         };
+        let divisors =
+            stack.divisors(slots).map(|(name, shape)| require(by_name, name, Some(Dtype::F32), &shape)).transpose()?;
         let bias_name = format!("{}_bias", stack.name);
         let bias = if by_name.contains_key(bias_name.as_str()) {
             Some(require(by_name, bias_name, None, &[slots, stack.rows()])?)
         } else {
             None
         };
-        Ok(Self { layer, stack, experts, weights, scales, bias })
+        Ok(Self { layer, stack, experts, weights, scales, divisors, bias })
     }
 
     fn weights_of(&self, slot: usize, matrix: usize) -> Fragment {
         let stack = self.stack;
         let [rows, columns] = &stack.cut;
         let [whole_rows, whole_columns] = stack.whole;
+        // Words of codes are told from other integers by their name.
+        let mark = if self.weights.dtype == Dtype::I32 { "_packed" } else { "" };
         Fragment {
-            name: self.weight_name(slot, matrix),
+            name: self.weight_name(slot, matrix) + mark,
             dtype: self.weights.dtype,
             shape: vec![whole_rows, stack.stored_columns(whole_columns)],
             rows: rows.clone(),
@@ -111,7 +119,7 @@ impl<'a> StoredStack<'a> {
             span: self.span_of(scales, slot, matrix),
             decoder: None,
         };
-        let needs_decoding = !grid.is_row_major() || dtype.bitsize() != scales.dtype.bitsize();
+        let needs_decoding = !grid.is_row_major() || scale_type_of(dtype) != scale_type_of(scales.dtype);
         if needs_decoding {
             // The grid addresses the scales of a whole slot.
             fragment.span = scales.span.share(slot, self.experts.len());
@@ -119,6 +127,18 @@ impl<'a> StoredStack<'a> {
             fragment.decoder = Some(scale_decoder(grid, matrix, fragment.columns.len(), scale_type));
         }
         Some(fragment)
+    }
+
+    fn divisor_of(&self, slot: usize, matrix: usize) -> Option<Fragment> {
+        Some(Fragment {
+            name: format!("{}_global_scale", self.weight_name(slot, matrix)),
+            dtype: Dtype::F32,
+            shape: vec![1, 1],
+            rows: 0..1,
+            columns: 0..1,
+            span: self.span_of(self.divisors?, slot, matrix),
+            decoder: None,
+        })
     }
 
     /// The ordinary checkpoint keeps a projection's biases in one tensor, with a row for each expert.

@@ -6,9 +6,10 @@ use crate::element::{NonFinite, finite_peak};
 use crate::floats::Widen;
 use crate::format::Format;
 use crate::grid::Grid;
-use crate::loss::{LANES, Loss, ScalarSums, squared_scale};
-use crate::minifloat::{E2M1, MAGNITUDE};
+use crate::loss::{LANES, Loss, ScalarSums};
+use crate::minifloat::{E2M1, F32_MANTISSA_BITS};
 use crate::simd::lanes::Lanes;
+use crate::simd::vector::{self, VectorSums};
 use crate::task::Task;
 
 /// A value for each of the groups that are searched side by side.
@@ -56,10 +57,10 @@ impl Task for NibbleEncode<'_> {
     fn vector<L: Lanes>(self) -> Self::Output {
         // A constant format in each arm gives each its own inner loops.
         match self.0.format {
-            Format::Nvfp4 => encode::<16>(self.0, Format::Nvfp4),
-            Format::Int4Group32 => encode::<32>(self.0, Format::Int4Group32),
-            Format::Int4Group64 => encode::<64>(self.0, Format::Int4Group64),
-            Format::Int4Group128 => encode::<128>(self.0, Format::Int4Group128),
+            Format::Nvfp4 => encode::<L, 16>(self.0, Format::Nvfp4),
+            Format::Int4Group32 => encode::<L, 32>(self.0, Format::Int4Group32),
+            Format::Int4Group64 => encode::<L, 64>(self.0, Format::Int4Group64),
+            Format::Int4Group128 => encode::<L, 128>(self.0, Format::Int4Group128),
             _ => self.scalar(),
         }
     }
@@ -83,9 +84,9 @@ fn bf16_bytes(exact: f32) -> [u8; 2] {
     ((exact.to_bits() >> 16) as u16).to_le_bytes()
 }
 
-/// Searches sixteen groups side by side, so that no sum runs across a vector. The compiler vectorizes the loops.
+/// Searches sixteen groups side by side, so that no sum runs across a vector.
 #[inline(always)]
-fn encode<const LENGTH: usize>(input: EncodeInput, format: Format) -> Result<Loss, NonFinite> {
+fn encode<L: Lanes, const LENGTH: usize>(input: EncodeInput, format: Format) -> Result<Loss, NonFinite> {
     let EncodeInput { rule, rows, codes, scales, .. } = input;
     let grid = format.spec().grid;
     let search = ScaleSearch::of(format).expect("this codec searches");
@@ -94,21 +95,17 @@ fn encode<const LENGTH: usize>(input: EncodeInput, format: Format) -> Result<Los
     let mut chosen = vec![[0.0; LANES]; rows.columns / LENGTH];
     let mut outputs =
         codes.chunks_mut(rows.columns / 2).zip(scales.as_chunks_mut().0.chunks_mut(rows.columns / LENGTH));
-    let mut nibbles = vec![0; rows.columns];
     let mut loss = Loss::default();
     for bytes in rows.bytes.chunks(LANES * rows.row_bytes()) {
         let count = bytes.len() / rows.element.size();
         Widen { element: rows.element, bytes, values: &mut values[..count] }.scalar();
         let tiles = values.as_chunks::<LENGTH>().0.as_chunks::<LANES>().0;
         for (tile, tile_scales) in tiles.iter().zip(&mut chosen).take(count.div_ceil(LANES * LENGTH)) {
-            *tile_scales = choose_scales(grid, &search, search.plain(rule), tile)?;
+            *tile_scales = choose_scales::<L, LENGTH>(grid, &search, search.plain(rule), tile)?;
         }
         let each_row = values[..count].chunks(rows.columns).zip(chosen.as_flattened().chunks(rows.columns / LENGTH));
         for ((row, row_scales), (pairs, slots)) in each_row.zip(&mut outputs) {
-            loss += round_row::<LENGTH>(grid, row, row_scales, &mut nibbles);
-            for (pair, nibbles) in pairs.iter_mut().zip(nibbles.as_chunks::<2>().0) {
-                *pair = (nibbles[0] | nibbles[1] << 4) as u8;
-            }
+            loss += round_row::<L, LENGTH>(grid, row, row_scales, pairs);
             for (slot, &scale) in slots.iter_mut().zip(row_scales) {
                 *slot = bf16_bytes(scale);
             }
@@ -118,7 +115,7 @@ fn encode<const LENGTH: usize>(input: EncodeInput, format: Format) -> Result<Los
 }
 
 #[inline(always)]
-fn choose_scales<const LENGTH: usize>(
+fn choose_scales<L: Lanes, const LENGTH: usize>(
     grid: Grid,
     search: &ScaleSearch,
     peak_values: &[f32],
@@ -130,29 +127,30 @@ fn choose_scales<const LENGTH: usize>(
             across[lane] = value;
         }
     }
-    let mut peaks = [0; LANES];
+    let mut peaks = L::splat(0);
     for across in &turned {
-        for lane in 0..LANES {
-            peaks[lane] = peaks[lane].max(across[lane].to_bits() & MAGNITUDE);
-        }
+        peaks = peaks.max(vector::magnitude(load(across)));
     }
-    finite_peak(peaks.into_iter().fold(0, u32::max))?;
+    finite_peak(peaks.largest())?;
+    let peaks = peaks.to_array();
 
     let mut best_scales = [0.0; LANES];
     let mut best_costs = [f32::INFINITY; LANES];
     for &peak_value in peak_values {
         let mut scales = [0.0; LANES];
         let mut inverses = [0.0; LANES];
-        let mut costs = [0.0; LANES];
         for lane in 0..LANES {
             scales[lane] = search.candidate(f32::from_bits(peaks[lane]), peak_value);
             inverses[lane] = scales[lane].recip();
         }
+        let mut costs = L::splat(0);
         for across in &turned {
-            for lane in 0..LANES {
-                costs[lane] += squared_error(grid, across[lane] * inverses[lane]);
-            }
+            let values = load::<L>(across);
+            let scaled = vector::magnitude(values).fmul(load(&inverses));
+            let error = scaled.fsub(nearest(grid, scaled, values).0);
+            costs = costs.fadd(error.fmul(error));
         }
+        let costs: Across = bytemuck::cast(costs.to_array());
         for lane in 0..LANES {
             let cost = costs[lane] * relative_square(scales[lane], f32::from_bits(peaks[lane]));
             let is_better = cost < best_costs[lane];
@@ -164,31 +162,43 @@ fn choose_scales<const LENGTH: usize>(
 }
 
 #[inline(always)]
-fn round_row<const LENGTH: usize>(grid: Grid, row: &[f32], scales: &[f32], codes: &mut [u32]) -> Loss {
-    let mut errors = [0.0; LANES];
-    let mut energies = [0.0; LANES];
-    let mut changed = [0; LANES];
-    let groups = row.as_chunks::<LENGTH>().0.iter().zip(codes.as_chunks_mut::<LENGTH>().0);
-    for ((group, group_codes), &scale) in groups.zip(scales) {
-        let mut group_errors = [0.0; LANES];
-        let mut group_energies = [0.0; LANES];
-        for (values, codes) in group.as_chunks::<LANES>().0.iter().zip(group_codes.as_chunks_mut::<LANES>().0) {
-            for lane in 0..LANES {
-                let scaled = values[lane] / scale;
-                let rounded = grid.nearest(scaled);
-                codes[lane] = grid.exact_code(rounded).into();
-                group_errors[lane] += (scaled - rounded) * (scaled - rounded);
-                group_energies[lane] += scaled * scaled;
-                changed[lane] += u32::from(scaled != rounded);
-            }
+fn round_row<L: Lanes, const LENGTH: usize>(grid: Grid, row: &[f32], scales: &[f32], pairs: &mut [u8]) -> Loss {
+    let mut sums = VectorSums::<L>::new();
+    let groups = row.as_chunks::<LENGTH>().0.iter().zip(pairs.chunks_exact_mut(LENGTH / 2));
+    for ((group, group_pairs), &scale) in groups.zip(scales) {
+        let mut group_sums = VectorSums::new();
+        for (values, pairs) in group.as_chunks().0.iter().zip(group_pairs.as_chunks_mut::<{ LANES / 2 }>().0) {
+            let values = load::<L>(values);
+            let scaled = vector::magnitude(values).fdiv(L::splat(scale.to_bits()));
+            let (rounded, codes) = nearest(grid, scaled, values);
+            group_sums.add(scaled, rounded);
+            pairs.copy_from_slice(&codes.to_nibbles(codes)[..LANES / 2]);
         }
-        let weight = squared_scale(scale);
-        for lane in 0..LANES {
-            errors[lane] += group_errors[lane] * weight;
-            energies[lane] += group_energies[lane] * weight;
-        }
+        sums.add_group(group_sums, scale);
     }
-    Loss::from_lanes(errors, energies, changed.iter().sum())
+    sums.loss()
+}
+
+#[inline(always)]
+fn load<L: Lanes>(values: &[f32; LANES]) -> L {
+    L::load_f32(bytemuck::cast_ref(values))
+}
+
+/// The nearest magnitudes of the grid to `scaled`, and their codes with the signs of `values`.
+#[inline(always)]
+fn nearest<L: Lanes>(grid: Grid, scaled: L, values: L) -> (L, L) {
+    let zero = L::splat(0);
+    if let Grid::Float(float) = grid {
+        let (rounded, codes) = vector::nearest(float, scaled, L::splat(float.largest().to_bits()));
+        return (rounded, codes.or(vector::sign(float, values).where_greater(codes, zero)));
+    }
+    // The integers reach 7 on one side and 8 on the other.
+    let is_negative = values.shift_right(31);
+    let step_to_eight = L::splat(8f32.to_bits() - 7f32.to_bits()).where_greater(is_negative, zero);
+    let carrier = L::splat(((1 << F32_MANTISSA_BITS) as f32).to_bits());
+    let sum = scaled.min(L::splat(7f32.to_bits()).add(step_to_eight)).fadd(carrier);
+    let steps = sum.sub(carrier);
+    (sum.fsub(carrier), L::splat(8).add(steps).sub(steps.add(steps).where_greater(is_negative, zero)))
 }
 
 pub(crate) struct NibbleDecode<'a>(pub DecodeInput<'a>);

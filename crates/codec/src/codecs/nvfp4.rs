@@ -4,9 +4,11 @@
 //! known, and every decoded value is exact in BF16.
 
 use super::search::ScaleSearch;
+use crate::element::Element;
+use crate::floats::Widen;
 use crate::format::NVFP4_GROUP;
 use crate::minifloat::{E2M1, E4M3, EXPONENT, MAGNITUDE};
-use crate::scale::ScaleType;
+use crate::task::Task;
 
 pub(super) const SEARCH: ScaleSearch = ScaleSearch {
     // E2M1 has nothing between 4 and 6, so a group with several values near its peak does better at 4.
@@ -37,7 +39,8 @@ pub fn nvfp4_divisor(largest_scale: f32) -> f32 {
 /// Marlin takes a subnormal scale for zero. A group that would have one gets the smallest normal scale, and its codes
 /// are rounded again. Its values are then under 1/14,000 of the tensor's peak.
 pub fn fit_nvfp4(divisor: f32, encoded_scales: &[u8], codes: &mut [u8]) -> Vec<u8> {
-    let mut scales = ScaleType::BF16.read_all(encoded_scales);
+    let mut scales = vec![0.0; encoded_scales.len() / Element::Bf16.size()];
+    Widen { element: Element::Bf16, bytes: encoded_scales, values: &mut scales }.scalar();
     for (scale, pairs) in scales.iter_mut().zip(codes.as_chunks_mut::<{ NVFP4_GROUP / 2 }>().0) {
         *scale *= divisor;
         if *scale < E4M3.smallest_normal {

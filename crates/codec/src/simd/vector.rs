@@ -32,25 +32,36 @@ impl<L: Lanes> VectorSums<L> {
         Loss::from_lanes(floats[0], floats[1], self.changed.to_array().iter().sum())
     }
 
-    /// The codes of the magnitudes `scaled`, without signs.
-    ///
-    /// Adding a power of two whose last mantissa bit is worth one step of the format makes the FPU
-    /// round to that step, ties to even, and leaves the number of steps in the low bits.
     #[inline(always)]
-    pub fn round(&mut self, format: Minifloat, scaled: L, ceiling: L) -> L {
-        let dropped_bits = F32_MANTISSA_BITS - format.mantissa_bits;
-        let lowest_binade = L::splat(format.smallest_normal.to_bits());
-        let clamped = scaled.min(ceiling);
-        let binade = clamped.and(L::splat(EXPONENT)).max(lowest_binade);
-        let offset = binade.add(L::splat(dropped_bits << F32_MANTISSA_BITS));
-        let sum = clamped.fadd(offset);
-
-        let difference = scaled.fsub(sum.fsub(offset));
+    pub fn add(&mut self, scaled: L, rounded: L) {
+        let difference = scaled.fsub(rounded);
         self.error = self.error.fadd(difference.fmul(difference));
         self.energy = self.energy.fadd(scaled.fmul(scaled));
         self.changed = self.changed.add(difference.min(L::splat(1)));
-        sum.sub(offset).add(binade.sub(lowest_binade).shift_right(dropped_bits))
     }
+
+    /// The codes of the magnitudes `scaled`, without signs.
+    #[inline(always)]
+    pub fn round(&mut self, format: Minifloat, scaled: L, ceiling: L) -> L {
+        let (rounded, codes) = nearest(format, scaled, ceiling);
+        self.add(scaled, rounded);
+        codes
+    }
+}
+
+/// The nearest values to the magnitudes `scaled`, and their codes.
+///
+/// Adding a power of two whose last mantissa bit is worth one step of the format makes the FPU
+/// round to that step, ties to even, and leaves the number of steps in the low bits.
+#[inline(always)]
+pub(crate) fn nearest<L: Lanes>(format: Minifloat, scaled: L, ceiling: L) -> (L, L) {
+    let dropped_bits = F32_MANTISSA_BITS - format.mantissa_bits;
+    let lowest_binade = L::splat(format.smallest_normal.to_bits());
+    let clamped = scaled.min(ceiling);
+    let binade = clamped.and(L::splat(EXPONENT)).max(lowest_binade);
+    let offset = binade.add(L::splat(dropped_bits << F32_MANTISSA_BITS));
+    let sum = clamped.fadd(offset);
+    (sum.fsub(offset), sum.sub(offset).add(binade.sub(lowest_binade).shift_right(dropped_bits)))
 }
 
 #[inline(always)]

@@ -367,7 +367,8 @@ fn cuts_time_steps(outline: &Outline) -> Option<Finding> {
     let reason =
         "it takes Mamba's in_proj in FP8 blocks only if the heads fill whole blocks. Keep the role mamba-input";
     let is_cut = |linear: &Linear| {
-        linear.role == Role::MambaInput
+        outline.convention != Convention::CompressedTensors
+            && linear.role == Role::MambaInput
             && linear.format == Some(Format::Fp8Block)
             && !linear.rows.is_multiple_of(FP8_BLOCK)
     };

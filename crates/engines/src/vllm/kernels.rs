@@ -18,6 +18,7 @@ const MARLIN_EXPERTS: &str = "--moe-backend marlin";
 
 const MARLIN: Kernel = Kernel::ran("Marlin", UNROUNDED);
 const MARLIN_FP8_BLOCKS: Kernel = MARLIN.held_as(HeldAs::WithRowScales);
+const WEIGHT_ONLY_HUMMING: Kernel = Kernel::ran("Humming", UNROUNDED);
 const DEEP_GEMM: Kernel = Kernel::ran("DeepGEMM", FP8_POWERS_OF_TWO).requantizing();
 const EMULATION: Kernel = Kernel::ran("emulation", MXFP4);
 /// Humming and Triton pad the width of MXFP4 experts, and not the hidden size.
@@ -88,7 +89,7 @@ fn expert_fp8_blocks(case: Case) -> KernelEntry {
 
 fn dense_fp8_channels(generation: Generation) -> KernelEntry {
     Ok(match generation {
-        Ampere => Kernel::ran("Humming", UNROUNDED),
+        Ampere => WEIGHT_ONLY_HUMMING,
         Ada | Hopper | Blackwell | BlackwellRtx => Kernel::ran("CUTLASS", FP8_BY_TOKEN),
         Cdna3 | Cdna4 => Kernel::ran("PyTorch", FP8_BY_TOKEN),
         Other => return Err(NoKernel::UNKNOWN),
@@ -145,20 +146,30 @@ fn expert_mxfp4(generation: Generation) -> KernelEntry {
 
 /// `init_nvfp4_linear_kernel` and `select_nvfp4_moe_backend`.
 fn nvfp4(case: Case, is_routed: bool) -> KernelEntry {
+    let has_nvfp4_inputs = case.outline.has_nvfp4_inputs;
     Ok(match case.generation {
-        Blackwell | BlackwellRtx if case.outline.has_nvfp4_inputs => Kernel::read("FlashInfer", NVFP4),
-        Hopper if !is_routed => Kernel::ran("Humming", UNROUNDED),
-        Ampere | Ada | Hopper | Blackwell | BlackwellRtx => MARLIN,
+        Blackwell | BlackwellRtx if has_nvfp4_inputs => Kernel::read("FlashInfer", NVFP4),
+        // It falls back from FP4 inputs to FP8 where its compiled code allows that, so the coarser case is assumed.
+        Hopper if has_nvfp4_inputs => Kernel::read("Humming", FP8_BY_TOKEN),
+        Hopper => WEIGHT_ONLY_HUMMING,
+        Blackwell if !is_routed => Kernel::ran("FlashInfer", UNROUNDED),
+        Ampere | Ada | Blackwell | BlackwellRtx => MARLIN,
+        Cdna3 | Cdna4 if !is_routed && !has_nvfp4_inputs => {
+            return Err(NoKernel { reason: "it picks Marlin, which needs CUDA", evidence: Evidence::Ran });
+        }
         Cdna3 | Cdna4 | Other => return Err(NoKernel::UNKNOWN),
     })
 }
 
-/// `choose_mp_linear_kernel` and `select_wna16_moe_backend`.
+/// `choose_mp_linear_kernel` and `select_wna16_moe_backend`. Where a shape suits no such kernel, it takes the next.
 fn int4(generation: Generation, format: Format, is_routed: bool) -> KernelEntry {
     Ok(match generation {
-        Hopper if !is_routed && format == Format::Int4Group128 => Kernel::ran("Machete", UNROUNDED),
-        Ampere | Ada | Hopper | Blackwell | BlackwellRtx => MARLIN,
-        Cdna3 | Cdna4 | Other => return Err(NoKernel::UNKNOWN),
+        Hopper if !is_routed && format != Format::Int4Group32 => Kernel::ran("Machete", UNROUNDED),
+        Hopper => WEIGHT_ONLY_HUMMING,
+        Ampere | Ada | Blackwell | BlackwellRtx => MARLIN,
+        Cdna3 => Kernel::ran("Triton", UNROUNDED),
+        Cdna4 => Kernel::read("Triton", UNROUNDED),
+        Other => return Err(NoKernel::UNKNOWN),
     })
 }
 

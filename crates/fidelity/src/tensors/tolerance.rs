@@ -44,8 +44,8 @@ const MXFP4: Tolerance = Tolerance {
     plain_group: 0.4,
     calibrated_group: 5.0,
 };
-const NVFP4: Tolerance = Tolerance { name: "nvfp4", usual_error: 0.086, ..MXFP4 };
-const INT4: Tolerance = Tolerance { name: "int4", usual_error: 0.105, ..MXFP4 };
+const NVFP4: Tolerance = Tolerance { name: "nvfp4", usual_error: 0.084, ..MXFP4 };
+const INT4: Tolerance = Tolerance { name: "int4", usual_error: 0.103, ..MXFP4 };
 
 impl Tolerance {
     pub fn of(weight: &Weight) -> &'static Self {

@@ -12,7 +12,9 @@ fn nearly_usual_error(format: Format) -> f64 {
     match format.codec() {
         Codec::Fp8 => 0.02,
         Codec::Mxfp4 => 0.086,
-        Codec::Nvfp4 | Codec::Int4 => 0.064,
+        Codec::Nvfp4 => 0.063,
+        // That of its finest groups.
+        Codec::Int4 => 0.069,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use narrowcast_arch::{Experts, MlpLayout, Parameter, Role};
-use narrowcast_checkpoint::{Grouped, GroupedLayer, Stack};
+use narrowcast_checkpoint::{Dtype, Grouped, GroupedLayer, Stack};
 use narrowcast_codec::{Component, Format, ScaleRule};
 use narrowcast_engines::Parallel;
 
@@ -101,6 +101,11 @@ fn check_layer(naming: &Naming, layout: Layout, module: &str, members: &Members)
     if let Some(format) = action.format().filter(|&format| !Grouped::holds(format)) {
         return Err(Error::Refused(format!("no grouped layout holds experts in {format}. Use --layout per-expert")));
     }
+    if naming.has_nvfp4_inputs && action.format() == Some(Format::Nvfp4) {
+        return Err(Error::Refused(
+            "no grouped layout holds the static scales of inputs. Use --layout per-expert".into(),
+        ));
+    }
     if layout.has_blackwell_scales() && action == Action::Encode(Format::Fp8Block, ScaleRule::Float) {
         return Err(Error::Refused("grouped-sm100 stores FP8 scales as exponents. Use convert --scales pow2".into()));
     }
@@ -154,7 +159,14 @@ fn stack_item(naming: &Naming, stack: &Stack, roles: &[Role], slots: &[Slot], me
     let scales = stack
         .scales(slots.len())
         .map(|(name, dtype, shape)| (Component::GroupScales, OutputTensor { name, dtype, shape }));
-    Item { cuts, grid: stack.grid.map(Box::new), ..Item::new(weights, values, Vec::from_iter(scales)) }
+    let divisors = stack
+        .divisors(slots.len())
+        .map(|(name, shape)| (Component::TensorDivisor, OutputTensor { name, dtype: Dtype::F32, shape }));
+    Item {
+        cuts,
+        grid: stack.grid.map(Box::new),
+        ..Item::new(weights, values, scales.into_iter().chain(divisors).collect())
+    }
 }
 
 fn bias_item(naming: &Naming, stack: &Stack, bias: usize, slots: &[Slot]) -> Item {

@@ -105,8 +105,8 @@ impl Item {
         self.side_tensors.iter().any(|(component, _)| *component == Component::TensorDivisor)
     }
 
-    /// All that follows the values, given the scales of each weight in turn, and NVFP4's divisors: the weight's, then
-    /// any of its inputs. `None` if the grid cannot hold those scales.
+    /// All that follows the values, given the scales of each weight in turn, and NVFP4's divisors: each weight's,
+    /// then any of the inputs. `None` if the grid cannot hold those scales.
     pub fn trailer(&self, scales: Vec<u8>, divisors: &[f32]) -> Option<Vec<u8>> {
         let mut scales = if let Some(grid) = &self.grid { grid.arrange(scales)? } else { scales };
         let zeros = |place| vec![0; self.padding_after(place).map_or(0, OutputTensor::bytes)];
@@ -118,8 +118,10 @@ impl Item {
                     scales.splice(..0, trailer);
                     trailer = std::mem::take(&mut scales);
                 }
-                Component::TensorDivisor => trailer.extend(divisors[0].to_le_bytes()),
-                Component::InputDivisor => trailer.extend(divisors[1].to_le_bytes()),
+                Component::TensorDivisor => {
+                    trailer.extend(divisors[..self.weights.len()].iter().flat_map(|divisor| divisor.to_le_bytes()))
+                }
+                Component::InputDivisor => trailer.extend(divisors[self.weights.len()].to_le_bytes()),
                 Component::Shape => {
                     let rows = self.values.shape[0];
                     for side in [rows, 2 * self.values.bytes() / rows] {

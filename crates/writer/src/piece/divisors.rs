@@ -53,13 +53,20 @@ impl<'a> Divisors<'a> {
 
     /// All that an item stores, in its order.
     pub fn of_item(&self, item: &Item) -> Result<Vec<f32>, Error> {
-        let weight = &self.plan.model.weights[item.weights[0]];
-        let divisor_of = |(component, _): &(Component, _)| match component {
-            Component::TensorDivisor => Some(self.of(weight)),
-            Component::InputDivisor => Some(self.stash.expect("inputs are measured").input_divisor(weight)),
-            _ => None,
-        };
-        item.side_tensors.iter().filter_map(divisor_of).collect()
+        let weights = item.weights.iter().map(|&index| &self.plan.model.weights[index]);
+        let mut divisors = Vec::new();
+        for (component, _) in &item.side_tensors {
+            for weight in weights.clone() {
+                match component {
+                    Component::TensorDivisor => divisors.push(self.of(weight)?),
+                    Component::InputDivisor => {
+                        divisors.push(self.stash.expect("inputs are measured").input_divisor(weight)?)
+                    }
+                    _ => break,
+                }
+            }
+        }
+        Ok(divisors)
     }
 
     fn stored_divisor(&self, weights: &[&Weight]) -> Result<f32, Error> {
