@@ -14,10 +14,12 @@ def convert(
     source: StrPath,
     out: StrPath,
     *,
-    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"] | None = None,
+    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
+    | None = None,
     recipe: StrPath | Mapping[str, Any] | None = None,
     adapter: StrPath | Iterable[StrPath] | None = None,
     scales: Literal["pow2", "float"] | None = None,
+    group_size: int | None = None,
     keep: str | Iterable[str] | None = None,
     keep_role: str | Iterable[str] | None = None,
     method: Literal["rtn", "gptq"] | None = None,
@@ -30,6 +32,7 @@ def convert(
     no_fold: bool = False,
     full_precision: bool = False,
     kv_scales: bool = False,
+    quantize_inputs: bool = False,
     engine: Literal["vllm", "sglang", "transformers"] | None = None,
     gpu: str | None = None,
     tp: int | None = None,
@@ -65,6 +68,8 @@ def convert(
         recipe: A TOML recipe, which can choose schemes by role and layer. Flags override it. Or a mapping of its keys
         adapter: Merge this PEFT adapter into SOURCE: a folder or a Hub id. Repeatable
         scales: How FP8 scales are chosen. Also requantizes an FP8 source [default: pow2 for blocks]
+        group_size: How many values share an INT4 scale: 32, 64 or 128 [default: the largest that the model and the
+            ranks allow]
         keep: Leave matching tensors or modules unquantized, such as '*.o_proj' or model.layers.0. Repeatable
         keep_role: Leave a role unquantized, such as attention, experts, shared-experts or mtp. Repeatable
         method: How values are rounded. gptq calibrates on text, and loses far less [default: rtn, or gptq with
@@ -81,6 +86,7 @@ def convert(
         no_fold: Do not rescale channels: norms and routers stay as they are, and the source's LoRA adapters still fit
         full_precision: Calibrate in true f32, without tensor cores or BF16. It is slower
         kv_scales: Measure scales for an FP8 KV cache
+        quantize_inputs: Measure static scales for NVFP4's inputs, which Blackwell then rounds to 4 bits too (W4A4)
         engine: Refuse what this engine would not load [default: vLLM, and as many others as possible]
         gpu: Refuse what it would not serve on this GPU, named as for `capacity` [default: h100]
         tp: Refuse what would not load on N ranks [default: --ep]
@@ -292,7 +298,8 @@ def logits(
 def capacity(
     model: StrPath,
     *,
-    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"] | None = None,
+    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
+    | None = None,
     recipe: StrPath | Mapping[str, Any] | None = None,
     engine: Literal["vllm", "sglang", "transformers"] | None = None,
     html: StrPath | None = None,

@@ -101,6 +101,8 @@ class Recipe:
         scheme: The scheme of the tensors that no rule selects. With rules and no scheme, those stay unquantized.
         adapters: PEFT adapters to merge into the source, in order: folders or Hub ids.
         scales: How FP8 scales are chosen. Setting it also requantizes tensors that are already FP8.
+        group_size: How many values share an INT4 scale: 32, 64 or 128. Defaults to the largest that the model and the
+            ranks allow.
         method: How values are rounded. Defaults to `gptq` if `calibration` is set, and otherwise to `rtn`.
         calibration: A file, a folder, a pattern or a Hub dataset. Defaults to the built-in text.
         mix: Several of those, mixed by weight. Beside them, `calibration` has the weight 1.
@@ -111,6 +113,8 @@ class Recipe:
         fold: Whether calibration may rescale channels, which rewrites norms and routers. Defaults to true.
         full_precision: Whether calibration keeps to f32, without tensor cores or BF16. Defaults to false.
         kv_scales: Whether to measure scales for an FP8 KV cache. Defaults to false.
+        quantize_inputs: Whether to measure static scales for NVFP4's inputs, and declare those as NVFP4 too. Defaults
+            to false.
         engine: The engine that must load the result. Without one: vLLM, and as many others as possible.
         gpu: The GPU that the result must be served on: a name from `capacity`'s list, or a TOML file. Defaults to an
             H100.
@@ -131,9 +135,10 @@ class Recipe:
         rules: Exceptions to `scheme`. Where several select a tensor, the last one decides.
     """
 
-    scheme: Optional[Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"]]
+    scheme: Optional[Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]]
     adapters: list[str]
     scales: Optional[Literal["pow2", "float"]]
+    group_size: Optional[int]
     method: Optional[Literal["rtn", "gptq"]]
     calibration: Optional[str]
     mix: list[MixedData]
@@ -144,6 +149,7 @@ class Recipe:
     fold: Optional[bool]
     full_precision: Optional[bool]
     kv_scales: Optional[bool]
+    quantize_inputs: Optional[bool]
     engine: Optional[Literal["vllm", "sglang", "transformers"]]
     gpu: Optional[str]
     tp: Optional[int]
@@ -187,7 +193,7 @@ class Rule:
         layers: The layers that it selects, each as `3`, `0-2` (inclusive), `58-` or `-1` (the last); all if empty.
     """
 
-    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"]
+    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
     roles: list[str]
     layers: list[str]
 
@@ -638,7 +644,7 @@ class Limits:
     Attributes:
         max_kl: The largest `mean_kl` that passes.
         min_top1: The smallest `top1` that passes.
-        defaults: The candidate's coarsest kind of format: `unquantized`, `fp8` or `mxfp4`.
+        defaults: The candidate's coarsest kind of format: `unquantized`, `fp8`, `nvfp4`, `int4` or `mxfp4`.
         source_confidence: The mean probability of the source's likeliest token.
         widened: Whether the defaults are wide constants, for want of a baseline.
     """
@@ -991,7 +997,7 @@ class CapacityReport(Report):
     version: int
     model: str
     family: Optional[str]
-    scheme: Optional[Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"]]
+    scheme: Optional[Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]]
     has_recipe: bool
     total_params: int
     active_params: int
@@ -1027,7 +1033,7 @@ class SchemeSize:
         reason: Why, unless it simply loads.
     """
 
-    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "bf16"]
+    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
     weight_bytes: Optional[int]
     status: Literal["loads", "caveat", "unverified", "refused", "misreads"]
     reason: Optional[str]

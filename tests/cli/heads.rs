@@ -93,8 +93,8 @@ fn the_divergence_is_half_a_scores_squared_error_and_about_an_embeddings_cosine_
     let squared_error = |left: &[f32], right: &[f32]| 0.5 * (left[0] - right[0]).powi(2);
     let dot = |left: &[f32], right: &[f32]| left.iter().zip(right).map(|(left, right)| left * right).sum::<f32>();
     let cosine = |left: &[f32], right: &[f32]| 1.0 - dot(left, right) / (dot(left, left) * dot(right, right)).sqrt();
-    let cases: [(_, &dyn Fn(&[f32], &[f32]) -> f32, _); 2] =
-        [("ForRewardModel", &squared_error, 0.01), ("Model", &cosine, 0.1)];
+    type Divergence<'a> = &'a dyn Fn(&[f32], &[f32]) -> f32;
+    let cases: [(_, Divergence, _); 2] = [("ForRewardModel", &squared_error, 0.01), ("Model", &cosine, 0.1)];
     for (ending, distance, tolerance) in cases {
         let work = prepared(&with_head(ending));
         work.write_ids("ids.jsonl", &[100]);

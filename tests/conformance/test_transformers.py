@@ -28,6 +28,9 @@ CASES = {
 
 def is_refused(family, case):
     """What docs/engines.md says that transformers cannot read on a CPU."""
+    has_experts = any(word in family for word in ("moe", "next", "mixtral", "deepseek", "kimi", "minimax", "nemotron"))
+    if case == "nvfp4" and has_experts:
+        return True
     if family in ("granitemoe", "qwen3_vl_moe"):
         return case != "bf16"
     if family in ("gemma4", "llama4", "llama4_text"):
@@ -68,7 +71,7 @@ def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
         assert out is None
         return
     if family == "nemotron_h" and "partial blocks" in str(report["engines"][2]["reasons"]):
-        with pytest.raises(Exception, match="divisible"):
+        with pytest.raises(RuntimeError, match="automatic conversion"):
             logits(family, out)
         return
     assert report["engines"][2]["status"] == "loads"

@@ -37,7 +37,7 @@ DEVICE u32 code_of(float value, i64 grid) {
 
 // `ScaleSearch::candidate`, for NVFP4 or INT4.
 DEVICE float candidate_scale(float peak, float peak_value, i64 grid) {
-    const u32 dropped = grid == INT4 ? 16 : 20, largest = ((127u + 125) << 23) - 1;
+    const u32 dropped = grid == INT4 ? 16 : 20, largest = __float_as_uint(__uint_as_float(EXPONENT - 1) / (grid == INT4 ? 8.0f : 6.0f));
     u32 raised = __float_as_uint(peak / peak_value) + (1u << (dropped - 1));
     float scale = __uint_as_float((raised < largest ? raised : largest) >> dropped << dropped);
     if (grid == INT4 && scale < 0.5f) scale = scale + 0.5f - 0.5f;

@@ -2,7 +2,7 @@
 
 use narrowcast_arch::Split;
 use narrowcast_codec::{Codec, Format};
-use narrowcast_weights::{Model, Weight};
+use narrowcast_weights::{Model, QuantizationConfig, Weight};
 
 use crate::{Error, Recipe};
 
@@ -30,10 +30,10 @@ pub(crate) fn choose(model: &Model, recipe: &Recipe, formats: &mut [Option<Forma
             let fits = |format: &Format| {
                 weights.iter().all(|weight| columns_on_rank(weight).is_multiple_of(format.column_multiple()))
             };
-            let of_source =
-                weights.iter().find_map(|weight| weight.format.filter(is_int4).filter(|own| own.is_written()));
+            let declared = QuantizationConfig::read(model.config()).ok().flatten().map(|declared| declared.formats());
+            let of_source = declared.into_iter().flatten().filter(is_int4).filter(|format| format.is_written());
             // Where none fits, the finest is refused later, with the layer that is in its way.
-            of_source.into_iter().chain(candidates.rev()).find(fits).unwrap_or(Format::Int4Group32)
+            of_source.chain(candidates.rev()).find(fits).unwrap_or(Format::Int4Group32)
         }
     };
     for format in formats.iter_mut().flatten().filter(|format| is_int4(format)) {

@@ -16,7 +16,7 @@ const SYMMETRIC_ZERO: u32 = 8;
 /// The nibble of an AWQ word that holds each of its eight outputs.
 const AWQ_NIBBLES: [usize; WORD_CODES] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-/// The values of some rows. A transposed tensor is mapped whole, and only the pages of those rows are touched.
+/// The values of some rows. A transposed tensor is mapped whole.
 pub(crate) fn int4_rows(
     model: &Model,
     weight: &Weight,

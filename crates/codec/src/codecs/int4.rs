@@ -10,4 +10,5 @@ pub(super) const SEARCH: ScaleSearch = ScaleSearch {
     mantissa_bits: 7,
     smallest: 1.0 / (1 << 24) as f32,
     has_subnormals: true,
+    largest: f32::MAX / 8.0,
 };

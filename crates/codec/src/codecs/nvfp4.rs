@@ -18,6 +18,7 @@ pub(super) const SEARCH: ScaleSearch = ScaleSearch {
     // Far below any trained weight, and high enough for the divisor to be finite.
     smallest: 1.0 / (1u128 << 100) as f32,
     has_subnormals: false,
+    largest: f32::MAX / E2M1.largest(),
 };
 
 /// A bound on the scales that plain rounding gives a tensor with this peak.

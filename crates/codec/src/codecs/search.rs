@@ -18,12 +18,11 @@ pub struct ScaleSearch {
     pub smallest: f32,
     /// Whether scales lose bits as they near the smallest.
     pub has_subnormals: bool,
+    /// The largest scale under which every code stays finite.
+    pub largest: f32,
 }
 
 impl ScaleSearch {
-    /// The largest scale, under which every code of both grids stays finite.
-    pub const LARGEST: f32 = f32::from_bits((127 + 125) << F32_MANTISSA_BITS).next_down();
-
     /// `None` for a format whose scales follow from the peak alone, or are powers of two.
     pub const fn of(format: Format) -> Option<Self> {
         match format.codec() {
@@ -44,7 +43,7 @@ impl ScaleSearch {
     pub fn candidate(&self, peak: f32, peak_value: f32) -> f32 {
         let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
         let bits = (peak / peak_value).to_bits();
-        let rounded = (bits + (1 << (dropped_bits - 1))).min(Self::LARGEST.to_bits()) >> dropped_bits << dropped_bits;
+        let rounded = (bits + (1 << (dropped_bits - 1))).min(self.largest.to_bits()) >> dropped_bits << dropped_bits;
         let scale = f32::from_bits(rounded);
         // The last place of a sum with this is the smallest scale.
         let carrier = self.smallest * (1 << F32_MANTISSA_BITS) as f32;

@@ -96,6 +96,7 @@ fn compressed_experts_finding(outline: &Outline) -> Option<Finding> {
             Misreads,
             "it applies one scheme to the experts of every layer, and leaves the others randomly initialised",
         )),
+        [Some(Format::Nvfp4)] => Some(Finding::new(Misreads, "it drops the global scales of NVFP4 experts")),
         [Some(Format::Fp8Block)] => {
             Some(Finding::new(Refused, "it cannot expand the block scales of compressed-tensors experts"))
         }
