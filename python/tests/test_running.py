@@ -38,6 +38,8 @@ def test_other_threads_run_meanwhile(source, texts):
 def test_an_interrupted_calibration_continues_to_the_same_bytes(llama, texts, files_of, exception):
     options = {"scheme": "mxfp4", "calibration": texts}
     source = llama("deep", layers=4)
+    # A shell starts a background job with SIGINT ignored, and Python then sets no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def interrupt(progress):
         if progress.stage == "layer 2":

@@ -41,6 +41,7 @@ fn each_scheme_is_near_its_source_and_passes_through_every_command() {
             assert!(work.load(&format!("{copy}-{scheme}")).tensors == out.tensors, "{copy} {scheme}");
         }
         work.run(&format!("convert source stacked --scheme {scheme} --layout stacked")).fails_with(&["per-expert"]);
+        work.run(&format!("repack {scheme} sharded --layout vllm-sharded")).fails_with(&["rank files do not hold"]);
     }
 }
 

@@ -78,8 +78,9 @@ def test_a_draft_layer_loads_unless_the_verdict_warns_of_it(probe, output, engin
         ]
     wrong = {}
     for recipe in recipes:
-        verdict = verdict_of(output(family, *recipe)[1], engine)
-        if verdict["status"] not in USABLE:
+        made = output(family, *recipe)
+        verdict = made and verdict_of(made[1], engine)
+        if not verdict or verdict["status"] not in USABLE:
             continue
         try:
             problems = probe(engine).ask("load_draft", command=verdict["command"])

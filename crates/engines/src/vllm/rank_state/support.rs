@@ -24,6 +24,10 @@ pub(in crate::vllm) fn finding(case: Case) -> Option<Finding> {
         };
         return refused(reason.into());
     }
+    // What vLLM makes of the further tensors of NVFP4 and INT4 has not been checked.
+    if let Some(format) = case.outline.formats_used().into_iter().find(|format| format.components().count() > 2) {
+        return refused(format!("rank files do not hold {format}. Serve the ordinary checkpoint"));
+    }
     if case.parallel != written_for {
         let reason = format!("the rank files are for --tp {} --ep {}", written_for.tp, written_for.ep);
         // Where a parameter is larger than its tensor, the loader fills its start and goes on.
@@ -72,9 +76,7 @@ fn has_usual_form(model: &Model, weight: &Weight) -> bool {
     let has_shape = |component, shape: [usize; 2]| model.stored_tensor(weight, component).shape == shape;
     let has_exponents_as_bytes =
         weight.scale_dtype().is_some_and(|dtype| dtype.bitsize() == 8) == (format == Format::Mxfp4);
-    // What vLLM makes of the further tensors of NVFP4 and INT4 has not been checked.
     format.is_written()
-        && format.components().count() == 2
         && weight.spec.is_quantizable()
         && has_exponents_as_bytes
         && (role.is_routed()
