@@ -196,6 +196,17 @@ impl<'a> Outline<'a> {
         }
     }
 
+    /// Into how many parts so many ranks cut a layer that is no routed expert. They copy a KV head, and never cut one.
+    pub(crate) fn ways_dividing(&self, linear: &Linear, ranks: usize) -> usize {
+        match linear.role.split() {
+            None | Some(Split::Whole) => 1,
+            Some(Split::Rows) if matches!(linear.role, Role::Key | Role::Value) => {
+                self.attention_heads(linear.site.layer).map_or(ranks, |[_, kv_heads]| ranks.min(kv_heads))
+            }
+            Some(Split::Rows | Split::Columns) => ranks,
+        }
+    }
+
     /// A layer's mixer, if that is plain attention.
     pub(crate) fn attention(&self, layer: Option<usize>) -> Option<&Attention> {
         match self.model.architecture.as_ref()?.layers.get(layer?)?.mixer()? {

@@ -112,14 +112,7 @@ fn linear_finding(server: &dyn Server, case: Case, linear: &Linear, is_expert: b
         return expert_finding(server, case, linear).filter(|_| split == Split::Columns);
     }
 
-    let ranks = server.ranks_dividing(role, parallel, outline.experts > 0);
-    let ways = match split {
-        Split::Whole => 1,
-        Split::Rows if matches!(role, Role::Key | Role::Value) => {
-            outline.attention_heads(linear.site.layer).map_or(ranks, |[_, kv_heads]| ranks.min(kv_heads))
-        }
-        Split::Rows | Split::Columns => ranks,
-    };
+    let ways = outline.ways_dividing(linear, server.ranks_dividing(role, parallel, outline.experts > 0));
     let (side, unit) = if split == Split::Columns { (columns, "columns") } else { (rows, "rows") };
     let segments = outline.row_segments(linear.site, role, Parameter::Weight).unwrap_or(vec![RowSegment::new(side)]);
     if let Some(odd) = segments.iter().find(|segment| !segment.rows.is_multiple_of(segment.ways(ways))) {

@@ -1,6 +1,6 @@
 //! The shapes that SGLang's Marlin takes for a dense INT4 layer: `_check_marlin_supports_padded_shape`.
 
-use narrowcast_arch::{Role, Split};
+use narrowcast_arch::Split;
 use narrowcast_codec::Format;
 
 use crate::Status::Refused;
@@ -19,21 +19,21 @@ pub(super) fn finding(case: Case) -> Option<Finding> {
         let [rows, columns] = fused_shape_on_rank(case, linear);
         let has_long_side =
             [rows.next_multiple_of(SHORT_SIDE), columns].iter().any(|side| side.is_multiple_of(2 * SHORT_SIDE));
+        if has_long_side && columns.is_multiple_of(SHORT_SIDE) {
+            return None;
+        }
         let reason = format!(
             "{} puts {rows} rows and {columns} columns on a rank, and its INT4 kernel needs whole tiles of 64 by 128",
             linear.module
         );
-        (!has_long_side || !columns.is_multiple_of(SHORT_SIDE)).then(|| Finding::new(Refused, reason))
+        Some(Finding::new(Refused, reason))
     })
 }
 
 fn fused_shape_on_rank(Case { outline, parallel, .. }: Case, linear: &Linear) -> [usize; 2] {
     let ranks = parallel.attention_ranks();
     let rows_on_rank = |part: &Linear| match part.role.split() {
-        Some(Split::Rows) if matches!(part.role, Role::Key | Role::Value) => {
-            part.rows / outline.attention_heads(part.site.layer).map_or(ranks, |[_, kv_heads]| ranks.min(kv_heads))
-        }
-        Some(Split::Rows) => part.rows / ranks,
+        Some(Split::Rows) => part.rows / outline.ways_dividing(part, ranks),
         _ => part.rows,
     };
     let rows = match outline.model.fusion_group(linear.role) {
