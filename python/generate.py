@@ -24,7 +24,7 @@ Schema = dict[str, Any]
 # The commands whose reports are not named after them.
 SCHEMA_NAMES = {"repack": "convert", "logits": "export", "reference": "export"}
 WITHOUT_FUNCTION = {"completions"}
-WITH_PROGRESS = {"convert", "repack", "verify", "reference", "logits", "batch"}
+WITH_PROGRESS = {"convert", "repack", "verify", "compare", "search", "reference", "logits", "batch"}
 # For each kind of flag in `src/keywords.rs`.
 KEYWORD_TYPES = {
     "switch": "bool",

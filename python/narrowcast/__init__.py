@@ -1,4 +1,4 @@
-"""Quantizes Hugging Face checkpoints to FP8 or MXFP4, ready for vLLM and SGLang.
+"""Quantizes Hugging Face checkpoints to FP8, MXFP4, NVFP4 or INT4, ready for vLLM and SGLang.
 
 Each command of `narrowcast` is a function here. Its keywords are the flags, and its report's attributes are the keys of
 `--json`. A check that fails is a report that has not `passed`, and any other failure raises `Error`.
@@ -16,6 +16,7 @@ from narrowcast._commands import (
     batch,
     capacity,
     check,
+    compare,
     convert,
     doctor,
     finish,
@@ -24,6 +25,7 @@ from narrowcast._commands import (
     place,
     reference,
     repack,
+    search,
     verify,
 )
 from narrowcast._data import Records
@@ -39,6 +41,7 @@ __all__ = [
     "batch",
     "capacity",
     "check",
+    "compare",
     "convert",
     "doctor",
     "finish",
@@ -48,5 +51,6 @@ __all__ = [
     "reference",
     "repack",
     "reports",
+    "search",
     "verify",
 ]

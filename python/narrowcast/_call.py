@@ -72,7 +72,7 @@ def _records_needed(command: str, given: dict[str, Any]) -> int | None:
     """None if a job may read them all, as it does to draw from them."""
     settings = {**recipe_keys(given.get("recipe", {})), **given}
     sequences = settings.get("sequences")
-    if settings.get("seed") is not None or (sequences is None and command != "convert"):
+    if settings.get("seed") is not None or (sequences is None and command not in ("convert", "search")):
         return None
     return SPARE_RECORDS + RECORDS_PER_SEQUENCE * (int(str(sequences)) if str(sequences).isdigit() else 0)
 

@@ -20,6 +20,8 @@ fn the_schemas_are_current() {
         ("doctor-report", written().into_root_schema_for::<narrowcast::DoctorReport>()),
         ("export-report", written().into_root_schema_for::<ExportReport>()),
         ("verify-report", written().into_root_schema_for::<VerifyReport>()),
+        ("compare-report", written().into_root_schema_for::<narrowcast::CompareReport>()),
+        ("search-report", written().into_root_schema_for::<narrowcast::SearchReport>()),
         ("inspect-report", written().into_root_schema_for::<InspectReport>()),
         ("error", written().into_root_schema_for::<narrowcast::ErrorReport>()),
         ("manifest", written().into_root_schema_for::<Manifest>()),

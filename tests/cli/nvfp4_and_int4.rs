@@ -33,15 +33,14 @@ fn each_scheme_is_near_its_source_and_passes_through_every_command() {
 
         work.convert(&format!("{scheme} copied-{scheme} --scheme {scheme}"));
         work.run(&format!("repack {scheme} repacked-{scheme} --layout per-expert")).succeeds();
-        for (index, layout) in ["grouped --ep 2", "grouped-sm100"].into_iter().enumerate() {
+        for (index, layout) in ["grouped --ep 2", "grouped-sm100", "vllm-sharded --ep 2"].into_iter().enumerate() {
             work.run(&format!("repack {scheme} ranks{index}-{scheme} --layout {layout}")).succeeds();
             work.run(&format!("repack ranks{index}-{scheme} back{index}-{scheme} --layout per-expert")).succeeds();
         }
-        for copy in ["copied", "repacked", "back0", "back1"] {
+        for copy in ["copied", "repacked", "back0", "back1", "back2"] {
             assert!(work.load(&format!("{copy}-{scheme}")).tensors == out.tensors, "{copy} {scheme}");
         }
         work.run(&format!("convert source stacked --scheme {scheme} --layout stacked")).fails_with(&["per-expert"]);
-        work.run(&format!("repack {scheme} sharded --layout vllm-sharded")).fails_with(&["rank files do not hold"]);
     }
 }
 
@@ -186,4 +185,43 @@ fn quantized_inputs_get_a_scale_for_every_matrix_and_are_rounded_only_on_blackwe
     out.tensors.remove(&format!("{QUERY}.input_global_scale"));
     out.save(&work.path("lacking"));
     assert!(work.run("check lacking").stdout.contains("has no input_scale"));
+}
+
+#[test]
+fn check_and_verify_fail_fused_matrices_whose_global_scales_differ() {
+    let work = Work::with(&Model::lively_and_plain("llama"));
+    work.write_ids("ids.jsonl", &[24]);
+    let mut out = work.converted("--scheme nvfp4");
+    // The values stay as they were: only an engine, which keeps one scale for all three, reads them wrongly.
+    out.tensor(&format!("{QUERY}.weight_global_scale")).map(|_, scale| scale / 2.0);
+    out.tensor(&format!("{QUERY}.weight_scale")).data.iter_mut().for_each(|scale| *scale -= 8);
+    assert_close(&work.load("out"), &out, 0.0);
+    out.save(&work.path("unequal"));
+    let checked = work.run("check unequal");
+    assert!(checked.code == Some(1) && checked.stdout.contains("global scale"), "{checked:?}");
+    assert_ne!(work.run("verify source unequal --text ids.jsonl").code, Some(0));
+}
+
+#[test]
+fn a_batch_writes_what_convert_writes() {
+    let work = Work::with(&Model::lively_and_plain("qwen3_moe"));
+    let schemes = ["nvfp4", "nvfp4-fp8", "int4"];
+    let recipes = String::from_iter(schemes.map(|scheme| format!("[recipes.{scheme}]\nscheme = '{scheme}'\n")));
+    work.write_ids("ids.jsonl", &[40]);
+    work.write("jobs.toml", format!("output = 'release'\nsources = 'source'\n[verify]\ntext = 'ids.jsonl'\n{recipes}"));
+    work.run("batch jobs.toml").succeeds();
+    for scheme in schemes {
+        assert!(
+            work.load(&format!("release/source-{scheme}")) == work.converted(&format!("--scheme {scheme}")),
+            "{scheme}"
+        );
+    }
+}
+
+#[test]
+fn deepseek_v4_takes_every_scheme_without_a_flag() {
+    let work = Work::with(&Model::of("deepseek_v4"));
+    for scheme in ["nvfp4", "nvfp4-fp8", "int4"] {
+        assert!(!work.converted(&format!("--scheme {scheme}")).is_quantized("layers.0.attn.wo_a"), "{scheme}");
+    }
 }

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::support::{Model, Tensor, Work, assert_close};
+use crate::support::{Model, Tensor, Work, assert_close, count};
 
 const MODULE: &str = "model.layers.0.mlp.down_proj";
 const GROUP: usize = 32;
@@ -159,4 +159,31 @@ fn int4_experts_keep_their_codes_and_their_group_size() {
     let out = Work::with(&published).converted("--scheme int4");
     let mut of_experts = published.tensors.iter().filter(|(name, _)| name.contains(".experts."));
     assert!(of_experts.all(|(name, tensor)| out.tensors[name] == *tensor));
+}
+
+#[test]
+fn symmetric_gptq_keeps_its_codes_and_scales() {
+    let (mut source, _) = with_int4(&json!({"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": true}));
+    // GPTQ stores a zero point of 8 as 7.
+    source.tensor(&format!("{MODULE}.qzeros")).data.fill(0x77);
+    let out = Work::with(&source).converted("--scheme int4");
+    let packed = &out.tensors[&format!("{MODULE}.weight_packed")];
+    let [rows, row_words] = packed.shape[..] else { panic!("it is a matrix") };
+    assert!(*packed == words([rows, row_words], IN_ORDER, |row, word, at| code(row, 8 * word + at)));
+    let scales = places([rows, 8 * row_words / GROUP]).map(|(row, group)| scale(row, group));
+    assert!(out.tensors[&format!("{MODULE}.weight_scale")].values() == Vec::from_iter(scales));
+}
+
+#[test]
+fn a_bare_config_is_sized_with_its_ignore_list() {
+    let work = Work::with(&Model::of("deepseek_v3"));
+    work.write("experts.toml", "[[rule]]\nroles = 'experts'\nscheme = 'int4'\n");
+    let mut published = work.converted("--recipe experts.toml");
+    published.config["quantization_config"]["ignore"] =
+        json!(["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]);
+    published.config["num_nextn_predict_layers"] = 0.into();
+    work.write("bare/config.json", published.config.to_string());
+    let bytes: usize = published.tensors.values().map(|tensor| tensor.data.len()).sum();
+    let sized = count(&work.run("capacity bare/config.json --json").json()["weight_bytes"]);
+    assert!(sized.abs_diff(bytes as u64) < bytes as u64 / 200, "{sized} against {bytes}");
 }

@@ -129,3 +129,25 @@ fn a_pattern_that_matches_nothing_or_everything_is_an_error() {
     work.refuses("--scheme mxfp4 --keep-role experts", &["experts", "matches no tensor"]);
     work.refuses("--scheme mxfp4 --keep '*'", &["nothing would be quantized"]);
 }
+
+#[test]
+fn a_rule_selects_by_name_within_its_roles_and_layers() {
+    let work = Work::with(&Model::of("llama"));
+    let with_rule =
+        |selection: &str| work.write("names.toml", format!("[[rule]]\n{selection}\nscheme = 'fp8-channel'\n"));
+    with_rule("names = ['*.o_proj', 'model.layers.*.mlp']\nlayers = 1");
+    let out = work.converted("--recipe names.toml");
+    let modules = ["0.self_attn.o", "0.mlp.up", "1.self_attn.q", "1.self_attn.o", "1.mlp.up"];
+    assert_eq!(
+        modules.map(|module| out.is_quantized(&format!("model.layers.{module}_proj"))),
+        [false, false, false, true, true]
+    );
+    for (selection, words) in [
+        ("names = '*.o_prj'", "matches no tensor"),
+        ("names = 're:.*o_proj'", "Write a glob"),
+        ("names = '*.input_layernorm'", "rule 1"),
+    ] {
+        with_rule(selection);
+        work.refuses("--recipe names.toml", &[words]);
+    }
+}

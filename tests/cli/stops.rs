@@ -36,7 +36,12 @@ fn a_loader_that_would_misread_gets_a_key_that_stops_it() {
             "loads refused loads",
         ),
         ("qwen3_moe", "--scheme bf16 --layout stacked", "/hc_mult", "loads refused loads"),
-        ("mixtral", "--scheme fp8-channel --keep model.layers.0", "/transformers_weights", "loads loads refused"),
+        (
+            "mixtral",
+            "--scheme fp8-channel --keep model.layers.0",
+            "/quantization_config/global_compression_ratio",
+            "loads loads refused",
+        ),
         ("mixtral", "--scheme bf16 --layout stacked --engine transformers", "/head_dtype", "refused refused loads"),
     ] {
         let work = Work::with(&Model::lively_and_plain(family));

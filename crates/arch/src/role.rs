@@ -120,6 +120,11 @@ impl Role {
         }
     }
 
+    /// Whether it is the embedding or the head.
+    pub fn spans_vocabulary(self) -> bool {
+        matches!(self, Self::Embedding | Self::Head)
+    }
+
     /// Whether it belongs to a shared expert.
     pub fn is_shared(self) -> bool {
         matches!(self, Self::SharedGate | Self::SharedUp | Self::SharedDown)

@@ -50,6 +50,11 @@ impl TensorSpec {
     pub fn is_quantizable(&self) -> bool {
         self.role.split().is_some() && self.is_matrix()
     }
+
+    /// Whether it is the embedding or the head. Those are quantized only where a rule names them.
+    pub fn spans_vocabulary(&self) -> bool {
+        self.role.spans_vocabulary() && !self.site.draft && self.is_matrix()
+    }
 }
 
 /// Which norm a tensor belongs to.

@@ -9,7 +9,6 @@ use narrowcast_decoder::{ActivationPool, CachePeaks, Decoder, InputPeaks};
 use narrowcast_weights::{StashedWeight, Weight};
 
 use crate::layer::LayerCalibration;
-use crate::plain_rounding::PlainRounding;
 use crate::states::States;
 use crate::survey::{digest, survey};
 use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out, input_scales};
@@ -18,6 +17,7 @@ use crate::{CalibrationSetup, Error, Findings, Phase, Treatment, held_out, input
 const HELD_OUT_STREAMS: usize = 3;
 
 const DRAFT_LAYER: &str = "rounded to nearest: text does not run a multi-token-prediction layer";
+const OUTSIDE_LAYERS: &str = "rounded to nearest: the embedding and the head are not calibrated";
 
 /// A calibration in progress.
 pub struct Calibration<'a, B: Backend> {
@@ -110,7 +110,7 @@ impl<'a, B: Backend> Calibration<'a, B> {
             self.states.start(&self.source)?;
             self.held_out_states.start(&self.source)?;
         }
-        let plain_rounding = PlainRounding::new(setup, index);
+        let plain_rounding = setup.plain_rounding(index);
         let plainly_rounded = setup.quantized_decoder(&self.backend, &plain_rounding);
         let input_peaks = InputPeaks::new(&self.backend);
         let peaks = self.kv_scales(index).next().map(|_| CachePeaks::new(&self.backend)).transpose()?;
@@ -181,8 +181,11 @@ impl<'a, B: Backend> Calibration<'a, B> {
 
     fn finish(&mut self) -> Result<(), Error> {
         for (weight, treatment) in self.setup.weights() {
-            if self.setup.gptq && weight.spec.site.draft && matches!(treatment, Treatment::Quantize(..)) {
+            let is_rounded = self.setup.gptq && matches!(treatment, Treatment::Quantize(..));
+            if is_rounded && weight.spec.site.draft {
                 self.findings.record_fallback(DRAFT_LAYER, weight);
+            } else if is_rounded && weight.spec.spans_vocabulary() {
+                self.findings.record_fallback(OUTSIDE_LAYERS, weight);
             }
         }
         if let Some(streams) = self.held_out_states.parts.first() {

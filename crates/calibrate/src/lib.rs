@@ -28,7 +28,6 @@ mod input_scales;
 mod layer;
 mod memory;
 mod phase;
-mod plain_rounding;
 mod setup;
 mod sizes;
 mod smoothing;

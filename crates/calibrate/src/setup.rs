@@ -6,7 +6,7 @@ use narrowcast_arch::Layer;
 use narrowcast_codec::{Format, Kernels, ScaleRule};
 use narrowcast_compute::{Backend, Precision, RowFormat};
 use narrowcast_decoder::{Batch, Decoder, RunnableModel, pack};
-use narrowcast_weights::{Overrides, Stash, Weight};
+use narrowcast_weights::{Overrides, RoundedWeights, Stash, Weight};
 
 use crate::{Error, MemoryPlan, Phase};
 
@@ -56,6 +56,16 @@ pub struct CalibrationSetup<'a> {
 impl<'a> CalibrationSetup<'a> {
     pub(crate) fn weights(&self) -> impl Iterator<Item = (&'a Weight, Treatment)> + use<'a> {
         self.runnable.model.weights.iter().zip(self.treatments.iter().copied())
+    }
+
+    /// One layer's weights, rounded to nearest.
+    pub(crate) fn plain_rounding(&self, layer: usize) -> RoundedWeights<'a> {
+        let of_layer = self.weights().filter(|(weight, _)| weight.spec.site.layer == Some(layer));
+        let roundings = of_layer.filter_map(|(weight, treatment)| match treatment {
+            Treatment::Quantize(format, rule) => Some((weight, (format, rule))),
+            Treatment::Rescalable | Treatment::Fixed => None,
+        });
+        RoundedWeights::new(self.runnable.model, roundings, self.kernels)
     }
 
     pub(crate) fn layer(&self, index: usize) -> &'a Layer {

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use narrowcast_jobs::{
-    BatchOptions, BatchStage, CheckOptions, ConvertOptions, ConvertReport, DoctorOptions, Error, ErrorReport,
-    ExportReport, JobStatus, LogitsOptions, Progress, ReferenceOptions, RepackOptions, Stage, Stop, VerifyOptions,
+    BatchOptions, BatchStage, CheckOptions, CompareOptions, ConvertOptions, ConvertReport, DoctorOptions, Error,
+    ErrorReport, ExportReport, JobStatus, LogitsOptions, Progress, ReferenceOptions, RepackOptions, SearchOptions,
+    Stage, Stop, VerifyOptions,
 };
 use serde::Serialize;
 
-use crate::args::{CapacityArgs, Cli, Command, VerifyArgs};
+use crate::args::{CapacityArgs, Cli, Command, CompareArgs, SearchArgs, VerifyArgs};
 use crate::html::{self, HtmlFile};
 use crate::render::{self, printable};
 
@@ -85,6 +86,8 @@ pub fn run(command: Command, stop: &Stop, progress: &(dyn Fn(Update) + Sync)) ->
             Ok(Finished::new(&report, render::place, &report.warnings))
         }
         Command::Verify(args) => runner.verify(*args),
+        Command::Compare(args) => runner.compare(*args),
+        Command::Search(args) => runner.search(*args),
         Command::Reference(args) => runner.reference((*args).into()),
         Command::Logits(args) => runner.logits((*args).into()),
         Command::Capacity(args) => capacity(*args),
@@ -122,6 +125,24 @@ impl CommandRunner<'_> {
         let page_error = page.and_then(|file| file.write(&html::verify(&report)).err());
         let failure = report.failures.first().map(|failure| failure.message.clone());
         Ok(Finished::with_page(&report, render::verify::verify, &report.warnings, page_error).failing_with(failure))
+    }
+
+    fn compare(&self, mut args: CompareArgs) -> Result<Finished, Error> {
+        let page = args.html.take().map(HtmlFile::new).transpose()?;
+        let mut options = CompareOptions::from(args);
+        options.resources.stop = self.stop.clone();
+        let report = narrowcast_jobs::compare_with_progress(&options, |stage| (self.progress)(Update::Stage(stage)))?;
+        let page_error = page.and_then(|file| file.write(&html::compare(&report)).err());
+        Ok(Finished::with_page(&report, render::compare::compare, &report.warnings, page_error))
+    }
+
+    fn search(&self, mut args: SearchArgs) -> Result<Finished, Error> {
+        let page = args.html.take().map(HtmlFile::new).transpose()?;
+        let mut options = SearchOptions::from(args);
+        options.resources.stop = self.stop.clone();
+        let report = narrowcast_jobs::search_with_progress(&options, |stage| (self.progress)(Update::Stage(stage)))?;
+        let page_error = page.and_then(|file| file.write(&html::search(&report)).err());
+        Ok(Finished::with_page(&report, render::search::search, &report.warnings, page_error))
     }
 
     fn reference(&self, mut options: ReferenceOptions) -> Result<Finished, Error> {

@@ -268,6 +268,22 @@ impl Format {
         }
     }
 
+    /// The written format whose codes and scales it has, though perhaps in another order, as symmetric GPTQ does.
+    pub fn written_equivalent(self) -> Option<Self> {
+        let format = match self {
+            Self::Int4Other { layout: Int4Layout { words: Int4Words::Gptq | Int4Words::GptqV2, .. } } => {
+                Self::int4(Int4Layout { words: Int4Words::CompressedTensors, ..self.int4_layout()? })
+            }
+            format => format,
+        };
+        format.is_written().then_some(format)
+    }
+
+    /// Whether a weight has nothing but its codes and the scales of its groups.
+    pub fn has_only_codes_and_scales(self) -> bool {
+        self.components().eq([Component::Codes, Component::GroupScales])
+    }
+
     /// Whether two of its codes share a byte.
     pub fn is_packed(self) -> bool {
         self.spec().packing == Packing::Nibbles
@@ -296,7 +312,7 @@ impl Format {
         [Component::Codes].into_iter().chain(group_scales).chain(last)
     }
 
-    /// The type in which its encoder gives scales. NVFP4's are whole multipliers, which [`fit_nvfp4`](crate::fit_nvfp4)
+    /// The type in which its encoder gives scales. NVFP4's are whole multipliers, which [`Kernels::fit_nvfp4`](crate::Kernels::fit_nvfp4)
     /// splits into the two that are stored, so that rows can be encoded before the tensor's peak is known.
     pub fn encoded_scale_type(self) -> ScaleType {
         match self.codec() {

@@ -1,8 +1,9 @@
 //! The safe entry points: each checks its lengths, then runs on the chosen instruction set.
 
 use crate::codecs::fp8::{Fp8Check, Fp8Decode, Fp8Encode};
-use crate::codecs::mxfp4::{Mxfp4Decode, Mxfp4Encode};
+use crate::codecs::mxfp4::Mxfp4Encode;
 use crate::codecs::nibbles::{NibbleDecode, NibbleEncode};
+use crate::codecs::nvfp4::FitScales;
 use crate::codecs::{DecodeInput, EncodeInput};
 use crate::element::{Element, NonFinite, Rows};
 use crate::floats::{FinitePeak, NarrowToBf16, Widen, narrow_one_by_one};
@@ -103,9 +104,16 @@ impl Kernels {
         let input = DecodeInput { format, codes, scales, values };
         match format.codec() {
             Codec::Fp8 => self.run(Fp8Decode(input)),
-            Codec::Mxfp4 => self.run(Mxfp4Decode(input)),
-            Codec::Nvfp4 | Codec::Int4 => self.run(NibbleDecode(input)),
+            Codec::Mxfp4 | Codec::Nvfp4 | Codec::Int4 => self.run(NibbleDecode(input)),
         }
+    }
+
+    /// The E4M3 scales that NVFP4 stores, for those that its encoder gave and a divisor that suits them all.
+    ///
+    /// Marlin takes a subnormal scale for zero. A group that would have one gets the smallest normal scale, and its codes
+    /// are rounded again. Its values are then under 1/14,000 of the tensor's peak.
+    pub fn fit_nvfp4(self, divisor: f32, encoded_scales: &[u8], codes: &mut [u8]) -> Vec<u8> {
+        self.run(FitScales { divisor, encoded_scales, codes })
     }
 
     /// Reads floats as f32.

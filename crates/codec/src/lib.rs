@@ -35,7 +35,7 @@ mod stored;
 mod task;
 
 pub use codecs::fp8::scale_of as fp8_scale;
-pub use codecs::nvfp4::{fit_nvfp4, largest_nvfp4_scale, nvfp4_divisor, nvfp4_input_divisor, round_nvfp4_inputs};
+pub use codecs::nvfp4::{largest_nvfp4_scale, nvfp4_divisor, nvfp4_input_divisor, round_nvfp4_inputs};
 pub use codecs::search::ScaleSearch;
 pub use element::{Element, NonFinite, Rows};
 pub use format::{

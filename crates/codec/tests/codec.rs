@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use narrowcast_codec::{
     E2M1, E4M3, Element, Encoding, Format, Grid, Kernels, Loss, NonFinite, Rows, STRIP_ROWS, ScaleRule, ScaleSearch,
-    Stored, e8m0_value, fit_nvfp4, largest_nvfp4_scale, nvfp4_divisor,
+    Stored, e8m0_value, largest_nvfp4_scale, nvfp4_divisor,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -188,7 +188,7 @@ fn nvfp4_and_int4_encode_as_the_search_does_in_pytorch_and_decode_as_compressed_
             let divisor =
                 nvfp4_divisor(largest_nvfp4_scale(Kernels::best().peak(Element::Bf16, vector("matrix")).unwrap()));
             assert_eq!([divisor], floats(Element::F32, expected("divisor"))[..]);
-            encoded.scales = fit_nvfp4(divisor, &encoded.scales, &mut encoded.codes);
+            encoded.scales = Kernels::best().fit_nvfp4(divisor, &encoded.scales, &mut encoded.codes);
         } else {
             // FP4 has two codes for zero, so only these are compared byte for byte.
             assert!(encoded.codes == expected("codes"));
@@ -203,7 +203,7 @@ fn a_group_too_small_for_a_normal_nvfp4_scale_is_rounded_again_under_the_smalles
     let values = [[6.0 * 448.0; 16], [6.0 / 256.0; 16], [0.0; 16]].concat();
     let bytes = bytes_of(Element::F32, &values);
     let mut encoded = encode(Format::Nvfp4, ScaleRule::Float, Element::F32, 48, &bytes).unwrap();
-    assert_eq!(fit_nvfp4(nvfp4_divisor(448.0), &encoded.scales, &mut encoded.codes), [0x7E, 8, 8]);
+    assert_eq!(Kernels::best().fit_nvfp4(nvfp4_divisor(448.0), &encoded.scales, &mut encoded.codes), [0x7E, 8, 8]);
     assert_eq!(encoded.codes, [[0x77; 8], [0x33; 8], [0; 8]].concat());
 }
 

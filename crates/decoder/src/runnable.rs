@@ -70,6 +70,12 @@ impl<'a> RunnableModel<'a> {
         widths
     }
 
+    /// Whether the first tokens of a sequence give the same logits by themselves. Under LongRoPE they need not.
+    pub fn runs_prefix_alike(&self, prefix: usize, whole: usize) -> bool {
+        let mut rotaries = self.settings.attention.iter().flatten().map(|attention| &attention.rotary);
+        rotaries.all(|rotary| rotary.frequencies_for(prefix) == rotary.frequencies_for(whole))
+    }
+
     /// Names the keys of its config that mean nothing to its family.
     pub fn warning(&self) -> Option<String> {
         let config = self.model.checkpoint.store.describe(CONFIG);

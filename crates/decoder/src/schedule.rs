@@ -30,6 +30,9 @@ pub struct Workload<'a> {
     pub models: usize,
     /// The length of each sequence.
     pub lengths: &'a [usize],
+    /// Set if the caller keeps one state for each token in stores, however few they are. `models` then counts only the
+    /// copies of a batch.
+    pub has_one_store: bool,
     /// Worker threads.
     pub threads: usize,
     /// What the caller holds meanwhile.
@@ -50,6 +53,8 @@ pub struct Batch {
 pub struct Schedule {
     /// What passes a layer together, and is routed at once.
     pub batches: Vec<Batch>,
+    /// The most tokens that a batch may have.
+    pub batch_tokens: usize,
     /// Where activations wait between layers. Those of a single batch stay as they are, and take none of it.
     pub tiers: Tiers,
     /// The most of the host's memory that the run needs.
@@ -90,7 +95,7 @@ impl Schedule {
     /// its own may take a share of the machine's for activations.
     pub fn new(workload: &Workload, budget: MemoryBudget) -> Result<Self, Error> {
         let profile = budget.profile;
-        let Workload { architecture, state_widths, models, lengths, threads, held_bytes } = *workload;
+        let Workload { architecture, state_widths, models, lengths, has_one_store, threads, held_bytes } = *workload;
         let costs = architecture.map_or(LayerCosts::NO_MODEL, LayerCosts::of);
         let longest = lengths.iter().copied().max().unwrap_or(1);
         let tokens: usize = lengths.iter().sum();
@@ -119,11 +124,12 @@ impl Schedule {
         spare -= work - least_work;
         let batch_tokens_in = |bytes: usize| (longest + bytes / batch_token_bytes).min(largest_batch);
         let mut tiers = Tiers::default();
-        if batch_tokens_in(spare) < tokens {
+        if has_one_store || batch_tokens_in(spare) < tokens {
             let format = RowFormat::f32(costs.hidden);
             let block_size =
                 BlockSize::suiting(tokens * format.bytes(), state_widths.iter().copied().fold(1, usize::max));
-            let blocks = models
+            let stored_states = if has_one_store { 1 } else { models };
+            let blocks = stored_states
                 * state_widths.iter().map(|&width| block_size.blocks_for(tokens, RowFormat::f32(width))).sum::<usize>();
             tiers = Tiers::divide(blocks, block_size, SpareMemory { device: spare / 2, host });
         }
@@ -134,6 +140,7 @@ impl Schedule {
         let staged_bytes = staging / (STAGED_LAYERS * models.max(1));
         Ok(Self {
             batches: pack(lengths, batch_tokens),
+            batch_tokens,
             tiers,
             peak_bytes: budget.resident(&minimum, used),
             limits: StageLimits { staged_bytes, ..StageLimits::within(work, &costs, profile) },

@@ -16,7 +16,8 @@ pub struct Outline<'a> {
     pub formats: Vec<Option<Format>>,
     /// How the quantized ones are named and declared.
     pub convention: Convention,
-    /// The linear layers that may be quantized. The first of a layer's experts stands for them all.
+    /// The linear layers that may be quantized, and the embedding and the head if they are. The first of a layer's
+    /// experts stands for them all.
     pub linears: Vec<Linear<'a>>,
     /// Routed experts in a layer. That is 0 for a dense model.
     pub experts: usize,
@@ -102,7 +103,9 @@ impl<'a> Outline<'a> {
         let mut linears = Vec::new();
         for (weight, &format) in model.weights.iter().zip(&formats) {
             let spec = &weight.spec;
-            if spec.site.expert.unwrap_or(0) == 0 && spec.is_quantizable() {
+            if (spec.site.expert.unwrap_or(0) == 0 && spec.is_quantizable())
+                || (spec.spans_vocabulary() && format.is_some())
+            {
                 let [rows, columns] = weight.matrix();
                 linears.push(Linear { module: spec.module(), role: spec.role, site: spec.site, rows, columns, format });
             }
@@ -145,7 +148,7 @@ impl<'a> Outline<'a> {
     }
 
     /// Whether any layer of this role is quantized.
-    pub(crate) fn quantizes(&self, role: Role) -> bool {
+    pub fn quantizes(&self, role: Role) -> bool {
         self.linears.iter().any(|linear| linear.role == role && linear.format.is_some())
     }
 
@@ -242,7 +245,7 @@ pub(crate) fn judged_as(format: Format) -> Format {
 
 fn layer_kinds(linears: &[Linear]) -> Vec<LayerKind> {
     let mut kinds = Vec::new();
-    for linear in linears.iter().filter(|linear| !linear.site.draft) {
+    for linear in linears.iter().filter(|linear| !linear.site.draft && linear.role != Role::Embedding) {
         let kind = linear.format.map(|format| LayerKind { format, is_routed: linear.role.is_routed() });
         kinds.extend(kind.filter(|kind| !kinds.contains(kind)));
     }

@@ -59,8 +59,14 @@ pub fn has_nameless_head(model: &Model) -> bool {
     model.config().class().is_some_and(|class| crate::vllm::NAMELESS_HEADS.contains(&class))
 }
 
-/// Why a layer of this role must not have this format, if it must not.
-pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: Format) -> Option<&'static str> {
+/// Why a layer of this role must not have this format, if it must not. `needs_compressed_tensors` says that the output
+/// has a format that no other convention declares.
+pub fn reason_to_leave_unquantized(
+    family: Option<&Family>,
+    role: Role,
+    format: Format,
+    needs_compressed_tensors: bool,
+) -> Option<&'static str> {
     let is_undecodable = |engine: &Engine| (engine.loader().config_reading().fails_after_loading)(role, format);
     if family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some()) && !role.is_routed() {
         Some("left unquantized: engines take only gpt-oss's experts quantized")
@@ -74,6 +80,8 @@ pub fn reason_to_leave_unquantized(family: Option<&Family>, role: Role, format: 
         )
     } else if role == Role::GroupedOutput && format != Format::Fp8Block {
         Some("left unquantized: engines multiply by wo_a group by group, which they can only in FP8 blocks")
+    } else if role == Role::GroupedOutput && needs_compressed_tensors {
+        Some("left unquantized: engines find the scales of wo_a only under quant_method fp8")
     } else if Engine::ALL.iter().any(is_undecodable) {
         Some(match format {
             Format::Mxfp4 => "left unquantized: engines decode kv_b_proj at load, and SGLang cannot from MXFP4",

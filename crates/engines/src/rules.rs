@@ -71,6 +71,9 @@ pub(crate) trait Loader: Sync {
     /// What follows if the class does not find the KV-cache scales under their name.
     fn unread_kv_scales(&self, case: Case) -> Option<Finding>;
 
+    /// Why no class of it takes the embedding or the head in this format, if none does.
+    fn vocabulary_problem(&self, role: Role, format: Format) -> Option<Finding>;
+
     /// How it reads a `quantization_config`.
     fn config_reading(&self) -> &'static ConfigReading;
 
@@ -227,6 +230,8 @@ pub(crate) struct ModelClass {
     pub prefers_tensorrt_experts: bool,
     /// The roles, beside the usual linear layers, that it builds as the config says.
     pub also_quantizes: &'static [Role],
+    /// Which of the embedding and the head it loads quantized.
+    pub quantizes_vocabulary: &'static [Role],
     /// Whether it builds the linear layers of a vision tower as the config says.
     pub quantizes_tower: bool,
     /// Whether it renames the modules of a tower so freely that only the tower's own name can be relied on.
@@ -270,6 +275,7 @@ impl ModelClass {
         keeps_experts_packed: false,
         prefers_tensorrt_experts: false,
         also_quantizes: &[],
+        quantizes_vocabulary: &[],
         quantizes_tower: true,
         renames_tower: false,
         reorders_rotary_rows: false,

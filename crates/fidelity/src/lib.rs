@@ -6,7 +6,7 @@
 //! through their layers side by side, and compares their `tensors` on the way. Beside them runs a `baseline`: the
 //! source, plainly rounded. The [`gate`] holds the `figures` against the baseline's, adds what differs in the files that
 //! are `served`, and says in a [`VerifyReport`] whether the candidate is sound and what it has lost. [`export`] writes
-//! one model's side to a file.
+//! one model's side to a file, and [`compare_candidates`] scores several candidates without a gate.
 //!
 //! ```no_run
 //! use narrowcast_compute::Backend;
@@ -20,6 +20,7 @@
 //! ```
 
 mod baseline;
+mod candidates;
 mod compare;
 mod error;
 pub mod export;
@@ -37,14 +38,16 @@ mod tensors;
 mod tokens;
 mod top_logprobs;
 
+pub use candidates::compare_candidates;
 pub use compare::{Comparison, compare};
 pub use error::Error;
 pub use files::Saved;
 pub use measurement_cache::MeasurementCache;
 pub use report::{
-    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, JudgedModel, LayerReport,
-    Limits, LossLevel, LossReport, Percentiles, RoundedInputs, ServerReport, TensorReport, TensorsReport, TextFigures,
-    TextReport, TokenReport, UnusedTensors, VerifyReport,
+    AssistantReport, AssistantScore, BaseReport, BaselineKind, BaselineReport, CandidateReport, Check, CompareReport,
+    Difference, Failure, Histogram, JudgedModel, LayerReport, Limits, LossLevel, LossReport, Percentiles,
+    RoundedInputs, ServerReport, TensorReport, TensorsReport, TextFigures, TextReport, TokenReport, UnusedTensors,
+    VerifyReport,
 };
 pub use session::{Session, SessionInputs, Stage};
 pub use tokens::choose_tokens;

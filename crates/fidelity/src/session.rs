@@ -154,6 +154,7 @@ impl<'a> Session<'a> {
             architecture: models.first().map(|model| model.architecture),
             models: running,
             lengths: &lengths,
+            has_one_store: false,
             threads: rayon::current_num_threads(),
             held_bytes: table_bytes + row_bytes + token_bytes + resident_bytes,
         };
@@ -215,14 +216,6 @@ impl Text {
             let tokens = chat.start + turn.positions.start - 1..chat.start + turn.positions.end - 1;
             AssistantTurn { tokens, is_whole: !turn.is_cut, chat }
         });
-        let report = TextReport {
-            name: sample.name.clone(),
-            sequences: sample.sequences.len() as u64,
-            tokens: (end - first_token) as u64,
-            cut_records: sample.cut_records as u64,
-            empty_records: sample.empty_records as u64,
-            plain_chats: sample.plain_chats as u64,
-        };
-        Self { report, tokens: first_token..end, turns: turns.collect() }
+        Self { report: TextReport::of(sample), tokens: first_token..end, turns: turns.collect() }
     }
 }

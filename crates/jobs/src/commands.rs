@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use crate::{
-    BatchOptions, BatchReport, BatchStage, CapacityOptions, CapacityReport, CheckOptions, CheckReport, ConvertOptions,
-    ConvertReport, DoctorOptions, DoctorReport, Error, ExportReport, FinishReport, InspectReport, LogitsOptions,
-    PlaceOptions, PlaceReport, Progress, Recipe, ReferenceOptions, RepackOptions, Stage, Stop, VerifyOptions,
-    VerifyReport,
+    BatchOptions, BatchReport, BatchStage, CapacityOptions, CapacityReport, CheckOptions, CheckReport, CompareOptions,
+    CompareReport, ConvertOptions, ConvertReport, DoctorOptions, DoctorReport, Error, ExportReport, FinishReport,
+    InspectReport, LogitsOptions, PlaceOptions, PlaceReport, Progress, Recipe, ReferenceOptions, RepackOptions,
+    SearchOptions, SearchReport, Stage, Stop, VerifyOptions, VerifyReport,
 };
 
 /// Converts a checkpoint, or continues a conversion that was interrupted.
@@ -75,6 +75,29 @@ pub fn verify(options: &VerifyOptions) -> Result<VerifyReport, Error> {
 /// [`verify`], with a function that is called before each step.
 pub fn verify_with_progress(options: &VerifyOptions, progress: impl Fn(Stage) + Sync) -> Result<VerifyReport, Error> {
     crate::verify::verify_reusing(options, None, &progress)
+}
+
+/// Scores several candidates in one pass over their source.
+pub fn compare(options: &CompareOptions) -> Result<CompareReport, Error> {
+    compare_with_progress(options, |_| {})
+}
+
+/// [`compare`], with a function that is called before each step.
+pub fn compare_with_progress(
+    options: &CompareOptions,
+    progress: impl Fn(Stage) + Sync,
+) -> Result<CompareReport, Error> {
+    crate::verify::compare(options, &progress)
+}
+
+/// Writes the recipe that loses least within a size, or on some GPUs. A budget that cannot be met is an error.
+pub fn search(options: &SearchOptions) -> Result<SearchReport, Error> {
+    search_with_progress(options, |_| {})
+}
+
+/// [`search`], with a function that is called before each layer.
+pub fn search_with_progress(options: &SearchOptions, progress: impl Fn(Stage) + Sync) -> Result<SearchReport, Error> {
+    crate::search::search(options, &progress)
 }
 
 /// Saves a source's side of a verification, which [`verify`] then takes as its source.

@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 
 use narrowcast_checkpoint::{Error as FileError, FileHash, Stop, Store};
 use narrowcast_hub::{RepoId, RepoKind};
-use narrowcast_text::{Data, has_data_extension};
+use narrowcast_text::{Data, Reader, Sample, Selection, has_data_extension};
+use sha2::{Digest, Sha256};
 
 use crate::source::hashes::{hash_until, sha256_in};
 use crate::url::is_url;
 use crate::{Error, Resources, Source};
 
+/// How many sequences a calibration or a search takes.
+pub(crate) const DEFAULT_SEQUENCES: usize = 128;
 /// The branch on which the Hub keeps a Parquet copy of a dataset that was published in another format.
 const CONVERTED_BRANCH: &str = "refs/convert/parquet";
 const DEFAULT_SPLIT: &str = "train";
@@ -33,6 +36,31 @@ pub(crate) fn open(name: &Path, resources: &Resources) -> Result<Data, Error> {
         }
     }
     Ok(Data::local(name)?)
+}
+
+/// Some data mixed by weight, or else the built-in calibration text.
+pub(crate) fn calibration_sample(
+    reader: &Reader,
+    sources: &[(Data, f64)],
+    selection: &Selection,
+    vocab: usize,
+) -> Result<Sample, Error> {
+    let sample = if sources.is_empty() { reader.calibration(selection)? } else { reader.mix(sources, selection)? };
+    selection.check_columns(std::slice::from_ref(&sample))?;
+    sample.check_ids(vocab)?;
+    Ok(sample)
+}
+
+/// The SHA-256 of each sequence's length and token ids.
+pub(crate) fn token_fingerprint(sequences: &[Vec<u32>]) -> String {
+    let mut hasher = Sha256::new();
+    for ids in sequences {
+        hasher.update((ids.len() as u32).to_le_bytes());
+        for id in ids {
+            hasher.update(id.to_le_bytes());
+        }
+    }
+    hex::encode(hasher.finalize())
 }
 
 /// The files that have been read, each named within its folder or repository. A pipe cannot be read again.

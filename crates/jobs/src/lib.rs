@@ -31,6 +31,7 @@ mod doctor;
 mod error;
 mod program;
 mod resources;
+mod search;
 mod source;
 mod url;
 mod verify;
@@ -50,9 +51,10 @@ pub use narrowcast_compute::DeviceReport;
 pub use narrowcast_engines::memory::KvDtype;
 pub use narrowcast_engines::{Engine, Evidence, Generation, GpuVerdict, KernelReport, Status, UnknownWord, Verdict};
 pub use narrowcast_fidelity::{
-    AssistantReport, BaseReport, BaselineKind, BaselineReport, Check, Failure, Histogram, JudgedModel, LayerReport,
-    Limits, LossLevel, LossReport, Percentiles, RoundedInputs, ServerReport, Stage, TensorReport, TensorsReport,
-    TextFigures, TextReport, TokenReport, UnusedTensors, VerifyReport,
+    AssistantReport, AssistantScore, BaseReport, BaselineKind, BaselineReport, CandidateReport, Check, CompareReport,
+    Difference, Failure, Histogram, JudgedModel, LayerReport, Limits, LossLevel, LossReport, Percentiles,
+    RoundedInputs, ServerReport, Stage, TensorReport, TensorsReport, TextFigures, TextReport, TokenReport,
+    UnusedTensors, VerifyReport,
 };
 pub use narrowcast_plan::{Balance, Fallback, Layout, Method, MixedData, Recipe, Rule, Scales, Scheme};
 pub use narrowcast_writer::{
@@ -60,7 +62,8 @@ pub use narrowcast_writer::{
     TensorRecord, Verification,
 };
 pub use resources::{Device, Resources};
-pub use verify::{ExportReport, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+pub use search::{CurvePoint, SchemeLoss, SearchGroup, SearchOptions, SearchReport};
+pub use verify::{CompareOptions, ExportReport, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
 use source::Source;
 use url::refuse_url;

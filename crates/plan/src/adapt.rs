@@ -5,7 +5,7 @@ use narrowcast_arch::Role;
 use narrowcast_engines::{Engine, kv_scale_name, needs_head_on_disk, refuses_head_on_disk};
 use narrowcast_weights::{KvScaleName, Model, Weight};
 
-use crate::assign::assign;
+use crate::assign::{assign, kept, requested};
 use crate::choose::{choose_convention, outline_of};
 use crate::{Notes, Recipe};
 
@@ -16,9 +16,33 @@ pub fn adapt(model: &mut Model, recipe: &Recipe) -> Notes {
     if recipe.drop_extra_tensors == Some(true) && model.family.is_some() {
         model.drop_weights("no part of this family's model", |weight| weight.spec.role == Role::Other);
     }
+    untie_if_quantized(model, recipe, &mut notes);
     adapt_head(model, &mut notes);
     adapt_kv_scales(model, recipe, &mut notes);
     notes
+}
+
+/// No engine ties a quantized matrix.
+fn untie_if_quantized(model: &mut Model, recipe: &Recipe, notes: &mut Notes) {
+    if !model.is_tied() || recipe.rules.is_empty() {
+        return;
+    }
+    // A rule can name the head only if there is one.
+    let lacks_head = model.outside_layers(Role::Head).is_none();
+    if lacks_head {
+        model.add_head_copy();
+    }
+    // A recipe that fails here is refused by the plan, with advice.
+    let is_quantized = requested(model, recipe).ok().zip(kept(model, recipe).ok()).is_some_and(|(formats, kept)| {
+        let mut planned = model.weights.iter().zip(formats).zip(kept);
+        planned.any(|((weight, format), is_kept)| weight.spec.spans_vocabulary() && format.is_some() && !is_kept)
+    });
+    if is_quantized {
+        model.untie();
+        notes.fall_back("untied from the embedding: no engine ties a quantized matrix", "lm_head.weight");
+    } else if lacks_head {
+        model.weights.retain(|weight| weight.spec.role != Role::Head || weight.spec.site.draft);
+    }
 }
 
 fn adapt_head(model: &mut Model, notes: &mut Notes) {

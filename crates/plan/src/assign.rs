@@ -37,7 +37,7 @@ impl Action {
             return if weight.is_quantized() || weight.is_merged() { Self::Decode } else { Self::Copy };
         };
         let scales = scales.filter(|_| follows_scales_option(format));
-        if weight.format == Some(format) && scales.is_none() {
+        if weight.format.and_then(Format::written_equivalent) == Some(format) && scales.is_none() {
             return Self::CopyCodes(format);
         }
         let rule = match scales {
@@ -65,9 +65,12 @@ pub(crate) fn assign(model: &Model, recipe: &Recipe, notes: &mut Notes) -> Resul
     let mut formats = requested(model, recipe)?;
     let asked_for_any = formats.iter().any(Option::is_some);
     formats.iter_mut().zip(kept(model, recipe)?).filter(|(_, kept)| *kept).for_each(|(format, _)| *format = None);
+    let needs_compressed_tensors =
+        formats.iter().flatten().any(|format| !matches!(format, Format::Fp8Block | Format::Mxfp4));
     for (weight, format) in model.weights.iter().zip(&mut formats) {
         if let Some(reason) = format.and_then(|format| {
-            reason_to_leave_unquantized(model.family, weight.spec.role, format).or(unmeasurable(recipe, weight, format))
+            reason_to_leave_unquantized(model.family, weight.spec.role, format, needs_compressed_tensors)
+                .or(unmeasurable(recipe, weight, format))
         }) {
             notes.fall_back(reason, &weight.spec.name);
             *format = None;
@@ -114,13 +117,14 @@ fn encode_fused_alike(model: &Model, actions: &mut [Action]) {
 
 /// Why calibration would see no input of a matrix that needs a static scale for it.
 fn unmeasurable(recipe: &Recipe, Weight { spec, .. }: &Weight, format: Format) -> Option<&'static str> {
-    let is_never_run = spec.site.draft || matches!(spec.role, Role::IndexerQuery | Role::IndexerKey);
+    let is_never_run = spec.site.draft || matches!(spec.role, Role::IndexerQuery | Role::IndexerKey | Role::Head);
     (recipe.quantizes_inputs() && format == Format::Nvfp4 && is_never_run).then_some(
-        "left unquantized: calibration does not run draft layers or every indexer, so their inputs have no scale",
+        "left unquantized: calibration does not run the head, draft layers or every indexer, so their inputs have no scale",
     )
 }
 
-fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Error> {
+/// What the scheme and the rules say of each weight.
+pub(crate) fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Error> {
     let format =
         |scheme: Scheme, weight: &Weight| scheme.format(weight.spec.role).filter(|_| weight.spec.is_quantizable());
     let scheme = match recipe.scheme {
@@ -134,10 +138,12 @@ fn requested(model: &Model, recipe: &Recipe) -> Result<Vec<Option<Format>>, Erro
         let in_rule = |error| Error::Recipe(format!("rule {} of the recipe: {error}", index + 1));
         let selection = RuleSelection::of_rule(rule, model).map_err(in_rule)?;
         let mut applied = false;
-        for (weight, slot) in
-            model.weights.iter().zip(&mut formats).filter(|(weight, _)| selection.contains(&weight.spec))
-        {
-            *slot = format(rule.scheme, weight);
+        for (weight, slot) in model.weights.iter().zip(&mut formats).filter(|(weight, _)| selection.contains(weight)) {
+            *slot = if weight.spec.spans_vocabulary() {
+                rule.scheme.format(weight.spec.role)
+            } else {
+                format(rule.scheme, weight)
+            };
             applied |= slot.is_some() || rule.scheme == Scheme::Bf16;
         }
         if !applied {
@@ -161,7 +167,7 @@ pub(crate) fn kept(model: &Model, recipe: &Recipe) -> Result<Vec<bool>, Error> {
         }
     };
     for text in &recipe.keep {
-        let pattern = Pattern::new(text)?;
+        let pattern = Pattern::new("--keep", text)?;
         keep_where("--keep", text, &|weight| pattern.matches(model, weight))?;
     }
     for word in recipe.keep_roles.iter().flat_map(|words| words.split(',')) {

@@ -81,7 +81,7 @@ fn candidates(outline: &Outline) -> Vec<Convention> {
     let family = outline.model.family;
     // Only compressed-tensors can list a head that has no name.
     let is_checked = Engine::Sglang.knows(outline.model) && !outline.model.has_other_head();
-    let has_deepseek_v4_names = family.is_some_and(|family| family.has_deepseek_v4_names);
+    let has_deepseek_v4_names = outline.model.has_deepseek_v4_names();
     let has_native_mxfp4 = family.is_some_and(|family| family.native_mxfp4_ignore_list.is_some());
     let fits_native_mix = |linear: &Linear| {
         let native = if linear.role.is_routed() { Format::Mxfp4 } else { Format::Fp8Block };

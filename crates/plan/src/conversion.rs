@@ -1,7 +1,7 @@
 //! The plan of a conversion, or a refusal with advice.
 
 use narrowcast_codec::Format;
-use narrowcast_engines::{Cluster, Engine, Outline};
+use narrowcast_engines::{Cluster, Engine, Outline, Status};
 use narrowcast_weights::{Convention, Model};
 
 use crate::assign::assign;
@@ -30,6 +30,14 @@ impl<'a> Plan<'a> {
         drop(outline);
         Self::assemble(model, recipe, actions, decisions, None, notes)
     }
+}
+
+/// What a conversion would do to each weight, and the status that the recipe's engine gives the result. It refuses what
+/// [`Plan::new`] would refuse for the engine's sake, and lays out no files.
+pub fn planned_actions(model: &Model, recipe: &Recipe) -> Result<(Vec<Action>, Status), Error> {
+    let cluster = recipe.judged_cluster(model)?;
+    let (actions, outline) = decide(model, recipe, cluster, &mut Notes::default())?;
+    Ok((actions, outline.status(recipe.required_engine(), cluster)))
 }
 
 /// Each weight's action, and an outline that the recipe's engine loads.

@@ -17,6 +17,7 @@ pub(crate) fn choose(model: &Model, recipe: &Recipe, formats: &mut [Option<Forma
         Some(size) => candidates.find(|format| format.column_multiple() == size).ok_or_else(|| {
             Error::Recipe(format!("--group-size {size} is not one that engines serve. Use 32, 64 or 128"))
         })?,
+        None if weights.is_empty() => return Ok(()),
         None => {
             let parallel = recipe.parallel()?;
             let columns_on_rank = |weight: &Weight| {
@@ -31,7 +32,7 @@ pub(crate) fn choose(model: &Model, recipe: &Recipe, formats: &mut [Option<Forma
                 weights.iter().all(|weight| columns_on_rank(weight).is_multiple_of(format.column_multiple()))
             };
             let declared = QuantizationConfig::read(model.config()).ok().flatten().map(|declared| declared.formats());
-            let of_source = declared.into_iter().flatten().filter(is_int4).filter(|format| format.is_written());
+            let of_source = declared.into_iter().flatten().filter(is_int4).filter_map(Format::written_equivalent);
             // Where none fits, the finest is refused later, with the layer that is in its way.
             of_source.chain(candidates.rev()).find(fits).unwrap_or(Format::Int4Group32)
         }

@@ -33,6 +33,7 @@ mod repack;
 pub use adapt::adapt;
 pub use assign::Action;
 pub use choose::planned_outline;
+pub use conversion::planned_actions;
 pub use error::Error;
 pub use layout::item::{Cut, Item, OutputShard, OutputTensor};
 pub use notes::{Fallback, Notes};

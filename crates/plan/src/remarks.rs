@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use narrowcast_arch::Role;
-use narrowcast_codec::Format;
+use narrowcast_codec::{Codec, Format};
 use narrowcast_weights::{Model, Weight};
 
 use crate::assign::follows_scales_option;
@@ -36,7 +36,7 @@ pub(crate) fn add(model: &Model, recipe: &Recipe, actions: &[Action], notes: &mu
     }
     warn_if(
         recipe.group_size.is_some()
-            && !actions.iter().any(|action| action.format().and_then(Format::int4_layout).is_some()),
+            && !actions.iter().any(|action| action.format().map(Format::codec) == Some(Codec::Int4)),
         "--group-size has no effect, since nothing becomes INT4",
     );
     warn_if(

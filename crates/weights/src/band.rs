@@ -63,6 +63,10 @@ impl Model<'_> {
             return Ok(Band::of_values(weight, rows, values));
         }
         if let Some(Format::Int4Other { layout }) = weight.format {
+            if let Some(format) = weight.format.and_then(Format::written_equivalent) {
+                let [codes, scales] = unpack::turned_rows(self, weight, layout, rows.clone(), read)?;
+                return Ok(Band::new(Form::of(weight).in_format(format), rows, Bytes::Made(codes), scales));
+            }
             let values = unpack::int4_rows(self, weight, layout, rows.clone(), read)?;
             return Ok(Band::of_values(weight, rows, values));
         }

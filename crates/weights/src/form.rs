@@ -70,6 +70,11 @@ impl Form {
         }
     }
 
+    /// The same with its codes in the order of another format.
+    pub fn in_format(self, format: Format) -> Self {
+        Self { format: Some(format), ..self }
+    }
+
     /// As floats of one type, row after row.
     pub fn plain(weight: &Weight, dtype: Dtype) -> Self {
         Self {

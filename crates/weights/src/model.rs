@@ -99,6 +99,11 @@ impl<'a> Model<'a> {
         (site, fused_as)
     }
 
+    /// Whether its tensors are named as DeepSeek-V4's are published.
+    pub fn has_deepseek_v4_names(&self) -> bool {
+        self.family.is_some_and(|family| family.has_deepseek_v4_names)
+    }
+
     /// How many routed experts a layer has. That is 0 in a dense model.
     pub fn expert_count(&self) -> usize {
         let last = self.weights.iter().filter_map(|weight| weight.spec.site.expert).max();

@@ -59,6 +59,18 @@ impl Model<'_> {
         if !self.has_trained_head()? {
             return Ok(None);
         }
+        self.untie();
+        Ok(Some(format!(
+            "{} sets {TIE_KEY}, but its lm_head differs from its embedding. That head is used, and the two are untied",
+            self.checkpoint.store.name()
+        )))
+    }
+
+    /// Gives a tied model a head of its own, in the config too. Without one on disk, that repeats the embedding.
+    pub fn untie(&mut self) {
+        if self.outside_layers(Role::Head).is_none() {
+            self.add_head_copy();
+        }
         let config = &mut self.checkpoint.config;
         config.insert(TIE_KEY.into(), false.into());
         if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
@@ -70,10 +82,11 @@ impl Model<'_> {
         for Weight { spec, .. } in self.weights.iter_mut().filter(|weight| !weight.spec.site.draft) {
             spec.optional &= spec.role != Role::Head;
         }
-        Ok(Some(format!(
-            "{} sets {TIE_KEY}, but its lm_head differs from its embedding. That head is used, and the two are untied",
-            self.checkpoint.store.name()
-        )))
+    }
+
+    /// Whether its embedding or its head is quantized.
+    pub fn has_quantized_vocabulary(&self) -> bool {
+        self.weights.iter().any(|weight| weight.spec.spans_vocabulary() && weight.is_quantized())
     }
 
     /// Gives a tied model a head that repeats its embedding.

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use narrowcast_checkpoint::{Span, scale_type_of};
-use narrowcast_codec::{Component, Int4Layout, Int4Words};
+use narrowcast_checkpoint::{Span, element_of, scale_type_of};
+use narrowcast_codec::{Component, Element, Int4Layout, Int4Words, transpose};
 
 use crate::band::ReadSpan;
 use crate::{Error, Model, Weight};
@@ -62,6 +62,50 @@ pub(crate) fn int4_rows(
         }
     }
     Ok(values)
+}
+
+/// The codes and the scales of some rows of symmetric GPTQ, as the written formats have them.
+pub(crate) fn turned_rows(
+    model: &Model,
+    weight: &Weight,
+    layout: Int4Layout,
+    rows: Range<usize>,
+    read: ReadSpan,
+) -> Result<[Vec<u8>; 2], Error> {
+    let [height, columns] = weight.matrix();
+    let [_, length] = layout.group.shape(columns);
+    let groups = columns / length;
+    let mut scales = Vec::new();
+    for tensor in &weight.side_tensors {
+        let stored = read(tensor.span)?;
+        let is_as_declared = match tensor.component {
+            Component::ZeroPoints => {
+                let is_symmetric =
+                    |row, group| zero_point(layout, &stored, [height, groups], row, group) == SYMMETRIC_ZERO;
+                rows.clone().all(|row| (0..groups).all(|group| is_symmetric(row, group)))
+            }
+            Component::GroupIndices => group_indices(&stored, groups)
+                .is_some_and(|indices| indices.into_iter().eq((0..columns).map(|column| column / length))),
+            _ => true,
+        };
+        if !is_as_declared {
+            let problem = "has zero points or a g_idx that config.json's sym and desc_act rule out. Correct those";
+            return Err(model.fault(weight, problem));
+        }
+        if tensor.component == Component::GroupScales {
+            let element = element_of(tensor.dtype).expect("the scales' type was checked");
+            scales = turned(element, &stored, [groups, height], &rows);
+        }
+    }
+    // Words are moved as any other values of their size.
+    Ok([turned(Element::F32, &read(weight.data)?, [columns / WORD_CODES, height], &rows), scales])
+}
+
+/// Some columns of a matrix of this shape, as rows.
+fn turned(element: Element, stored: &[u8], [down, across]: [usize; 2], wanted: &Range<usize>) -> Vec<u8> {
+    let mut bytes = vec![0; wanted.len() * down * element.size()];
+    transpose(element, &stored[wanted.start * element.size()..], across, [down, wanted.len()], &mut bytes, down);
+    bytes
 }
 
 /// Whether its tensors are `[in, out]`.

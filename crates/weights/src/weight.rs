@@ -75,7 +75,7 @@ impl Weight {
         self.merge.is_some()
     }
 
-    /// Whether its bands hold f32 values that are computed as they are read, and not its stored bytes.
+    /// Whether its bands are computed as they are read, and do not hold its stored bytes. They may then be f32.
     pub fn is_computed(&self) -> bool {
         self.is_merged() || matches!(self.format, Some(Format::Int4Other { .. }))
     }

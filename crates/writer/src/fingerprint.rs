@@ -13,7 +13,8 @@ use crate::sink::hash_file;
 /// Taken from the start, the middle and the end of every tensor.
 const SAMPLE_BYTES: usize = 128;
 
-pub(crate) fn of_source(plan: &Plan) -> Result<String, Error> {
+/// Changes with a plan's source: its config, its adapters, the files that are copied and a sample of every tensor.
+pub fn of_source(plan: &Plan) -> Result<String, Error> {
     let checkpoint = &plan.model.checkpoint;
     let store = checkpoint.store;
     let mut by_shard = vec![Vec::new(); checkpoint.shards.len()];

@@ -59,6 +59,7 @@ pub use card::{Card, CardRecord};
 pub use closing::{Calibrated, Extras};
 pub use destination::{Destination, Recording, Replacement, Submission};
 pub use error::Error;
+pub use fingerprint::of_source as source_fingerprint;
 pub use folder::{Sources, Space, check_apart, foreign_entry, read_document};
 pub use job::{Ended, Job};
 pub use manifest::{FileRecord, Manifest, PROGRAM, TensorRecord, VERSION as MANIFEST_VERSION};

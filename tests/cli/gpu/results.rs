@@ -112,3 +112,20 @@ fn the_head_crosses_to_the_gpu_once_however_many_tokens_there_are() {
     let head_bytes = (VOCABULARY * hidden * size_of::<u16>()) as u64;
     assert!(many - few < head_bytes, "{few} bytes, and then {many}");
 }
+
+#[test]
+fn a_search_measures_what_the_cpu_measures() {
+    let work = on_gpu(Work::with(&Model::lively_and_plain("qwen3_moe")));
+    work.write_ids("data.jsonl", &[32]);
+    let [on_gpu, on_cpu] = ["cuda", "cpu"].map(|device| {
+        let flags = format!("--schemes mxfp4,bf16 --size 1GB --device {device} --measurements {device}.json");
+        let report = work.run(&format!("search source --calibration data.jsonl --out best.toml --json {flags}")).json();
+        Vec::from_iter(
+            report["groups"].as_array().unwrap().iter().map(|group| group["schemes"][0]["kl"].as_f64().unwrap()),
+        )
+    });
+    assert!(
+        on_gpu.iter().zip(&on_cpu).all(|(found, expected)| (found - expected).abs() < 0.01 * expected),
+        "{on_gpu:?}"
+    );
+}

@@ -376,6 +376,7 @@ impl Model {
     pub fn is_quantized(&self, module: &str) -> bool {
         let tensor =
             self.tensors.get(&format!("{module}.weight")).or(self.tensors.get(&format!("{module}.weight_packed")));
-        tensor.unwrap_or_else(|| panic!("no {module}")).dtype.bitsize() == 8
+        let dtype = tensor.unwrap_or_else(|| panic!("no {module}")).dtype;
+        dtype.bitsize() == 8 || dtype == Dtype::I32
     }
 }

@@ -127,12 +127,12 @@ impl Sharded {
     pub(super) fn is_valid(&self) -> bool {
         let is_valid_part = |tensor: &RankTensor, TensorPart { dtype, shape, rows, slicing, .. }: &TensorPart| {
             let mut sizes = shape.iter().chain([&slicing.ways, &slicing.each]);
-            (1..=MAX_AXES).contains(&shape.len())
+            shape.len() <= MAX_AXES
                 && sizes.all(|size| (1..=MAX_SIZE).contains(size))
                 && shape.iter().map(|&side| side as u128).product::<u128>() <= MAX_VALUES
                 && slicing.min_rows <= MAX_SIZE
                 && rows.start < rows.end
-                && rows.end <= shape[0]
+                && rows.end <= as_matrix(shape)[0]
                 && dtype.bitsize() == tensor.dtype.bitsize()
                 && dtype.bitsize().is_multiple_of(8)
         };

@@ -66,7 +66,7 @@ pub struct CapacityArgs {
 }
 
 /// In a context length, `k` customarily means 1,024 and `m` its square.
-fn parse_tokens(text: &str) -> Result<usize, String> {
+pub(super) fn parse_tokens(text: &str) -> Result<usize, String> {
     const K: f64 = 1024.0;
 
     let lowercase = text.trim().to_lowercase().replace('_', "");

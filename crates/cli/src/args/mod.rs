@@ -7,6 +7,7 @@ mod doctor;
 mod release;
 mod repack;
 mod resources;
+mod search;
 mod verify;
 
 use std::path::PathBuf;
@@ -18,7 +19,8 @@ use self::convert::ConvertArgs;
 use self::doctor::DoctorArgs;
 use self::release::{BatchArgs, CheckArgs};
 use self::repack::{PlaceArgs, RepackArgs};
-pub use self::verify::VerifyArgs;
+pub use self::search::SearchArgs;
+pub use self::verify::{CompareArgs, VerifyArgs};
 use self::verify::{LogitsArgs, ReferenceArgs};
 
 /// Quantizes Hugging Face checkpoints to FP8, MXFP4, NVFP4 or INT4, ready for vLLM and SGLang.
@@ -47,6 +49,14 @@ pub enum Command {
         after_help = "Example:\n  narrowcast verify ibm-granite/granite-3.1-1b-a400m-instruct granite-fp8 --html report.html"
     )]
     Verify(Box<VerifyArgs>),
+    /// Score several candidates in one pass over their source, and say which differences are real
+    #[command(after_help = "Example:\n  narrowcast compare ./model ./model-fp8 ./model-nvfp4 --html compared.html")]
+    Compare(Box<CompareArgs>),
+    /// Write the recipe that loses least within a size, or on your GPUs
+    #[command(
+        after_help = "Example:\n  narrowcast search ./model --gpu l40s --context 32k --out best.toml --html search.html\n  narrowcast convert ./model ./model-best --recipe best.toml --method gptq"
+    )]
+    Search(Box<SearchArgs>),
     /// Save a source's side of `verify` once, to judge many candidates against it
     #[command(
         after_help = "Example:\n  narrowcast reference ./model --out reference.safetensors\n  narrowcast verify reference.safetensors ./model-fp8"

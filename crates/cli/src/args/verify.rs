@@ -1,9 +1,9 @@
-//! The flags of `verify`, `logits` and `reference`.
+//! The flags of `verify`, `compare`, `logits` and `reference`.
 
 use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
-use narrowcast_jobs::{Engine, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
+use narrowcast_jobs::{CompareOptions, Engine, LogitsOptions, ReferenceOptions, TextOptions, VerifyOptions};
 
 use super::choice::choice;
 use super::resources::ResourceArgs;
@@ -67,6 +67,35 @@ pub struct VerifyArgs {
     /// The last release's `verify --json` report on the same texts. The candidate must be no worse
     #[arg(long, value_name = "FILE", help_heading = "Gate")]
     previous: Option<PathBuf>,
+
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+}
+
+#[derive(Args)]
+pub struct CompareArgs {
+    /// The original: a folder or a Hub id
+    source: PathBuf,
+    /// What to score: folders or Hub ids
+    #[arg(required = true, value_name = "CANDIDATE")]
+    candidates: Vec<PathBuf>,
+    /// Merge this PEFT adapter into SOURCE. Repeatable
+    #[arg(long, value_name = "ADAPTER")]
+    adapter: Vec<PathBuf>,
+    /// Round the inputs of quantized matrices as the engine does on the GPU; =false scores the weights alone
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
+    activations: bool,
+    /// The engine that will serve them [default: vllm, or sglang where only that reads one]
+    #[arg(long, value_parser = choice::<Engine>())]
+    engine: Option<Engine>,
+    /// The GPU that will serve them, named as for `capacity` [default: h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
+    /// Write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
 
     #[command(flatten)]
     text: TextArgs,
@@ -164,6 +193,19 @@ impl From<VerifyArgs> for VerifyOptions {
         options.record = args.record;
         options.top_logprobs = args.top_logprobs;
         options.served_model = args.served_model;
+        options.text = args.text.into();
+        options.resources = args.resources.into();
+        options
+    }
+}
+
+impl From<CompareArgs> for CompareOptions {
+    fn from(args: CompareArgs) -> Self {
+        let mut options = Self::new(args.source, args.candidates);
+        options.adapters = args.adapter;
+        options.activations = args.activations;
+        options.engine = args.engine;
+        options.gpu = args.gpu;
         options.text = args.text.into();
         options.resources = args.resources.into();
         options

@@ -4,11 +4,10 @@ use narrowcast_jobs::{BatchReport, JobReport};
 use serde_json::{Value, json};
 
 use super::page;
+use super::plot::STANDARD_ERRORS;
 use crate::render::size;
 use crate::render::verify::{figure, percent};
 
-/// An error bar reaches so many standard errors to each side, which covers about 95%.
-const STANDARD_ERRORS: f64 = 2.0;
 /// The axis ends a little past the furthest mark.
 const AXIS_MARGIN: f64 = 1.1;
 

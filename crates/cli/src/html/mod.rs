@@ -2,12 +2,16 @@
 
 mod batch;
 mod capacity;
+mod compare;
 mod file;
 mod page;
 mod plot;
+mod search;
 mod verify;
 
 pub use batch::batch;
 pub use capacity::capacity;
+pub use compare::compare;
 pub use file::HtmlFile;
+pub use search::search;
 pub use verify::verify;

@@ -1,9 +1,13 @@
-//! Bar charts, as SVG for a page.
+//! Charts, as SVG for a page.
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
+use crate::render::size;
+
+/// An error bar reaches so many standard errors to each side, which covers about 95%.
+pub const STANDARD_ERRORS: f64 = 2.0;
 /// The size at which a chart is drawn. The page scales it.
 const WIDTH: u32 = 480;
 const HEIGHT: u32 = 230;
@@ -26,6 +30,16 @@ pub enum Tone {
 pub struct Bar {
     pub value: f64,
     pub label: Option<String>,
+    pub tone: Tone,
+}
+
+/// A labelled point on a chart of size against divergence.
+pub struct Mark {
+    pub bytes: u64,
+    pub kl: f64,
+    /// How far its error bar reaches to each side.
+    pub error: f64,
+    pub label: String,
     pub tone: Tone,
 }
 
@@ -91,6 +105,51 @@ pub fn rows(bars: &[Bar]) -> String {
             let colour = if bar.tone == Tone::Chosen { bar.tone.colour() } else { INK };
             let label = Text::new(bar.label.clone().unwrap_or_default(), (0.0, place + GAP), font().color(&colour));
             chart.draw_series([label])?;
+        }
+        Ok(())
+    })
+}
+
+/// A line through some sizes and their divergences, and marks. The divergence starts at zero.
+pub fn size_against_kl(line: &[(u64, f64)], marks: &[Mark]) -> String {
+    const MARK_RADIUS: u32 = 5;
+    let points = || line.iter().copied().chain(marks.iter().map(|mark| (mark.bytes, mark.kl + mark.error)));
+    let smallest = points().map(|(bytes, _)| bytes).min().unwrap_or(0) as f64;
+    let largest = points().map(|(bytes, _)| bytes).max().unwrap_or(0) as f64;
+    let margin = GAP * (largest - smallest).max(GAP * largest).max(1.0);
+    let top = (1.0 + GAP) * points().map(|(_, kl)| kl).filter(|kl| kl.is_normal()).reduce(f64::max).unwrap_or(1.0);
+    draw((2 * WIDTH, 3 * HEIGHT / 2), |area| {
+        let mut chart = ChartBuilder::on(area)
+            .margin(8)
+            .y_label_area_size(64)
+            .x_label_area_size(LINE_HEIGHT + 8)
+            .build_cartesian_2d(smallest - margin..largest + margin, 0.0..top)?;
+        chart
+            .configure_mesh()
+            .max_light_lines(0)
+            .bold_line_style(INK.mix(0.3))
+            .axis_style(TRANSPARENT)
+            .label_style(font())
+            .x_labels(2 * AXIS_LABELS)
+            .y_labels(2 * AXIS_LABELS)
+            .x_label_formatter(&|bytes| size(*bytes as u64))
+            .y_label_formatter(&|kl| (*kl as f32).to_string())
+            .draw()?;
+        let path = Vec::from_iter(line.iter().map(|&(bytes, kl)| (bytes as f64, kl)));
+        chart.draw_series([PathElement::new(path, Tone::Plain.colour().stroke_width(2))])?;
+        for Mark { bytes, kl, error, label, tone } in marks {
+            let place = *bytes as f64;
+            let colour = tone.colour();
+            let error_bar = vec![(place, (kl - error).max(0.0)), (place, kl + error)];
+            chart.draw_series([PathElement::new(error_bar, colour.stroke_width(2))])?;
+            chart.draw_series([Circle::new((place, *kl), MARK_RADIUS, colour.filled())])?;
+            // A label points toward the middle, so that it stays on the chart.
+            let is_left = place <= smallest.midpoint(largest);
+            let (x, y) = chart.backend_coord(&(place, *kl));
+            let gap = 2 * MARK_RADIUS as i32;
+            let style =
+                font().color(&colour).pos(Pos::new(if is_left { HPos::Left } else { HPos::Right }, VPos::Bottom));
+            area.draw_text(label, &style, (if is_left { x + gap } else { x - gap }, y - 2))?;
         }
         Ok(())
     })

@@ -1,12 +1,14 @@
 //! Reports as text for people. `text` and `table` have the building blocks.
 
 pub mod capacity;
+pub mod compare;
 mod convert;
 mod doctor;
 mod engines;
 mod files;
 mod inspect;
 pub mod release;
+pub mod search;
 mod table;
 mod text;
 pub mod verify;

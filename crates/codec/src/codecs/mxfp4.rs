@@ -1,6 +1,6 @@
 //! E2M1 codes under an E8M0 scale for each 32 values of a row, chosen as compressed-tensors chooses them.
 
-use super::{DecodeInput, EncodeInput};
+use super::EncodeInput;
 use crate::element::{Element, NonFinite, finite_peak};
 use crate::format::MX_GROUP;
 use crate::loss::{LANES, Loss, ScalarSums};
@@ -125,25 +125,4 @@ fn encode_lanes<L: Lanes>(sums: &mut VectorSums<L>, element: Element, bytes: &[u
     let scaled = vector::magnitude(values).fmul(reciprocal);
     let codes = sums.round(E2M1, scaled, L::splat(E2M1.largest().to_bits()));
     codes.or(vector::sign(E2M1, values).where_greater(scaled, L::splat(element.underflow())))
-}
-
-pub(crate) struct Mxfp4Decode<'a>(pub DecodeInput<'a>);
-
-impl Task for Mxfp4Decode<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn scalar(self) {
-        let DecodeInput { codes, scales, values, .. } = self.0;
-        let groups = codes.as_chunks::<GROUP_BYTES>().0.iter().zip(values.as_chunks_mut::<MX_GROUP>().0);
-        for ((pairs, values), scale) in groups.zip(scales) {
-            let mut codes = [[0; 2]; GROUP_BYTES];
-            for (codes, pair) in codes.iter_mut().zip(pairs) {
-                *codes = [pair & 15, pair >> 4];
-            }
-            for (value, &code) in values.iter_mut().zip(codes.as_flattened()) {
-                *value = E2M1.value(code) * scale;
-            }
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! Four-bit codes under searched scales: the encoders and the decoder of NVFP4 and INT4.
+//! The encoders of NVFP4 and INT4, which search for their scales, and the decoder of every four-bit format.
 
 use super::search::ScaleSearch;
 use super::{DecodeInput, EncodeInput};
@@ -209,6 +209,7 @@ impl Task for NibbleDecode<'_> {
     #[inline(always)]
     fn scalar(self) {
         match self.0.format.spec().grid {
+            Grid::Float(_) if self.0.format == Format::Mxfp4 => decode::<32>(self.0, Grid::Float(E2M1)),
             Grid::Float(_) => decode::<16>(self.0, Grid::Float(E2M1)),
             Grid::Integer { .. } => decode::<32>(self.0, Grid::Integer { bits: 4 }),
         }

@@ -7,7 +7,7 @@ use super::search::ScaleSearch;
 use crate::element::Element;
 use crate::floats::Widen;
 use crate::format::NVFP4_GROUP;
-use crate::minifloat::{E2M1, E4M3, EXPONENT, MAGNITUDE};
+use crate::minifloat::{E2M1, E4M3, EXPONENT, F32_MANTISSA_BITS, MAGNITUDE};
 use crate::task::Task;
 
 pub(super) const SEARCH: ScaleSearch = ScaleSearch {
@@ -35,23 +35,49 @@ pub fn nvfp4_divisor(largest_scale: f32) -> f32 {
     f32::from_bits((E4M3.largest() / largest_scale).to_bits() & EXPONENT)
 }
 
-/// The E4M3 scales that are stored, for those that the encoder gave and a divisor that suits them all.
-///
-/// Marlin takes a subnormal scale for zero. A group that would have one gets the smallest normal scale, and its codes
-/// are rounded again. Its values are then under 1/14,000 of the tensor's peak.
-pub fn fit_nvfp4(divisor: f32, encoded_scales: &[u8], codes: &mut [u8]) -> Vec<u8> {
-    let mut scales = vec![0.0; encoded_scales.len() / Element::Bf16.size()];
-    Widen { element: Element::Bf16, bytes: encoded_scales, values: &mut scales }.scalar();
-    for (scale, pairs) in scales.iter_mut().zip(codes.as_chunks_mut::<{ NVFP4_GROUP / 2 }>().0) {
-        *scale *= divisor;
-        if *scale < E4M3.smallest_normal {
-            let shrunk = |code: u8| E2M1.exact_code(E2M1.nearest(E2M1.value(code) * (*scale / E4M3.smallest_normal)));
-            *pairs = pairs.map(|pair| shrunk(pair & 15) | shrunk(pair >> 4) << 4);
-            *scale = E4M3.smallest_normal;
+/// [`Kernels::fit_nvfp4`](crate::Kernels::fit_nvfp4).
+pub(crate) struct FitScales<'a> {
+    pub divisor: f32,
+    pub encoded_scales: &'a [u8],
+    pub codes: &'a mut [u8],
+}
+
+impl Task for FitScales<'_> {
+    type Output = Vec<u8>;
+
+    #[inline(always)]
+    fn scalar(self) -> Vec<u8> {
+        const DROPPED_BITS: u32 = F32_MANTISSA_BITS - E4M3.mantissa_bits;
+        const SMALLEST_CODE: u32 = 1 << E4M3.mantissa_bits;
+        let mut scales = vec![0.0; self.encoded_scales.len() / Element::Bf16.size()];
+        Widen { element: Element::Bf16, bytes: self.encoded_scales, values: &mut scales }.scalar();
+
+        // Positive floats order as their bits do, and this loop has no branch, so it vectorizes.
+        let floor = E4M3.smallest_normal.to_bits();
+        let mut stored = vec![0; scales.len()];
+        let mut smallest = u32::MAX;
+        let mut largest = 0;
+        for (code, scale) in stored.iter_mut().zip(&mut scales) {
+            *scale *= self.divisor;
+            smallest = smallest.min(scale.to_bits());
+            largest = largest.max(scale.to_bits());
+            *code = (SMALLEST_CODE + ((scale.to_bits().max(floor) - floor) >> DROPPED_BITS)) as u8;
         }
+        assert!(largest <= E4M3.largest().to_bits(), "the divisor is of other scales");
+        if smallest < floor {
+            raise_small_scales(&scales, self.codes);
+        }
+        stored
     }
-    assert!(scales.iter().all(|&scale| scale <= E4M3.largest()), "the divisor is of other scales");
-    scales.into_iter().map(|scale| E4M3.exact_code(scale)).collect()
+}
+
+/// Rounds the codes of each group whose scale is subnormal again, for the smallest normal one.
+fn raise_small_scales(scales: &[f32], codes: &mut [u8]) {
+    let groups = scales.iter().zip(codes.as_chunks_mut::<{ NVFP4_GROUP / 2 }>().0);
+    for (scale, pairs) in groups.filter(|(scale, _)| **scale < E4M3.smallest_normal) {
+        let shrunk = |code: u8| E2M1.exact_code(E2M1.nearest(E2M1.value(code) * (scale / E4M3.smallest_normal)));
+        *pairs = pairs.map(|pair| shrunk(pair & 15) | shrunk(pair >> 4) << 4);
+    }
 }
 
 /// The static scale of inputs with this peak. It leaves at least twice the peak unclipped, for text that was not seen.

@@ -30,7 +30,11 @@ impl<B: Backend> Decoder<'_, B> {
         let runner = self.at(Site::default());
         let collapsed = (self.runnable.architecture.streams > 1).then(|| runner.collapse(0, stream)).transpose()?;
         let mut states = runner.norm(Norm::Final, collapsed.as_ref().map_or(stream, Matrix::view))?;
-        let Head::Scores(scores) = self.runnable.architecture.head else { return Ok(states) };
+        let scores = match self.runnable.architecture.head {
+            Head::Tokens => return Ok(runner.rounded_input(self.runnable.head(), states.view())?.unwrap_or(states)),
+            Head::Embedding => return Ok(states),
+            Head::Scores(scores) => scores,
+        };
         if scores.has_hidden_layer {
             let inner = runner.project(Role::ScoreInput, states.view())?;
             let ones = self.backend.upload(vec![1.0; inner.rows * inner.columns], inner.columns)?;

@@ -181,7 +181,7 @@ impl Declaration {
 
 fn takes_v4_experts_as_mxfp4(model: &Model, reading: &ConfigReading) -> bool {
     let are_stored_so = || model.weights.iter().any(|weight| weight.format == Some(Format::Mxfp4));
-    model.family.is_some_and(|family| family.has_deepseek_v4_names)
+    model.has_deepseek_v4_names()
         && (reading.takes_v4_experts_as_mxfp4)(deepseek_v4::declares_mxfp4_experts(model.config()), are_stored_so())
 }
 

@@ -96,7 +96,7 @@ impl StoredLayer<'_> {
                 engine.class(model.family).quantizes_tower
                     && tower.is_some_and(|tower| tower.split(&weight.spec.name).is_some())
             }
-            Role::Embedding => class_quantizes_it && is_compressed_tensors,
+            Role::Embedding => engine.class(model.family).quantizes_vocabulary.contains(&role) && is_compressed_tensors,
             Role::Head => is_compressed_tensors,
             _ => role.split().is_some() || (model.family.is_none() && weight.is_quantized()),
         }
@@ -169,7 +169,7 @@ impl StoredLayer<'_> {
         let is_restacked = model.stacked_experts
             && weight.spec.role.is_routed()
             && model.family.is_some_and(|family| family.expert_storage != ExpertStorage::StackedAndTransposed);
-        let has_deepseek_v4_names = model.family.is_some_and(|family| family.has_deepseek_v4_names);
+        let has_deepseek_v4_names = model.has_deepseek_v4_names();
         let is_found = has_scales(scale_suffix)
             || (has_deepseek_v4_names && scale_suffix == "_scale_inv" && has_scales(deepseek_v4::SCALE_ENDING))
             || (engine.class(model.family).takes_any_scale_inv && has_scales("_scale_inv"))
@@ -200,8 +200,7 @@ impl StoredLayer<'_> {
             | Format::Int4Other { .. } => false,
         };
         let wants_bytes = has_exponents && !["_scale_inv", deepseek_v4::SCALE_ENDING].contains(&expected.scale_suffix);
-        let is_v4_expert =
-            self.weight.spec.role.is_routed() && self.model.family.is_some_and(|family| family.has_deepseek_v4_names);
+        let is_v4_expert = self.weight.spec.role.is_routed() && self.model.has_deepseek_v4_names();
         let scales_arrive = match scale_dtype {
             // They are taken for plain bytes on their way.
             Dtype::F8_E8M0 if keeps_bits && is_v4_expert && !has_exponents => false,

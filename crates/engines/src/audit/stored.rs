@@ -57,7 +57,7 @@ impl<'a> Outline<'a> {
 }
 
 fn has_deepseek_v4_scales(model: &Model) -> bool {
-    model.family.is_some_and(|family| family.has_deepseek_v4_names)
+    model.has_deepseek_v4_names()
         && model.checkpoint.tensors.iter().any(|tensor| tensor.name.ends_with(deepseek_v4::SCALE_ENDING))
 }
 

@@ -151,6 +151,15 @@ pub(crate) const NEMOTRON_SETTINGS: &[&str] = &[
 ];
 pub(crate) const GEMMA3_LAYERS: &[&str] = &["layer_types", "sliding_window_pattern", "rope_local_base_freq"];
 
+// For a class's `quantizes_vocabulary`.
+pub(crate) const HEAD: &[Role] = &[Role::Head];
+pub(crate) const HEAD_AND_EMBEDDING: &[Role] = &[Role::Head, Role::Embedding];
+
+/// Both servers divide a head by the rows of the vocabulary, which the scales of blocks do not have.
+pub(crate) fn head_in_blocks(format: Format) -> Option<Finding> {
+    has_blocks(format).then(|| Finding::new(Refused, "it takes no head in FP8 blocks. Give lm-head fp8-channel"))
+}
+
 /// transformers does not save how DeepSeek's router scores, since it knows one way. The servers know others.
 pub(crate) fn missing_router_keys(model: &Model, without_it: Status) -> Vec<NeededKey> {
     let keys = [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")];

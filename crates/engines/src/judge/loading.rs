@@ -74,6 +74,27 @@ pub(super) fn head_finding(case: Case) -> Option<Finding> {
     }
 }
 
+/// What an engine makes of a quantized embedding or head.
+pub(super) fn vocabulary_findings(engine: Engine, Case { outline, class, .. }: Case) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for linear in outline.linears.iter().filter(|linear| linear.role.spans_vocabulary()) {
+        let Some(format) = linear.format else { continue };
+        let role = linear.role.name();
+        if engine.knows(outline.model) && !class.quantizes_vocabulary.contains(&linear.role) {
+            findings
+                .push(Finding::new(Misreads, format!("its class for this family takes the {role} only unquantized")));
+        } else {
+            findings.extend(engine.loader().vocabulary_problem(linear.role, format));
+        }
+        if engine.is_server() && outline.linears.iter().any(|linear| linear.site.draft) {
+            let reason =
+                format!("speculative decoding shares the {role}, and has not been checked with a quantized one");
+            findings.push(Finding::new(Caveat, reason));
+        }
+    }
+    findings
+}
+
 /// MXFP4 kernels take only BF16 inputs, and some families overflow in FP16.
 pub(super) fn dtype_finding(engine: Engine, Case { outline, class, .. }: Case) -> Option<Finding> {
     let server = engine.server()?;

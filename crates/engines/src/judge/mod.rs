@@ -110,6 +110,7 @@ impl Outline<'_> {
         findings.extend(loading::kv_scale_finding(engine, case));
         findings.extend(settled);
         findings.extend(loading::head_finding(case));
+        findings.extend(loading::vocabulary_findings(engine, case));
         findings.extend(shapes::finding(engine, case));
         if let Some((_, key)) = self.stops.iter().find(|(stopped, _)| *stopped == engine) {
             for finding in findings.iter_mut().filter(|finding| finding.status == Status::Misreads) {

@@ -11,8 +11,8 @@ use super::drafts;
 use crate::Status::{self, Loads, Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS, GEMMA4_SETTINGS,
-    GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS, NEMOTRON_MODULES, NEMOTRON_SETTINGS, QWEN3_5,
-    QWEN3_NEXT, SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
+    GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD, HEAD_SIZE, LLAMA4_SETTINGS, NEMOTRON_MODULES, NEMOTRON_SETTINGS,
+    QWEN3_5, QWEN3_NEXT, SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
     missing_renormalization_key, missing_router_keys, query_growth, rotary_formats, wants_transposed_stacks,
 };
 use crate::outline::{Linear, Outline, Stacks};
@@ -22,6 +22,7 @@ use crate::verdict::Finding;
 const USUAL: ModelClass = ModelClass {
     reads_kv_scales: &[Attention, Projection],
     stack_problem: |_, _| Some((Refused, "its loader for this family takes these experts only one by one")),
+    quantizes_vocabulary: HEAD,
     ..ModelClass::PLAIN
 };
 
@@ -194,9 +195,9 @@ pub(super) const CLASSES: &[ModelClass] = &[
         stack_problem: wants_transposed_stacks,
         ..LARGE_MIXTURE
     },
-    ModelClass { name: "Qwen3_5ForCausalLM", ..QWEN3_5_DENSE },
+    ModelClass { name: "Qwen3_5ForCausalLM", quantizes_vocabulary: &[], ..QWEN3_5_DENSE },
     ModelClass { name: "Qwen3_5ForConditionalGeneration", ..QWEN3_5_DENSE },
-    ModelClass { name: "Qwen3_5MoeForCausalLM", ..QWEN3_5_MIXTURE },
+    ModelClass { name: "Qwen3_5MoeForCausalLM", quantizes_vocabulary: &[], ..QWEN3_5_MIXTURE },
     ModelClass { name: "Qwen3_5MoeForConditionalGeneration", ..QWEN3_5_MIXTURE },
     // With a map of experts, the router of this class and of the next raises.
     ModelClass {
@@ -216,6 +217,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
             (".w3", ".up_proj"),
             (".w2", ".down_proj"),
         ]],
+        quantizes_vocabulary: &[],
         ..USUAL
     },
     ModelClass {
@@ -283,6 +285,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_written: &[USUAL_EXPERT_NAMES],
         names_read: &[USUAL_EXPERT_NAMES],
         needs_an_expert_per_rank: true,
+        quantizes_vocabulary: &[],
         ..USUAL
     },
     ModelClass {
@@ -339,6 +342,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         expert_division: Some(ExpertDivision::EvenIfQuantized(
             "it cannot divide gpt-oss's unquantized experts among ranks",
         )),
+        quantizes_vocabulary: &[],
         ..USUAL
     },
 ];

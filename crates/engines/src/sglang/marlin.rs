@@ -1,7 +1,7 @@
 //! The shapes that SGLang's Marlin takes for a dense INT4 layer: `_check_marlin_supports_padded_shape`.
 
 use narrowcast_arch::Split;
-use narrowcast_codec::Format;
+use narrowcast_codec::{Codec, Format};
 
 use crate::Status::Refused;
 use crate::outline::Linear;
@@ -12,7 +12,7 @@ use crate::verdict::Finding;
 const SHORT_SIDE: usize = 64;
 
 pub(super) fn finding(case: Case) -> Option<Finding> {
-    let is_int4 = |linear: &&Linear| linear.format.and_then(Format::int4_layout).is_some();
+    let is_int4 = |linear: &&Linear| linear.format.map(Format::codec) == Some(Codec::Int4);
     let mut dense =
         case.outline.linears.iter().filter(is_int4).filter(|linear| !linear.role.is_routed() && !linear.site.draft);
     dense.find_map(|linear| {

@@ -16,7 +16,7 @@ use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
 use serde_json::{Value, json};
 
 use self::server::SglangServer;
-use crate::judge::common::{CONVERT_FOR_SGLANG, has_blocks, skipped_kv_scales};
+use crate::judge::common::{CONVERT_FOR_SGLANG, has_blocks, head_in_blocks, skipped_kv_scales};
 use crate::rules::{Case, ConfigReading, Loader, Matching, ModelClass, Server, StopKey};
 use crate::verdict::Finding;
 use crate::{Engine, Status};
@@ -102,6 +102,13 @@ impl Loader for Sglang {
     fn unread_kv_scales(&self, case: Case) -> Option<Finding> {
         let advice = if case.class.reads_kv_scales.is_empty() { "vLLM reads them" } else { CONVERT_FOR_SGLANG };
         Some(skipped_kv_scales(case, advice))
+    }
+
+    fn vocabulary_problem(&self, role: Role, format: Format) -> Option<Finding> {
+        if role == Role::Head {
+            return head_in_blocks(format);
+        }
+        Some(Finding::new(Status::Misreads, "it always builds the embedding unquantized"))
     }
 
     fn config_reading(&self) -> &'static ConfigReading {

@@ -4,12 +4,17 @@ use narrowcast_arch::Role;
 use narrowcast_weights::{Convention, KvScaleName};
 
 use crate::Status::{self, Misreads};
-use crate::judge::common::{GEMMA3_MULTIMODAL_NAMES, MISTRAL3_IN_MEMORY, MISTRAL3_NAMES};
+use crate::judge::common::{GEMMA3_MULTIMODAL_NAMES, HEAD, MISTRAL3_IN_MEMORY, MISTRAL3_NAMES};
 use crate::outline::{Linear, Outline, Stacks};
 use crate::rules::{ModelClass, Renaming};
 use crate::verdict::Finding;
 
-const USUAL: ModelClass = ModelClass { reads_kv_scales: &[KvScaleName::Attention], stack_problem, ..ModelClass::PLAIN };
+const USUAL: ModelClass = ModelClass {
+    reads_kv_scales: &[KvScaleName::Attention],
+    stack_problem,
+    quantizes_vocabulary: HEAD,
+    ..ModelClass::PLAIN
+};
 const MOE_BLOCK: Renaming = &[(".block_sparse_moe.", ".mlp.")];
 const KIMI_IN_MEMORY: Renaming = &[("language_model.model.", "model.language_model.")];
 

@@ -2,10 +2,11 @@
 
 mod classes;
 
+use narrowcast_arch::Role;
 use narrowcast_codec::{FP8_BLOCK, Format};
 use narrowcast_weights::Convention;
-use narrowcast_weights::conventions::InputScaling;
 use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
+use narrowcast_weights::conventions::{InputScaling, SECTION};
 use serde_json::Value;
 
 use crate::Status::{Caveat, Misreads, Refused};
@@ -39,6 +40,17 @@ const CONFIG_READING: ConfigReading = ConfigReading {
     needs_quantized_inputs: |_, _| false,
     fails_after_loading: |_, _| false,
 };
+
+const STOP_KEYS: &[StopKey] = &[
+    // It takes this for a number. A tool that decodes the weights itself drops the section, and this key with it.
+    StopKey {
+        section: Some(SECTION),
+        key: "global_compression_ratio",
+        convention: Some(Convention::CompressedTensors),
+        value: Value::String,
+    },
+    StopKey { section: None, key: WEIGHTS_KEY, convention: None, value: Value::String },
+];
 
 impl Loader for Transformers {
     fn classes(&self) -> &'static [ModelClass] {
@@ -74,12 +86,16 @@ impl Loader for Transformers {
         case.outline.convention.declares_kv_cache().then(|| Finding::new(Misreads, reason))
     }
 
+    fn vocabulary_problem(&self, _: Role, _: Format) -> Option<Finding> {
+        None
+    }
+
     fn config_reading(&self) -> &'static ConfigReading {
         &CONFIG_READING
     }
 
     fn stop_keys(&self) -> &'static [StopKey] {
-        &[StopKey { section: None, key: WEIGHTS_KEY, convention: None, value: Value::String }]
+        STOP_KEYS
     }
 
     fn server(&self) -> Option<&'static dyn Server> {

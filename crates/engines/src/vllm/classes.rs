@@ -10,16 +10,16 @@ use serde_json::json;
 use crate::Status::{Misreads, Refused};
 use crate::judge::common::{
     ATTENTION_BIAS, DEEPSEEK_SETTINGS, DEEPSEEK_V4_SETTINGS, EPSILON, GEMMA_SETTINGS, GEMMA3_LAYERS,
-    GEMMA3_MULTIMODAL_NAMES, GEMMA4_SETTINGS, GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD_SIZE, LLAMA4_SETTINGS,
-    MISTRAL3_NAMES, NEMOTRON_MODULES, NEMOTRON_SETTINGS, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5, QWEN3_NEXT,
-    SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
+    GEMMA3_MULTIMODAL_NAMES, GEMMA4_SETTINGS, GLM4_ATTENTION, GRANITE_MULTIPLIERS, HEAD, HEAD_AND_EMBEDDING, HEAD_SIZE,
+    LLAMA4_SETTINGS, MISTRAL3_NAMES, NEMOTRON_MODULES, NEMOTRON_SETTINGS, QWEN_DENSE_LAYERS, QWEN_WINDOWS, QWEN3_5,
+    QWEN3_NEXT, SHARED_INDEXERS, misnamed_kimi_tower, missing_indexer_key, missing_keys, missing_minimax_keys,
     missing_renormalization_key, missing_router_keys, query_growth, rotary_formats, wants_transposed_stacks,
 };
 use crate::outline::Outline;
 use crate::rules::{DraftName, ExpertDivision, HeadRule, ModelClass, NeededKey, RankNames, Renaming};
 use crate::verdict::Finding;
 
-const USUAL: ModelClass = ModelClass::PLAIN;
+const USUAL: ModelClass = ModelClass { quantizes_vocabulary: HEAD_AND_EMBEDDING, ..ModelClass::PLAIN };
 
 const USUAL_HEADS: &[&str] = &[SEQUENCE_LABELS, TOKEN_LABELS, EMBEDDINGS];
 
@@ -55,7 +55,6 @@ const DEEPSEEK: ModelClass = ModelClass {
     needed_keys: |model| missing_router_keys(model, Misreads),
     reads_kv_scales: &[],
     stack_problem: |_, _| Some((Refused, "its DeepSeek loader takes experts only one by one")),
-    also_quantizes: &[Role::Embedding],
     holds_expert_copies: true,
     ..USUAL
 };
@@ -78,11 +77,20 @@ const GEMMA3: ModelClass = ModelClass {
 const QWEN_MULTIMODAL: ModelClass =
     ModelClass { names_written: &[&[QWEN_TEXT]], names_read: &[&[], &[QWEN_TEXT, QWEN_TOWER, QWEN_HEAD]], ..USUAL };
 const QWEN3_5_SETTINGS: &[&[&str]] = &[EPSILON, HEAD_SIZE, QWEN3_NEXT, QWEN3_5];
-const QWEN3_5_MIXTURE: ModelClass =
-    ModelClass { reads_settings: QWEN3_5_SETTINGS, needs_an_expert_per_rank: true, holds_expert_copies: true, ..USUAL };
+const QWEN3_5_MIXTURE: ModelClass = ModelClass {
+    reads_settings: QWEN3_5_SETTINGS,
+    needs_an_expert_per_rank: true,
+    holds_expert_copies: true,
+    quantizes_vocabulary: HEAD,
+    ..USUAL
+};
 
-const MISTRAL: ModelClass =
-    ModelClass { reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]], needed_keys: query_growth_key, ..USUAL };
+const MISTRAL: ModelClass = ModelClass {
+    reads_settings: &[EPSILON, HEAD_SIZE, &["sliding_window"]],
+    needed_keys: query_growth_key,
+    quantizes_vocabulary: HEAD,
+    ..USUAL
+};
 
 const GEMMA4: ModelClass = ModelClass {
     reads_settings: &[EPSILON, HEAD_SIZE, ATTENTION_BIAS, GEMMA4_SETTINGS],
@@ -108,6 +116,7 @@ const LLAMA4: ModelClass = ModelClass {
     ],
     reorders_rotary_rows: true,
     convention_finding: cannot_reorder_block_scales,
+    quantizes_vocabulary: HEAD,
     stack_problem: wants_transposed_stacks,
     holds_expert_copies: true,
     ..USUAL
@@ -155,6 +164,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_kv_scales: &[Projection, Attention, Kernel],
         needs_an_expert_per_rank: true,
         holds_expert_copies: true,
+        quantizes_vocabulary: &[],
         ..USUAL
     },
     ModelClass {
@@ -173,8 +183,13 @@ pub(super) const CLASSES: &[ModelClass] = &[
         holds_expert_copies: true,
         ..QWEN_MULTIMODAL
     },
-    ModelClass { name: "Qwen3_5ForCausalLM", reads_settings: QWEN3_5_SETTINGS, ..USUAL },
-    ModelClass { name: "Qwen3_5ForConditionalGeneration", reads_settings: QWEN3_5_SETTINGS, ..QWEN_MULTIMODAL },
+    ModelClass { name: "Qwen3_5ForCausalLM", reads_settings: QWEN3_5_SETTINGS, quantizes_vocabulary: HEAD, ..USUAL },
+    ModelClass {
+        name: "Qwen3_5ForConditionalGeneration",
+        reads_settings: QWEN3_5_SETTINGS,
+        quantizes_vocabulary: HEAD,
+        ..QWEN_MULTIMODAL
+    },
     ModelClass {
         name: "Qwen3_5MoeForCausalLM",
         rank_names: rank_names(&[ROUTER, SHARED_EXPERT_GATE, QWEN_SHARED_EXPERT]),
@@ -210,12 +225,14 @@ pub(super) const CLASSES: &[ModelClass] = &[
         },
         wants_w13: true,
         holds_expert_copies: true,
+        quantizes_vocabulary: HEAD,
         ..USUAL
     },
     ModelClass {
         name: "GraniteMoeForCausalLM",
         rank_names: rank_names(&[(".router.layer.", ".gate.")]),
         reads_settings: &[EPSILON, GRANITE_MULTIPLIERS],
+        quantizes_vocabulary: HEAD,
         ..USUAL
     },
     ModelClass { name: "DeepseekV3ForCausalLM", ..DEEPSEEK },
@@ -234,6 +251,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         names_read: &[&[], DEEPSEEK_V4_MODULES],
         draft_name: DraftName::AfterLastLayer,
         holds_expert_copies: true,
+        quantizes_vocabulary: &[],
         ..USUAL
     },
     ModelClass { name: "DeepseekV32ForCausalLM", ..SPARSE_DEEPSEEK },
@@ -254,6 +272,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         head: HeadRule::AlwaysUntied,
         reads_settings: &[EPSILON, HEAD_SIZE, GLM4_ATTENTION, DEEPSEEK_SETTINGS],
         holds_expert_copies: true,
+        quantizes_vocabulary: HEAD,
         ..USUAL
     },
     ModelClass {
@@ -281,6 +300,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
             &["layer_types", "attn_logit_softcapping"],
         ],
         needs_bf16: true,
+        quantizes_vocabulary: &[],
         ..USUAL
     },
     ModelClass { name: "Gemma3ForCausalLM", ..GEMMA3 },
@@ -316,6 +336,7 @@ pub(super) const CLASSES: &[ModelClass] = &[
         reads_settings: &[HEAD_SIZE, &["sliding_window"]],
         copies_kv_heads: false,
         expert_division: Some(ExpertDivision::Even),
+        quantizes_vocabulary: &[],
         ..USUAL
     },
 ];

@@ -5,6 +5,7 @@ mod kernels;
 pub(crate) mod rank_state;
 mod server;
 
+use narrowcast_arch::Role;
 use narrowcast_codec::{Codec, Format};
 use narrowcast_weights::Convention;
 use narrowcast_weights::conventions::native_fp8::{IgnoreKey, Mxfp4ExpertsFlag};
@@ -12,7 +13,7 @@ use serde_json::Value;
 
 use self::server::VllmServer;
 use crate::Status;
-use crate::judge::common::{only_sglang_reads, skipped_kv_scales};
+use crate::judge::common::{head_in_blocks, only_sglang_reads, skipped_kv_scales};
 use crate::rules::{Case, ConfigReading, Loader, Matching, ModelClass, Server, StopKey};
 use crate::verdict::Finding;
 
@@ -74,6 +75,13 @@ impl Loader for Vllm {
 
     fn unread_kv_scales(&self, case: Case) -> Option<Finding> {
         Some(skipped_kv_scales(case, "SGLang reads them"))
+    }
+
+    fn vocabulary_problem(&self, role: Role, format: Format) -> Option<Finding> {
+        if role == Role::Head {
+            return head_in_blocks(format);
+        }
+        (format.codec() != Codec::Int4).then(|| Finding::new(Status::Refused, "it takes an embedding only in int4"))
     }
 
     fn config_reading(&self) -> &'static ConfigReading {

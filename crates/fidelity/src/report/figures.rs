@@ -1,5 +1,6 @@
 //! What a report says of the predictions.
 
+use narrowcast_text::Sample;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,20 @@ pub struct TextReport {
     pub empty_records: u64,
     /// How many built-in chats went in as plain text, for want of a template that takes them.
     pub plain_chats: u64,
+}
+
+impl TextReport {
+    #[doc(hidden)]
+    pub fn of(sample: &Sample) -> Self {
+        Self {
+            name: sample.name.clone(),
+            sequences: sample.sequences.len() as u64,
+            tokens: sample.sequences.iter().map(|ids| ids.len() as u64).sum(),
+            cut_records: sample.cut_records as u64,
+            empty_records: sample.empty_records as u64,
+            plain_chats: sample.plain_chats as u64,
+        }
+    }
 }
 
 /// The divergence that this share of the tokens does not exceed.

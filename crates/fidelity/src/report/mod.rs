@@ -1,5 +1,6 @@
 //! What the jobs found. In JSON, a figure that is not finite is null.
 
+mod candidates;
 mod figures;
 mod subjects;
 mod tensors;
@@ -8,6 +9,7 @@ use narrowcast_compute::DeviceReport;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::candidates::*;
 pub use self::figures::*;
 pub use self::subjects::*;
 pub use self::tensors::*;

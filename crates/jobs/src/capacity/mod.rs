@@ -18,4 +18,4 @@ mod throughput;
 
 pub use options::CapacityOptions;
 pub use report::{CacheSize, CapacityReport, DecodeBounds, GroupSize, SchemeSize, Setup};
-pub(crate) use run::{capacity, of_conversion};
+pub(crate) use run::{capacity, of_conversion, setup_of_recipe};

@@ -88,7 +88,7 @@ impl CapacityOptions {
         self.redundant.filter(|&copies| copies > 0).map_or(ExpertCopies::None, ExpertCopies::Balanced)
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         check_count("--redundant", self.redundant.filter(|&copies| copies > 0), MAX_RANKS)?;
         check_count("--gpus", self.gpus, MAX_RANKS)?;
         check_count("--tp", self.tp, MAX_RANKS)?;

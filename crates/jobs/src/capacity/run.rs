@@ -1,15 +1,17 @@
 //! The report from end to end.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use narrowcast_arch::Sparsity;
+use narrowcast_arch::{Architecture, Sparsity};
 use narrowcast_checkpoint::{CONFIG, Store};
 use narrowcast_engines::memory::{Cache, GpuModel, RankWeights};
 use narrowcast_engines::{Cluster, Outline, Parallel};
-use narrowcast_plan::{Plan, Scheme, adapt, planned_outline};
+use narrowcast_plan::{Plan, Recipe, Scheme, adapt, planned_outline};
+use narrowcast_weights::conventions::compressed_tensors::PATTERN_MARK;
 use narrowcast_weights::{Model, QuantizationConfig};
 use rayon::prelude::*;
+use regex::Regex;
 
 use super::caches::{cache_sizes, kv_bytes_per_request};
 use super::options::GpuSplit;
@@ -41,6 +43,9 @@ pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Erro
         None if is_config_only && options.recipe.is_none() => Some(declared_scheme(&model)?),
         given => given,
     };
+    if is_config_only && options.scheme.is_none() && options.recipe.is_none() {
+        recipe.keep_roles = ignored_roles(&model);
+    }
     if recipe.scheme.is_none() && options.recipe.is_none() {
         let folder = options.model.display().to_string();
         let mut report = describe(&Outline::audited(&model), options, &gpu, &folder)?;
@@ -49,9 +54,7 @@ pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Erro
     }
 
     adapt(&mut model, &recipe);
-    let parallel = options.split()?.map_or(Parallel::ONE, |split| split.parallel);
-    let cluster = Cluster { generation: gpu.generation(), parallel, copies: options.copies() };
-    let outline = planned_outline(&model, &recipe, cluster)?;
+    let outline = outline_on(&model, &recipe, options, &gpu)?;
     let mut report = describe(&outline, options, &gpu, PLACEHOLDER_FOLDER)?;
     report.scheme = recipe.scheme;
     if is_config_only {
@@ -60,6 +63,46 @@ pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Erro
         report.assumptions.push(assumption.into());
     }
     Ok(report)
+}
+
+/// How a model of a known family fits, under a recipe, on the hardware that some options name.
+pub(crate) fn setup_of_recipe(model: &Model, recipe: &Recipe, options: &CapacityOptions) -> Result<Setup, Error> {
+    let gpu = GpuModel::chosen(options.gpu.as_deref(), options.gpu_memory).map_err(Error::options)?;
+    let outline = outline_on(model, recipe, options, &gpu)?;
+    let (architecture, sparsity) = model.architecture.as_ref().zip(sparsity(model)?).expect("its family is known");
+    let context = ContextLength::new(model, max_positions(model)?, options);
+    choose_setup(&subject_of(&outline, options, architecture, &sparsity, context, PLACEHOLDER_FOLDER), &gpu)
+}
+
+fn outline_on<'a>(
+    model: &'a Model,
+    recipe: &Recipe,
+    options: &CapacityOptions,
+    gpu: &GpuModel,
+) -> Result<Outline<'a>, Error> {
+    let parallel = options.split()?.map_or(Parallel::ONE, |split| split.parallel);
+    let cluster = Cluster { generation: gpu.generation(), parallel, copies: options.copies() };
+    Ok(planned_outline(model, recipe, cluster)?)
+}
+
+fn subject_of<'a>(
+    outline: &'a Outline<'a>,
+    options: &'a CapacityOptions,
+    architecture: &'a Architecture,
+    sparsity: &Sparsity,
+    context: ContextLength,
+    folder: &'a str,
+) -> Subject<'a> {
+    Subject {
+        outline,
+        options,
+        ranks: RankWeights::new(outline, architecture),
+        cache: Cache::new(architecture, sparsity),
+        context,
+        experts_per_token: expert_use(outline.model, Some(sparsity)).per_token,
+        indexed_keys: sparsity.indexed_keys,
+        folder,
+    }
 }
 
 /// The report that a conversion leaves in its output, where the model is `.`.
@@ -80,6 +123,27 @@ fn declared_scheme(model: &Model) -> Result<Scheme, Error> {
     let quantization = QuantizationConfig::read(model.config()).map_err(|problem| config_error(model, problem))?;
     let formats = quantization.map(|declared| declared.formats()).unwrap_or_default();
     Ok(Scheme::nearest_to(&formats))
+}
+
+/// The roles that the ignore list of a compressed-tensors config leaves unquantized in every decoder layer.
+fn ignored_roles(model: &Model) -> Vec<String> {
+    let Ok(Some(QuantizationConfig::CompressedTensors(declared))) = QuantizationConfig::read(model.config()) else {
+        return Vec::new();
+    };
+    let expressions = declared.ignore.iter().filter_map(|entry| entry.strip_prefix(PATTERN_MARK));
+    let patterns = Vec::from_iter(expressions.filter_map(|pattern| Regex::new(&format!("^(?:{pattern})")).ok()));
+    let mut is_ignored = BTreeMap::new();
+    for spec in model.weights.iter().map(|weight| &weight.spec).filter(|spec| spec.is_quantizable() && !spec.site.draft)
+    {
+        let module = spec.module();
+        let is_listed = || {
+            declared.ignore.iter().any(|entry| entry == module)
+                || patterns.iter().any(|pattern| pattern.is_match(module))
+        };
+        let so_far = is_ignored.entry(spec.role.name()).or_insert(true);
+        *so_far = *so_far && is_listed();
+    }
+    is_ignored.into_iter().filter(|(_, is_ignored)| *is_ignored).map(|(role, _)| role.to_owned()).collect()
 }
 
 fn config_error(model: &Model, problem: impl ToString) -> Error {
@@ -107,16 +171,7 @@ fn describe(
         report.warnings.push(format!("the model {problem}"));
         return Ok(report);
     };
-    let subject = Subject {
-        outline,
-        options,
-        ranks: RankWeights::new(outline, architecture),
-        cache: Cache::new(architecture, &sparsity),
-        context,
-        experts_per_token: experts.per_token,
-        indexed_keys: sparsity.indexed_keys,
-        folder,
-    };
+    let subject = subject_of(outline, options, architecture, &sparsity, context, folder);
     report.caches = cache_sizes(&subject.cache, subject.context.tokens, gpu.generation());
     report.kv_bytes_per_request = Some(kv_bytes_per_request(&report.caches));
     report.assumptions.push(

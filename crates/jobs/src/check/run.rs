@@ -100,7 +100,7 @@ fn run_checks(
     }
     match open_model(source)? {
         Ok(model) => {
-            check_tie(&model, options, report)?;
+            check_values(&model, options, report)?;
             let intended = manifest.as_ref().and_then(intended_generation).filter(|_| options.gpu.is_none());
             check_engines(
                 &model,
@@ -172,10 +172,23 @@ fn gate_failure(source: &Source, manifest: Option<&Manifest>) -> Option<String> 
     None
 }
 
-/// The one check that reads values, and only where they are on this machine.
-fn check_tie(model: &Model, options: &CheckOptions, report: &mut CheckReport) -> Result<(), Error> {
-    if !options.headers_only && !model.head_is_remote() && model.has_trained_head()? {
+/// The checks that read values, and only where they are on this machine.
+fn check_values(model: &Model, options: &CheckOptions, report: &mut CheckReport) -> Result<(), Error> {
+    if options.headers_only {
+        return Ok(());
+    }
+    if !model.head_is_remote() && model.has_trained_head()? {
         report.problems.push(Problem::new(ProblemKind::Tensor, FALSELY_TIED));
+    }
+    if let Some(engine) = report.engine.filter(|engine| engine.is_server())
+        && let Some([first, second]) = model.unequal_global_scales()?
+    {
+        let message = format!(
+            "{engine} would load this wrongly, or not at all: it fuses {} with {}, which has another global scale. Quantize \
+             the source again",
+            first.spec.name, second.spec.name
+        );
+        report.problems.push(Problem::new(ProblemKind::Engine, message));
     }
     Ok(())
 }

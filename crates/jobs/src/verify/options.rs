@@ -121,11 +121,11 @@ impl TextOptions {
         self.more_files = files.collect();
     }
 
-    pub(super) fn open(&self, resources: &Resources) -> Result<Vec<Data>, Error> {
+    pub(crate) fn open(&self, resources: &Resources) -> Result<Vec<Data>, Error> {
         self.file.iter().chain(&self.more_files).map(|name| crate::data::open(name, resources)).collect()
     }
 
-    pub(super) fn selection(&self) -> Result<Selection, Error> {
+    pub(crate) fn selection(&self) -> Result<Selection, Error> {
         Selection::checked(self.sequences, self.length, self.seed, &self.columns).map_err(Error::options)
     }
 }

@@ -103,6 +103,14 @@ fn compare_inputs(
     let mut opened = both(inputs.each_ref().map(|input| input.source().map(Source::model).transpose()))?;
     let [source_untied, candidate_untied] =
         both(opened.each_mut().map(|model| model.as_mut().map_or(Ok(None), Model::use_trained_head)))?;
+    // The baseline then rounds the embedding and the head apart, as the candidate has them.
+    if let [Some(source), Some(candidate)] = &mut opened
+        && source.is_tied()
+        && !candidate.is_tied()
+        && candidate.has_quantized_vocabulary()
+    {
+        source.untie();
+    }
     let mut models = both(opened.each_ref().map(|model| model.as_ref().map(runnable).transpose()))?;
     let rounded = models[CANDIDATE].as_mut().filter(|_| options.activations);
     let served_as = rounded.map(|candidate| options.serving().apply(candidate)).transpose()?;

@@ -31,7 +31,7 @@ pub(crate) fn output_config(outline: &Outline, notes: &mut Notes) -> Map<String,
         Convention::NativeMxfp4 => native_mxfp4(outline),
         Convention::CompressedTensors => compressed_tensors(outline),
     };
-    if outline.model.family.is_some_and(|family| family.has_deepseek_v4_names) {
+    if outline.model.has_deepseek_v4_names() {
         deepseek_v4::declare_experts(&mut config, outline.experts_use(Format::Mxfp4));
     }
     declared.write_to(&mut config);
@@ -75,7 +75,8 @@ fn compressed_tensors(outline: &Outline) -> QuantizationConfig {
     let selections: Vec<_> = formats.into_iter().flat_map(|format| Selection::of(outline, format)).collect();
     let group = |(index, &selection): (usize, &Selection)| {
         let is_last = index + 1 == selections.len();
-        let targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, selection) };
+        let mut targets = if is_last { vec![EVERY_LINEAR.to_owned()] } else { targets::patterns(outline, selection) };
+        targets.extend(targets::vocabulary_patterns(outline, selection));
         let group = ConfigGroup::new(index, selection.format, selection.has_experts, targets);
         if outline.has_nvfp4_inputs { group.with_nvfp4_inputs() } else { group }
     };
@@ -109,7 +110,7 @@ fn is_checked(outline: &Outline) -> bool {
 /// Every unquantized linear layer by its full name: vLLM's native path matches nothing less.
 fn unquantized_modules(outline: &Outline) -> Vec<String> {
     // Listed even when tied: any list turns off transformers' own exemption of the head.
-    let mut modules = vec!["lm_head".to_owned()];
+    let mut modules = Vec::from_iter((!outline.quantizes(Role::Head)).then(|| "lm_head".to_owned()));
     let is_checked = is_checked(outline);
     for (weight, format) in outline.model.weights.iter().zip(&outline.formats) {
         let spec = &weight.spec;

@@ -42,7 +42,7 @@ struct Occurrences {
 /// Regular expressions for the layers of one group, under the names of every loader.
 pub(super) fn patterns(outline: &Outline, selection: Selection) -> Vec<String> {
     let mut modules: BTreeMap<String, Occurrences> = BTreeMap::new();
-    for linear in outline.linears.iter().filter(|linear| linear.format.is_some()) {
+    for linear in outline.linears.iter().filter(|linear| linear.format.is_some() && !linear.role.spans_vocabulary()) {
         for name in outline.names_of(linear.module, linear.role, linear.site) {
             let (layer, module) = split_at_layer(&name);
             for pattern in module_patterns(outline, module, linear.role) {
@@ -64,6 +64,18 @@ pub(super) fn patterns(outline: &Outline, selection: Selection) -> Vec<String> {
         }
     };
     modules.into_iter().map(pattern).collect()
+}
+
+/// Those for the embedding and the head, which engines quantize only where a target names them.
+pub(super) fn vocabulary_patterns(outline: &Outline, selection: Selection) -> impl Iterator<Item = String> {
+    let selected =
+        outline.linears.iter().filter(move |linear| linear.role.spans_vocabulary() && selection.contains(linear));
+    selected.map(|linear| {
+        // Loaders move both about, and some give them the usual names.
+        let usual = if linear.role == Role::Head { "lm_head" } else { "embed_tokens" };
+        let names = BTreeSet::from([usual, linear.module.rsplit('.').next().unwrap_or(usual)]);
+        format!(r"{PATTERN_MARK}(.*\.)?({})$", Vec::from_iter(names).join("|"))
+    })
 }
 
 /// Cuts a name after its layer: `model.layers.3` and `.mlp.up_proj`.

@@ -80,7 +80,7 @@ impl Naming<'_> {
             return Ok(Item { transposed, ..Item::new(weights, values, Vec::new()) });
         };
 
-        if stack.is_some() && format.components().count() > 2 {
+        if stack.is_some() && !format.has_only_codes_and_scales() {
             return Err(Error::Refused(format!("no engine loads {format} experts in stacks. Use --layout per-expert")));
         }
         let (outer, &matrix) = shape.split_last_chunk().expect("only matrices are quantized");

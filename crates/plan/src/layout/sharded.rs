@@ -3,7 +3,10 @@
 
 use half::bf16;
 use narrowcast_arch::{Role, Site, TensorSpec};
-use narrowcast_checkpoint::{Assembly, Dtype, Placed, RankSplit, RowDecoder, Sharded, TensorPart, Tile, as_matrix};
+use narrowcast_checkpoint::{
+    Assembly, Dtype, Placed, RankSplit, RowDecoder, Sharded, Tensor, TensorPart, Tile, as_matrix,
+};
+use narrowcast_codec::Component;
 use narrowcast_engines::{ConstantTensor, Origin, RankState, SlicedTensor, VLLM_VERSION};
 use narrowcast_weights::{Model, Weight};
 
@@ -34,10 +37,13 @@ impl RankFiles {
         }
         let coarse_scales: Vec<_> = sliced.iter().flat_map(|tensor| coarse_scales(model, tensor)).collect();
 
+        let divided = model.weights.iter().zip(&is_kept_whole).filter(|(_, is_whole)| !**is_whole);
+        let shapes = Vec::from_iter(divided.filter_map(|(weight, _)| shape_record(model, weight)));
+
         let mut is_kept_whole = is_kept_whole.into_iter();
         model.weights.retain(|_| is_kept_whole.next() == Some(true));
         model.unpair_all_but_experts();
-        model.weights.extend(coarse_scales);
+        model.weights.extend(coarse_scales.into_iter().chain(shapes));
         let first_of_ranks = model.weights.len();
         model.weights.extend(of_ranks);
 
@@ -167,6 +173,18 @@ fn coarse_scales(model: &Model, tensor: &SlicedTensor) -> Vec<Weight> {
         }
     }
     weights
+}
+
+/// The tensor that holds an INT4 matrix's shape. A rank has room for only one among fused matrices, and a repack writes
+/// those of experts anew.
+fn shape_record(model: &Model, weight: &Weight) -> Option<Weight> {
+    let is_stored = weight.side_tensors.iter().any(|tensor| tensor.component == Component::Shape);
+    (is_stored && !weight.spec.role.is_routed()).then(|| {
+        let Tensor { shape, dtype, span, .. } = model.stored_tensor(weight, Component::Shape);
+        let spec =
+            TensorSpec { name: format!("{}_shape", weight.spec.name), shape: shape.clone(), ..weight.spec.clone() };
+        Weight::unquantized(spec, weight.source, *dtype, *span)
+    })
 }
 
 /// A weight's site without its expert, so that nothing stacks the tensor again.

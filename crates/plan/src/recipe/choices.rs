@@ -98,7 +98,8 @@ impl Scheme {
     }
 
     /// The scheme that gives every layer this format or, if it is only read, one of about its size.
-    fn of(format: Format) -> Self {
+    #[doc(hidden)]
+    pub fn of(format: Format) -> Self {
         match format {
             Format::Fp8Block => Self::Fp8Block,
             Format::Fp8Channel | Format::Fp8Tensor | Format::Fp8OtherBlock { .. } => Self::Fp8Channel,

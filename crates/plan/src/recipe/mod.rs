@@ -249,7 +249,7 @@ impl Recipe {
     }
 }
 
-/// A scheme for some roles in some layers.
+/// A scheme for some tensors, by their roles, layers and names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -272,12 +272,20 @@ pub struct Rule {
         skip_serializing_if = "Vec::is_empty"
     )]
     pub layers: Vec<String>,
+    /// Patterns of the tensors or modules that it selects, as for `keep`; all if empty.
+    #[serde(
+        default,
+        alias = "name",
+        deserialize_with = "toml_file::at_least_one",
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub names: Vec<String>,
 }
 
 impl Rule {
-    /// A rule that selects everything, until `roles` or `layers` narrow it.
+    /// A rule that selects everything, until `roles`, `layers` or `names` narrow it.
     pub fn new(scheme: Scheme) -> Self {
-        Self { scheme, roles: Vec::new(), layers: Vec::new() }
+        Self { scheme, roles: Vec::new(), layers: Vec::new(), names: Vec::new() }
     }
 }
 

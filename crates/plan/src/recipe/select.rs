@@ -3,31 +3,52 @@
 use std::ops::RangeInclusive;
 
 use globset::{GlobBuilder, GlobMatcher};
-use narrowcast_arch::{RoleSet, TensorSpec};
+use narrowcast_arch::RoleSet;
 use narrowcast_weights::{Model, Weight};
 
 use crate::{Error, Rule};
 
-/// A [`Rule`]'s roles and layers, resolved for one model.
-pub(crate) struct RuleSelection {
+/// A [`Rule`]'s roles, layers and names, resolved for one model.
+pub(crate) struct RuleSelection<'a> {
+    model: &'a Model<'a>,
     roles: Vec<RoleSet>,
     layers: Vec<RangeInclusive<usize>>,
+    /// Each with whether it matches a linear layer of the decoder.
+    names: Vec<(Pattern, bool)>,
 }
 
-impl RuleSelection {
-    pub fn of_rule(rule: &Rule, model: &Model) -> Result<Self, Error> {
+impl<'a> RuleSelection<'a> {
+    pub fn of_rule(rule: &Rule, model: &'a Model<'a>) -> Result<Self, Error> {
         let words =
             |list: &[String]| list.iter().flat_map(|item| item.split(',')).map(str::to_owned).collect::<Vec<_>>();
+        let pattern_of = |text: &String| {
+            let pattern = Pattern::new("names", text)?;
+            let mut matched = model.weights.iter().filter(|weight| pattern.matches(model, weight)).peekable();
+            if matched.peek().is_none() {
+                return Err(Error::Recipe(format!("{text:?} matches no tensor. `narrowcast inspect` shows the names")));
+            }
+            let matches_linear = matched.any(|weight| weight.spec.is_quantizable());
+            Ok((pattern, matches_linear))
+        };
         Ok(Self {
+            model,
             roles: words(&rule.roles).iter().map(|word| role_set(word)).collect::<Result<_, _>>()?,
             layers: words(&rule.layers).iter().map(|text| layer_range(text, model)).collect::<Result<_, _>>()?,
+            names: rule.names.iter().map(pattern_of).collect::<Result<_, _>>()?,
         })
     }
 
-    pub fn contains(&self, spec: &TensorSpec) -> bool {
+    /// The embedding and the head must be singled out, by their role or by a pattern that matches no linear layer.
+    pub fn contains(&self, weight: &Weight) -> bool {
+        let spec = &weight.spec;
+        let must_be_named = spec.spans_vocabulary() && self.roles.is_empty();
         let in_range = |range: &RangeInclusive<usize>| spec.site.layer.is_some_and(|layer| range.contains(&layer));
+        let names_it = |(pattern, matches_linear): &(Pattern, bool)| {
+            !(must_be_named && *matches_linear) && pattern.matches(self.model, weight)
+        };
         (self.roles.is_empty() || self.roles.iter().any(|set| set.contains(spec.role, spec.site.draft)))
             && (self.layers.is_empty() || self.layers.iter().any(in_range))
+            && ((self.names.is_empty() && !must_be_named) || self.names.iter().any(names_it))
     }
 }
 
@@ -62,20 +83,19 @@ fn layer_range(text: &str, model: &Model) -> Result<RangeInclusive<usize>, Error
     }
 }
 
-/// A `--keep` pattern.
+/// A pattern of names.
 pub(crate) struct Pattern(GlobMatcher);
 
 impl Pattern {
-    pub fn new(pattern: &str) -> Result<Self, Error> {
+    /// `key` is the flag or the key that has it.
+    pub fn new(key: &str, pattern: &str) -> Result<Self, Error> {
         if pattern.starts_with("re:") {
             return Err(Error::Recipe(format!(
-                "--keep {pattern:?} is a regular expression. Write a glob, such as '*.o_proj'"
+                "{key} {pattern:?} is a regular expression. Write a glob, such as '*.o_proj'"
             )));
         }
         let glob = GlobBuilder::new(pattern.trim()).build();
-        Ok(Self(
-            glob.map_err(|error| Error::Recipe(format!("--keep: {error}. Correct the pattern")))?.compile_matcher(),
-        ))
+        Ok(Self(glob.map_err(|error| Error::Recipe(format!("{key}: {error}. Correct the pattern")))?.compile_matcher()))
     }
 
     /// Matches the name on disk or the published one, or any module that contains the tensor.

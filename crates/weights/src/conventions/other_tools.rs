@@ -56,7 +56,7 @@ fn integers(method: &str, words: Int4Words, section: Config) -> Result<Format, S
     Ok(Format::int4(Int4Layout {
         words,
         group: length.map_or(Group::Row, Group::Run),
-        has_zero_points: true,
+        has_zero_points: words == Int4Words::Awq || section.get("sym") != Some(&Value::Bool(true)),
         is_reordered: section.get("desc_act") == Some(&Value::Bool(true)),
     }))
 }

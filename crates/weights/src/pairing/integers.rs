@@ -81,8 +81,8 @@ pub(super) fn recognize(tensors: &[Tensor], codes: &Tensor, declared: &[Format])
     let layout = Int4Layout {
         words,
         group: if is_by_row { Group::Row } else { Group::Run(columns / groups) },
-        has_zero_points: zero_points.is_some(),
-        // GPTQ stores the table even where it is in order.
+        // GPTQ stores zero points even where they are all alike, and the table even where it is in order.
+        has_zero_points: if is_transposed(declared[0]) { declared[0].has_zero_points } else { zero_points.is_some() },
         is_reordered: if is_transposed(declared[0]) { is_reordered } else { group_indices.is_some() },
     };
     Ok(Quantized {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use narrowcast_checkpoint::{element_of, scale_type_of};
-use narrowcast_codec::{Element, Format, Kernels, Loss, NonFinite, ScaleType, fit_nvfp4, transpose};
+use narrowcast_codec::{Element, Format, Kernels, Loss, NonFinite, ScaleType, transpose};
 use narrowcast_plan::{Action, Cut};
 use narrowcast_weights::{Band, Bytes, Error, Overrides, Scratch, Stash};
 
@@ -50,7 +50,7 @@ impl Piece<'_> {
             None => self.convert(kernels, buffer)?,
         };
         if let (Some(divisor), Action::Encode(..), Bytes::Made(codes)) = (divisor, self.action, &mut produced.values) {
-            produced.scales = fit_nvfp4(divisor, &produced.scales, codes);
+            produced.scales = kernels.fit_nvfp4(divisor, &produced.scales, codes);
         }
         Ok(match self.cut {
             Some(cut) => self.take_columns(cut, produced),

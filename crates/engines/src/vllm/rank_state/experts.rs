@@ -2,10 +2,10 @@
 
 use narrowcast_arch::{Parameter, Role};
 use narrowcast_checkpoint::{Axis, Dtype, EXPERT_MARK, RankTensor, Slicing, TensorPart};
-use narrowcast_codec::{Component, FP8_BLOCK, Format};
+use narrowcast_codec::{Codec, Component, FP8_BLOCK, Format};
 use narrowcast_weights::{Convention, Weight};
 
-use super::{Origin, SlicedTensor, StateBuilder, evenly};
+use super::{Origin, SlicedTensor, StateBuilder, evenly, whole_part};
 use crate::kernels::entry::{MARLIN_TILES, finer_block};
 use crate::names::experts_module;
 
@@ -26,8 +26,8 @@ impl StateBuilder<'_> {
         if first.spec.parameter == Parameter::Bias {
             return vec![self.bias_stack(group[0])];
         }
-        let values_in_a_byte = first.format.map_or(1, |format| 8 / format.spec().packing.bits());
-        let mut tensors = vec![ExpertTensor { component: Component::Codes, unit: [1, values_in_a_byte], factor: 1 }];
+        let in_an_element = first.format.map_or(1, |format| code_dtype(first).bitsize() / format.spec().packing.bits());
+        let mut tensors = vec![ExpertTensor { component: Component::Codes, unit: [1, in_an_element], factor: 1 }];
         if let Some(format) = first.format {
             let [_, columns] = first.matrix();
             let is_cut = format == Format::Fp8Block && self.slices() > 1;
@@ -36,7 +36,46 @@ impl StateBuilder<'_> {
             let unit = format.group_shape(columns).map(|side| side / factor);
             tensors.push(ExpertTensor { component: Component::GroupScales, unit, factor });
         }
-        tensors.into_iter().map(|tensor| self.stack(group, tensor)).collect()
+        let mut stacks = Vec::from_iter(tensors.into_iter().map(|tensor| self.stack(group, tensor)));
+        match first.format.map(Format::codec) {
+            None | Some(Codec::Fp8 | Codec::Mxfp4) => {}
+            Some(Codec::Nvfp4) => {
+                stacks.push(self.small_stack(group, Component::TensorDivisor, "weight_global_scale"));
+                // The loader wants these even where inputs stay unquantized. Nothing then reads their values.
+                let unread = self.small_stack(group, Component::TensorDivisor, "input_global_scale");
+                stacks.push(SlicedTensor { is_reversible: false, ..unread });
+            }
+            Some(Codec::Int4) => {
+                stacks.push(SlicedTensor {
+                    is_reversible: false,
+                    ..self.small_stack(group, Component::Shape, "weight_shape")
+                });
+            }
+        }
+        stacks
+    }
+
+    /// A row for each expert, with the divisor of each of its matrices, or the shape of the first.
+    fn small_stack(self, group: &[usize], component: Component, leaf: &str) -> SlicedTensor {
+        let model = self.outline.model;
+        let matrices = group.len() / self.split.experts;
+        let (parts, shape) = match component {
+            Component::Shape => (1, vec![2]),
+            _ if matrices == 1 => (1, Vec::new()),
+            _ => (matrices, vec![1]),
+        };
+        let part_of = |&index: &usize| {
+            let weight = self.weight(index);
+            let name = format!("{}_global_scale", name_for_any_expert(weight));
+            whole_part(name, model.stored_tensor(weight, component).dtype, shape.clone())
+        };
+        let origin = |&index: &usize| Origin::Plain(model.stored_tensor(self.weight(index), component).span);
+        let origins =
+            (0..parts).map(|matrix| group.iter().skip(matrix).step_by(matrices).map(origin).collect()).collect();
+        let parts = Vec::from_iter(group[..parts].iter().map(part_of));
+        let name = self.stack_name(self.weight(group[0]), leaf);
+        let described = RankTensor { name, dtype: parts[0].dtype, stacked: true, parts };
+        SlicedTensor { described, weight: group[0], origins, is_reversible: true, is_added_once: false }
     }
 
     fn stack(self, group: &[usize], tensor: ExpertTensor) -> SlicedTensor {
@@ -96,10 +135,11 @@ impl StateBuilder<'_> {
                 Slicing { axis: Axis::Rows, ways, each: width.div_ceil(unit[0]), min_rows }
             }
         };
-        let name = weight.spec.name.replacen(".experts.0.", &format!(".experts.{EXPERT_MARK}."), 1);
+        let name = name_for_any_expert(weight);
+        let is_named_packed = weight.format.is_some_and(|format| !format.has_only_codes_and_scales());
         let (name, dtype) = match component {
-            Component::Codes if weight.format == Some(Format::Mxfp4) => (name, Dtype::U8),
-            Component::Codes => (name, weight.dtype),
+            Component::Codes if is_named_packed => (format!("{name}_packed"), weight.dtype),
+            Component::Codes => (name, code_dtype(weight)),
             _ => (format!("{name}_scale"), weight.side_tensors[0].dtype),
         };
         TensorPart { name, dtype, shape: shape.into(), rows: 0..shape[0], slicing }
@@ -152,4 +192,12 @@ impl StateBuilder<'_> {
         let step = down.format.map_or(1, Format::column_multiple);
         down.columns.div_ceil(self.slices()).next_multiple_of(step)
     }
+}
+
+fn name_for_any_expert(first: &Weight) -> String {
+    first.spec.name.replacen(".experts.0.", &format!(".experts.{EXPERT_MARK}."), 1)
+}
+
+fn code_dtype(weight: &Weight) -> Dtype {
+    if weight.format == Some(Format::Mxfp4) { Dtype::U8 } else { weight.dtype }
 }

@@ -7,7 +7,7 @@ use narrowcast_checkpoint::{Axis, Dtype, RankTensor, Slicing, Tensor, TensorPart
 use narrowcast_codec::Component;
 use narrowcast_weights::Weight;
 
-use super::{Origin, SlicedTensor, StateBuilder, evenly};
+use super::{Origin, SlicedTensor, StateBuilder, evenly, whole_part};
 use crate::VOCAB_PADDING;
 
 impl StateBuilder<'_> {
@@ -19,7 +19,12 @@ impl StateBuilder<'_> {
             let name = self.outline.convention.tensor_name(format, component).expect("the verdict is usable");
             // The loader converts floats by value, and must not convert codes or exponents.
             let stored = self.outline.model.stored_tensor(first, component).dtype;
-            self.stored(group, component, name.suffix, if stored.bitsize() == 8 { name.dtype } else { stored })
+            match component {
+                Component::TensorDivisor | Component::Shape => self.whole_on_each_rank(group, component, name.suffix),
+                _ => {
+                    self.stored(group, component, name.suffix, if stored.bitsize() == 8 { name.dtype } else { stored })
+                }
+            }
         };
         format.components().map(of_component).collect()
     }
@@ -37,6 +42,27 @@ impl StateBuilder<'_> {
         }
         let described = RankTensor { name: format!("{}{suffix}", self.name_of(group)), dtype, stacked: false, parts };
         SlicedTensor { described, weight: group[0], origins, is_reversible: true, is_added_once: false }
+    }
+
+    /// NVFP4's divisor, once for each run of the fused rows, or INT4's shape. That has room for one matrix's.
+    fn whole_on_each_rank(self, group: &[usize], component: Component, suffix: &str) -> SlicedTensor {
+        let mut parts = Vec::new();
+        let mut origins = Vec::new();
+        for weight in group.iter().map(|&index| self.weight(index)) {
+            let Tensor { name, dtype, shape, span } = self.outline.model.stored_tensor(weight, component);
+            for _ in self.segments(weight, weight.matrix()[0]) {
+                parts.push(whole_part(name.clone(), *dtype, vec![shape.iter().product()]));
+                origins.push(vec![Origin::Plain(*span)]);
+            }
+        }
+        let is_reversible = component == Component::TensorDivisor;
+        if !is_reversible {
+            parts.truncate(1);
+            origins.truncate(1);
+        }
+        let name = format!("{}{suffix}", self.name_of(group));
+        let described = RankTensor { name, dtype: parts[0].dtype, stacked: false, parts };
+        SlicedTensor { described, weight: group[0], origins, is_reversible, is_added_once: false }
     }
 
     fn name_of(self, group: &[usize]) -> String {

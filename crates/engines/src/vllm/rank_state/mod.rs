@@ -7,7 +7,7 @@ mod linears;
 mod support;
 
 use narrowcast_arch::{Attention, Parameter, Role, renamed};
-use narrowcast_checkpoint::{Axis, Dtype, RankSplit, RankTensor, Slicing, Span};
+use narrowcast_checkpoint::{Axis, Dtype, RankSplit, RankTensor, Slicing, Span, TensorPart, as_matrix};
 use narrowcast_weights::Weight;
 
 pub(super) use self::support::finding;
@@ -176,4 +176,10 @@ impl StateBuilder<'_> {
 /// A side of so many values, in equal slices.
 fn evenly(axis: Axis, size: usize, ways: usize) -> Slicing {
     Slicing { axis, ways, each: size.div_ceil(ways), min_rows: 0 }
+}
+
+/// A small tensor of which every rank has all.
+fn whole_part(name: String, dtype: Dtype, shape: Vec<usize>) -> TensorPart {
+    let [rows, _] = as_matrix(&shape);
+    TensorPart { name, dtype, shape, rows: 0..rows, slicing: evenly(Axis::Rows, rows, 1) }
 }

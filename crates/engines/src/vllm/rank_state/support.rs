@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use narrowcast_arch::Role;
-use narrowcast_codec::{Component, Format};
-use narrowcast_weights::{Model, Weight};
+use narrowcast_codec::Component;
+use narrowcast_weights::{Model, Weight, scaled_module};
 
 use crate::Generation;
 use crate::Status::{Loads, Misreads, Refused};
@@ -23,10 +23,6 @@ pub(in crate::vllm) fn finding(case: Case) -> Option<Finding> {
             "its loader changes the values of some of this family's tensors, which rank files do not repeat"
         };
         return refused(reason.into());
-    }
-    // What vLLM makes of the further tensors of NVFP4 and INT4 has not been checked.
-    if let Some(format) = case.outline.formats_used().into_iter().find(|format| format.components().count() > 2) {
-        return refused(format!("rank files do not hold {format}. Serve the ordinary checkpoint"));
     }
     if case.parallel != written_for {
         let reason = format!("the rank files are for --tp {} --ep {}", written_for.tp, written_for.ep);
@@ -51,7 +47,7 @@ pub(in crate::vllm) fn finding(case: Case) -> Option<Finding> {
 
 /// What in a checkpoint vLLM's ordinary loader would reshape or convert in a way that rank files do not repeat.
 pub(crate) fn rank_file_problem(model: &Model) -> Option<String> {
-    if let Some(dropped) = model.dropped.iter().find(|dropped| dropped.name.ends_with("input_scale")) {
+    if let Some(dropped) = model.dropped.iter().find(|dropped| scaled_module(&dropped.name).is_some()) {
         return Some(format!("{} is a static scale of inputs", dropped.name));
     }
     let mut first_parts = HashMap::new();
@@ -73,13 +69,15 @@ fn has_usual_form(model: &Model, weight: &Weight) -> bool {
     let role = weight.spec.role;
     let Some(format) = weight.format else { return role != Role::KvScale || weight.values() == 1 };
     let [rows, columns] = weight.matrix();
-    let has_shape = |component, shape: [usize; 2]| model.stored_tensor(weight, component).shape == shape;
-    let has_exponents_as_bytes =
-        weight.scale_dtype().is_some_and(|dtype| dtype.bitsize() == 8) == (format == Format::Mxfp4);
+    let stored = |component| model.stored_tensor(weight, component);
+    let has_components = weight.side_tensors.iter().map(|tensor| tensor.component).eq(format.components().skip(1));
+    let has_byte_scales = format.spec().group_scale.is_some_and(|scale_type| scale_type.size() == 1);
+    let row_elements = 8 * format.code_bytes(1, columns) / weight.dtype.bitsize();
     format.is_written()
         && weight.spec.is_quantizable()
-        && has_exponents_as_bytes
+        && has_components
+        && weight.scale_dtype().is_some_and(|dtype| dtype.bitsize() == 8) == has_byte_scales
         && (role.is_routed()
-            || has_shape(Component::Codes, [rows, format.code_bytes(1, columns)])
-                && has_shape(Component::GroupScales, format.scale_shape(rows, columns)))
+            || stored(Component::Codes).shape == [rows, row_elements]
+                && stored(Component::GroupScales).shape == format.scale_shape(rows, columns))
 }

@@ -4,11 +4,9 @@ use narrowcast_checkpoint::Store;
 use narrowcast_plan::MixedData;
 use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, occurs_in};
 use narrowcast_writer::CalibrationRecord;
-use sha2::{Digest, Sha256};
 
+use crate::data::{DEFAULT_SEQUENCES, calibration_sample, token_fingerprint};
 use crate::{ConvertOptions, Error};
-
-const DEFAULT_SEQUENCES: usize = 128;
 
 /// One sequence is held out for so many that are calibrated on, within the two limits below.
 const SEQUENCES_PER_HELD_OUT: usize = 16;
@@ -39,10 +37,7 @@ impl Data {
         let selection = Selection { sequences: Some(MAX_SEQUENCES.min(wanted + spare)), ..asked.clone() };
         let open = |source: MixedData| Ok((crate::data::open(&source.data, resources)?, source.weight));
         let sources = recipe.data().into_iter().map(open).collect::<Result<Vec<_>, Error>>()?;
-        let mut sample =
-            if sources.is_empty() { reader.calibration(&selection)? } else { reader.mix(&sources, &selection)? };
-        selection.check_columns(std::slice::from_ref(&sample))?;
-        sample.check_ids(vocab)?;
+        let mut sample = calibration_sample(&reader, &sources, &selection, vocab)?;
 
         let found = sample.sequences.len();
         let kept = if found > wanted || spare == 0 { wanted.min(found) } else { found - held_out_among(found) };
@@ -57,7 +52,7 @@ impl Data {
             sample.warnings.push(format!("{name} is one sequence, so none is held out to compare with plain rounding"));
         }
 
-        let fingerprint = fingerprint(&sample.sequences);
+        let fingerprint = token_fingerprint(&sample.sequences);
         let held_out = sample.sequences.split_off(kept);
         let is_repeat = occurs_in(&held_out, &sample.sequences);
         let counted_held_out: Vec<_> = (0..is_repeat.len()).filter(|&token| !is_repeat[token]).collect();
@@ -98,18 +93,6 @@ fn held_out_count(sequences: usize) -> usize {
 /// How many are held out where the data has none to spare: up to a quarter of it, and never all.
 fn held_out_among(found: usize) -> usize {
     held_out_count(found).min(found.div_ceil(4)).min(found - 1)
-}
-
-/// The SHA-256 of each sequence's length and token ids.
-fn fingerprint(sequences: &[Vec<u32>]) -> String {
-    let mut hasher = Sha256::new();
-    for ids in sequences {
-        hasher.update((ids.len() as u32).to_le_bytes());
-        for id in ids {
-            hasher.update(id.to_le_bytes());
-        }
-    }
-    hex::encode(hasher.finalize())
 }
 
 pub(super) fn tokens_of(sequences: &[Vec<u32>]) -> u64 {
