@@ -1,4 +1,4 @@
-//! Streams a Hugging Face checkpoint into FP8 or MXFP4, ready for vLLM and SGLang.
+//! Streams a Hugging Face checkpoint into FP8, NVFP4, MXFP4 or INT4, ready for vLLM and SGLang.
 //!
 //! Each command of the binary is one function here, with the same options and the same report.
 //!

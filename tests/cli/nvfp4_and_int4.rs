@@ -154,7 +154,7 @@ fn calibration_beats_plain_rounding_on_both_grids() {
 }
 
 #[test]
-fn quantized_inputs_get_a_scale_for_every_matrix_and_are_rounded_only_on_blackwell() {
+fn quantized_inputs_get_a_scale_for_every_matrix_and_are_rounded_by_it_only_on_blackwell() {
     let work = Work::with(&Model::moe(32, 128));
     work.write_ids("ids.jsonl", &[4, 4]);
     work.refuses("--scheme int4 --quantize-inputs", &["is for NVFP4"]);
@@ -182,6 +182,9 @@ fn quantized_inputs_get_a_scale_for_every_matrix_and_are_rounded_only_on_blackwe
     out.tensor("model.layers.0.self_attn.o_proj.input_global_scale").map(|_, scale| scale * 4096.0);
     out.save(&work.path("clipped"));
     assert!(kl("clipped", "--gpu b200") > 2.0 * served);
+    // Hopper rounds them to FP8, by scales of its own.
+    let on_hopper = kl("out", "--gpu h100");
+    assert!(kl("clipped", "--gpu h100") == on_hopper && on_hopper < served);
     out.tensors.remove(&format!("{QUERY}.input_global_scale"));
     out.save(&work.path("lacking"));
     assert!(work.run("check lacking").stdout.contains("has no input_scale"));
@@ -223,5 +226,21 @@ fn deepseek_v4_takes_every_scheme_without_a_flag() {
     let work = Work::with(&Model::of("deepseek_v4"));
     for scheme in ["nvfp4", "nvfp4-fp8", "int4"] {
         assert!(!work.converted(&format!("--scheme {scheme}")).is_quantized("layers.0.attn.wo_a"), "{scheme}");
+    }
+}
+
+#[test]
+fn the_gate_fails_scales_that_are_a_little_off_either_way() {
+    let work = Work::with(&Model::lively_and_plain("llama"));
+    work.write_ids("ids.jsonl", &[24]);
+    for (scheme, scales) in [("int4", "weight_scale"), ("nvfp4", "weight_global_scale")] {
+        let sound = work.converted(&format!("--scheme {scheme}"));
+        for factor in [0.96, 1.04] {
+            let mut damaged = sound.clone();
+            damaged.tensor(&format!("model.layers.0.mlp.down_proj.{scales}")).map(|_, scale| factor * scale);
+            damaged.save(&work.path("damaged"));
+            let failures = work.verify("source damaged --text ids.jsonl")["failures"].to_string();
+            assert!(failures.contains("its scales are wrong"), "{scheme} times {factor}: {failures}");
+        }
     }
 }

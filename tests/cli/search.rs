@@ -46,7 +46,9 @@ fn a_recipe_has_its_predicted_size_and_divergence_and_is_served() {
         let written: u64 = work.load("out").tensors.values().map(|tensor| tensor.data.len() as u64).sum();
         assert!(written == count(&report["weight_bytes"]) && written <= budget, "{family}: {written} of {budget}");
         let measured = kl_of_weights(&work, "--recipe best.toml");
-        assert_near(&report["predicted_kl"], measured, 0.35);
+        assert_near(&report["predicted_kl"], measured, 0.25);
+        let shares = groups(&report).iter().map(|group| group["chosen"]["kl"].as_f64().unwrap());
+        assert_near(&report["predicted_kl"], shares.sum(), 1e-9);
         assert!(measured < kl_of_weights(&work, "--scheme nvfp4"), "{family}");
     }
 }
@@ -144,9 +146,12 @@ fn no_engine_is_proposed_a_mix_that_it_does_not_serve() {
     let [smallest, largest] = ["mxfp4", "bf16"].map(|scheme| size_in(&work, scheme));
     for (place, engine) in ["vllm", "sglang", "transformers"].into_iter().enumerate() {
         for quarters in 1..4 {
-            search(&work, &format!("--engine {engine} --size {}", smallest + (largest - smallest) * quarters / 4));
+            let report =
+                search(&work, &format!("--engine {engine} --size {}", smallest + (largest - smallest) * quarters / 4));
+
             let status = &work.convert("source out --recipe best.toml --dry-run")["engines"][place]["status"];
             assert!(status == "loads" || status == "caveat", "{engine} at {quarters} quarters: {status}");
+            search(&work, &format!("--engine {engine} --size {}", report["curve"][0]["weight_bytes"]));
         }
     }
 }

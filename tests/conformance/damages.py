@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.uint8, "U8": torch.uint8}
+DTYPES["I32"] = torch.int32
 # Both real models have this layer, and the last of the shallower one.
 MIDDLE = r"layers\.11\."
 SCALES = r"weight_scale(_inv)?$"
@@ -127,7 +128,7 @@ def unmark_special_tokens(tokenizer: dict[str, Any]) -> None:
 
 @dataclass
 class Damage:
-    # `fp8`, which has KV-cache scales, `mxfp4`, or `calibrated`, which is in MXFP4.
+    # `fp8`, which has KV-cache scales, `mxfp4`, `nvfp4`, `int4`, or `calibrated`, which is in MXFP4.
     conversion: str
     apply: Callable[[Candidate], object]
     # What some failure's message must match.
@@ -178,6 +179,18 @@ DAMAGES = {
     ),
     "a calibration's exponents one too high": Damage(
         "calibrated", lambda it: it.change(MIDDLE + ".*up_proj." + SCALES, lambda t: t.add_(1), 1), "up_proj"
+    ),
+    "a global scale 5% too high": Damage(
+        "nvfp4", lambda it: it.change(DOWN + "weight_global_scale", lambda t: t.mul_(1.05), 1), "down_proj"
+    ),
+    "the scales of two NVFP4 groups halved": Damage(
+        "nvfp4", lambda it: it.change(DOWN + SCALES, lambda t: t[40, 6:8].sub_(8), 1), "row 40 from column 96"
+    ),
+    "INT4 scales 5% too high": Damage(
+        "int4", lambda it: it.change(DOWN + SCALES, lambda t: t.mul_(1.05), 1), "down_proj"
+    ),
+    "INT4 codes without their offset": Damage(
+        "int4", lambda it: it.change(DOWN + CODES, lambda t: t[9].bitwise_xor_(0x08888888), 1), "down_proj.*row 9"
     ),
     "keys and values exchanged": Damage(
         "mxfp4", lambda it: it.exchange("layers.11.self_attn.k_proj", "layers.11.self_attn.v_proj"), "[kv]_proj"

@@ -55,6 +55,8 @@ class Workshop:
         flags = {
             "fp8": ["--scheme", FP8[model], "--kv-scales", "--method", "rtn", "--sequences", "4"],
             "mxfp4": ["--scheme", "mxfp4"],
+            "nvfp4": ["--scheme", "nvfp4"],
+            "int4": ["--scheme", "int4"],
             "calibrated": ["--scheme", "mxfp4", "--method", "gptq", "--sequences", "16"],
         }
         return self.converted(f"{model}-{conversion}", self.source(model), *flags[conversion])
@@ -104,14 +106,14 @@ def assert_passes_on_prose_and_chats(workshop, source, candidate):
         assert report["failures"] == []
 
 
-@pytest.mark.parametrize("conversion", ["fp8", "mxfp4", "calibrated"])
+@pytest.mark.parametrize("conversion", ["fp8", "mxfp4", "nvfp4", "int4", "calibrated"])
 @pytest.mark.parametrize("model", MODELS)
 def test_our_conversions_pass(workshop, model, conversion):
     assert_passes_on_prose_and_chats(workshop, workshop.source(model), workshop.ours(model, conversion))
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "MXFP4A16"])
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "MXFP4A16", "NVFP4A16"])
 @pytest.mark.parametrize("model", MODELS)
 def test_llm_compressors_conversions_pass(workshop, model, scheme, calibrated):
     assert_passes_on_prose_and_chats(workshop, workshop.source(model), workshop.peers(model, scheme, calibrated))

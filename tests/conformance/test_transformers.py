@@ -89,6 +89,19 @@ def test_transformers_reads_what_we_wrote(tmp_path, convert, family, case):
     assert (meant - original).norm() <= (0 if case == "bf16" else 0.8) * original.norm()
 
 
+@pytest.mark.parametrize("scheme", ["fp8-channel", "nvfp4", "int4", "mxfp4"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_transformers_reads_a_quantized_head(tmp_path, convert, family, scheme):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(f'scheme = "int4"\nscales = "pow2"\n[[rule]]\nroles = "lm-head"\nscheme = "{scheme}"\n')
+    out, _ = convert(
+        tiny.save(family, tmp_path / "source", published_names=False), "--engine", "transformers", "--recipe", recipe
+    )
+    plain, _ = convert(out, "--engine", "transformers", "--scheme", "bf16")
+    edit_config(out, weights_only)
+    assert torch.equal(logits(family, out), logits(family, plain))
+
+
 @pytest.mark.parametrize("ending", heads.ENDINGS)
 def test_other_heads_give_transformers_outputs(tmp_path, narrowcast, ending):
     head = heads.save("qwen2", ending, tmp_path / "model")

@@ -113,7 +113,11 @@ impl<'a> RunnableModel<'a> {
                 let found = rounding_of(index, weight).map(|rounding| (key, InputRounding { rounding, divisor: None }));
                 self.input_roundings.extend(found);
             }
-            if let Some(known) = self.input_roundings.get_mut(&key).filter(|_| weight.format == Some(Format::Nvfp4)) {
+            // A kernel that falls back to FP8 inputs computes its own scales.
+            let is_static = |known: &&mut InputRounding| {
+                weight.format == Some(Format::Nvfp4) && known.rounding.format == Format::Nvfp4
+            };
+            if let Some(known) = self.input_roundings.get_mut(&key).filter(is_static) {
                 known.divisor = self.model.input_divisor(weight)?.into_iter().chain(known.divisor).reduce(f32::min);
             }
         }

@@ -9,7 +9,7 @@ use narrowcast_codec::Format;
 use narrowcast_plan::Recipe;
 
 use crate::allocate::{Allocation, curve};
-use crate::{Choice, Choices, Point, Sensitivity, rules};
+use crate::{Choice, Choices, Point, Prediction, Sensitivity, rules};
 
 /// A format for every group.
 pub struct Proposal {
@@ -28,7 +28,7 @@ pub struct Proposal {
 /// Some groups that take one format together.
 struct Item {
     groups: Vec<usize>,
-    /// From the smallest on.
+    /// From the smallest on. Their divergences are parts, which add up.
     options: Vec<(Option<Format>, Point)>,
 }
 
@@ -52,13 +52,14 @@ impl Choices<'_> {
     fn under_each_restriction(&self, budget: u64, sensitivity: &Sensitivity) -> Vec<Proposal> {
         let formats =
             BTreeSet::from_iter(self.groups.iter().flat_map(|group| &group.choices).filter_map(|choice| choice.format));
+        let prediction = Prediction::new(sensitivity);
         let mut proposals = Vec::new();
         // Each bit rules one format out.
         for excluded in 0..1u32 << formats.len() {
             let is_allowed = |format: Format| (excluded >> formats.range(..format).count()) & 1 == 0;
             for are_experts_alike in [false, true] {
-                let items = self.items(is_allowed, are_experts_alike, sensitivity);
-                proposals.extend(items.and_then(|items| self.propose(&items, budget)));
+                let items = self.items(is_allowed, are_experts_alike, &prediction);
+                proposals.extend(items.and_then(|items| self.propose(&items, budget, &prediction)));
             }
         }
         proposals
@@ -85,7 +86,7 @@ impl Choices<'_> {
         &self,
         is_allowed: impl Fn(Format) -> bool,
         are_experts_alike: bool,
-        sensitivity: &Sensitivity,
+        prediction: &Prediction,
     ) -> Option<Vec<Item>> {
         let is_joined = |&index: &usize| {
             are_experts_alike && self.groups[index].marker.is_routed() && self.groups[index].is_measured
@@ -97,7 +98,7 @@ impl Choices<'_> {
                 for group in groups.iter().map(|&index| &self.groups[index]) {
                     let choice = *group.choices.iter().find(|choice| choice.format == format)?;
                     sum.bytes += choice.bytes;
-                    sum.kl += sensitivity.loss(group, choice).share;
+                    sum.kl += prediction.part(group, choice);
                 }
                 Some((format, sum))
             };
@@ -114,7 +115,7 @@ impl Choices<'_> {
         apart.into_iter().map(|index| vec![index]).chain((!joined.is_empty()).then_some(joined)).map(item_of).collect()
     }
 
-    fn propose(&self, items: &[Item], budget: u64) -> Option<Proposal> {
+    fn propose(&self, items: &[Item], budget: u64, prediction: &Prediction) -> Option<Proposal> {
         let points: Vec<Vec<_>> =
             items.iter().map(|item| item.options.iter().map(|(_, point)| *point).collect()).collect();
         let allocation = Allocation::within(&points, budget.checked_sub(self.fixed_bytes)?)?;
@@ -125,7 +126,8 @@ impl Choices<'_> {
                 taken[index] = *found.unwrap_or(&taken[index]);
             }
         }
-        let of_model = |point: Point| Point { bytes: self.fixed_bytes + point.bytes, ..point };
+        let of_model =
+            |point: Point| Point { bytes: self.fixed_bytes + point.bytes, kl: prediction.of_parts(point.kl) };
         Some(Proposal {
             recipe: rules::recipe_of(&self.constraints, &self.groups, &taken),
             point: of_model(allocation.total),

@@ -53,6 +53,8 @@ def trained(tmp_path_factory):
         ("smollm", "fp8-channel", "h100"),
         ("smollm", "mxfp4", "h100"),
         ("smollm", "mxfp4", "a100"),
+        ("smollm", "int4", "h100"),
+        ("smollm", "nvfp4 --quantize-inputs --method rtn --sequences 4", "b200"),
         ("granite", "fp8-block", "h100"),
         ("granite", "fp8-channel", "h100"),
         ("granite", "mxfp4", "h100"),
@@ -64,7 +66,7 @@ def test_verify_predicts_vllms_divergence(tmp_path, probe, report_of, trained, m
     source, ids = trained[model]
     out = tmp_path / "out"
     logits = tmp_path / "logits.safetensors"
-    report_of("convert", source, out, "--scheme", scheme)
+    report_of("convert", source, out, "--scheme", *scheme.split())
     probe("vllm_forward").ask("logits", folder=out, ids=ids, out=logits, rounds_mxfp4_inputs=gpu == "h100")
     served = report_of("verify", source, logits)["mean_kl"]
     predicted = report_of("verify", source, out, "--text", ids, "--gpu", gpu)["mean_kl"]

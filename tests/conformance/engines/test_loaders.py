@@ -145,3 +145,34 @@ def test_a_backbone_without_a_head_loads_for_embeddings(tmp_path, probe, report_
     # SGLang builds a head even for embeddings, and never reads it.
     unused = ["unwritten: lm_head.weight[0:128, 0:256] of [128, 256]"] if engine == "sglang" and not is_tied else []
     assert problems == unused
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "gpt_oss"])
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_a_quantized_head_or_embedding_loads_or_raises(tmp_path, probe, output, engine, family):
+    for role, scheme in [("lm-head", "fp8-channel"), ("lm-head", "nvfp4"), ("embedding", "int4")]:
+        rules = tmp_path / f"{role}-{scheme}.toml"
+        rules.write_text(f'scheme = "int4"\n[[rule]]\nroles = "{role}"\nscheme = "{scheme}"\n')
+        made = output(family, "--recipe", rules) or output(family, "--recipe", rules, "--engine", "transformers")
+        if made is None:
+            continue
+        verdict = verdict_of(made[1], engine)
+        if verdict["status"] in USABLE:
+            assert probe(engine).ask("load", command=verdict["command"]) == [], (role, scheme)
+        else:
+            with pytest.raises(EngineError):
+                probe(engine).ask("load", command=f"{PROGRAMS[engine]} {made[0]}")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3", "qwen3_next", "glm4_moe"])
+@pytest.mark.parametrize("engine", PROGRAMS)
+def test_what_a_search_proposes_loads(tmp_path, probe, report_of, source, output, engine, family):
+    ids = tmp_path / "ids.jsonl"
+    ids.write_text("".join(json.dumps({"input_ids": list(range(start, start + 32))}) + "\n" for start in range(4)))
+    search = ["search", source(family), "--engine", engine, "--calibration", ids]
+    curve = report_of(*search, "--size", "1GB", "--out", tmp_path / "largest.toml")["curve"]
+    for fifths in (1, 2, 3, 4):
+        recipe = tmp_path / f"{fifths}.toml"
+        report_of(*search, "--size", curve[len(curve) * fifths // 5]["weight_bytes"], "--out", recipe)
+        verdict = verdict_of(output(family, "--recipe", recipe)[1], engine)
+        assert probe(engine).ask("load", command=verdict["command"]) == [], recipe.read_text()

@@ -25,7 +25,9 @@ def compare(tmp_path, probe, report_of, folder, ranks, gpu="h100"):
 @pytest.mark.parametrize("family", MIXTURES)
 @pytest.mark.parametrize("ranks", ["--tp 1", "--tp 2", "--ep 2", "--tp 4"])
 def test_every_tensor_is_what_the_ordinary_loader_builds(tmp_path, probe, report_of, output, family, ranks):
-    outputs = filter(None, (output(family, "--scheme", scheme) for scheme in SCHEMES))
+    # Larger groups would not be whole on a rank.
+    groups = {"int4": ("--group-size", "32")}
+    outputs = filter(None, (output(family, "--scheme", scheme, *groups.get(scheme, ())) for scheme in SCHEMES))
     compared = [compare(tmp_path, probe, report_of, folder, ranks) for folder, _ in outputs]
     assert ranks == "--tp 4" or all(compared)
 

@@ -96,7 +96,9 @@ impl<'a> Pair<'a> {
         let usual = self.tolerance.usual_error;
         let gain = judged.gain() - baseline.gain().clamp(-usual, usual);
         let noise_squares = (self.error().powi(2) - judged.gain().powi(2)).max(0.0);
-        let changes = (noise_squares - self.baseline_error().powi(2)).max(0.0).sqrt();
+        // Scales that are too high magnify the rounding error too, which must not pass for a calibration's changes.
+        let rounding_error = self.baseline_error() * (1.0 + gain.max(0.0));
+        let changes = (noise_squares - rounding_error.powi(2)).max(0.0).sqrt();
         let standard_error = (noise_squares / judged.count as f64).sqrt();
         let of_changes = (self.tolerance.gain_of_changes * changes).min(LARGEST_CALIBRATED_GAIN * usual);
         let limit = self.tolerance.gain + of_changes + GAIN_STANDARD_ERRORS * standard_error;

@@ -44,8 +44,9 @@ const MXFP4: Tolerance = Tolerance {
     plain_group: 0.4,
     calibrated_group: 5.0,
 };
-const NVFP4: Tolerance = Tolerance { name: "nvfp4", usual_error: 0.084, ..MXFP4 };
-const INT4: Tolerance = Tolerance { name: "int4", usual_error: 0.103, ..MXFP4 };
+/// Scales that are no powers of two clip little, so other tools' gains are within 0.5% of the baseline's.
+const NVFP4: Tolerance = Tolerance { name: "nvfp4", usual_error: 0.084, gain: 0.015, ..MXFP4 };
+const INT4: Tolerance = Tolerance { name: "int4", usual_error: 0.103, ..NVFP4 };
 
 impl Tolerance {
     pub fn of(weight: &Weight) -> &'static Self {

@@ -16,16 +16,18 @@ pub(super) struct Budget<'a> {
     choices: &'a Choices<'a>,
     size: Option<u64>,
     hardware: Option<CapacityOptions>,
+    /// The size of the smallest recipe that the engine serves.
+    pub least_bytes: u64,
 }
 
 impl<'a> Budget<'a> {
     /// Refuses one that even the smallest recipe does not meet, before anything is measured.
     pub fn new(options: &SearchOptions, model: &'a Model<'a>, choices: &'a Choices<'a>) -> Result<Self, Error> {
-        let budget = Self { model, choices, size: options.size, hardware: options.hardware() };
         let smallest = choices.smallest_served().ok_or_else(|| {
             Error::new(ErrorKind::Refused, "the engine serves no mix of these schemes. Add others to --schemes")
         })?;
         let least = smallest.point.bytes;
+        let budget = Self { model, choices, size: options.size, hardware: options.hardware(), least_bytes: least };
         if let Some(size) = options.size.filter(|&size| size < least) {
             return Err(cannot_be_met(format!(
                 "--size is {size} bytes, and the smallest recipe takes {least} ({}), of which {} are the embedding, the head and \
@@ -58,7 +60,7 @@ impl<'a> Budget<'a> {
             return Ok(found);
         }
         // What an engine holds is not what is on disk, so `capacity` is asked about each size in a binary search.
-        let mut fitting = self.choices.smallest_served().map_or(0, |smallest| smallest.point.bytes);
+        let mut fitting = self.least_bytes;
         let mut best = best_within(fitting)?;
         while too_large - fitting > too_large / SIZE_PRECISION + 1 {
             let middle = fitting.midpoint(too_large);

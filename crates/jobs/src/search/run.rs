@@ -7,7 +7,9 @@ use narrowcast_compute::DeviceReport;
 use narrowcast_decoder::RunnableModel;
 use narrowcast_fidelity::{Stage, TextReport};
 use narrowcast_plan::{Notes, Plan, Recipe, Scheme, adapt};
-use narrowcast_search::{Choice, Choices, Group, MeasurementSetup, Point, Sensitivity, TrialPlan, measure};
+use narrowcast_search::{
+    Choice, Choices, Group, MeasurementSetup, Point, Prediction, Proposal, Sensitivity, TrialPlan, measure,
+};
 use narrowcast_text::{Reader, Sample, Selection};
 use narrowcast_weights::Model;
 use narrowcast_writer::source_fingerprint;
@@ -81,14 +83,15 @@ impl Search<'_> {
         };
 
         let (proposal, setup) = budget.spend(&sensitivity)?;
-        let described = choices.groups.iter().zip(&proposal.taken);
-        let groups = Vec::from_iter(described.map(|(group, &chosen)| describe(group, chosen, &sensitivity)));
+        let groups = describe(&choices.groups, &proposal, &sensitivity);
         warnings.extend(ran.as_ref().and_then(|ran| ran.warning.clone()));
         warnings.extend(few_tokens_warning(&groups));
         if proposal.is_restricted {
             warnings
                 .push("a mix that would lose less was passed over, since the engine is not known to serve it".into());
         }
+        let too_small = proposal.curve.partition_point(|point| point.bytes < budget.least_bytes);
+        let curve = &proposal.curve[too_small.min(proposal.curve.len() - 1)..];
         let point_of = |point: &Point| CurvePoint { weight_bytes: point.bytes, predicted_kl: point.kl };
         Ok(SearchReport {
             version: REPORT_VERSION,
@@ -97,7 +100,7 @@ impl Search<'_> {
             weight_bytes: proposal.point.bytes,
             budget_bytes: options.size,
             predicted_kl: proposal.point.kl,
-            curve: proposal.curve.iter().map(point_of).collect(),
+            curve: curve.iter().map(point_of).collect(),
             recipe: proposal.recipe,
             setup,
             groups,
@@ -157,18 +160,22 @@ fn fingerprint(model: &Model, unquantized: &Recipe) -> Result<String, Error> {
     Ok(source_fingerprint(&Plan::new(model, unquantized, Notes::default())?)?)
 }
 
-fn describe(group: &Group, chosen: Choice, sensitivity: &Sensitivity) -> SearchGroup {
-    let in_scheme = |choice: Choice| {
-        let loss = sensitivity.loss(group, choice);
-        SchemeLoss { scheme: choice.scheme(), bytes: choice.bytes, kl: loss.share, kl_alone: loss.alone }
+fn describe(groups: &[Group], proposal: &Proposal, sensitivity: &Sensitivity) -> Vec<SearchGroup> {
+    let prediction = Prediction::new(sensitivity);
+    let in_scheme = |group: &Group, choice: Choice| SchemeLoss {
+        scheme: choice.scheme(),
+        bytes: choice.bytes,
+        kl: prediction.share(group, choice, proposal.point.kl),
+        kl_alone: sensitivity.loss(group, choice).alone,
     };
-    SearchGroup {
+    let described = groups.iter().zip(&proposal.taken).map(|(group, &chosen)| SearchGroup {
         layer: group.layer as u64,
         roles: group.role_names().into_iter().map(str::to_owned).collect(),
         tokens: sensitivity.of(group).map_or(0, |measured| measured.tokens),
-        chosen: in_scheme(chosen),
-        schemes: group.choices.iter().copied().map(in_scheme).collect(),
-    }
+        chosen: in_scheme(group, chosen),
+        schemes: group.choices.iter().map(|&choice| in_scheme(group, choice)).collect(),
+    });
+    described.collect()
 }
 
 fn few_tokens_warning(groups: &[SearchGroup]) -> Option<String> {

@@ -30,6 +30,7 @@ SWITCHES = {
     "VLLM_USE_FUSED_MOE_GROUPED_TOPK": "0",
 }
 LINEAR_BACKENDS = {"fp8_block_w8a8": "triton", "fp8_w8a8": "torch", "mxfp4": "emulation"}
+LINEAR_BACKENDS |= {"mixed_precision": "triton", "nvfp4_w4a4": "emulation"}
 
 
 def repair_interpreter() -> None:

@@ -139,6 +139,11 @@ def loaded_state(config: Any, rank: int) -> dict[str, torch.Tensor]:
     return model.state_dict()
 
 
+# Rank files must have these, but no kernel that takes unquantized inputs reads them. The ordinary loader leaves the
+# scales unset, and keeps whichever shape came last.
+UNREAD = ("_input_global_scale", "weight_shape")
+
+
 def compare(command: str, other: str) -> dict[str, Any]:
     """How many tensors the ranks hold under one command, and those that differ in any bit under the other."""
     configs = [configure(command), configure(other)]
@@ -148,7 +153,7 @@ def compare(command: str, other: str) -> dict[str, Any]:
         expected, found = (loaded_state(config, rank) for config in configs)
         count += len(expected)
         for name, tensor in expected.items():
-            if not torch.equal(raw(tensor), raw(found[name])):
+            if not name.endswith(UNREAD) and not torch.equal(raw(tensor), raw(found[name])):
                 differing.append(f"{name} on rank {rank}")
     return {"tensors": count, "differing": differing}
 
