@@ -14,7 +14,7 @@ from typing import Any
 from measuring import NARROWCAST, Command, Table, measure
 
 Report = dict[str, Any]
-# Each orders the groups in which it spends the budget, given their layer and the model's depth. Attention comes first in all.
+# Each spends the budget on attention first, and ranks the groups by their layer and the model's depth.
 RULES_OF_THUMB: dict[str, Callable[[int, int], int]] = {
     "first layers": lambda layer, _: layer,
     "last layers": lambda layer, _: -layer,

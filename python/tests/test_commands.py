@@ -69,6 +69,14 @@ def test_a_recipe_may_be_a_mapping(source, files_of):
     assert files_of("file") == files_of("mapping")
 
 
+def test_a_searched_recipe_converts_and_is_compared(source, texts):
+    sizes = [narrowcast.capacity(source, scheme=scheme).weight_bytes for scheme in ("mxfp4", "bf16")]
+    searched = assert_whole(narrowcast.search(source, out="best.toml", size=sum(sizes) // 2, calibration=texts))
+    assert narrowcast.convert(source, "best", recipe="best.toml").weight_bytes == searched.weight_bytes
+    narrowcast.convert(source, "small", scheme="mxfp4")
+    assert assert_whole(narrowcast.compare(source, ["small", "best"], text=texts)).best == 1
+
+
 def test_every_other_function_gives_its_report(source, texts):
     for part in ("0/2", "1/2"):
         assert_whole(narrowcast.convert(source, "out", scheme="fp8-block", shard_size="100kB", part=part))

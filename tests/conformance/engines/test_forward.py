@@ -13,8 +13,8 @@ from test_real_models import GRANITE, SMOLLM
 TEXT = Path(__file__).parents[3] / "crates/text/builtin/evaluation.jsonl"
 SEQUENCES = 4
 LENGTH = 128
-# Triton's interpreter is slow, so the mixture is cut to its first layers.
-MIXTURE_LAYERS = 3
+# Triton's interpreter is slow, so the mixture is cut to its first layers, and SmolLM2 too for INT4 and NVFP4.
+FIRST_LAYERS = 3
 MAX_GAP = 0.15
 
 
@@ -22,15 +22,15 @@ MAX_GAP = 0.15
 def trained(tmp_path_factory):
     """For each model, its folder and a file of tokens."""
     models = {}
-    for name, repository in [("smollm", SMOLLM), ("granite", GRANITE)]:
+    for name, repository in [("smollm", SMOLLM), ("smollm-start", SMOLLM), ("granite", GRANITE)]:
         published = Path(snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"]))
         folder = tmp_path_factory.mktemp(name)
         config = json.loads((published / "config.json").read_text())
-        if name == "granite":
-            config["num_hidden_layers"] = MIXTURE_LAYERS
+        if name != "smollm":
+            config["num_hidden_layers"] = FIRST_LAYERS
             tensors = load_file(published / "model.safetensors").items()
             kept = {
-                key: value for key, value in tensors if "layers" not in key or int(key.split(".")[2]) < MIXTURE_LAYERS
+                key: value for key, value in tensors if "layers" not in key or int(key.split(".")[2]) < FIRST_LAYERS
             }
             save_file(kept, folder / "model.safetensors", {"format": "pt"})
         else:
@@ -53,8 +53,8 @@ def trained(tmp_path_factory):
         ("smollm", "fp8-channel", "h100"),
         ("smollm", "mxfp4", "h100"),
         ("smollm", "mxfp4", "a100"),
-        ("smollm", "int4", "h100"),
-        ("smollm", "nvfp4 --quantize-inputs --method rtn --sequences 4", "b200"),
+        ("smollm-start", "int4", "h100"),
+        ("smollm-start", "nvfp4", "b200"),
         ("granite", "fp8-block", "h100"),
         ("granite", "fp8-channel", "h100"),
         ("granite", "mxfp4", "h100"),
@@ -66,7 +66,9 @@ def test_verify_predicts_vllms_divergence(tmp_path, probe, report_of, trained, m
     source, ids = trained[model]
     out = tmp_path / "out"
     logits = tmp_path / "logits.safetensors"
-    report_of("convert", source, out, "--scheme", *scheme.split())
+    # vLLM has no kernel for NVFP4 with unquantized inputs that runs on a CPU.
+    measuring = ["--quantize-inputs", "--method", "rtn", "--calibration", ids] if scheme == "nvfp4" else []
+    report_of("convert", source, out, "--scheme", scheme, *measuring)
     probe("vllm_forward").ask("logits", folder=out, ids=ids, out=logits, rounds_mxfp4_inputs=gpu == "h100")
     served = report_of("verify", source, logits)["mean_kl"]
     predicted = report_of("verify", source, out, "--text", ids, "--gpu", gpu)["mean_kl"]

@@ -53,6 +53,18 @@ def repair_interpreter() -> None:
     interpreter.InterpreterBuilder.create_dot = dot
 
 
+def widen_int4_kernel() -> None:
+    """It computes in the type of its inputs, and the interpreter has no arithmetic in BF16."""
+    from vllm.model_executor.kernels.linear.mixed_precision import triton_w4a16
+
+    multiply = triton_w4a16.triton_w4a16_gemm
+
+    def in_f32(a: Tensor, scales: Tensor, **others: Any) -> Any:
+        return multiply(a=a.float(), scales=scales.float(), **others).to(a.dtype)
+
+    triton_w4a16.triton_w4a16_gemm = in_f32
+
+
 def emulate_mxfp4(round_inputs: Callable[[Tensor], Tensor]) -> None:
     """Sends MXFP4 to vLLM's emulation kernels, with vLLM's own decoder in the place of Quark's."""
     from vllm.model_executor.kernels.linear.mxfp4 import emulation as dense
@@ -118,6 +130,7 @@ def prepare(gpu: Gpu) -> Jobs:
     from vllm.platforms import current_platform
 
     type(current_platform).dispatch_key = "CPU"
+    widen_int4_kernel()
     namespaces: Any = torch.ops
     namespaces._moe_C = namespaces._C
     for name, stand_in in operations.COMPILED.items():
