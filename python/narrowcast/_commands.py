@@ -197,6 +197,139 @@ def verify(
     return call("verify", reports.VerifyReport, locals())
 
 
+def compare(
+    source: StrPath,
+    candidates: StrPath | Iterable[StrPath],
+    *,
+    adapter: StrPath | Iterable[StrPath] | None = None,
+    activations: bool | None = None,
+    engine: Literal["vllm", "sglang", "transformers"] | None = None,
+    gpu: str | None = None,
+    html: StrPath | None = None,
+    text: Data | None = None,
+    seed: int | None = None,
+    column: str | Iterable[str] | None = None,
+    sequences: int | None = None,
+    length: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    device_memory: int | str | None = None,
+    scratch: StrPath | None = None,
+    kernels: str | None = None,
+    progress: ProgressFunction | None = None,
+) -> reports.CompareReport:
+    """Score several candidates in one pass over their source, and say which differences are real.
+
+    Args:
+        source: The original: a folder or a Hub id
+        candidates: What to score: folders or Hub ids
+        adapter: Merge this PEFT adapter into SOURCE. Repeatable
+        activations: Round the inputs of quantized matrices as the engine does on the GPU; =false scores the weights
+            alone [default: true]
+        engine: The engine that will serve them [default: vllm, or sglang where only that reads one]
+        gpu: The GPU that will serve them, named as for `capacity` [default: h100]
+        html: Write the report as one self-contained page
+        text: A file of Parquet, JSON lines, CSV or plain text; a folder or a quoted pattern; or a Hub dataset:
+            org/name[:split]. Repeatable [default: the built-in text]. Or an iterable of strings, chats, lists of token
+            ids or records
+        seed: Draw the sequences at random, with this seed [default: take the first]
+        column: The column that holds the text or the chats, or FIELD=COLUMN, such as user=question or assistant=answer.
+            Repeatable
+        sequences: Take only N sequences of each [default: all]
+        length: The most tokens in a sequence [default: 512 for plain text; records stay whole]
+        device: Where a model runs: cpu, cuda[:N], or auto for a GPU that passes a self-test [default: auto]
+        threads: Worker threads [default: one for each core]
+        memory: A limit on resident memory [default: 384MiB to round, 1GiB to verify, half of what is free to calibrate,
+            or what it needs]
+        device_memory: A limit on GPU memory [default: what is free]
+        scratch: For activations that outgrow --memory, and --drop-downloads [default: inside a conversion's OUT, or
+            $TMPDIR]
+        kernels: scalar, portable, avx2 or avx512; all give the same bytes [default: the fastest]
+        progress: Is called on this thread as the job goes. If it raises, the job stops
+    """
+    return call("compare", reports.CompareReport, locals())
+
+
+def search(
+    source: StrPath,
+    *,
+    out: StrPath,
+    adapter: StrPath | Iterable[StrPath] | None = None,
+    html: StrPath | None = None,
+    measurements: StrPath | None = None,
+    overwrite: bool = False,
+    size: int | str | None = None,
+    gpu: str | None = None,
+    gpus: int | None = None,
+    context: int | str | None = None,
+    requests: int | None = None,
+    kv_dtype: Literal["bf16", "fp8"] | None = None,
+    schemes: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
+    | Iterable[Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]]
+    | None = None,
+    group_size: int | None = None,
+    keep: str | Iterable[str] | None = None,
+    keep_role: str | Iterable[str] | None = None,
+    engine: Literal["vllm", "sglang", "transformers"] | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
+    calibration: Data | None = None,
+    seed: int | None = None,
+    column: str | Iterable[str] | None = None,
+    sequences: int | None = None,
+    length: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    memory: int | str | None = None,
+    device_memory: int | str | None = None,
+    scratch: StrPath | None = None,
+    kernels: str | None = None,
+    progress: ProgressFunction | None = None,
+) -> reports.SearchReport:
+    """Write the recipe that loses least within a size, or on your GPUs.
+
+    Args:
+        source: A folder, or a Hub id: org/name[@revision]
+        out: The recipe to write, for `convert --recipe`
+        adapter: Merge this PEFT adapter into SOURCE. Repeatable
+        html: Write the report as one self-contained page
+        measurements: Where to keep the measurements, which serve any budget [default: beside the recipe]
+        overwrite: Replace a recipe that was edited, or that no search wrote
+        size: The most that the weights may take, such as 40GB
+        gpu: The GPU that must hold and serve the result, named as for `capacity`
+        gpus: How many there are [default: --tp, or 1]
+        context: The tokens of a request, such as 32768 or 128k [default: the model's limit]
+        requests: How many such requests must fit at once [default: 1]
+        kv_dtype: The KV cache's type [default: bf16]
+        schemes: The schemes to choose among, such as mxfp4,fp8-block [default: mxfp4, nvfp4, fp8-block and bf16, as far
+            as they are served]
+        group_size: How many values share an INT4 scale: 32, 64 or 128 [default: the largest that the model and the
+            ranks allow]
+        keep: Leave matching tensors or modules unquantized. Repeatable
+        keep_role: Leave a role unquantized. Repeatable
+        engine: Propose only what this engine serves [default: vllm]
+        tp: Propose only what loads on N ranks [default: --ep]
+        ep: The ranks divide the experts N ways [default: 1]
+        calibration: The text to measure on, as for `convert`. Repeat it to mix several [default: the built-in text]. Or
+            an iterable of strings, chats, lists of token ids or records
+        seed: Draw the sequences at random, with this seed [default: take the first]
+        column: The column that holds the text or the chats, or FIELD=COLUMN. Repeatable
+        sequences: Take N sequences. More make the choice surer, and take longer [default: 128, or all]
+        length: The most tokens in a sequence [default: 512 for plain text; records stay whole]
+        device: Where a model runs: cpu, cuda[:N], or auto for a GPU that passes a self-test [default: auto]
+        threads: Worker threads [default: one for each core]
+        memory: A limit on resident memory [default: 384MiB to round, 1GiB to verify, half of what is free to calibrate,
+            or what it needs]
+        device_memory: A limit on GPU memory [default: what is free]
+        scratch: For activations that outgrow --memory, and --drop-downloads [default: inside a conversion's OUT, or
+            $TMPDIR]
+        kernels: scalar, portable, avx2 or avx512; all give the same bytes [default: the fastest]
+        progress: Is called on this thread as the job goes. If it raises, the job stops
+    """
+    return call("search", reports.SearchReport, locals())
+
+
 def reference(
     source: StrPath,
     *,

@@ -185,17 +185,19 @@ class MixedData:
 
 @dataclass(frozen=True)
 class Rule:
-    """A scheme for some roles in some layers.
+    """A scheme for some tensors, by their roles, layers and names.
 
     Attributes:
         scheme: The scheme of the selected tensors.
         roles: The roles that it selects; all if empty.
         layers: The layers that it selects, each as `3`, `0-2` (inclusive), `58-` or `-1` (the last); all if empty.
+        names: Patterns of the tensors or modules that it selects, as for `keep`; all if empty.
     """
 
     scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
     roles: list[str]
     layers: list[str]
+    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -931,6 +933,285 @@ class ServerReport:
 
 
 @dataclass(frozen=True)
+class CompareReport(Report):
+    """How far each of several candidates is from their source.
+
+    Attributes:
+        version: The version of this format: 1.
+        source: The source, as it was given.
+        text: The tokens of all texts.
+        texts: Each text.
+        source_perplexity: The source's perplexity on them.
+        candidates: In the order that they were given.
+        best: The index of the one with the least mean KL divergence.
+        differences: Every pair of them, from the best candidate's on.
+        standard_errors_for_real: How many standard errors make a difference real. That grows with the number of pairs.
+        warnings: What the user should know.
+        device: Where the models ran.
+        memory_bytes: The most memory that the run was planned to take.
+        seconds: How long it took.
+    """
+
+    version: int
+    source: str
+    text: TextReport
+    texts: list[TextReport]
+    source_perplexity: Optional[float]
+    candidates: list[CandidateReport]
+    best: int
+    differences: list[Difference]
+    standard_errors_for_real: float
+    warnings: list[str]
+    device: DeviceReport
+    memory_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class CandidateReport:
+    """One candidate's figures.
+
+    Attributes:
+        name: As it was given.
+        weight_bytes: The size of all its tensors.
+        formats: The quantized formats among them.
+        mean_kl: The mean over tokens of KL(source || candidate), in nats.
+        kl_standard_error: Its standard error.
+        kl_by_text: The mean on each text.
+        p99_kl: The divergence that 99% of the tokens do not exceed.
+        top1: The share of tokens at which it ranks the same token first as the source.
+        perplexity: Its perplexity.
+        assistant: The figures on the assistant's turns, if a text has chats.
+        served_as: The engine and the GPU whose kernels its inputs were rounded as. Without it, the figures cover the
+            weights alone.
+    """
+
+    name: str
+    weight_bytes: int
+    formats: list[str]
+    mean_kl: Optional[float]
+    kl_standard_error: Optional[float]
+    kl_by_text: list[Optional[float]]
+    p99_kl: Optional[float]
+    top1: float
+    perplexity: Optional[float]
+    assistant: Optional[AssistantScore]
+    served_as: Optional[str]
+
+
+@dataclass(frozen=True)
+class AssistantScore:
+    """A candidate's predictions of what the assistant says.
+
+    Attributes:
+        tokens: How many tokens that is.
+        mean_kl: The mean KL divergence on them.
+        kl_standard_error: Its standard error.
+        top1: The top-1 agreement on them.
+    """
+
+    tokens: int
+    mean_kl: Optional[float]
+    kl_standard_error: Optional[float]
+    top1: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Two candidates, compared token by token.
+
+    Attributes:
+        better: The index of the one with the lower mean KL divergence.
+        worse: That of the other.
+        kl_gap: How much higher the other's is.
+        standard_error: The standard error of that. Both lose on the same tokens, so it is below what their own would
+            suggest.
+        is_real: Whether the gap is too large to be chance.
+    """
+
+    better: int
+    worse: int
+    kl_gap: Optional[float]
+    standard_error: Optional[float]
+    is_real: bool
+
+
+@dataclass(frozen=True)
+class SearchReport(Report):
+    """The recipe that loses least within a budget.
+
+    Attributes:
+        version: The version of this format: 1.
+        source: The source, as it was given.
+        output: The recipe's file.
+        recipe: Its content.
+        weight_bytes: The size of all tensors that a conversion with it writes.
+        budget_bytes: The size that was allowed, if one was given.
+        predicted_kl: The mean KL divergence that plain rounding is predicted to have on this text, for the weights
+            alone.
+        setup: How it fits on the GPUs, if any were named.
+        groups: The groups of matrices that engines fuse, in the order of their layers.
+        curve: The least divergence that is predicted at other sizes, from the smallest on.
+        text: The text that was read.
+        measurements: The file that holds the measurements.
+        reused_measurements: Whether they were there already.
+        device: Where the model ran, if it did.
+        memory_bytes: The most memory that this was planned to take.
+        warnings: What the user should know.
+        seconds: How long it took.
+    """
+
+    version: int
+    source: str
+    output: str
+    recipe: Recipe
+    weight_bytes: int
+    budget_bytes: Optional[int]
+    predicted_kl: float
+    setup: Optional[Setup]
+    groups: list[SearchGroup]
+    curve: list[CurvePoint]
+    text: TextReport
+    measurements: str
+    reused_measurements: bool
+    device: Optional[DeviceReport]
+    memory_bytes: Optional[int]
+    warnings: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One split over some GPUs. Sizes are those of the fullest rank.
+
+    Attributes:
+        gpu: The kind of GPU.
+        gpus: How many: `tp * pp * replicas`.
+        tp: The ranks of a pipeline stage.
+        ep: How many ways they divide the experts.
+        dp: How many groups they form for attention, each of `tp / dp` ranks.
+        pp: Pipeline stages.
+        replicas: Separate servers, each of `tp * pp` GPUs and each with the same commands.
+        nodes: The nodes of one server.
+        split_flags: The split of one server, in the engine's own flags.
+        cuts_blocks: Whether a rank's slice of an expert cuts FP8 blocks, which rules out the fastest kernels.
+        kernels: How the engine runs each kind of quantized layer on this GPU.
+        status: Whether the engine loads it.
+        fits: Whether it loads, and holds the requests that were asked for.
+        reason: The reason for both.
+        gpu_bytes: One GPU's memory.
+        rank_weight_bytes: The parameters that the engine's loader allocates.
+        rank_widened_bytes: What it adds after loading: decoded weights and widened scales.
+        memory_fraction: The share of the GPU that the engine uses.
+        overhead_bytes: What is assumed to go to neither weights nor cache.
+        kv_budget_bytes: What is left for the cache.
+        rank_kv_bytes_per_request: What one request takes of that, without the engine's rounding.
+        kv_tokens: The tokens that the engine would report, over all groups and replicas.
+        requests: How many requests of the full context the cache holds at once.
+        longest_context: The longest context at which the requests that were asked for fit.
+        bounds: Upper bounds on one server's decoding, if it fits and the GPU's bandwidth is known.
+        requests_per_second: An estimate of the requests that all servers complete, from memory traffic and the links
+            alone. It ranks splits.
+        command: The command that starts the engine, if that loads it. On several nodes, the head's.
+        commands: The command of each node of one server, the head's first. `HEAD_NODE` in it stands for the head's
+            address.
+    """
+
+    gpu: str
+    gpus: int
+    tp: int
+    ep: int
+    dp: int
+    pp: int
+    replicas: int
+    nodes: int
+    split_flags: str
+    cuts_blocks: bool
+    kernels: list[KernelReport]
+    status: Literal["loads", "caveat", "unverified", "refused", "misreads"]
+    fits: bool
+    reason: str
+    gpu_bytes: int
+    rank_weight_bytes: int
+    rank_widened_bytes: int
+    memory_fraction: float
+    overhead_bytes: int
+    kv_budget_bytes: int
+    rank_kv_bytes_per_request: int
+    kv_tokens: int
+    requests: float
+    longest_context: int
+    bounds: Optional[DecodeBounds]
+    requests_per_second: Optional[float]
+    command: Optional[str]
+    commands: list[str]
+
+
+@dataclass(frozen=True)
+class DecodeBounds:
+    """Tokens a second that decoding at the full context cannot exceed. Real rates are lower.
+
+    Attributes:
+        one_request: By memory bandwidth, for one request alone.
+        all_requests: By memory bandwidth, over all the requests that the cache holds.
+        all_to_all: By the links, if tokens are sent to experts on other ranks and back.
+    """
+
+    one_request: float
+    all_requests: float
+    all_to_all: Optional[float]
+
+
+@dataclass(frozen=True)
+class SearchGroup:
+    """The matrices of a layer that get one format together.
+
+    Attributes:
+        layer: The layer, from 0.
+        roles: The roles, as a rule names them.
+        tokens: How many tokens it was measured on. That is 0 if text does not run it, or no scheme changes it.
+        chosen: What the recipe gives it.
+        schemes: All that it could have had, from the smallest on.
+    """
+
+    layer: int
+    roles: list[str]
+    tokens: int
+    chosen: SchemeLoss
+    schemes: list[SchemeLoss]
+
+
+@dataclass(frozen=True)
+class SchemeLoss:
+    """A group in one scheme.
+
+    Attributes:
+        scheme: The scheme.
+        bytes: The group's size.
+        kl: What it adds to `predicted_kl`.
+        kl_alone: The divergence with all other groups exact.
+    """
+
+    scheme: Literal["fp8-block", "mxfp4", "mxfp4-fp8", "fp8-channel", "nvfp4", "nvfp4-fp8", "int4", "bf16"]
+    bytes: int
+    kl: float
+    kl_alone: float
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The best recipe of one size.
+
+    Attributes:
+        weight_bytes: Its size.
+        predicted_kl: Its predicted divergence.
+    """
+
+    weight_bytes: int
+    predicted_kl: float
+
+
+@dataclass(frozen=True)
 class ExportReport(Report):
     """A logits file or a reference that was written.
 
@@ -1075,88 +1356,6 @@ class CacheSize:
     window: Optional[int]
     bytes_per_token: list[int]
     bytes_per_request: list[int]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """One split over some GPUs. Sizes are those of the fullest rank.
-
-    Attributes:
-        gpu: The kind of GPU.
-        gpus: How many: `tp * pp * replicas`.
-        tp: The ranks of a pipeline stage.
-        ep: How many ways they divide the experts.
-        dp: How many groups they form for attention, each of `tp / dp` ranks.
-        pp: Pipeline stages.
-        replicas: Separate servers, each of `tp * pp` GPUs and each with the same commands.
-        nodes: The nodes of one server.
-        split_flags: The split of one server, in the engine's own flags.
-        cuts_blocks: Whether a rank's slice of an expert cuts FP8 blocks, which rules out the fastest kernels.
-        kernels: How the engine runs each kind of quantized layer on this GPU.
-        status: Whether the engine loads it.
-        fits: Whether it loads, and holds the requests that were asked for.
-        reason: The reason for both.
-        gpu_bytes: One GPU's memory.
-        rank_weight_bytes: The parameters that the engine's loader allocates.
-        rank_widened_bytes: What it adds after loading: decoded weights and widened scales.
-        memory_fraction: The share of the GPU that the engine uses.
-        overhead_bytes: What is assumed to go to neither weights nor cache.
-        kv_budget_bytes: What is left for the cache.
-        rank_kv_bytes_per_request: What one request takes of that, without the engine's rounding.
-        kv_tokens: The tokens that the engine would report, over all groups and replicas.
-        requests: How many requests of the full context the cache holds at once.
-        longest_context: The longest context at which the requests that were asked for fit.
-        bounds: Upper bounds on one server's decoding, if it fits and the GPU's bandwidth is known.
-        requests_per_second: An estimate of the requests that all servers complete, from memory traffic and the links
-            alone. It ranks splits.
-        command: The command that starts the engine, if that loads it. On several nodes, the head's.
-        commands: The command of each node of one server, the head's first. `HEAD_NODE` in it stands for the head's
-            address.
-    """
-
-    gpu: str
-    gpus: int
-    tp: int
-    ep: int
-    dp: int
-    pp: int
-    replicas: int
-    nodes: int
-    split_flags: str
-    cuts_blocks: bool
-    kernels: list[KernelReport]
-    status: Literal["loads", "caveat", "unverified", "refused", "misreads"]
-    fits: bool
-    reason: str
-    gpu_bytes: int
-    rank_weight_bytes: int
-    rank_widened_bytes: int
-    memory_fraction: float
-    overhead_bytes: int
-    kv_budget_bytes: int
-    rank_kv_bytes_per_request: int
-    kv_tokens: int
-    requests: float
-    longest_context: int
-    bounds: Optional[DecodeBounds]
-    requests_per_second: Optional[float]
-    command: Optional[str]
-    commands: list[str]
-
-
-@dataclass(frozen=True)
-class DecodeBounds:
-    """Tokens a second that decoding at the full context cannot exceed. Real rates are lower.
-
-    Attributes:
-        one_request: By memory bandwidth, for one request alone.
-        all_requests: By memory bandwidth, over all the requests that the cache holds.
-        all_to_all: By the links, if tokens are sent to experts on other ranks and back.
-    """
-
-    one_request: float
-    all_requests: float
-    all_to_all: Optional[float]
 
 
 @dataclass(frozen=True)

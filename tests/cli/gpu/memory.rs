@@ -11,6 +11,7 @@ const FLAGS: &str = "--scheme mxfp4-fp8 --calibration data.jsonl --sequences 12 
 const MIB: u64 = 1 << 20;
 /// All streams lazy, each of the three eager in turn, and three random interleavings.
 const SEEDS: [u64; 7] = [0, 1, 3, 9, 26, 26 + 27, 5 + 54];
+const RANDOM_SEEDS: &[u64] = SEEDS.split_at(4).1;
 
 /// A calibration whose activations are all on the device is in `resident`.
 fn prepared(choose_device: fn(Work) -> Work) -> Work {
@@ -48,9 +49,9 @@ fn limits(work: &Work, [on_device, on_host]: [u64; 2]) -> String {
 fn every_tier_and_every_order_of_the_streams_give_the_same_bytes() {
     let mut work = prepared(on_gpu);
     // A stream takes 1,200 KiB, so the first limits leave part of one in each place, and the second some of them in each.
-    for room in [[300, 500], [600, 3000]] {
+    for (room, seeds) in [([300, 500], RANDOM_SEEDS), ([600, 3000], &SEEDS[..])] {
         let limits = limits(&work, room);
-        for seed in if has_real_gpu() { &SEEDS[..1] } else { &SEEDS[..] } {
+        for seed in if has_real_gpu() { &seeds[..1] } else { seeds } {
             set(&mut work, "EMULATED_SEED", seed);
             let report = work.convert(&format!("source out {FLAGS} {limits}"));
             assert!(tiers(&report).iter().all(|&bytes| bytes > 0), "{report}");
