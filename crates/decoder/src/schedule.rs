@@ -26,13 +26,14 @@ pub struct Workload<'a> {
     pub architecture: Option<&'a Architecture>,
     /// The widths of the matrices that each passes from layer to layer.
     pub state_widths: &'a [usize],
-    /// How many models run side by side.
-    pub models: usize,
+    /// How many states a batch has at once, such as one for each model that runs side by side.
+    pub batch_states: usize,
+    /// How many states of each token wait between layers.
+    pub stored_states: usize,
+    /// Whether they wait in stores even if all tokens make a single batch.
+    pub always_stores: bool,
     /// The length of each sequence.
     pub lengths: &'a [usize],
-    /// Set if the caller keeps one state for each token in stores, however few they are. `models` then counts only the
-    /// copies of a batch.
-    pub has_one_store: bool,
     /// Worker threads.
     pub threads: usize,
     /// What the caller holds meanwhile.
@@ -95,7 +96,7 @@ impl Schedule {
     /// its own may take a share of the machine's for activations.
     pub fn new(workload: &Workload, budget: MemoryBudget) -> Result<Self, Error> {
         let profile = budget.profile;
-        let Workload { architecture, state_widths, models, lengths, has_one_store, threads, held_bytes } = *workload;
+        let Workload { architecture, state_widths, batch_states, lengths, threads, held_bytes, .. } = *workload;
         let costs = architecture.map_or(LayerCosts::NO_MODEL, LayerCosts::of);
         let longest = lengths.iter().copied().max().unwrap_or(1);
         let tokens: usize = lengths.iter().sum();
@@ -103,13 +104,14 @@ impl Schedule {
 
         // For each token of a batch: the models' states, what a branch reads and keeps, and the router's logits and scores.
         let state_values = state_widths.iter().sum::<usize>().max(1);
-        let batch_token_bytes = F32_BYTES * (models * state_values + costs.hidden + costs.apart + 2 * costs.experts);
+        let batch_token_bytes =
+            F32_BYTES * (batch_states * state_values + costs.hidden + costs.apart + 2 * costs.experts);
         let least_feed_forward = MIN_FEED_FORWARD_TOKENS * costs.dense.max(costs.expert);
-        let least_work = (longest * costs.mixer).max(least_feed_forward).max(costs.head_bytes(tokens, models));
+        let least_work = (longest * costs.mixer).max(least_feed_forward).max(costs.head_bytes(tokens, batch_states));
         let minimum = MinimumMemory {
             fixed: held_bytes + costs.fixed_bytes(threads, longest),
             matrices: longest * batch_token_bytes + least_work,
-            transfers: (models + 1) * DEVICE_MAPPED_BYTES + F32_BYTES * state_values * largest_batch,
+            transfers: (batch_states + 1) * DEVICE_MAPPED_BYTES + F32_BYTES * state_values * largest_batch,
             longest,
         };
         let usual_limit = if profile.memory.is_some() { MemoryBudget::share_of_machine() } else { DEFAULT_MEMORY };
@@ -124,12 +126,11 @@ impl Schedule {
         spare -= work - least_work;
         let batch_tokens_in = |bytes: usize| (longest + bytes / batch_token_bytes).min(largest_batch);
         let mut tiers = Tiers::default();
-        if has_one_store || batch_tokens_in(spare) < tokens {
+        if workload.always_stores || batch_tokens_in(spare) < tokens {
             let format = RowFormat::f32(costs.hidden);
             let block_size =
                 BlockSize::suiting(tokens * format.bytes(), state_widths.iter().copied().fold(1, usize::max));
-            let stored_states = if has_one_store { 1 } else { models };
-            let blocks = stored_states
+            let blocks = workload.stored_states
                 * state_widths.iter().map(|&width| block_size.blocks_for(tokens, RowFormat::f32(width))).sum::<usize>();
             tiers = Tiers::divide(blocks, block_size, SpareMemory { device: spare / 2, host });
         }
@@ -137,7 +138,7 @@ impl Schedule {
 
         let matrices = work + tiers.in_memory.device + batch_tokens * batch_token_bytes;
         let used = SpareMemory { device: matrices - minimum.matrices, host: tiers.in_memory.host };
-        let staged_bytes = staging / (STAGED_LAYERS * models.max(1));
+        let staged_bytes = staging / (STAGED_LAYERS * batch_states.max(1));
         Ok(Self {
             batches: pack(lengths, batch_tokens),
             batch_tokens,

@@ -152,9 +152,10 @@ impl<'a> Session<'a> {
         let workload = Workload {
             state_widths: &state_widths,
             architecture: models.first().map(|model| model.architecture),
-            models: running,
+            batch_states: running,
+            stored_states: running,
+            always_stores: false,
             lengths: &lengths,
-            has_one_store: false,
             threads: rayon::current_num_threads(),
             held_bytes: table_bytes + row_bytes + token_bytes + resident_bytes,
         };

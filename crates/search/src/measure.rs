@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use narrowcast_arch::{Architecture, Attention, Mixer, Sharing};
 use narrowcast_codec::{Format, Kernels};
 use narrowcast_compute::{Backend, MemoryBudget};
 use narrowcast_decoder::{ActivationPool, Batch, Decoder, Error, RunnableModel, Schedule, Workload, pack};
@@ -16,6 +17,11 @@ use crate::{Group, Sensitivity, TrialPlan};
 const BATCH_COPIES: usize = 3;
 /// A row's token, its divergence and its sums, and its share of the lists of rows.
 const BYTES_PER_ROW: usize = 96;
+
+/// Even a tiny error changes some of the later routers' choices, and in a mix the other groups have changed most of those
+/// already. So a trial's error is magnified by this before it meets a router, and its divergence is divided by the square.
+/// That brings it near a mix's error, and the divergence is still quadratic in it.
+const MAGNIFICATION: f32 = 3.0;
 
 /// What a measurement needs.
 pub struct MeasurementSetup<'a> {
@@ -45,9 +51,10 @@ pub fn measure<B: Backend>(backend: &B, setup: &MeasurementSetup) -> Result<(Sen
     let workload = Workload {
         architecture: Some(runnable.architecture),
         state_widths: &widths,
-        models: BATCH_COPIES,
+        batch_states: BATCH_COPIES,
+        stored_states: 1,
+        always_stores: true,
         lengths: &lengths,
-        has_one_store: true,
         threads: rayon::current_num_threads(),
         held_bytes: setup.held_bytes + runnable.table_bytes() + BYTES_PER_ROW * plan.ids.len(),
     };
@@ -66,13 +73,30 @@ pub fn measure<B: Backend>(backend: &B, setup: &MeasurementSetup) -> Result<(Sen
         source.ahead(layer, || run.pass_layer(layer, &source, &mut layer_errors))?;
     }
     (setup.progress)(layers);
-    let of_rows = divergences(backend, &source, plan, run.states.stream(), schedule.batch_tokens)?;
+    let mut of_rows = divergences(backend, &source, plan, run.states.stream(), schedule.batch_tokens)?;
     if !of_rows.iter().all(|divergence| divergence.is_finite()) {
         let problem =
             "gives NaN or infinite logits on this text. `narrowcast verify` of it against itself names the cause";
         return Err(narrowcast_weights::Error::config(&runnable.model.checkpoint, problem).into());
     }
+    for (group, tracks) in groups.iter().zip(&plan.trials).filter(|(group, _)| group.is_measured) {
+        let growth = f64::from(magnification(runnable.architecture, group.layer)).powi(2);
+        for row in tracks.iter().flat_map(|track| track.rows.clone()) {
+            of_rows[row] /= growth;
+        }
+    }
     Ok((Sensitivity::estimate(groups, plan, &of_rows, &layer_errors), schedule.peak_bytes))
+}
+
+/// What multiplies the error that a trial has in its stream after its own layer.
+fn magnification(architecture: &Architecture, layer: usize) -> f32 {
+    let meets_router = architecture.layers[layer + 1..].iter().any(|later| later.experts().is_some());
+    // Keys and values that are left to later layers take a part of the error past the stream.
+    let leaves_values = matches!(
+        architecture.layers[layer].mixer(),
+        Some(Mixer::Attention(Attention { sharing: Some(Sharing::Leaves(_)), .. }))
+    );
+    if meets_router && !leaves_values { MAGNIFICATION } else { 1.0 }
 }
 
 struct Run<'a, B: Backend> {
@@ -118,6 +142,7 @@ impl<'a, B: Backend> Run<'a, B> {
     fn begin_trials(&mut self, group: &Group, tracks: &[Track]) -> Result<Vec<f64>, Error> {
         let source_rows = Vec::from_iter(tracks.iter().flat_map(Track::source_rows));
         let formats = Vec::from_iter(group.roundings().map(|(format, _)| format));
+        let magnification = magnification(self.setup.runnable.architecture, group.layer);
         let mut errors = vec![0.0; formats.len()];
         for (place, &format) in formats.iter().enumerate().rev() {
             let rounded = self.rounded(std::slice::from_ref(group), format);
@@ -132,6 +157,9 @@ impl<'a, B: Backend> Run<'a, B> {
                 let finite = distances.into_iter().filter(|distance| distance.is_finite());
                 errors[place] += finite.map(|distance| f64::from(distance).powi(2)).sum::<f64>();
                 if place == 0 {
+                    let mut negated_error = exact;
+                    self.backend.add_scaled(&mut negated_error, state[0].view(), -1.0)?;
+                    self.backend.add_scaled(&mut state[0], negated_error.view(), 1.0 - magnification)?;
                     self.states.write(tokens.start, &state)?;
                 }
             }

@@ -20,6 +20,10 @@ const FEWEST_SOURCE_TOKENS: usize = 2048;
 const TRIAL_TOKENS_PER_TOKEN: f64 = 2.5;
 /// With fewer, a few tokens would decide a group's figure.
 const FEWEST_GROUP_TOKENS: usize = 64;
+/// What a group loses depends on the subject, so its tokens come from at least so many sequences.
+const FEWEST_GROUP_SEQUENCES: usize = 4;
+/// That does not make a trial shorter than this, since the first positions are unlike the rest.
+const SHORTEST_TRIAL: usize = 128;
 /// The finer uniform models run on one in so many of the source's sequences. Each is needed only as a ratio to the
 /// coarsest on the same tokens, and that varies little.
 const FINER_MODEL_STEP: usize = 4;
@@ -74,6 +78,7 @@ impl TrialPlan {
         let tried_groups = groups.iter().filter(is_tried).count().max(1);
         let share = ((TRIAL_TOKENS_PER_TOKEN * tokens as f64) as usize / tried_groups).max(FEWEST_GROUP_TOKENS);
         let share = share.min(plan.source_rows().len());
+        let longest_trial = longest_trial(share, &sequences);
         let mut turns = (0..sequences.len()).cycle();
         for group in groups {
             let mut tracks = Vec::new();
@@ -81,7 +86,7 @@ impl TrialPlan {
             while wanted > 0 {
                 let number = turns.next().expect("a text has a sequence");
                 let ids = sequences[number];
-                let prefix = wanted.min(ids.len());
+                let prefix = wanted.min(ids.len()).min(longest_trial);
                 let length = if runs_alike(prefix, ids.len()) { prefix } else { ids.len() };
                 tracks.push(plan.add_track(&ids[..length], plan.source[number].source_row));
                 wanted -= prefix;
@@ -111,6 +116,13 @@ impl TrialPlan {
         self.ids.extend(ids);
         Track { rows: first..self.ids.len(), source_row }
     }
+}
+
+/// There is no limit where it would make a group take some tokens twice.
+fn longest_trial(group_tokens: usize, sequences: &[&Vec<u32>]) -> usize {
+    let limit = group_tokens.div_ceil(FEWEST_GROUP_SEQUENCES).max(SHORTEST_TRIAL);
+    let tokens_within: usize = sequences.iter().map(|ids| ids.len().min(limit)).sum();
+    if tokens_within >= group_tokens { limit } else { usize::MAX }
 }
 
 /// The formats that lose something. The first is the one that is the coarsest for most groups.
@@ -161,6 +173,16 @@ mod tests {
             assert!((3 * tokens - tokens / 10..3 * tokens + tokens / 10).contains(&plan.ids.len()), "{count}");
             assert!(plan.compared().all(|track| plan.ids[track.rows.clone()] == plan.ids[track.source_rows()]));
             assert_eq!(plan.uniform[0].0, Format::Mxfp4);
+        }
+    }
+
+    #[test]
+    fn a_group_is_tried_on_several_sequences_and_on_none_twice() {
+        for count in [1, 20, 70] {
+            for tracks in TrialPlan::new(&text(), &groups(count), |_, _| true).trials {
+                let sequences = std::collections::BTreeSet::from_iter(tracks.iter().map(|track| track.source_row));
+                assert!(sequences.len() == tracks.len() && tracks.len() >= FEWEST_GROUP_SEQUENCES, "{count}");
+            }
         }
     }
 
