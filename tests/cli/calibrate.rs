@@ -138,6 +138,15 @@ fn experts_without_tokens_and_draft_layers_are_rounded_and_named() {
 }
 
 #[test]
+fn the_loads_are_those_of_the_data_alone() {
+    let work = prepared(&Model::lively("mixtral"));
+    work.convert(&format!("source out {CALIBRATE} --sequences 8"));
+    let statistics = read_json(work.path("out/narrowcast-statistics.json"));
+    let visits: u64 = statistics["logical_count"][0].as_array().unwrap().iter().map(count).sum();
+    assert_eq!(visits, 8 * 64 * count(&statistics["experts_per_token"]));
+}
+
+#[test]
 fn singular_hessians_fall_back() {
     let mut model = Model::lively("llama");
     model.tensor("model.layers.0.input_layernorm.weight").map(|_, _| 0.0);
@@ -158,6 +167,20 @@ fn weights_on_the_grid_come_back_as_they_were() {
     work.convert("out decoded --scheme bf16");
     work.convert(&format!("decoded again {CALIBRATE}"));
     assert!(work.load("again").decoded() == published.decoded());
+}
+
+#[test]
+fn weights_near_the_grid_are_not_smoothed() {
+    let work = prepared(&uneven(Model::lively("llama")));
+    work.converted("--scheme mxfp4");
+    work.convert("out decoded --scheme bf16");
+    let mut tuned = work.load("decoded");
+    for tensor in tuned.tensors.values_mut() {
+        tensor.map(|at, value| value * [1.02, 0.98, 1.0][at % 3]);
+    }
+    let work = prepared(&tuned);
+    assert_eq!(work.convert(&format!("source out {CALIBRATE}"))["calibration"]["folds"], 0);
+    assert_eq!(work.verify("source out --text other.jsonl")["tensors"]["failed"], 0);
 }
 
 #[test]

@@ -43,6 +43,8 @@ def test_a_little_of_the_built_in_text_helps_a_trained_model(narrowcast, convert
 def test_kv_scales_are_the_peaks_of_transformers_cache(tmp_path, convert, case, precision, tolerance):
     forward.save(case, tmp_path / "model")
     ids = torch.randint(128, (6, 50), generator=torch.Generator().manual_seed(0))
+    # With a start token, calibration runs no sequences but these.
+    ids[:, 0] = 1
     (tmp_path / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids.tolist()))
     flags = ["--scheme", "mxfp4", "--calibration", tmp_path / "data.jsonl", "--sequences", "4", "--kv-scales"]
     out = convert(tmp_path / "model", *flags, *precision)[0]

@@ -41,3 +41,4 @@ pub use findings::{Findings, HeldOutResult};
 pub use memory::{CalibrationSize, MemoryPlan};
 pub use phase::Phase;
 pub use setup::{CalibrationSetup, Treatment};
+pub use survey::near_grid_error;

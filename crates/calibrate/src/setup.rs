@@ -29,6 +29,8 @@ pub struct CalibrationSetup<'a> {
     pub treatments: &'a [Treatment],
     /// The tokens to calibrate on.
     pub sequences: &'a [Vec<u32>],
+    /// How many of those, from the first on, count towards the experts' loads.
+    pub load_tokens: usize,
     /// Other tokens, to judge the result on.
     pub held_out: &'a [Vec<u32>],
     /// The numbers of those among them that count.

@@ -1,7 +1,7 @@
 //! One reading of a layer's weights, before any token passes them.
 
 use narrowcast_arch::Role;
-use narrowcast_codec::{Element, STRIP_ROWS};
+use narrowcast_codec::{Codec, Element, Format, STRIP_ROWS};
 use narrowcast_weights::{Error, Scratch, Weight};
 use rayon::prelude::*;
 use twox_hash::XxHash3_64;
@@ -18,6 +18,8 @@ pub(crate) struct LayerWeight<'a> {
     /// Whether it is on the format's grid, as a decoded checkpoint is. Calibration would take it off, and lose more than
     /// plain rounding does. A fine-tune of such a checkpoint is only near the grid, and rounding would lose its update.
     pub is_on_grid: bool,
+    /// Whether it is on the grid or [near](near_grid_error) it.
+    pub is_near_grid: bool,
     /// The sum of squares of each column.
     pub column_squares: Vec<f32>,
     digest: u64,
@@ -27,6 +29,18 @@ impl LayerWeight<'_> {
     /// Whether GPTQ rounds it.
     pub fn uses_gptq(&self) -> bool {
         matches!(self.treatment, Treatment::Quantize(..)) && !self.is_on_grid
+    }
+}
+
+/// A weight that rounding changes by less is near the grid, as a fine-tune of a quantized model is. It is three quarters of
+/// the relative error that trained weights have. From there on, most of an update survives plain rounding.
+pub fn near_grid_error(format: Format) -> f64 {
+    match format.codec() {
+        Codec::Fp8 => 0.02,
+        Codec::Mxfp4 => 0.086,
+        Codec::Nvfp4 => 0.063,
+        // That of its finest groups.
+        Codec::Int4 => 0.069,
     }
 }
 
@@ -76,13 +90,14 @@ fn read<'a>(setup: &CalibrationSetup, weight: &'a Weight, treatment: Treatment) 
             }
         }
     }
-    let is_on_grid = match treatment {
+    let (is_on_grid, is_near_grid) = match treatment {
         Treatment::Quantize(format, rule) => {
             let first_strip = model.band(weight, 0..height.min(STRIP_ROWS))?;
             let loss = first_strip.encode((format, rule), kernels, &mut scratch, [&mut Vec::new(), &mut Vec::new()]);
-            loss.is_ok_and(|loss| loss.relative_error() < weight.on_grid_error(rule))
+            let error = loss.map_or(f64::INFINITY, |loss| loss.relative_error());
+            (error < weight.on_grid_error(rule), error < near_grid_error(format))
         }
-        Treatment::Rescalable | Treatment::Fixed => false,
+        Treatment::Rescalable | Treatment::Fixed => (false, false),
     };
-    Ok(LayerWeight { weight, treatment, is_on_grid, column_squares, digest })
+    Ok(LayerWeight { weight, treatment, is_on_grid, is_near_grid, column_squares, digest })
 }

@@ -142,6 +142,11 @@ impl<'a> Checkpoint<'a> {
         self.store.describe(self.shards_of(span).first().map_or(CONFIG, |&shard| &self.shards[shard].file))
     }
 
+    /// The size of all tensors, without the files' headers.
+    pub fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().map(|tensor| tensor.span.len as u64).sum()
+    }
+
     /// The files that a span's bytes are in.
     pub fn shards_of(&self, span: Span) -> Vec<usize> {
         match self.assembly(span) {

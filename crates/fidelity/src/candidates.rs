@@ -121,7 +121,7 @@ fn score(candidate: &RunnableModel, figures: &Figures, tokens: &[usize]) -> Cand
     let [_, perplexity] = figures.perplexities(0..tokens.len());
     CandidateReport {
         name: model.checkpoint.store.name().to_owned(),
-        weight_bytes: model.checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum(),
+        weight_bytes: model.checkpoint.tensor_bytes(),
         formats: formats.iter().map(ToString::to_string).collect(),
         mean_kl: kl.mean,
         kl_standard_error: kl.error,

@@ -38,4 +38,4 @@ pub use narrowcast_checkpoint::Error;
 pub use reader::Reader;
 pub use record::Columns;
 pub use repeats::{first_occurrences, occurs_in};
-pub use sample::{MAX_SEQUENCES, MAX_TOKENS, Sample, Selection, Turn};
+pub use sample::{MAX_SEQUENCES, MAX_TOKENS, Sample, Selection, Turn, count_tokens};

@@ -50,6 +50,11 @@ impl Selection {
     }
 }
 
+/// How many tokens some sequences have in all.
+pub fn count_tokens(sequences: &[Vec<u32>]) -> u64 {
+    sequences.iter().map(|ids| ids.len() as u64).sum()
+}
+
 /// What the assistant says in one message of a chat.
 #[derive(Clone, Debug)]
 pub struct Turn {

@@ -51,7 +51,8 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         let workers = (0..self.setup.memory.concurrent_stacks).into_par_iter().with_max_len(1);
         let mut done = Vec::from_iter(workers.map(work).collect::<Result<Vec<_>, Error>>()?.into_iter().flatten());
         done.sort_by_key(|(index, _)| *index);
-        let loads = visits.iter().map(|expert| expert.tokens.len() as u64).collect();
+        let load_of = |expert: &Visits| expert.tokens.partition_point(|&token| token < self.setup.load_tokens) as u64;
+        let loads = visits.iter().map(load_of).collect();
         Ok((done.into_iter().map(|(_, pending)| pending).collect(), loads))
     }
 

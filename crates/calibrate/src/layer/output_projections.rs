@@ -8,10 +8,14 @@ use super::context::{BothModels, LayerCalibration, QUANTIZED, SOURCE};
 use super::input_projections::SourceActivations;
 use super::norm_output::BranchInputs;
 use super::smooth::OutputSmoothing;
-use super::stack::{Chunk, Stack};
+use super::stack::{Chunk, Member, Stack};
 use crate::gptq::{ErrorPropagation, Hessians, Solver};
 use crate::smoothing::{Rescaling, reciprocals};
 use crate::{Error, Phase};
+
+/// Routing weights and gated activations are so uneven that a few visits make up most of an expert's Hessian. In Granite
+/// 3.1, its effective sample size is about one in this many.
+const VISITS_PER_EFFECTIVE_TOKEN: usize = 4;
 
 /// A calibrated stack whose outputs are not in the streams yet.
 pub(super) struct PendingOutputs<B: Backend> {
@@ -220,7 +224,11 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
         if let Some(moments) = &mut moments {
             self.backend.mirror(&mut moments.hessians)?;
         }
-        let tokens = Vec::from_iter(stack.members.iter().map(|member| member.visits));
+        let effective_tokens = |member: &Member| match member.expert {
+            Some(_) => member.visits.div_ceil(VISITS_PER_EFFECTIVE_TOKEN),
+            None => member.visits,
+        };
+        let tokens = Vec::from_iter(stack.members.iter().map(effective_tokens));
         let hessians = moments.as_ref().map(|moments| Hessians { matrices: moments.hessians.view(), tokens: &tokens });
         let propagation = moments.as_ref().map_or(ErrorPropagation::None, |moments| match moments.crossed {
             Crossed::WantedOutputs => ErrorPropagation::WantedOutputs(moments.cross_moments.view()),

@@ -127,8 +127,10 @@ impl<B: Backend> LayerCalibration<'_, '_, B> {
     }
 }
 
+/// Near the grid, rounding would undo a small scale, and leave the producer scaled alone.
 fn gains_from_smoothing(consumer: &LayerWeight) -> bool {
     consumer.uses_gptq()
+        && !consumer.is_near_grid
         && matches!(consumer.treatment, Treatment::Quantize(format, _) if format.spec().gains_from_smoothing)
 }
 

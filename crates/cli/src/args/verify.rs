@@ -20,15 +20,8 @@ pub struct VerifyArgs {
     /// The model that an already merged SOURCE was tuned from, to say the same
     #[arg(long, value_name = "MODEL")]
     base: Option<PathBuf>,
-    /// Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights alone
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
-    activations: bool,
-    /// The engine that will serve the candidate [default: vllm, or sglang if only that reads it]
-    #[arg(long, value_parser = choice::<Engine>())]
-    engine: Option<Engine>,
-    /// The GPU that will serve it, named as for `capacity` [default: h100]
-    #[arg(long, value_name = "NAME")]
-    gpu: Option<String>,
+    #[command(flatten)]
+    serving: ServingArgs,
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -84,15 +77,8 @@ pub struct CompareArgs {
     /// Merge this PEFT adapter into SOURCE. Repeatable
     #[arg(long, value_name = "ADAPTER")]
     adapter: Vec<PathBuf>,
-    /// Round the inputs of quantized matrices as the engine does on the GPU; =false scores the weights alone
-    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
-    activations: bool,
-    /// The engine that will serve them [default: vllm, or sglang where only that reads one]
-    #[arg(long, value_parser = choice::<Engine>())]
-    engine: Option<Engine>,
-    /// The GPU that will serve them, named as for `capacity` [default: h100]
-    #[arg(long, value_name = "NAME")]
-    gpu: Option<String>,
+    #[command(flatten)]
+    serving: ServingArgs,
     /// Write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -123,6 +109,19 @@ pub struct ReferenceArgs {
     with_head: bool,
     #[command(flatten)]
     export: ExportArgs,
+}
+
+#[derive(Args)]
+struct ServingArgs {
+    /// Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights alone
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
+    activations: bool,
+    /// The engine that will serve a candidate [default: vllm, or sglang if only that reads it]
+    #[arg(long, value_parser = choice::<Engine>())]
+    engine: Option<Engine>,
+    /// The GPU that will serve it, named as for `capacity` [default: h100]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
 }
 
 #[derive(Args)]
@@ -187,9 +186,9 @@ impl From<VerifyArgs> for VerifyOptions {
         options.previous = args.previous;
         options.adapters = args.adapter;
         options.base = args.base;
-        options.activations = args.activations;
-        options.engine = args.engine;
-        options.gpu = args.gpu;
+        options.activations = args.serving.activations;
+        options.engine = args.serving.engine;
+        options.gpu = args.serving.gpu;
         options.record = args.record;
         options.top_logprobs = args.top_logprobs;
         options.served_model = args.served_model;
@@ -203,9 +202,9 @@ impl From<CompareArgs> for CompareOptions {
     fn from(args: CompareArgs) -> Self {
         let mut options = Self::new(args.source, args.candidates);
         options.adapters = args.adapter;
-        options.activations = args.activations;
-        options.engine = args.engine;
-        options.gpu = args.gpu;
+        options.activations = args.serving.activations;
+        options.engine = args.serving.engine;
+        options.gpu = args.serving.gpu;
         options.text = args.text.into();
         options.resources = args.resources.into();
         options

@@ -208,10 +208,11 @@ impl Task for NibbleDecode<'_> {
 
     #[inline(always)]
     fn scalar(self) {
-        match self.0.format.spec().grid {
-            Grid::Float(_) if self.0.format == Format::Mxfp4 => decode::<32>(self.0, Grid::Float(E2M1)),
-            Grid::Float(_) => decode::<16>(self.0, Grid::Float(E2M1)),
-            Grid::Integer { .. } => decode::<32>(self.0, Grid::Integer { bits: 4 }),
+        let format = self.0.format;
+        match (format.spec().grid, format.column_multiple()) {
+            (Grid::Float(_), 16) => decode::<16>(self.0, Grid::Float(E2M1)),
+            (Grid::Float(_), _) => decode::<32>(self.0, Grid::Float(E2M1)),
+            (Grid::Integer { .. }, _) => decode::<32>(self.0, Grid::Integer { bits: 4 }),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a report says of the predictions.
 
-use narrowcast_text::Sample;
+use narrowcast_text::{Sample, count_tokens};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ impl TextReport {
         Self {
             name: sample.name.clone(),
             sequences: sample.sequences.len() as u64,
-            tokens: sample.sequences.iter().map(|ids| ids.len() as u64).sum(),
+            tokens: count_tokens(&sample.sequences),
             cut_records: sample.cut_records as u64,
             empty_records: sample.empty_records as u64,
             plain_chats: sample.plain_chats as u64,

@@ -49,7 +49,7 @@ pub(crate) fn capacity(options: &CapacityOptions) -> Result<CapacityReport, Erro
     if recipe.scheme.is_none() && options.recipe.is_none() {
         let folder = options.model.display().to_string();
         let mut report = describe(&Outline::audited(&model), options, &gpu, &folder)?;
-        report.weight_bytes = model.checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
+        report.weight_bytes = model.checkpoint.tensor_bytes();
         return Ok(report);
     }
 

@@ -3,20 +3,10 @@
 //! A fine-tune of a quantized model lies near that model's grid. Rounding takes it back there, so its error is the
 //! update itself, and far smaller than a trained weight's usually is.
 
-use narrowcast_codec::{Codec, Format};
+use narrowcast_calibrate::near_grid_error;
+use narrowcast_codec::Format;
 use narrowcast_plan::{Action, Plan};
 use narrowcast_writer::TensorRecord;
-
-/// Three quarters of the relative error that trained weights have. From there on, most of an update survives.
-fn nearly_usual_error(format: Format) -> f64 {
-    match format.codec() {
-        Codec::Fp8 => 0.02,
-        Codec::Mxfp4 => 0.086,
-        Codec::Nvfp4 => 0.063,
-        // That of its finest groups.
-        Codec::Int4 => 0.069,
-    }
-}
 
 pub(super) fn lost_update_warning(plan: &Plan, tensors: &[TensorRecord]) -> Option<String> {
     let on_grid_errors = plan.model.weights.iter().zip(&plan.actions).filter_map(|(weight, action)| match action {
@@ -29,7 +19,7 @@ pub(super) fn lost_update_warning(plan: &Plan, tensors: &[TensorRecord]) -> Opti
     for tensor in tensors.iter().filter(|tensor| tensor.relative_error > on_grid_error) {
         let Some(format) = Format::named(&tensor.format) else { continue };
         rounded += 1;
-        if tensor.relative_error < nearly_usual_error(format) {
+        if tensor.relative_error < near_grid_error(format) {
             near_grid.push(tensor);
         }
     }

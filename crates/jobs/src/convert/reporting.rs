@@ -21,7 +21,7 @@ impl ConvertReport {
     /// All that the plan settles.
     pub(super) fn planned(plan: &Plan, source: &Source, output: &Path, settings: Settings) -> Self {
         let checkpoint = &plan.model.checkpoint;
-        let source_bytes: u64 = checkpoint.tensors.iter().map(|tensor| tensor.span.len as u64).sum();
+        let source_bytes = checkpoint.tensor_bytes();
         let own_shards: Vec<_> = settings.shards(plan).iter().map(|shard| shard.file.clone()).collect();
         let mut warnings = plan.notes.warnings.clone();
         if own_shards.is_empty() {

@@ -2,9 +2,10 @@
 
 use narrowcast_checkpoint::Store;
 use narrowcast_plan::MixedData;
-use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, occurs_in};
+use narrowcast_text::{MAX_SEQUENCES, Reader, Selection, count_tokens, occurs_in};
 use narrowcast_writer::CalibrationRecord;
 
+use super::first_tokens::first_token_sequences;
 use crate::data::{DEFAULT_SEQUENCES, calibration_sample, token_fingerprint};
 use crate::{ConvertOptions, Error};
 
@@ -14,6 +15,7 @@ const MIN_HELD_OUT: usize = 2;
 const MAX_HELD_OUT: usize = 8;
 
 pub(super) struct Data {
+    /// The data's own, and after those the sequences of one token that GPTQ also gets.
     pub sequences: Vec<Vec<u32>>,
     /// The sequences on which GPTQ is compared with plain rounding.
     pub held_out: Vec<Vec<u32>>,
@@ -70,10 +72,13 @@ impl Data {
         }
         record.fingerprint = fingerprint;
         record.sequences = kept as u64;
-        record.tokens = tokens_of(&sample.sequences);
+        record.tokens = count_tokens(&sample.sequences);
         record.cut_records = sample.cut_records as u64;
         record.empty_records = sample.empty_records as u64;
         record.plain_chats = sample.plain_chats as u64;
+        if recipe.uses_gptq() {
+            sample.sequences.extend(first_token_sequences(&sample.sequences));
+        }
         Ok(Self {
             sequences: sample.sequences,
             held_out,
@@ -82,6 +87,11 @@ impl Data {
             warnings: sample.warnings,
             resident_bytes: reader.resident_bytes(),
         })
+    }
+
+    /// The sequences that come from the data as they are.
+    pub fn own_sequences(&self) -> &[Vec<u32>] {
+        &self.sequences[..self.record.sequences as usize]
     }
 }
 
@@ -93,8 +103,4 @@ fn held_out_count(sequences: usize) -> usize {
 /// How many are held out where the data has none to spare: up to a quarter of it, and never all.
 fn held_out_among(found: usize) -> usize {
     held_out_count(found).min(found.div_ceil(4)).min(found - 1)
-}
-
-pub(super) fn tokens_of(sequences: &[Vec<u32>]) -> u64 {
-    sequences.iter().map(|ids| ids.len() as u64).sum()
 }

@@ -5,6 +5,7 @@
 
 mod clock;
 mod data;
+mod first_tokens;
 mod outcome;
 mod pass;
 mod prepared;

@@ -3,10 +3,11 @@
 use narrowcast_calibrate::Findings;
 use narrowcast_decoder::RunnableModel;
 use narrowcast_plan::{Action, Fallback, Plan};
+use narrowcast_text::count_tokens;
 use narrowcast_writer::{Calibrated, CalibrationRecord, HeldOut};
 use serde_json::{Value, json};
 
-use super::data::{Data, tokens_of};
+use super::data::Data;
 
 /// With fewer tokens than this, a typical expert's Hessian says little.
 const FEW_EXPERT_TOKENS: u64 = 256;
@@ -47,7 +48,7 @@ fn held_out_record(findings: &Findings, data: &Data) -> Option<HeldOut> {
     let mut held_out = HeldOut::default();
     held_out.sequences = data.held_out.len() as u64;
     held_out.tokens = data.counted_held_out.len() as u64;
-    held_out.repeated_tokens = tokens_of(&data.held_out) - held_out.tokens;
+    held_out.repeated_tokens = count_tokens(&data.held_out) - held_out.tokens;
     held_out.mean_kl = mean_kl;
     held_out.rtn_mean_kl = rtn_mean_kl;
     held_out.top1 = top1;

@@ -145,7 +145,8 @@ impl Prepared<'_> {
         CalibrationSetup {
             runnable: &self.runnable,
             treatments: &self.treatments,
-            sequences: &self.data.sequences,
+            sequences: if is_rejected { self.data.own_sequences() } else { &self.data.sequences },
+            load_tokens: self.data.record.tokens as usize,
             held_out: if is_rejected { &[] } else { &self.data.held_out },
             counted_held_out: &self.data.counted_held_out,
             gptq: recipe.uses_gptq() && !is_rejected,
