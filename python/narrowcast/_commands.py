@@ -161,7 +161,7 @@ def verify(
         base: The model that an already merged SOURCE was tuned from, to say the same
         activations: Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights
             alone [default: true]
-        engine: The engine that will serve the candidate [default: vllm, or sglang if only that reads it]
+        engine: The engine that will serve a candidate [default: vllm, or sglang if only that reads it]
         gpu: The GPU that will serve it, named as for `capacity` [default: h100]
         html: Write the report as one self-contained page
         record: Write the verdict and the figures into the candidate's manifest and model card
@@ -225,10 +225,10 @@ def compare(
         source: The original: a folder or a Hub id
         candidates: What to score: folders or Hub ids
         adapter: Merge this PEFT adapter into SOURCE. Repeatable
-        activations: Round the inputs of quantized matrices as the engine does on the GPU; =false scores the weights
+        activations: Round the inputs of quantized matrices as the engine does on the GPU; =false judges the weights
             alone [default: true]
-        engine: The engine that will serve them [default: vllm, or sglang where only that reads one]
-        gpu: The GPU that will serve them, named as for `capacity` [default: h100]
+        engine: The engine that will serve a candidate [default: vllm, or sglang if only that reads it]
+        gpu: The GPU that will serve it, named as for `capacity` [default: h100]
         html: Write the report as one self-contained page
         text: A file of Parquet, JSON lines, CSV or plain text; a folder or a quoted pattern; or a Hub dataset:
             org/name[:split]. Repeatable [default: the built-in text]. Or an iterable of strings, chats, lists of token
